@@ -1,0 +1,483 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Record codes and layouts, compiled by both the driver and the tools.
+//!
+//! This file depends on nothing but `core`. `Documentation/streams.rst` describes the same formats
+//! in prose, and the tests hold bytes written from that page.
+//!
+//! A version 2 stream is [`MAGIC`] and then records. A record is a whole number of little-endian
+//! 64-bit words, and the first is a [`Head`]. Later releases may add kinds, and words at the end of
+//! a record; a reader skips both. A *text* is a word with a length in bytes, and then those bytes,
+//! padded with zeros to a whole word. Times are `CLOCK_MONOTONIC` nanoseconds. `a:b` is a word with
+//! `a` in its low half and `b` in its high half.
+
+/// The first bytes of a version 2 stream.
+pub const MAGIC: [u8; 8] = *b"OXSTRM\0\x02";
+
+/// What `statfs` reports for oprofilefs.
+pub const FS_MAGIC: u32 = 0x6f70_726f;
+
+/// The kinds of record, each with its [`Head::detail`] and the words that follow its head.
+pub mod kind {
+    /// Opens the stream. Detail: ELF machine. Words: the number of possible CPUs, text kernel
+    /// release, text kernel version, text host name.
+    pub const HEADER: u8 = 1;
+    /// Sampling began. Words: time, `CLOCK_REALTIME` nanoseconds at that time.
+    pub const START: u8 = 2;
+    /// Describes a sample source. Detail: event number. Words: period, text name.
+    pub const EVENT: u8 = 3;
+    /// The samples that follow were taken on this CPU. Detail: the CPU. A [`TASK`] comes before
+    /// the next sample.
+    pub const CPU: u8 = 4;
+    /// The samples that follow belong to this task. Words: a [`Task`](super::Task).
+    pub const TASK: u8 = 5;
+    /// Detail: a [`Sample`](super::Sample). Words: time, the kernel frames, the user frames, and
+    /// then [`attachment`](super::attachment)s up to the end of the record.
+    ///
+    /// Frames run from the innermost outwards. A kernel frame is an address, and a user frame a
+    /// [`Frame`](super::Frame). Each points into the instruction to blame, so a caller is its
+    /// return address minus one.
+    pub const SAMPLE: u8 = 6;
+    /// Defines a cookie, before its first use. Detail: the cookie. Words:
+    /// [`cookie`](super::cookie) flags, device, inode, size, modification time in seconds, its
+    /// nanoseconds, text path.
+    pub const COOKIE: u8 = 7;
+    /// Names kernel code, before its first use, and replaces every earlier symbol that it
+    /// overlaps. Words: address, size, text name (empty if unknown), text module (empty for the
+    /// kernel itself).
+    pub const SYMBOL: u8 = 8;
+    /// A process was created. Words: time, `pid:parent pid`, its start time, the parent's start
+    /// time, the exec count of both.
+    pub const FORK: u8 = 9;
+    /// A process began a new program. Words: time, `pid:parent pid`, its start time, its new exec
+    /// count, text arguments (each ended by a NUL; empty unless `arguments` is set).
+    pub const EXEC: u8 = 10;
+    /// The last thread of a process exited. Words: time, pid, its start time.
+    pub const EXIT: u8 = 11;
+    /// Detail: 1 if a module was loaded, 0 if it was unloaded. Words: time, text name.
+    pub const MODULE: u8 = 12;
+    /// Samples were lost. Detail: a [`Loss`](super::Loss). Words: time, how many more.
+    pub const LOSS: u8 = 13;
+    /// How long a hardware counter counted, summed over CPUs. Detail: event number. Words:
+    /// nanoseconds enabled, nanoseconds running.
+    pub const EVENT_TIME: u8 = 14;
+    /// Sampling stopped, and nothing follows. Words: a [`Totals`](super::Totals).
+    pub const END: u8 = 15;
+}
+
+/// The kinds of record nested in a sample.
+pub mod attachment {
+    /// An architecture record. Detail: its type, from [`arch_record`](super::arch_record). Words:
+    /// as that type says.
+    pub const ARCH: u8 = 32;
+    /// The link register, which names the caller of the innermost user frame if that function has
+    /// not saved it yet. Words: a [`Frame`](super::Frame).
+    pub const LINK: u8 = 33;
+}
+
+/// The types of architecture record.
+pub mod arch_record {
+    /// AMD IBS fetch: the capability word, then the registers in the order that perf stores them.
+    pub const IBS_FETCH: u8 = 13;
+    /// AMD IBS op, laid out likewise.
+    pub const IBS_OP: u8 = 14;
+}
+
+/// Event numbers. Those below [`event::TIMER`] are the numbered counter directories.
+pub mod event {
+    /// The timer, whose period is in nanoseconds.
+    pub const TIMER: u8 = 8;
+    /// AMD IBS fetch sampling.
+    pub const IBS_FETCH: u8 = 9;
+    /// AMD IBS op sampling.
+    pub const IBS_OP: u8 = 10;
+}
+
+/// Cookies with a fixed meaning, and the flags of a cookie's definition.
+pub mod cookie {
+    /// No file.
+    pub const NONE: u32 = 0;
+    /// The vDSO. No record defines it.
+    pub const VDSO: u32 = 1;
+    /// The vDSO of a 32-bit task. No record defines it.
+    pub const VDSO32: u32 = 2;
+    /// The first cookie that stands for a file.
+    pub const FIRST: u32 = 16;
+    /// The greatest number that a frame has room for.
+    pub const MAX: u32 = (1 << 23) - 1;
+
+    /// Flag: the path no longer led to the file when the cookie was made.
+    pub const DELETED: u64 = 1;
+    /// Flag: the file had just been written, so an equal modification time proves nothing.
+    pub const FRESH: u64 = 2;
+}
+
+/// Requests on an open `stream` or `buffer`. The argument is a cookie.
+pub mod ioctl {
+    const fn request(number: u32) -> u32 {
+        (0xbc << 8) | number
+    }
+
+    /// Returns a read-only descriptor of the cookie's file. `ESTALE`: its contents have changed.
+    pub const OPEN_COOKIE: u32 = request(1);
+    /// Succeeds if the contents are still those that were sampled, else `ESTALE`.
+    pub const CHECK_COOKIE: u32 = request(2);
+    /// Lets go of the cookie's file. The cookie keeps its meaning but cannot be opened again.
+    pub const RELEASE_COOKIE: u32 = request(3);
+}
+
+/// The words of the classic stream, version 1.
+pub mod classic {
+    /// Precedes each code.
+    pub const ESCAPE: u64 = u64::MAX;
+    /// The cookie of an address that lies in no mapping.
+    pub const INVALID_COOKIE: u64 = u64::MAX;
+    /// Followed by a thread ID and the cookie of its executable.
+    pub const CONTEXT_SWITCH: u64 = 1;
+    /// Followed by a CPU number.
+    pub const CPU_SWITCH: u64 = 2;
+    /// Followed by a cookie.
+    pub const COOKIE_SWITCH: u64 = 3;
+    /// The samples that follow are in the kernel.
+    pub const ENTER_KERNEL: u64 = 4;
+    /// The samples that follow are in user space.
+    pub const ENTER_USER: u64 = 5;
+    /// A module was loaded.
+    pub const MODULE_LOADED: u64 = 6;
+    /// Followed by a process ID.
+    pub const THREAD_GROUP: u64 = 7;
+    /// The next sample is followed by its callers.
+    pub const TRACE_BEGIN: u64 = 8;
+}
+
+/// The limits of the control files.
+pub mod limit {
+    /// The shortest `timer_period`, in nanoseconds.
+    pub const MIN_TIMER_PERIOD: u64 = 20_000;
+    /// The longest `timer_period`, in nanoseconds.
+    pub const MAX_TIMER_PERIOD: u64 = 60_000_000_000;
+    /// The greatest `backtrace_depth`.
+    pub const MAX_DEPTH: u64 = 1024;
+    /// The smallest `buffer_size`, in words.
+    pub const MIN_BUFFER_WORDS: u64 = 1 << 12;
+    /// The greatest `buffer_size`, in words.
+    pub const MAX_BUFFER_WORDS: u64 = 1 << 27;
+    /// The bytes in one unit of `cpu_buffer_size`: a sample without callers.
+    pub const RING_UNIT_BYTES: u64 = 24;
+    /// The smallest `cpu_buffer_size`.
+    pub const MIN_RING_UNITS: u64 = 1 << 7;
+    /// The greatest `cpu_buffer_size`.
+    pub const MAX_RING_UNITS: u64 = 1 << 22;
+    /// The bytes of a command line that an exec record keeps.
+    pub const MAX_ARGUMENT_BYTES: usize = 4096;
+}
+
+/// The first word of a record: its kind in bits 0-7, its length in bits 8-23, a detail above.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Head(pub u64);
+
+impl Head {
+    /// The length of the longest record, in words.
+    pub const MAX_WORDS: usize = 0xffff;
+
+    /// The head of a record of `words` words, itself included. `detail` has 40 bits.
+    #[inline]
+    pub const fn new(kind: u8, words: usize, detail: u64) -> Self {
+        Self(kind as u64 | (((words & Self::MAX_WORDS) as u64) << 8) | (detail << 24))
+    }
+
+    /// One of [`kind`] or [`attachment`].
+    #[inline]
+    pub const fn kind(self) -> u8 {
+        self.0 as u8
+    }
+
+    /// The record's length in words, the head included.
+    #[inline]
+    pub const fn words(self) -> usize {
+        (self.0 >> 8) as usize & Self::MAX_WORDS
+    }
+
+    /// What the kind makes of it.
+    #[inline]
+    pub const fn detail(self) -> u64 {
+        self.0 >> 24
+    }
+}
+
+/// The detail of a sample's head.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sample {
+    /// Bits 0-7: the event number.
+    pub event: u8,
+    /// Bits 8-15: a [`StackEnd`].
+    pub end: u8,
+    /// Bits 16-27. The sample was taken in the kernel if there are any.
+    pub kernel_frames: usize,
+    /// Bits 28-39.
+    pub user_frames: usize,
+}
+
+impl Sample {
+    /// Packs the fields for [`Head::new`].
+    #[inline]
+    pub const fn detail(self) -> u64 {
+        self.event as u64
+            | ((self.end as u64) << 8)
+            | ((self.kernel_frames as u64) << 16)
+            | ((self.user_frames as u64) << 28)
+    }
+
+    /// Unpacks the head of a sample.
+    #[inline]
+    pub const fn of(head: Head) -> Self {
+        let detail = head.detail();
+        Self {
+            event: detail as u8,
+            end: (detail >> 8) as u8,
+            kernel_frames: (detail >> 16) as usize & 0xfff,
+            user_frames: (detail >> 28) as usize & 0xfff,
+        }
+    }
+}
+
+/// A place in user space.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Frame {
+    /// Bit 63 set: a cookie in bits 40-62 and a file offset below.
+    File {
+        /// Which version of which file.
+        cookie: u32,
+        /// Bytes from the start of that file.
+        offset: u64,
+    },
+    /// Bits 62 and 63 clear: an address in memory that has no file.
+    Anonymous(u64),
+    /// Bit 62 alone set: an address whose mapping could not be known.
+    Unknown(u64),
+}
+
+impl Frame {
+    /// The greatest file offset that a frame has room for.
+    pub const MAX_OFFSET: u64 = (1 << 40) - 1;
+    const FILE: u64 = 1 << 63;
+    const UNKNOWN: u64 = 1 << 62;
+    const ADDRESS: u64 = Self::UNKNOWN - 1;
+
+    /// The frame as it stands in a sample.
+    #[inline]
+    pub const fn word(self) -> u64 {
+        match self {
+            Self::File { cookie, offset } => {
+                Self::FILE | ((cookie as u64) << 40) | (offset & Self::MAX_OFFSET)
+            }
+            Self::Anonymous(address) => address & Self::ADDRESS,
+            Self::Unknown(address) => Self::UNKNOWN | (address & Self::ADDRESS),
+        }
+    }
+
+    /// The inverse of [`Self::word`].
+    #[inline]
+    pub const fn of(word: u64) -> Self {
+        if word & Self::FILE != 0 {
+            Self::File {
+                cookie: (word >> 40) as u32 & cookie::MAX,
+                offset: word & Self::MAX_OFFSET,
+            }
+        } else if word & Self::UNKNOWN != 0 {
+            Self::Unknown(word & Self::ADDRESS)
+        } else {
+            Self::Anonymous(word)
+        }
+    }
+}
+
+/// Declares a one-byte code whose values count from 0, each with the name that users see.
+macro_rules! codes {
+    ($(#[$doc:meta])* $type:ident { $($(#[$about:meta])* $code:ident => $name:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[repr(u8)]
+        pub enum $type {
+            $($(#[$about])* $code,)*
+        }
+
+        impl $type {
+            /// Every value, in the order of their codes.
+            pub const ALL: &'static [Self] = &[$(Self::$code),*];
+
+            /// The value that `code` stands for, if this release knows it.
+            #[inline]
+            pub fn from_code(code: u8) -> Option<Self> {
+                Self::ALL.get(usize::from(code)).copied()
+            }
+
+            /// A stable name, for files and JSON.
+            pub const fn name(self) -> &'static str {
+                match self {
+                    $(Self::$code => $name,)*
+                }
+            }
+        }
+    };
+}
+
+codes! {
+    /// Why a sample that was taken was not recorded.
+    Loss {
+        /// The CPU's ring was full: the worker fell behind.
+        RingFull => "ring_full",
+        /// The event buffer was full: the reader fell behind.
+        BufferFull => "buffer_full",
+        /// Sampling had used up its share of the CPU's time.
+        Budget => "time_budget",
+        /// The sample needed a new cookie, and too many were live.
+        CookiesFull => "cookies_full",
+        /// An allocation failed.
+        NoMemory => "no_memory",
+        /// The source had no usable registers, or interrupted a sample of its own kind.
+        Invalid => "invalid",
+    }
+}
+
+codes! {
+    /// Why a stack ends where it does.
+    StackEnd {
+        /// No callers were asked for.
+        NotWalked => "not_walked",
+        /// The walk reached the outermost frame.
+        Whole => "whole",
+        /// The depth limit was reached.
+        DepthLimit => "depth_limit",
+        /// The frame pointer was missing or misaligned, or lay outside the stack.
+        BadPointer => "bad_pointer",
+        /// A frame could not be read without a page fault.
+        Unreadable => "unreadable",
+        /// The next frame was not above this one.
+        Loop => "loop",
+        /// A return address pointed at no code.
+        NotCode => "not_code",
+        /// The task was between two programs, or its user registers were half saved.
+        NoUserState => "no_user_state",
+        /// The kernel's unwinder gave up.
+        KernelUnwinder => "kernel_unwinder",
+        /// The mapping of a frame was being changed, so its unwind rules could not be found.
+        UnknownMapping => "unknown_mapping",
+        /// No unwind rule covers the frame.
+        NoRule => "no_rule",
+        /// The stack is deeper than the piece that was copied.
+        CopyExhausted => "copy_exhausted",
+    }
+}
+
+/// The body of a task record. IDs are those of the initial PID namespace.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Task {
+    /// The process.
+    pub pid: u32,
+    /// The thread; 0 is the idle task.
+    pub tid: u32,
+    /// When the process was created. With `pid`, it tells processes apart.
+    pub start_time: u64,
+    /// Rises at each exec.
+    pub exec_count: u64,
+    /// The process's ID in its own PID namespace.
+    pub inner_pid: u32,
+    /// The cookie of its executable. Only the classic stream fills it in.
+    pub executable: u32,
+    /// Padded with NULs.
+    pub thread_name: [u8; 16],
+    /// The name of the process's first thread.
+    pub process_name: [u8; 16],
+}
+
+impl Task {
+    /// The length of the body.
+    pub const WORDS: usize = 8;
+
+    /// The body as it stands in the stream.
+    pub const fn words(&self) -> [u64; Self::WORDS] {
+        let thread = u128::from_le_bytes(self.thread_name);
+        let process = u128::from_le_bytes(self.process_name);
+        [
+            pair(self.pid, self.tid),
+            self.start_time,
+            self.exec_count,
+            pair(self.inner_pid, self.executable),
+            thread as u64,
+            (thread >> 64) as u64,
+            process as u64,
+            (process >> 64) as u64,
+        ]
+    }
+
+    /// The inverse of [`Self::words`].
+    pub const fn of(words: &[u64; Self::WORDS]) -> Self {
+        const fn name(low: u64, high: u64) -> [u8; 16] {
+            (low as u128 | ((high as u128) << 64)).to_le_bytes()
+        }
+        Self {
+            pid: words[0] as u32,
+            tid: (words[0] >> 32) as u32,
+            start_time: words[1],
+            exec_count: words[2],
+            inner_pid: words[3] as u32,
+            executable: (words[3] >> 32) as u32,
+            thread_name: name(words[4], words[5]),
+            process_name: name(words[6], words[7]),
+        }
+    }
+}
+
+/// The body of the end record. `taken` equals the stream's samples plus its losses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Totals {
+    /// When sampling stopped.
+    pub time: u64,
+    /// Calls of the sample handler, other than those counted in `idle` and `unrelated`.
+    pub taken: u64,
+    /// Calls that found the CPU idle while `keep_idle` was clear.
+    pub idle: u64,
+    /// Calls that found a process outside `target_pid`'s family.
+    pub unrelated: u64,
+    /// Timer periods that passed without a call, because the interrupt came late.
+    pub overruns: u64,
+    /// Fork, exec, exit and module records that found no room.
+    pub lost_notices: u64,
+}
+
+impl Totals {
+    /// The length of the body.
+    pub const WORDS: usize = 6;
+
+    /// The body as it stands in the stream.
+    pub const fn words(&self) -> [u64; Self::WORDS] {
+        [
+            self.time,
+            self.taken,
+            self.idle,
+            self.unrelated,
+            self.overruns,
+            self.lost_notices,
+        ]
+    }
+
+    /// The inverse of [`Self::words`].
+    pub const fn of(words: &[u64; Self::WORDS]) -> Self {
+        let [time, taken, idle, unrelated, overruns, lost_notices] = *words;
+        Self {
+            time,
+            taken,
+            idle,
+            unrelated,
+            overruns,
+            lost_notices,
+        }
+    }
+}
+
+/// The word `low:high`.
+#[inline]
+pub const fn pair(low: u32, high: u32) -> u64 {
+    low as u64 | ((high as u64) << 32)
+}

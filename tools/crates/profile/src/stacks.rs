@@ -1,0 +1,87 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Stacks as a tree: each is an innermost location and the stack that called it.
+
+use crate::{Id, LocationId, StackId};
+use rustc_hash::FxHashMap;
+
+/// The distinct stacks of a profile. A stack's ID is greater than its caller's.
+#[derive(Clone, Debug, Default)]
+pub struct Stacks {
+    nodes: Vec<Node>,
+    /// Finds the nodes that [`Self::intern`] made.
+    index: FxHashMap<Node, StackId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Node {
+    /// The caller's ID plus one, or 0.
+    caller: u32,
+    location: LocationId,
+}
+
+impl Node {
+    fn new(caller: Option<StackId>, location: LocationId) -> Self {
+        let caller = caller.map_or(0, |caller| caller.0 + 1);
+        Self { caller, location }
+    }
+}
+
+impl Stacks {
+    /// The stack that has `location` on top of `caller`, added if it is new.
+    #[inline]
+    pub fn intern(&mut self, caller: Option<StackId>, location: LocationId) -> StackId {
+        let node = Node::new(caller, location);
+        *self.index.entry(node).or_insert_with(|| {
+            self.nodes.push(node);
+            StackId::from_index(self.nodes.len() - 1)
+        })
+    }
+
+    /// Interns a whole stack, given from the outermost frame inwards. `None` if it has no frames.
+    pub fn intern_all(&mut self, frames: impl IntoIterator<Item = LocationId>) -> Option<StackId> {
+        let frames = frames.into_iter();
+        frames.fold(None, |caller, location| Some(self.intern(caller, location)))
+    }
+
+    /// Adds a stack that the caller knows to be new. [`Self::intern`] will not find it.
+    #[inline]
+    pub fn push(&mut self, caller: Option<StackId>, location: LocationId) -> StackId {
+        self.nodes.push(Node::new(caller, location));
+        StackId::from_index(self.nodes.len() - 1)
+    }
+
+    /// The innermost frame of `stack`.
+    #[inline]
+    pub fn location(&self, stack: StackId) -> LocationId {
+        self.nodes[stack.index()].location
+    }
+
+    /// `stack` without its innermost frame.
+    #[inline]
+    pub fn caller(&self, stack: StackId) -> Option<StackId> {
+        self.nodes[stack.index()].caller.checked_sub(1).map(StackId)
+    }
+
+    /// The frames of `stack`, from the innermost outwards.
+    pub fn frames(&self, stack: StackId) -> impl Iterator<Item = LocationId> + '_ {
+        std::iter::successors(Some(stack), |&stack| self.caller(stack))
+            .map(|stack| self.location(stack))
+    }
+
+    /// The number of stacks. Their IDs count from 0.
+    pub fn len(&self) -> usize {
+        self.nodes.len()
+    }
+
+    /// Whether there are no stacks.
+    pub fn is_empty(&self) -> bool {
+        self.nodes.is_empty()
+    }
+}
+
+impl PartialEq for Stacks {
+    fn eq(&self, other: &Self) -> bool {
+        self.nodes == other.nodes
+    }
+}

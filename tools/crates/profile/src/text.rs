@@ -1,0 +1,48 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Users' text, made safe to show.
+
+use bstr::ByteSlice;
+use std::borrow::Cow;
+use std::fmt::Write;
+
+/// `bytes` as one line that a terminal shows rather than obeys.
+///
+/// Control characters, direction overrides and bytes that are not UTF-8 become escapes.
+pub fn printable(bytes: &[u8]) -> Cow<'_, str> {
+    if let Some(text) = bytes
+        .to_str()
+        .ok()
+        .filter(|text| !text.contains(is_control))
+    {
+        return Cow::Borrowed(text);
+    }
+    let mut text = String::new();
+    for chunk in bytes.utf8_chunks() {
+        for c in chunk.valid().chars() {
+            if is_control(c) {
+                text.extend(c.escape_default());
+            } else {
+                text.push(c);
+            }
+        }
+        let _ = write!(text, "{}", chunk.invalid().escape_ascii());
+    }
+    Cow::Owned(text)
+}
+
+fn is_control(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+#[cfg(test)]
+mod tests {
+    use super::printable;
+
+    #[test]
+    fn only_what_a_terminal_would_obey_is_escaped() {
+        assert_eq!(printable("f::<\"é\">\\".as_bytes()), "f::<\"é\">\\");
+        assert_eq!(printable(b"a\n\x1b[2J\xff"), r"a\n\u{1b}[2J\xff");
+        assert_eq!(printable("\u{202e}x".as_bytes()), r"\u{202e}x");
+    }
+}

@@ -1,0 +1,59 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! The subcommands. Each module has its `Args`, whose doc comments are its help, and a `run`.
+
+mod annotate;
+mod arcs;
+mod autofdo;
+mod bundle;
+mod diff;
+mod doctor;
+mod dump;
+mod export;
+mod info;
+mod inject;
+mod list;
+mod record;
+mod report;
+mod top;
+
+use std::process::ExitCode;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    Record(record::Args),
+    List(list::Args),
+    Report(report::Args),
+    Annotate(annotate::Args),
+    Top(top::Args),
+    Diff(diff::Args),
+    Export(export::Args),
+    Info(info::Args),
+    Dump(dump::Args),
+    Bundle(bundle::Args),
+    Arcs(arcs::Args),
+    Inject(inject::Args),
+    Autofdo(autofdo::Args),
+    Doctor(doctor::Args),
+}
+
+impl Command {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Record(args) => record::run(args),
+            Self::List(args) => list::run(args),
+            Self::Report(args) => report::run(args),
+            Self::Annotate(args) => annotate::run(args),
+            Self::Top(args) => top::run(args),
+            Self::Diff(args) => diff::run(args),
+            Self::Export(args) => export::run(args),
+            Self::Info(args) => info::run(args),
+            Self::Dump(args) => dump::run(args),
+            Self::Bundle(args) => bundle::run(args),
+            Self::Arcs(args) => arcs::run(args),
+            Self::Inject(args) => inject::run(args),
+            Self::Autofdo(args) => autofdo::run(args),
+            Self::Doctor(args) => doctor::run(args),
+        }
+    }
+}

@@ -1,0 +1,52 @@
+# SPDX-License-Identifier: MIT OR Apache-2.0
+# shellcheck shell=bash
+#
+# What the set-up scripts and the guest harness share: the cache, and steps that resume.
+
+SETUP=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
+CHECKOUT=$(realpath "$SETUP/../../..")
+CACHE=$(realpath -m "${XDG_CACHE_HOME:-$HOME/.cache}/oxprof")
+export SETUP CHECKOUT CACHE
+
+say() { printf 'oxprof: %s\n' "$*" >&2; }
+
+die() {
+	say "$@"
+	exit 1
+}
+
+# A short name for standard input, which is everything that goes into a cache entry.
+key() { sha256sum | cut -c1-12; }
+
+# The words of a list file, without its comments.
+words() { sed 's/#.*//' "$@" | xargs -r -n1; }
+
+# step DIR MESSAGE COMMAND...: runs COMMAND to fill DIR, unless an earlier run finished that.
+# COMMAND must cope with what an interrupted run left behind.
+step() {
+	local dir=$1 message=$2 status
+	shift 2
+	[ ! -e "$dir/.done" ] || return 0
+	mkdir -p "$dir" || die "cannot create $dir; point XDG_CACHE_HOME at a writable folder"
+	(
+		flock 9
+		[ ! -e "$dir/.done" ] || exit 0
+		say "$message (once; log: $dir.log)"
+		# Not `if ( ... )`: a condition would switch `set -e` off inside COMMAND.
+		set +e
+		(set -e && "$@") >"$dir.log" 2>&1 </dev/null 9>&-
+		status=$?
+		if [ $status -ne 0 ]; then
+			tail -n 25 "$dir.log" >&2
+			die "that step failed; mend the cause above and run the same command to resume"
+		fi
+		touch "$dir/.done"
+	) 9>"$dir.lock"
+}
+
+need_space() {
+	local free
+	free=$(df --output=avail -BG "$CACHE" | tr -dc 0-9)
+	[ "$free" -ge "$1" ] ||
+		die "$CACHE has $free GB free and needs $1; make room, or set XDG_CACHE_HOME"
+}
