@@ -1,0 +1,156 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Turns a file's row numbers into a profile's IDs. They differ after a chunk was lost.
+
+use anyhow::{Result, ensure};
+use oxprof_profile::{File, FileId, FileKind, FunctionId, Id, Location, LocationId, Process};
+use oxprof_profile::{ProcessId, Profile, StackId, Thread, ThreadId};
+use std::marker::PhantomData;
+
+/// What stands in for rows that were lost.
+const DAMAGED: &str = "[damaged]";
+
+/// Rows that follow one another both in the file and in the profile.
+struct Span {
+    row: u64,
+    index: usize,
+    len: u64,
+}
+
+/// The rows of one table.
+pub struct Numbering<I> {
+    spans: Vec<Span>,
+    /// How many the file has defined so far, lost ones included.
+    pub len: u64,
+    id: PhantomData<I>,
+}
+
+impl<I> Default for Numbering<I> {
+    fn default() -> Self {
+        Self {
+            spans: Vec::new(),
+            len: 0,
+            id: PhantomData,
+        }
+    }
+}
+
+impl<I: Id> Numbering<I> {
+    /// Notes that the file's next row became `id`.
+    #[inline]
+    pub fn push(&mut self, id: I) {
+        let (row, index) = (self.len, id.index());
+        match self.spans.last_mut() {
+            Some(last) if last.row + last.len == row && last.index + last.len as usize == index => {
+                last.len += 1;
+            }
+            _ => self.spans.push(Span { row, index, len: 1 }),
+        }
+        self.len += 1;
+    }
+
+    /// `None` if the row was lost.
+    #[inline]
+    pub fn get(&self, row: u64) -> Result<Option<I>> {
+        ensure!(row < self.len, "a row is used before it is defined");
+        let after = self.spans.partition_point(|span| span.row <= row);
+        let span = self.spans[..after].last();
+        let span = span.filter(|span| row - span.row < span.len);
+        Ok(span.map(|span| I::from_index(span.index + (row - span.row) as usize)))
+    }
+
+    /// Notes that the file had defined `len` rows before the present chunk.
+    pub fn skip_to(&mut self, len: u64) -> Result<()> {
+        ensure!((self.len..1 << 56).contains(&len), "a table shrinks");
+        self.len = len;
+        Ok(())
+    }
+}
+
+/// The profile being read, and the numbering of each of its tables.
+#[derive(Default)]
+pub struct Tables {
+    pub profile: Profile,
+    pub files: Numbering<FileId>,
+    pub processes: Numbering<ProcessId>,
+    pub threads: Numbering<ThreadId>,
+    pub functions: Numbering<FunctionId>,
+    pub locations: Numbering<LocationId>,
+    pub stacks: Numbering<StackId>,
+    /// How many frames each stack has.
+    depths: Vec<u16>,
+    lost_code: Option<(LocationId, StackId)>,
+    lost_task: Option<ThreadId>,
+}
+
+impl Tables {
+    pub fn file(&mut self, row: u64) -> Result<FileId> {
+        Ok(self.files.get(row)?.unwrap_or_else(|| self.lost_file()))
+    }
+
+    pub fn process(&mut self, row: u64) -> Result<ProcessId> {
+        Ok(self.processes.get(row)?.unwrap_or_else(|| {
+            let thread = self.lost_task();
+            self.profile.threads[thread].process
+        }))
+    }
+
+    pub fn thread(&mut self, row: u64) -> Result<ThreadId> {
+        Ok(self.threads.get(row)?.unwrap_or_else(|| self.lost_task()))
+    }
+
+    #[inline]
+    pub fn location(&mut self, row: u64) -> Result<LocationId> {
+        let location = self.locations.get(row)?;
+        Ok(location.unwrap_or_else(|| self.lost_code().0))
+    }
+
+    #[inline]
+    pub fn stack(&mut self, row: u64) -> Result<StackId> {
+        Ok(self.stacks.get(row)?.unwrap_or_else(|| self.lost_code().1))
+    }
+
+    /// Adds the file's next stack.
+    #[inline]
+    pub fn push_stack(&mut self, caller: Option<StackId>, location: LocationId) -> Result<()> {
+        let below = caller.map_or(0, |caller| self.depths[caller.index()]);
+        ensure!(below < u16::MAX, "a stack has more than 65535 frames");
+        self.depths.push(below + 1);
+        self.stacks.push(self.profile.stacks.push(caller, location));
+        Ok(())
+    }
+
+    pub fn lost_file(&mut self) -> FileId {
+        let (location, _) = self.lost_code();
+        self.profile.locations[location].file
+    }
+
+    #[cold]
+    fn lost_code(&mut self) -> (LocationId, StackId) {
+        *self.lost_code.get_or_insert_with(|| {
+            let file = self.profile.files.push(File {
+                kind: FileKind::Unknown,
+                path: DAMAGED.into(),
+                ..File::default()
+            });
+            let location = self.profile.locations.push(Location::new(file, 0));
+            self.depths.push(1);
+            (location, self.profile.stacks.push(None, location))
+        })
+    }
+
+    #[cold]
+    fn lost_task(&mut self) -> ThreadId {
+        *self.lost_task.get_or_insert_with(|| {
+            let process = self.profile.processes.push(Process {
+                name: DAMAGED.into(),
+                ..Process::default()
+            });
+            self.profile.threads.push(Thread {
+                process,
+                tid: 0,
+                name: DAMAGED.into(),
+            })
+        })
+    }
+}

@@ -1,0 +1,130 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! An output file that takes the place of an earlier one only when asked to.
+
+use anyhow::{Context, Result, anyhow, bail};
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{FileTypeExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+use tempfile::TempPath;
+
+/// A file that is written under a temporary name until [`Self::publish`]. Dropping it before
+/// that leaves no trace. Under `sudo` it belongs to the caller.
+///
+/// A pipe or a character device is written in place.
+pub struct Output {
+    file: File,
+    path: PathBuf,
+    temporary: Option<TempPath>,
+    keep_old: bool,
+}
+
+impl Output {
+    /// For a recording: only its owner may read it, and an earlier file becomes `PATH.old`.
+    pub fn recording(path: &Path) -> Result<Self> {
+        Self::create(path, 0o600, true)
+    }
+
+    /// For anything else: it has the usual mode, and replaces an earlier file.
+    pub fn plain(path: &Path) -> Result<Self> {
+        Self::create(path, 0o666, false)
+    }
+
+    fn create(path: &Path, mode: u32, keep_old: bool) -> Result<Self> {
+        let (file, temporary) = if is_written_in_place(path)? {
+            let file = File::options().append(true).open(path);
+            (file.map_err(|error| explain(path, error))?, None)
+        } else {
+            let folder = path.parent().filter(|up| !up.as_os_str().is_empty());
+            let (file, name) = tempfile::Builder::new()
+                .prefix(".oxprof-")
+                .permissions(Permissions::from_mode(mode))
+                .tempfile_in(folder.unwrap_or(Path::new(".")))
+                .map_err(|error| explain(path, error.kind().into()))?
+                .into_parts();
+            give_to_sudo_caller(&file);
+            (file, Some(name))
+        };
+        Ok(Self {
+            file,
+            path: path.to_owned(),
+            temporary,
+            keep_old,
+        })
+    }
+
+    /// The name that it has once it is published.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Gives the file its name, unless it has it already. It can still be written to.
+    pub fn publish(&mut self) -> Result<()> {
+        let Some(temporary) = self.temporary.take() else {
+            return Ok(());
+        };
+        let mut old = self.path.clone().into_os_string();
+        old.push(".old");
+        let moved = self.keep_old && self.path.symlink_metadata().is_ok();
+        if moved {
+            fs::rename(&self.path, &old).with_context(|| {
+                let path = self.path.display();
+                format!("cannot keep {path} as {path}.old; name another file with -o")
+            })?;
+        }
+        temporary.persist(&self.path).map_err(|failure| {
+            if moved {
+                let _ = fs::rename(&old, &self.path);
+            }
+            explain(&self.path, failure.error)
+        })
+    }
+
+    /// Turns a failed write into a line with the file's name and the remedy.
+    pub fn explain(&self, error: io::Error) -> anyhow::Error {
+        explain(&self.path, error)
+    }
+}
+
+impl Write for Output {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.file.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn is_written_in_place(path: &Path) -> Result<bool> {
+    let Ok(kind) = path.metadata().map(|found| found.file_type()) else {
+        return Ok(false);
+    };
+    if kind.is_dir() || kind.is_block_device() || kind.is_socket() {
+        bail!("{} is not a file; name a file with -o", path.display());
+    }
+    // These name an open descriptor through a link that must not be renamed.
+    let descriptors = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"];
+    Ok(!kind.is_file() || descriptors.iter().any(|link| path.starts_with(link)))
+}
+
+fn give_to_sudo_caller(file: &File) {
+    let id = |name| std::env::var(name).ok()?.parse().ok();
+    if rustix::process::geteuid().is_root() {
+        // Some file systems have no owners, and the file is of use all the same.
+        let _ = fchown(file, id("SUDO_UID"), id("SUDO_GID"));
+    }
+}
+
+fn explain(path: &Path, error: io::Error) -> anyhow::Error {
+    let cause = match error.kind() {
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded => "the disk is full; free some space or",
+        ErrorKind::NotFound => "its folder does not exist; create it or",
+        _ => &format!("{error};"),
+    };
+    anyhow!(
+        "cannot write {}: {cause} name another file with -o",
+        path.display()
+    )
+}

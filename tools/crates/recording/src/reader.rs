@@ -1,0 +1,145 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Reads a recording, or as much of one as is sound.
+
+use crate::chunk::{Found, Scanner};
+use crate::ids::Tables;
+use crate::samples::{self, Stop};
+use crate::wire::Cursor;
+use crate::{MAGIC, rows, section, state};
+use anyhow::{Result, bail, ensure};
+use oxprof_profile::{Profile, Sink};
+use std::io::{BufReader, Read};
+use std::ops::Range;
+
+/// How many damaged parts are named one by one.
+const NAMED_DAMAGE: usize = 5;
+
+/// Reads a recording from its first byte, and hands its samples to `sink`.
+///
+/// A file that is cut or damaged is no error: the profile's counts and warnings say so.
+pub fn read_from(input: impl Read, sink: &mut dyn Sink) -> Result<Profile> {
+    let mut input = BufReader::with_capacity(1 << 16, input);
+    let mut magic = Vec::new();
+    let mut start = input.by_ref().take(MAGIC.len() as u64);
+    start.read_to_end(&mut magic)?;
+    if !MAGIC.starts_with(&magic) {
+        ensure!(magic.starts_with(&MAGIC[..7]), "not a recording");
+        let version = magic[7];
+        bail!("the recording has format version {version}; read it with a newer oxprof");
+    }
+
+    let mut reader = Reader::default();
+    let mut scanner = Scanner::new(input, MAGIC.len() as u64);
+    while !reader.ended {
+        let start = scanner.position;
+        match scanner.next()? {
+            Found::Chunk { sections, samples } => {
+                reader.written = samples;
+                match reader.chunk(Cursor(&sections), sink) {
+                    Ok(()) => {}
+                    Err(Stop::Sink(error)) => return Err(error),
+                    Err(Stop::Malformed(error)) => {
+                        bail!("the chunk at byte {start} is malformed ({error}); record again")
+                    }
+                }
+            }
+            Found::Damage { samples } => {
+                reader.written = samples.unwrap_or(reader.written);
+                reader.damage.push(start..scanner.position);
+            }
+            Found::End => break,
+        }
+    }
+    if reader.ended && !matches!(scanner.next()?, Found::End) {
+        let warning = "what follows the end of the recording is ignored; keep one to a file";
+        reader.tables.profile.warn(warning);
+    }
+    Ok(reader.finish())
+}
+
+#[derive(Default)]
+struct Reader {
+    tables: Tables,
+    /// The samples that the file says it has held so far.
+    written: u64,
+    /// Those that reached the sink.
+    read: u64,
+    damage: Vec<Range<u64>>,
+    ended: bool,
+}
+
+impl Reader {
+    fn chunk(&mut self, mut sections: Cursor<'_>, sink: &mut dyn Sink) -> Result<(), Stop> {
+        let tables = &mut self.tables;
+        while !sections.is_empty() {
+            let (kind, body) = (sections.number()?, Cursor(sections.bytes()?));
+            match kind {
+                section::SIZES => get_sizes(body, tables)?,
+                section::ABOUT => state::get_about(body, &mut tables.profile)?,
+                section::EVENTS => state::get_events(body, &mut tables.profile)?,
+                section::COUNTS => state::get_counts(body, &mut tables.profile)?,
+                section::WARNINGS => state::get_warnings(body, &mut tables.profile)?,
+                section::FILES => rows::get_files(body, tables)?,
+                section::PROCESSES => rows::get_processes(body, tables)?,
+                section::THREADS => rows::get_threads(body, tables)?,
+                section::FUNCTIONS => rows::get_functions(body, tables)?,
+                section::LOCATIONS => rows::get_locations(body, tables)?,
+                section::NAMINGS => rows::get_namings(body, tables)?,
+                section::STACKS => rows::get_stacks(body, tables)?,
+                section::ARCS => rows::get_arcs(body, tables)?,
+                section::SAMPLES => {
+                    self.read = self.read.saturating_add(samples::get(body, tables, sink)?);
+                }
+                section::END => self.ended = true,
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn finish(self) -> Profile {
+        let mut profile = self.tables.profile;
+        let missing = self.written.saturating_sub(self.read);
+        let counts = &mut profile.counts;
+        // A profile of arcs has no samples, and says for itself what it recorded.
+        if self.written.max(self.read) > 0 {
+            counts.recorded = self.read;
+        }
+        counts.lost_elsewhere = counts.lost_elsewhere.saturating_add(missing);
+        counts.cut |= !self.ended;
+
+        for Range { start, end } in self.damage.iter().take(NAMED_DAMAGE) {
+            profile.warn(format!(
+                "the chunk at bytes {start} to {end} is damaged and was skipped, so the names \
+                 that it held show as [damaged]; copy the recording again"
+            ));
+        }
+        if let Some(more @ 1..) = self.damage.len().checked_sub(NAMED_DAMAGE) {
+            profile.warn(format!("{more} more damaged chunks were skipped"));
+        }
+        if missing > 0 {
+            profile.warn(format!(
+                "{missing} samples were in damaged or missing chunks, and count as lost"
+            ));
+        }
+        if !self.ended {
+            profile.warn(format!(
+                "the recording was cut short, as by a kill or a full disk; this is its whole \
+                 part, with {} samples",
+                self.read
+            ));
+        }
+        profile
+    }
+}
+
+fn get_sizes(section: Cursor<'_>, tables: &mut Tables) -> Result<()> {
+    let [mut sizes] = section.columns()?;
+    tables.files.skip_to(sizes.number()?)?;
+    tables.processes.skip_to(sizes.number()?)?;
+    tables.threads.skip_to(sizes.number()?)?;
+    tables.functions.skip_to(sizes.number()?)?;
+    tables.locations.skip_to(sizes.number()?)?;
+    tables.stacks.skip_to(sizes.number()?)
+}

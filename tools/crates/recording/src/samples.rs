@@ -1,0 +1,200 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! The section of samples. What seldom changes is stored once for each run of samples.
+
+use crate::ids::Tables;
+use crate::rows::get_event;
+use crate::wire::{Column, Cursor};
+use anyhow::{Context, Result};
+use oxprof_profile::{ArchRecord, EventId, Profile, Sample, Sink, StackEnd, ThreadId, Unit};
+
+/// The unit of stored times, in nanoseconds.
+const TICK: u64 = 1000;
+
+/// What the samples of a run have in common.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Run {
+    cpu: Option<u32>,
+    event: EventId,
+    thread: ThreadId,
+    count: u64,
+    cost: u64,
+    has_record: bool,
+}
+
+/// The samples that wait for the next chunk.
+#[derive(Default)]
+pub struct Batch {
+    runs: Column,
+    lengths: Column,
+    times: Column,
+    stacks: Column,
+    ends: Column,
+    records: Column,
+    run: Option<Run>,
+    /// How many samples came before the present run.
+    run_start: usize,
+    /// The sum of the counts of the runs before it.
+    total: u64,
+    /// The ticks expected between two of its samples.
+    step: u64,
+    time: u64,
+    /// One more than the greatest stack so far.
+    next_stack: u64,
+}
+
+impl Batch {
+    pub fn is_empty(&self) -> bool {
+        self.run.is_none()
+    }
+
+    /// Whether it is time for a chunk.
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.ends.0.len() + self.records.0.len() / 8 >= 1 << 16
+    }
+
+    /// `stack` is the row of the sample's stack.
+    #[inline(always)]
+    pub fn push(&mut self, profile: &Profile, sample: &Sample<'_>, stack: u64) {
+        let run = Run {
+            cpu: sample.cpu,
+            event: sample.event,
+            thread: sample.thread,
+            count: sample.count,
+            cost: sample.cost,
+            has_record: sample.record.is_some(),
+        };
+        if self.run != Some(run) {
+            self.begin(profile, run);
+        }
+        let time = sample.time / TICK;
+        let expected = self.time + self.step;
+        self.times.difference(time.wrapping_sub(expected));
+        self.time = time;
+        if stack >= self.next_stack {
+            self.stacks.number(((stack - self.next_stack) << 1) | 1);
+            self.next_stack = stack + 1;
+        } else {
+            self.stacks.number(stack << 1);
+        }
+        self.ends.0.push(sample.end as u8);
+        if let Some(record) = sample.record {
+            self.put_record(record);
+        }
+    }
+
+    #[inline(never)]
+    fn put_record(&mut self, record: ArchRecord<'_>) {
+        self.records.number(record.kind);
+        self.records.count(record.words.len());
+        for &word in record.words {
+            self.records.number(word);
+        }
+    }
+
+    #[inline(never)]
+    fn begin(&mut self, profile: &Profile, run: Run) {
+        self.end_run();
+        self.step = match profile.events[run.event].unit {
+            Unit::Nanoseconds => run.cost / TICK,
+            Unit::Count => 0,
+        };
+        self.runs.optional(run.cpu);
+        self.runs.number(run.event.0);
+        self.runs.number(run.thread.0);
+        self.runs.number(run.count);
+        self.runs.number(run.cost);
+        self.runs
+            .number((self.step << 1) | u64::from(run.has_record));
+        self.run = Some(run);
+    }
+
+    fn end_run(&mut self) {
+        if let Some(run) = self.run {
+            let length = self.ends.0.len() - self.run_start;
+            self.lengths.count(length);
+            self.run_start += length;
+            let counts = run.count.saturating_mul(length as u64);
+            self.total = self.total.saturating_add(counts);
+        }
+    }
+
+    /// The section's columns, and the sum of its samples' counts.
+    pub fn finish(mut self) -> ([Column; 6], u64) {
+        self.end_run();
+        let columns = [
+            self.runs,
+            self.lengths,
+            self.times,
+            self.stacks,
+            self.ends,
+            self.records,
+        ];
+        (columns, self.total)
+    }
+}
+
+/// Why reading stops.
+pub enum Stop {
+    Malformed(anyhow::Error),
+    Sink(anyhow::Error),
+}
+
+impl From<anyhow::Error> for Stop {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Malformed(error)
+    }
+}
+
+/// Hands a section's samples to `sink`, and returns the sum of their counts.
+pub fn get(section: Cursor<'_>, tables: &mut Tables, sink: &mut dyn Sink) -> Result<u64, Stop> {
+    let [
+        mut runs,
+        mut lengths,
+        mut times,
+        mut stacks,
+        mut ends,
+        mut records,
+    ] = section.columns()?;
+    let (mut total, mut time, mut next_stack) = (0u64, 0u64, 0u64);
+    let mut words;
+    while !runs.is_empty() {
+        let cpu = runs.optional()?;
+        let event = get_event(&mut runs, &tables.profile)?;
+        let thread = tables.thread(runs.number()?)?;
+        let (count, cost, step) = (runs.number()?, runs.number()?, runs.number()?);
+        let (step, has_record) = (step >> 1, step & 1 != 0);
+        for _ in 0..lengths.number()? {
+            time = time.wrapping_add(step).wrapping_add(times.difference()?);
+            let code = stacks.number()?;
+            let row = (code >> 1) + if code & 1 != 0 { next_stack } else { 0 };
+            let stack = tables.stack(row)?;
+            next_stack = next_stack.max(row + 1);
+            let mut record = None;
+            if has_record {
+                let kind = records.small()?;
+                words = records.list(Cursor::number)?;
+                record = Some(ArchRecord {
+                    kind,
+                    words: &words,
+                });
+            }
+            let sample = Sample {
+                time: time.checked_mul(TICK).context("a time is too great")?,
+                cpu,
+                event,
+                thread,
+                stack,
+                // Whatever reason a later release adds, the stack is not whole.
+                end: StackEnd::from_code(ends.small()?).unwrap_or(StackEnd::Unreadable),
+                count,
+                cost,
+                record,
+            };
+            sink.sample(&tables.profile, &sample).map_err(Stop::Sink)?;
+            total = total.saturating_add(count);
+        }
+    }
+    Ok(total)
+}

@@ -1,0 +1,131 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Numbers and texts as they stand in a section.
+
+use anyhow::{Context, Result, bail};
+use oxprof_profile::BString;
+
+/// Bytes being written.
+#[derive(Default)]
+pub struct Column(pub Vec<u8>);
+
+impl Column {
+    /// Appends an unsigned LEB128 number.
+    #[inline(always)]
+    pub fn number(&mut self, number: impl Into<u64>) {
+        let mut number = number.into();
+        while number >= 0x80 {
+            self.0.push(number as u8 | 0x80);
+            number >>= 7;
+        }
+        self.0.push(number as u8);
+    }
+
+    /// Appends a difference that wraps, so that it is short if it is near 0 on either side.
+    #[inline(always)]
+    pub fn difference(&mut self, difference: u64) {
+        self.number((difference << 1) ^ ((difference as i64 >> 63) as u64));
+    }
+
+    pub fn count(&mut self, count: usize) {
+        self.number(count as u64);
+    }
+
+    pub fn optional(&mut self, number: Option<u32>) {
+        self.number(number.map_or(0, |number| u64::from(number) + 1));
+    }
+
+    pub fn text(&mut self, text: impl AsRef<[u8]>) {
+        self.count(text.as_ref().len());
+        self.0.extend_from_slice(text.as_ref());
+    }
+
+    pub fn texts(&mut self, texts: &[impl AsRef<[u8]>]) {
+        self.count(texts.len());
+        texts.iter().for_each(|text| self.text(text));
+    }
+}
+
+/// Bytes being read.
+#[derive(Clone, Copy)]
+pub struct Cursor<'a>(pub &'a [u8]);
+
+impl<'a> Cursor<'a> {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    #[inline]
+    pub fn number(&mut self) -> Result<u64> {
+        let mut number = 0;
+        for (index, &byte) in self.0.iter().take(10).enumerate() {
+            number |= u64::from(byte & 0x7f) << (7 * index);
+            if byte < 0x80 {
+                self.0 = &self.0[index + 1..];
+                return Ok(number);
+            }
+        }
+        bail!("a number does not end")
+    }
+
+    #[inline]
+    pub fn small<T: TryFrom<u64>>(&mut self) -> Result<T> {
+        narrow(self.number()?)
+    }
+
+    #[inline]
+    pub fn difference(&mut self) -> Result<u64> {
+        let number = self.number()?;
+        Ok((number >> 1) ^ (number & 1).wrapping_neg())
+    }
+
+    pub fn optional(&mut self) -> Result<Option<u32>> {
+        self.number()?.checked_sub(1).map(narrow).transpose()
+    }
+
+    /// One of `values`, by its position.
+    pub fn choice<T: Copy>(&mut self, values: &[T]) -> Result<T> {
+        let value = values.get(self.small::<usize>()?);
+        value.copied().context("a code is unknown")
+    }
+
+    pub fn bytes(&mut self) -> Result<&'a [u8]> {
+        let length = self.small()?;
+        let parts = self.0.split_at_checked(length);
+        let (bytes, rest) = parts.context("a text or column does not end")?;
+        self.0 = rest;
+        Ok(bytes)
+    }
+
+    pub fn text(&mut self) -> Result<BString> {
+        Ok(self.bytes()?.into())
+    }
+
+    pub fn string(&mut self) -> Result<String> {
+        Ok(String::from_utf8_lossy(self.bytes()?).into_owned())
+    }
+
+    /// A count, and that many items.
+    pub fn list<T>(&mut self, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        (0..self.number()?).map(|_| item(self)).collect()
+    }
+
+    /// The first `N` columns of a section.
+    pub fn columns<const N: usize>(mut self) -> Result<[Self; N]> {
+        let mut columns = [Self(&[]); N];
+        for column in &mut columns {
+            *column = Self(self.bytes()?);
+        }
+        Ok(columns)
+    }
+}
+
+#[inline]
+fn narrow<T: TryFrom<u64>>(number: u64) -> Result<T> {
+    T::try_from(number).ok().context("a number is too great")
+}
+
+/// The position of `value` among `values`: the inverse of [`Cursor::choice`].
+pub fn code<T: PartialEq>(values: &[T], value: T) -> u64 {
+    values.iter().take_while(|other| **other != value).count() as u64
+}
