@@ -1,0 +1,199 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! One file's DWARF. Its sections are mapped, and a unit is parsed when it is first asked about.
+
+use crate::elf::string;
+use crate::search::{by_build_id, path};
+use crate::{Elf, ElfAddress, FileOffset, Search, Section};
+use addr2line::{LookupContinuation, LookupResult, SplitDwarfLoad};
+use anyhow::{Result, bail};
+use gimli::{EndianSlice, RunTimeEndian, SectionId};
+use memmap2::{Mmap, MmapOptions};
+use object::{CompressedData, CompressionFormat, Endian, elf};
+use oxprof_profile::SourceFrame;
+use std::path::Path;
+use std::sync::Arc;
+use typed_arena::Arena;
+
+type Reader<'a> = EndianSlice<'a, RunTimeEndian>;
+
+/// The greatest size of a section once it is decompressed.
+const MAX_SECTION: u64 = 8 << 30;
+
+/// Keeps sections for as long as the parser borrows them.
+#[derive(Default)]
+struct Storage {
+    mappings: Arena<Mmap>,
+    copies: Arena<Vec<u8>>,
+}
+
+struct Parser<'a> {
+    context: addr2line::Context<Reader<'a>>,
+    /// The `.dwp` file of a program that was built with `-gsplit-dwarf`.
+    package: Option<gimli::DwarfPackage<Reader<'a>>>,
+}
+
+self_cell::self_cell! {
+    pub(crate) struct Dwarf {
+        owner: Storage,
+        #[not_covariant]
+        dependent: Parser,
+    }
+}
+
+impl Dwarf {
+    /// The DWARF in `elf`, which is at `place` and describes the program at `binary`.
+    pub fn load(place: &Path, elf: &Elf, binary: &Path, search: &Search) -> Result<Self> {
+        Self::try_new(Storage::default(), |storage| {
+            let mut dwarf = gimli::Dwarf::load(|id| storage.section(elf, id, Some(id.name())))?;
+            if let Some(shared) = shared_file(place, elf, search) {
+                dwarf.load_sup(|id| storage.section(&shared, id, Some(id.name())))?;
+            }
+            dwarf.populate_abbreviations_cache(gimli::AbbreviationsCacheStrategy::Duplicates);
+            let mut package = binary.as_os_str().to_owned();
+            package.push(".dwp");
+            let package = Elf::open(package.as_ref()).ok().and_then(|package| {
+                let empty = Reader::new(&[], elf.format.dwarf_endian());
+                let section = |id| storage.section(&package, id, id.dwo_name());
+                gimli::DwarfPackage::load(section, empty).ok()
+            });
+            let context = addr2line::Context::from_dwarf(dwarf)?;
+            Ok(Parser { context, package })
+        })
+    }
+
+    /// The line at `address` and the calls that were inlined there, innermost first.
+    pub fn frames(&self, address: ElfAddress) -> Result<Vec<SourceFrame>> {
+        self.with_dependent(|storage, parser| {
+            let mut lookup = parser.context.find_frames(address.0);
+            let mut found = loop {
+                match lookup {
+                    LookupResult::Output(found) => break found?,
+                    LookupResult::Load { load, continuation } => {
+                        let unit = storage.split_unit(parser, &load);
+                        lookup = continuation.resume(unit.map(Arc::new));
+                    }
+                }
+            };
+            let mut frames = Vec::new();
+            while let Some(frame) = found.next()? {
+                let function = frame.function.map(|function| function.name.slice());
+                frames.push(source_frame(function.unwrap_or_default(), frame.location));
+            }
+            Ok(frames)
+        })
+    }
+
+    /// The line at `address`, from the line table alone.
+    pub fn line(&self, address: ElfAddress) -> Result<Option<SourceFrame>> {
+        self.with_dependent(|_, parser| {
+            let location = parser.context.find_location(address.0)?;
+            Ok(location.map(|location| source_frame(b"", Some(location))))
+        })
+    }
+}
+
+fn source_frame(function: &[u8], location: Option<addr2line::Location<'_>>) -> SourceFrame {
+    let (path, line) = location.map_or((None, None), |location| (location.file, location.line));
+    SourceFrame {
+        function: function.into(),
+        path: path.unwrap_or_default().into(),
+        line: line.unwrap_or(0),
+    }
+}
+
+/// The file into which `dwz` moved what several debug files have in common.
+pub(crate) fn shared_file(place: &Path, elf: &Elf, search: &Search) -> Option<Elf> {
+    let link = elf.blob(elf.section(".gnu_debugaltlink")?).ok()?.bytes;
+    let name = string(&link, 0);
+    let build_id = link.get(name.len() + 1..)?;
+    let mut candidates = vec![place.canonicalize().ok()?.parent()?.join(path(name))];
+    for directory in &search.symbol_dirs {
+        candidates.extend(by_build_id(directory, build_id, &[".debug"]));
+    }
+    let mut files = candidates.iter().filter_map(|path| Elf::open(path).ok());
+    files.find(|file| file.build_id() == build_id)
+}
+
+impl Storage {
+    fn section(&self, elf: &Elf, id: SectionId, name: Option<&str>) -> Result<Reader<'_>> {
+        // The largest sections say where variables are, which does not matter here.
+        let name = name.filter(|_| !matches!(id, SectionId::DebugLoc | SectionId::DebugLocLists));
+        let old_style = || elf.section(&name?.replacen('.', ".z", 1));
+        let bytes = match (name.and_then(|name| elf.section(name)), old_style()) {
+            (Some(section), _) if section.flags & u64::from(elf::SHF_COMPRESSED) == 0 => {
+                self.stored(elf, section)?
+            }
+            (Some(section), _) | (None, Some(section)) => {
+                let bytes = decompress(elf, &elf.blob(section)?.bytes)?;
+                self.copies.alloc(bytes)
+            }
+            // Of a package, gimli wants the location lists' sizes even though it never reads them.
+            (None, None) => match id.dwo_name().and_then(|name| elf.section(name)) {
+                Some(section) => self.stored(elf, section)?,
+                None => &[],
+            },
+        };
+        Ok(Reader::new(bytes, elf.format.dwarf_endian()))
+    }
+
+    fn stored(&self, elf: &Elf, section: &Section) -> Result<&[u8]> {
+        let Some(file) = elf.file().filter(|_| section.size > 1 << 20) else {
+            return Ok(self.copies.alloc(elf.blob(section)?.bytes));
+        };
+        // Fails unless the file holds the whole section.
+        elf.read(FileOffset(section.offset.0.saturating_add(section.size)), 0)?;
+        let mut options = MmapOptions::new();
+        options.offset(section.offset.0).len(section.size as usize);
+        // SAFETY: The mapping is read-only, lies within the file, and is parsed as untrusted
+        // bytes. Linkers and package managers replace a file rather than write into it.
+        let mapping = unsafe { options.map(file) }?;
+        Ok(self.mappings.alloc(mapping))
+    }
+
+    /// A unit that `-gsplit-dwarf` left in a file of its own.
+    fn split_unit<'a>(
+        &'a self,
+        parser: &Parser<'a>,
+        load: &SplitDwarfLoad<Reader<'a>>,
+    ) -> Option<gimli::Dwarf<Reader<'a>>> {
+        if let Some(package) = &parser.package {
+            return package.find_cu(load.dwo_id, &load.parent).ok()?;
+        }
+        let directory = path(load.comp_dir.map_or(&[], |directory| directory.slice()));
+        let elf = Elf::open(&directory.join(path(load.path?.slice()))).ok()?;
+        let mut dwarf = gimli::Dwarf::load(|id| self.section(&elf, id, id.dwo_name())).ok()?;
+        dwarf.make_dwo(&load.parent);
+        let unit = dwarf.unit(dwarf.units().next().ok()??).ok()?;
+        (unit.dwo_id == Some(load.dwo_id)).then_some(dwarf)
+    }
+}
+
+fn decompress(elf: &Elf, stored: &[u8]) -> Result<Vec<u8>> {
+    let header_size = 3 * elf.format.word_size();
+    let (kind, size, data) = match stored.split_first_chunk() {
+        Some((b"ZLIB", rest)) if rest.len() >= 8 => {
+            let size = rest.first_chunk().copied().map(u64::from_be_bytes);
+            (elf::ELFCOMPRESS_ZLIB, size, &rest[8..])
+        }
+        Some((&kind, _)) if stored.len() >= header_size => {
+            let kind = elf.format.endian.read_u32_bytes(kind);
+            (kind, elf.format.word(stored, 1), &stored[header_size..])
+        }
+        _ => bail!("a compressed section is cut short"),
+    };
+    let format = match kind {
+        elf::ELFCOMPRESS_ZLIB => CompressionFormat::Zlib,
+        elf::ELFCOMPRESS_ZSTD => CompressionFormat::Zstandard,
+        _ => bail!("a section has an unknown compression"),
+    };
+    let Some(uncompressed_size) = size.filter(|&size| size <= MAX_SECTION) else {
+        bail!("a section is larger than 8 GiB");
+    };
+    let data = CompressedData {
+        format,
+        data,
+        uncompressed_size,
+    };
+    Ok(data.decompress()?.into_owned())
+}

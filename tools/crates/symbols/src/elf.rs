@@ -1,0 +1,413 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! An open ELF file of either class and byte order: its headers, and any part on request.
+//!
+//! Parts are read rather than mapped, so a file that shrinks gives an error and not a signal.
+
+use crate::{ElfAddress, FileOffset, Segment, Segments};
+use anyhow::{Context, Result, bail, ensure};
+use object::read::elf::{FileHeader, NoteIterator, ProgramHeader, SectionHeader};
+use object::{Endian, Endianness, elf, pod};
+use oxprof_profile::{ByteSlice, FileStamp};
+use rustix::fs::{Mode, OFlags};
+use std::fs::{self, File, Metadata};
+use std::io;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
+
+/// The greatest part that is read into memory. The symbols of a browser are a fifth of it.
+const MAX_PART: u64 = 2 << 30;
+/// Notes are looked for in this many segments or sections, of at most this size.
+const MAX_NOTES: (usize, u64) = (32, 1 << 20);
+
+/// Opens `path` if it is a regular file. To open a FIFO could block, and a device could act on it.
+pub fn open_regular(path: &Path) -> io::Result<File> {
+    let check = |metadata: Metadata| match metadata.is_file() {
+        true => Ok(()),
+        false => Err(io::Error::other("not a regular file")),
+    };
+    check(fs::metadata(path)?)?;
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
+    check(file.metadata()?)?;
+    Ok(file)
+}
+
+/// What recognises a file that has no build ID.
+pub fn stamp(metadata: &Metadata) -> FileStamp {
+    FileStamp {
+        size: metadata.len(),
+        seconds: metadata.mtime(),
+        nanoseconds: metadata.mtime_nsec() as u32,
+    }
+}
+
+/// The vDSO of this process, which is that of every process of its word size on this kernel.
+pub fn own_vdso() -> Result<Vec<u8>> {
+    let maps = fs::read("/proc/self/maps")?;
+    let range = maps.lines().find_map(|line| {
+        let mut fields = line.fields_with(char::is_whitespace);
+        let (start, end) = fields.next()?.to_str().ok()?.split_once('-')?;
+        let number = |text| u64::from_str_radix(text, 16).ok();
+        (fields.nth(4)? == b"[vdso]").then_some(number(start)?..number(end)?)
+    });
+    let range = range.context("this process has no vDSO")?;
+    let mut bytes = vec![0; (range.end - range.start) as usize];
+    File::open("/proc/self/mem")?.read_exact_at(&mut bytes, range.start)?;
+    Ok(bytes)
+}
+
+/// Bytes of a file, and where they are linked.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Blob {
+    /// The address of the first.
+    pub address: ElfAddress,
+    /// The bytes.
+    pub bytes: Vec<u8>,
+}
+
+/// A section header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Section {
+    name: u32,
+    /// An `SHT_` constant.
+    pub kind: u32,
+    /// `SHF_` bits.
+    pub flags: u64,
+    /// Where it is linked.
+    pub address: ElfAddress,
+    /// Where it is in the file.
+    pub offset: FileOffset,
+    /// In bytes.
+    pub size: u64,
+    pub(crate) link: u32,
+    pub(crate) entry_size: u64,
+}
+
+impl Section {
+    /// Whether it holds instructions, or did before they were split from a debug file.
+    pub fn is_code(&self) -> bool {
+        self.flags & u64::from(elf::SHF_EXECINSTR) != 0
+    }
+
+    /// The address after its last byte.
+    pub fn end(&self) -> ElfAddress {
+        ElfAddress(self.address.0.saturating_add(self.size))
+    }
+}
+
+/// How a file spells its numbers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Format {
+    pub wide: bool,
+    pub endian: Endianness,
+    pub machine: u16,
+}
+
+impl Format {
+    pub fn word_size(self) -> usize {
+        if self.wide { 8 } else { 4 }
+    }
+
+    /// The `index`th word of `bytes`.
+    pub fn word(self, bytes: &[u8], index: usize) -> Option<u64> {
+        let bytes = bytes.get(index * self.word_size()..)?;
+        Some(match self.wide {
+            true => self.endian.read_u64_bytes(*bytes.first_chunk()?),
+            false => self.endian.read_u32_bytes(*bytes.first_chunk()?).into(),
+        })
+    }
+
+    pub fn dwarf_endian(self) -> gimli::RunTimeEndian {
+        match self.endian {
+            Endianness::Little => gimli::RunTimeEndian::Little,
+            Endianness::Big => gimli::RunTimeEndian::Big,
+        }
+    }
+}
+
+#[derive(Debug)]
+enum Store {
+    File(File),
+    Memory(Vec<u8>),
+}
+
+/// An open ELF file.
+#[derive(Debug)]
+pub struct Elf {
+    store: Store,
+    size: u64,
+    pub(crate) format: Format,
+    segments: Segments,
+    /// The segments that are not `PT_LOAD`, with their types.
+    others: Vec<(u32, Segment)>,
+    sections: Vec<Section>,
+    section_names: Vec<u8>,
+    build_id: Vec<u8>,
+}
+
+impl Elf {
+    /// Reads the headers of `file`, whose position does not matter and does not move.
+    pub fn new(file: File) -> Result<Self> {
+        let metadata = file.metadata()?;
+        ensure!(metadata.is_file(), "not a regular file");
+        Self::parse(Store::File(file), metadata.len())
+    }
+
+    /// Opens `path`, if it is a regular file.
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::new(open_regular(path)?)
+    }
+
+    /// An ELF file in memory.
+    pub fn from_bytes(bytes: Vec<u8>) -> Result<Self> {
+        let size = bytes.len() as u64;
+        Self::parse(Store::Memory(bytes), size)
+    }
+
+    fn parse(store: Store, size: u64) -> Result<Self> {
+        let mut this = Self {
+            store,
+            size,
+            format: Format::default(),
+            segments: Segments::default(),
+            others: Vec::new(),
+            sections: Vec::new(),
+            section_names: Vec::new(),
+            build_id: Vec::new(),
+        };
+        let head = this.read(FileOffset(0), size.min(64))?;
+        match head.strip_prefix(&elf::ELFMAG) {
+            Some([elf::ELFCLASS32, ..]) => this.headers::<elf::FileHeader32<_>>(&head)?,
+            Some([elf::ELFCLASS64, ..]) => this.headers::<elf::FileHeader64<_>>(&head)?,
+            _ => bail!("not an ELF file"),
+        }
+        Ok(this)
+    }
+
+    fn headers<H: FileHeader<Endian = Endianness>>(&mut self, head: &[u8]) -> Result<()> {
+        let header = H::parse(head)?;
+        let endian = header.endian()?;
+        self.format = Format {
+            wide: header.is_type_64(),
+            endian,
+            machine: header.e_machine(endian),
+        };
+        let (mut loaded, mut notes) = (Vec::new(), Vec::new());
+        let count = header.e_phnum(endian).into();
+        for entry in self.array::<H::ProgramHeader>(header.e_phoff(endian).into(), count)? {
+            let segment = Segment {
+                offset: FileOffset(entry.p_offset(endian).into()),
+                address: ElfAddress(entry.p_vaddr(endian).into()),
+                size: entry.p_filesz(endian).into(),
+                executable: entry.p_flags(endian) & elf::PF_X != 0,
+            };
+            match entry.p_type(endian) {
+                elf::PT_LOAD => loaded.push(segment),
+                elf::PT_NOTE => notes.push((segment.offset, segment.size, entry.p_align(endian))),
+                kind => self.others.push((kind, segment)),
+            }
+        }
+        self.segments = Segments::new(loaded);
+
+        // A program runs without its section headers, so their damage must not hide the rest.
+        let sections = self.section_headers(header, &mut notes);
+        self.sections = sections.unwrap_or_default();
+
+        let notes = notes.into_iter().rev().take(MAX_NOTES.0);
+        let mut notes = notes.filter(|&(_, size, _)| size <= MAX_NOTES.1);
+        let build_id = notes.find_map(|(offset, size, align)| {
+            let bytes = self.read(offset, size).ok()?;
+            let notes = NoteIterator::<H>::new(endian, align, &bytes).ok()?;
+            let mut notes = notes.map_while(Result::ok);
+            let note = notes.find(|note| {
+                note.name() == elf::ELF_NOTE_GNU && note.n_type(endian) == elf::NT_GNU_BUILD_ID
+            });
+            Some(note?.desc().to_vec())
+        });
+        self.build_id = build_id.unwrap_or_default();
+        Ok(())
+    }
+
+    fn section_headers<H: FileHeader<Endian = Endianness>>(
+        &mut self,
+        header: &H,
+        notes: &mut Vec<(FileOffset, u64, H::Word)>,
+    ) -> Result<Vec<Section>> {
+        let endian = self.format.endian;
+        let offset = header.e_shoff(endian).into();
+        let mut count = u64::from(header.e_shnum(endian));
+        if count == 0 && offset != 0 {
+            let first = self.array::<H::SectionHeader>(offset, 1)?;
+            count = first[0].sh_size(endian).into();
+        }
+        let mut sections = Vec::new();
+        for entry in self.array::<H::SectionHeader>(offset, count)? {
+            let section = Section {
+                name: entry.sh_name(endian),
+                kind: entry.sh_type(endian),
+                flags: entry.sh_flags(endian).into(),
+                address: ElfAddress(entry.sh_addr(endian).into()),
+                offset: FileOffset(entry.sh_offset(endian).into()),
+                size: entry.sh_size(endian).into(),
+                link: entry.sh_link(endian),
+                entry_size: entry.sh_entsize(endian).into(),
+            };
+            if section.kind == elf::SHT_NOTE {
+                notes.push((section.offset, section.size, entry.sh_addralign(endian)));
+            }
+            sections.push(section);
+        }
+        let names = match header.e_shstrndx(endian) {
+            elf::SHN_XINDEX => sections.first().map_or(0, |first| first.link),
+            index => index.into(),
+        };
+        if let Some(names) = sections.get(names as usize) {
+            self.section_names = self.read(names.offset, names.size)?;
+        }
+        Ok(sections)
+    }
+
+    fn array<T: pod::Pod>(&self, offset: u64, count: u64) -> Result<Vec<T>> {
+        let size = count.saturating_mul(size_of::<T>() as u64);
+        let bytes = self.read(FileOffset(offset), size)?;
+        Ok(entries(&bytes).to_vec())
+    }
+
+    /// `size` bytes from `offset`.
+    pub fn read(&self, offset: FileOffset, size: u64) -> Result<Vec<u8>> {
+        let end = offset.0.checked_add(size).filter(|&end| end <= self.size);
+        let end = end.context("the ELF file is cut short or damaged")?;
+        ensure!(size <= MAX_PART, "an ELF section is larger than 2 GiB");
+        let file = match &self.store {
+            Store::Memory(bytes) => return Ok(bytes[offset.0 as usize..end as usize].to_vec()),
+            Store::File(file) => file,
+        };
+        // Reading into spare capacity saves clearing it first.
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(size as usize)?;
+        while bytes.len() < size as usize {
+            let position = offset.0 + bytes.len() as u64;
+            let read = rustix::io::retry_on_intr(|| {
+                rustix::io::pread(file, rustix::buffer::spare_capacity(&mut bytes), position)
+            })?;
+            ensure!(read > 0, "the file shrank while it was read");
+        }
+        bytes.truncate(size as usize);
+        Ok(bytes)
+    }
+
+    /// The contents of `section`, as stored.
+    pub fn blob(&self, section: &Section) -> Result<Blob> {
+        Ok(Blob {
+            address: section.address,
+            bytes: self.read(section.offset, section.size)?,
+        })
+    }
+
+    /// The loaded bytes from `address`, to the end of their segment or `limit`.
+    pub fn read_loaded(&self, address: ElfAddress, limit: u64) -> Result<Blob> {
+        let place = self.segments.iter().find_map(|segment| {
+            let skip = address.0.checked_sub(segment.address.0)?;
+            let left = segment.size.checked_sub(skip).filter(|&left| left > 0)?;
+            Some((FileOffset(segment.offset.0.checked_add(skip)?), left))
+        });
+        let (offset, left) = place.context("the address is not in the file")?;
+        let bytes = self.read(offset, left.min(limit))?;
+        Ok(Blob { address, bytes })
+    }
+
+    /// The open file, unless this one is in memory.
+    pub fn file(&self) -> Option<&File> {
+        match &self.store {
+            Store::File(file) => Some(file),
+            Store::Memory(_) => None,
+        }
+    }
+
+    /// Its size in bytes.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// Its `e_machine`.
+    pub fn machine(&self) -> u16 {
+        self.format.machine
+    }
+
+    /// Its build ID; empty if it has none.
+    pub fn build_id(&self) -> &[u8] {
+        &self.build_id
+    }
+
+    /// Its loaded segments. Those of a debug file have the binary's addresses but not its offsets.
+    pub fn segments(&self) -> &Segments {
+        &self.segments
+    }
+
+    /// The first segment of a type other than `PT_LOAD` and `PT_NOTE`.
+    pub(crate) fn segment(&self, kind: u32) -> Option<&Segment> {
+        let found = self.others.iter().find(|other| other.0 == kind);
+        found
+            .map(|other| &other.1)
+            .filter(|segment| segment.size > 0)
+    }
+
+    /// Its section headers.
+    pub fn sections(&self) -> &[Section] {
+        &self.sections
+    }
+
+    /// The name of `section`.
+    pub fn section_name(&self, section: &Section) -> &[u8] {
+        string(&self.section_names, section.name)
+    }
+
+    /// The section called `name`, if its contents are in this file.
+    pub fn section(&self, name: &str) -> Option<&Section> {
+        self.sections.iter().find(|section| {
+            let rest = self.section_names.get(section.name as usize..);
+            let rest = rest.and_then(|rest| rest.strip_prefix(name.as_bytes()));
+            matches!(rest, Some([0, ..])) && section.kind != elf::SHT_NOBITS
+        })
+    }
+
+    /// Whether it holds instructions, as a debug file does not.
+    pub fn has_code(&self) -> bool {
+        if self.sections.is_empty() {
+            return self.segments.iter().any(|segment| segment.executable);
+        }
+        let mut code = self.sections.iter().filter(|section| section.is_code());
+        code.any(|section| section.kind != elf::SHT_NOBITS)
+    }
+
+    /// Whether it has a full symbol table.
+    pub fn has_symbols(&self) -> bool {
+        let mut sections = self.sections.iter();
+        sections.any(|section| section.kind == elf::SHT_SYMTAB)
+    }
+
+    /// Whether it has DWARF.
+    pub fn has_dwarf(&self) -> bool {
+        self.section(".debug_info").is_some() || self.section(".zdebug_info").is_some()
+    }
+
+    /// The name and CRC-32 of its debug file.
+    pub(crate) fn debug_link(&self) -> Option<(Vec<u8>, u32)> {
+        let bytes = self.blob(self.section(".gnu_debuglink")?).ok()?.bytes;
+        let crc = self.format.endian.read_u32_bytes(*bytes.last_chunk()?);
+        Some((string(&bytes, 0).to_vec(), crc))
+    }
+}
+
+/// The whole entries in `bytes`, which an allocator has aligned.
+pub(crate) fn entries<T: pod::Pod>(bytes: &[u8]) -> &[T] {
+    let entries = pod::slice_from_bytes(bytes, bytes.len() / size_of::<T>());
+    entries.map_or(&[], |(entries, _)| entries)
+}
+
+/// The string at `offset` in a string table; empty if there is none.
+pub(crate) fn string(table: &[u8], offset: u32) -> &[u8] {
+    let rest = table.get(offset as usize..).unwrap_or_default();
+    &rest[..rest.find_byte(0).unwrap_or(0)]
+}

@@ -1,0 +1,91 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Gives a profile's locations their functions.
+
+use crate::{FileOffset, Image, Search};
+use oxprof_profile::{FileId, FileKind, Function, FunctionId, Id, LocationId, Profile};
+use rustc_hash::FxHashMap;
+
+/// Names batches of one profile's locations, and adds each function to it only once.
+#[derive(Debug, Default)]
+pub struct Namer {
+    /// By file, start and size.
+    functions: FxHashMap<(FileId, u64, u64), FunctionId>,
+    /// How many of the profile's functions have been entered there.
+    entered: usize,
+}
+
+impl Namer {
+    /// Sets the function of each of `locations`, which are all in the file that `image` shows.
+    ///
+    /// A stripped function that is in the profile already gets its name if `image` has one.
+    pub fn name(&mut self, profile: &mut Profile, image: &Image, locations: &[LocationId]) {
+        let Some(&first) = locations.first() else {
+            return;
+        };
+        let file = profile.locations[first].file;
+        for (id, function) in profile.functions.iter().skip(self.entered) {
+            let key = (function.file, function.start, function.size);
+            self.functions.insert(key, id);
+        }
+        let offsets = locations.iter().map(|&id| profile.locations[id].offset);
+        let (symbols, indices) = image.lookup(&offsets.map(FileOffset).collect::<Vec<_>>());
+        let mut ids = Vec::with_capacity(symbols.len());
+        for symbol in symbols {
+            let (start, size) = (symbol.start.0, symbol.size);
+            let id = *self
+                .functions
+                .entry((file, start, size))
+                .or_insert_with(|| {
+                    profile.functions.push(Function {
+                        file,
+                        name: Default::default(),
+                        start,
+                        size,
+                    })
+                });
+            if profile.functions[id].name.is_empty() {
+                profile.functions[id].name = symbol.name;
+            }
+            ids.push(id);
+        }
+        self.entered = profile.functions.len();
+        for (&location, index) in locations.iter().zip(indices) {
+            if let Some(index) = index {
+                profile.locations[location].function = Some(ids[index]);
+            }
+        }
+    }
+}
+
+/// Names whatever has no name yet in the profile's ELF files and vDSO, from the binaries and
+/// debug files that `search` finds. One of another build gives a warning and no names.
+pub fn name_profile(profile: &mut Profile, search: &Search) {
+    let mut unnamed = vec![Vec::new(); profile.files.len()];
+    let mut has_functions = vec![false; profile.files.len()];
+    for (id, location) in profile.locations.iter() {
+        let function = location.function.map(|id| &profile.functions[id]);
+        has_functions[location.file.index()] |= function.is_some();
+        if function.is_none_or(|function| function.name.is_empty()) {
+            unnamed[location.file.index()].push(id);
+        }
+    }
+    let mut namer = Namer::default();
+    for (index, locations) in unnamed.iter().enumerate() {
+        let file = &profile.files[FileId::from_index(index)];
+        if locations.is_empty() || !matches!(file.kind, FileKind::Elf | FileKind::Vdso) {
+            continue;
+        }
+        let mut found = search.find_symbols(file);
+        match found.image() {
+            Some(Ok(image)) => namer.name(profile, &image, locations),
+            Some(Err(error)) => found.warnings.push(format!("{}: {error:#}", file.path)),
+            // A recording has the names that the binary had, and does not miss it.
+            None if has_functions[index] => {}
+            None => found.warnings.push(found.missing(file)),
+        }
+        for warning in found.warnings {
+            profile.warn(warning);
+        }
+    }
+}

@@ -1,0 +1,102 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! The source lines and inlined calls of a profile's locations.
+
+use crate::dwarf::Dwarf;
+use crate::{ElfAddress, FileOffset, Search, Segments};
+use anyhow::Result;
+use oxprof_profile::{File, FileId, FileKind, LocationId, Profile, SourceFrame};
+use rustc_hash::FxHashMap;
+
+/// Looks up source in the files of one profile, each of which is opened when first asked about.
+pub struct Sources {
+    search: Search,
+    files: FxHashMap<FileId, Option<(Segments, Dwarf)>>,
+    warnings: Vec<String>,
+}
+
+impl Sources {
+    /// Opens nothing yet.
+    pub fn new(search: &Search) -> Self {
+        Self {
+            search: search.clone(),
+            files: FxHashMap::default(),
+            warnings: Vec::new(),
+        }
+    }
+
+    /// The line of `location` and the calls that were inlined there, innermost first. The last
+    /// frame is in the location's own function. Empty if nothing is known.
+    pub fn frames(&mut self, profile: &Profile, location: LocationId) -> Vec<SourceFrame> {
+        let location = &profile.locations[location];
+        if !location.source.is_empty() {
+            return location.source.to_vec();
+        }
+        self.frames_at(profile, location.file, location.offset)
+    }
+
+    /// Likewise, for any offset in a file.
+    pub fn frames_at(&mut self, profile: &Profile, file: FileId, offset: u64) -> Vec<SourceFrame> {
+        self.ask(profile, file, offset, Dwarf::frames)
+    }
+
+    /// The path and line of the first of [`Self::frames`], at a fraction of the cost.
+    pub fn line(&mut self, profile: &Profile, location: LocationId) -> Option<SourceFrame> {
+        let location = &profile.locations[location];
+        let own = location.source.first().cloned();
+        own.or_else(|| self.ask(profile, location.file, location.offset, Dwarf::line))
+    }
+
+    /// What the user should know about the files opened since the last call.
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.warnings)
+    }
+
+    fn ask<T: Default>(
+        &mut self,
+        profile: &Profile,
+        id: FileId,
+        offset: u64,
+        question: impl FnOnce(&Dwarf, ElfAddress) -> Result<T>,
+    ) -> T {
+        let file = &profile.files[id];
+        let opened = self.files.entry(id);
+        let opened = opened.or_insert_with(|| open(file, &self.search, &mut self.warnings));
+        let Some((segments, dwarf)) = opened else {
+            return T::default();
+        };
+        let Some(address) = segments.address(FileOffset(offset)) else {
+            return T::default();
+        };
+        question(dwarf, address).unwrap_or_else(|error| {
+            let warning = damaged(file, &error);
+            if !self.warnings.contains(&warning) {
+                self.warnings.push(warning);
+            }
+            T::default()
+        })
+    }
+}
+
+fn open(file: &File, search: &Search, warnings: &mut Vec<String>) -> Option<(Segments, Dwarf)> {
+    if !matches!(file.kind, FileKind::Elf | FileKind::Vdso) {
+        return None;
+    }
+    let mut found = search.find(file);
+    warnings.append(&mut found.warnings);
+    let Some((binary_path, binary)) = &found.binary else {
+        if file.kind == FileKind::Elf {
+            warnings.push(format!("no source lines: {}", found.missing(file)));
+        }
+        return None;
+    };
+    let (place, elf) = found.dwarf()?;
+    let dwarf = Dwarf::load(place, elf, binary_path, search);
+    let dwarf = dwarf.map_err(|error| warnings.push(damaged(file, &error)));
+    Some((binary.segments().clone(), dwarf.ok()?))
+}
+
+fn damaged(file: &File, error: &anyhow::Error) -> String {
+    let path = &file.path;
+    format!("the debug information of {path} is damaged ({error}); some lines are missing")
+}

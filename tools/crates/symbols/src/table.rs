@@ -1,0 +1,258 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! A symbol table as the file stores it, matched against sorted addresses in one pass.
+//!
+//! A program has tens of thousands of symbols and a profile meets hundreds, so the table is never
+//! sorted, and a name is looked at only when its symbol is a candidate.
+
+use crate::elf::{Format, entries, string};
+use crate::{Elf, ElfAddress};
+use anyhow::{Context, Result};
+use object::read::elf::Sym;
+use object::{Endianness, elf};
+use std::cmp::Reverse;
+use std::ops::Range;
+
+/// A symbol that may name code.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Entry {
+    pub start: u64,
+    pub size: u64,
+    name: u32,
+    info: u8,
+}
+
+/// What the symbols say about one address.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Match {
+    /// The innermost symbol whose size covers it.
+    pub within: Option<Entry>,
+    /// The last symbol that starts at or before it.
+    pub before: Option<Entry>,
+    /// The start of the first symbol after it.
+    pub next: u64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Table {
+    format: Format,
+    symbols: Vec<u8>,
+    strings: Vec<u8>,
+    /// Whether each section holds code. Empty if the file has no section headers.
+    code: Vec<bool>,
+}
+
+impl Table {
+    /// The table of type `kind`, if there is one.
+    pub fn read(elf: &Elf, kind: u32) -> Result<Option<Self>> {
+        let sections = elf.sections();
+        if sections.is_empty() && kind == elf::SHT_DYNSYM {
+            return Ok(Self::from_dynamic_segment(elf));
+        }
+        let Some(symbols) = sections.iter().find(|section| section.kind == kind) else {
+            return Ok(None);
+        };
+        let strings = sections.get(symbols.link as usize);
+        let strings = strings.context("the symbol table has no strings")?;
+        Ok(Some(Self {
+            format: elf.format,
+            symbols: elf.blob(symbols)?.bytes,
+            strings: elf.blob(strings)?.bytes,
+            code: sections.iter().map(|section| section.is_code()).collect(),
+        }))
+    }
+
+    /// Without section headers the table has no stated size: it ends where the next table starts.
+    fn from_dynamic_segment(elf: &Elf) -> Option<Self> {
+        let (format, segment) = (elf.format, elf.segment(elf::PT_DYNAMIC)?);
+        let dynamic = elf.read(segment.offset, segment.size).ok()?;
+        let value = |tag: u32| {
+            let mut entries = dynamic.chunks_exact(2 * format.word_size());
+            let entry = entries.find(|entry| format.word(entry, 0) == Some(tag.into()));
+            format.word(entry?, 1)
+        };
+        let start = value(elf::DT_SYMTAB)?;
+        let tables = [
+            elf::DT_STRTAB,
+            elf::DT_VERSYM,
+            elf::DT_GNU_HASH,
+            elf::DT_HASH,
+        ];
+        let tables = tables.into_iter().filter_map(value);
+        let end = tables.filter(|&table| table > start).min()?;
+        let read = |address, size| Some(elf.read_loaded(ElfAddress(address), size).ok()?.bytes);
+        Some(Self {
+            format,
+            symbols: read(start, end - start)?,
+            strings: read(value(elf::DT_STRTAB)?, value(elf::DT_STRSZ)?)?,
+            code: Vec::new(),
+        })
+    }
+
+    /// Without the version that a linker appends to some names.
+    pub fn name(&self, entry: Entry) -> &[u8] {
+        let name = string(&self.strings, entry.name);
+        let version = oxprof_profile::ByteSlice::find_byte(name, b'@');
+        &name[..version.filter(|&at| at > 0).unwrap_or(name.len())]
+    }
+
+    /// The name of the `index`th symbol.
+    pub fn name_at(&self, index: usize) -> Option<&[u8]> {
+        let name = match self.format.wide {
+            true => entries::<elf::Sym64<_>>(&self.symbols).get(index)?.st_name,
+            false => entries::<elf::Sym32<_>>(&self.symbols).get(index)?.st_name,
+        };
+        Some(string(&self.strings, name.get(self.format.endian))).filter(|name| !name.is_empty())
+    }
+
+    /// Visits each symbol that may name code.
+    #[inline]
+    pub fn each(&self, visit: impl FnMut(Entry)) {
+        match self.format.wide {
+            true => self.each_of::<elf::Sym64<_>>(visit),
+            false => self.each_of::<elf::Sym32<_>>(visit),
+        }
+    }
+
+    fn each_of<S: Sym<Endian = Endianness>>(&self, mut visit: impl FnMut(Entry)) {
+        let endian = self.format.endian;
+        // The lowest bit of an Arm function's address says that it is Thumb code.
+        let mask = !u64::from(self.format.machine == elf::EM_ARM);
+        for symbol in entries::<S>(&self.symbols) {
+            let (section, name) = (symbol.st_shndx(endian), symbol.st_name(endian));
+            let wanted = match symbol.st_type() {
+                elf::STT_FUNC | elf::STT_GNU_IFUNC => section != elf::SHN_UNDEF,
+                elf::STT_NOTYPE => {
+                    self.code.get(usize::from(section)) == Some(&true) && self.is_label(name)
+                }
+                _ => false,
+            };
+            if wanted {
+                visit(Entry {
+                    start: symbol.st_value(endian).into() & mask,
+                    size: symbol.st_size(endian).into(),
+                    name,
+                    info: symbol.st_info(),
+                });
+            }
+        }
+    }
+
+    /// Arm and RISC-V mark code and data with `$x` and `$d`, and `.L` is an assembler's own label.
+    fn is_label(&self, name: u32) -> bool {
+        let name = self.strings.get(name as usize..).unwrap_or_default();
+        !matches!(name, [] | [0 | b'$', ..] | [b'.', b'L', ..])
+    }
+
+    /// What the symbols say about each of `addresses`, which are sorted.
+    pub fn matches(&self, addresses: &[u64]) -> Vec<Match> {
+        let none = Match {
+            within: None,
+            before: None,
+            next: u64::MAX,
+        };
+        let mut matches = vec![none; addresses.len()];
+        let ranks = Ranks::new(addresses);
+        self.each(|entry| {
+            let first = ranks.count_below(entry.start);
+            if let Some(earlier) = matches[..first].last_mut() {
+                earlier.next = earlier.next.min(entry.start);
+            }
+            let Some(later) = matches.get_mut(first) else {
+                return;
+            };
+            self.offer(&mut later.before, entry);
+            for (address, later) in addresses[first..].iter().zip(&mut matches[first..]) {
+                if address - entry.start >= entry.size {
+                    break;
+                }
+                self.offer(&mut later.within, entry);
+            }
+        });
+        // So far each address knows only of the symbols between itself and its neighbours.
+        for index in 1..matches.len() {
+            matches[index].before = matches[index].before.or(matches[index - 1].before);
+        }
+        for index in (1..matches.len()).rev() {
+            matches[index - 1].next = matches[index - 1].next.min(matches[index].next);
+        }
+        matches
+    }
+
+    /// Keeps the symbol that starts later, or the better of two aliases.
+    #[inline]
+    pub fn offer(&self, best: &mut Option<Entry>, entry: Entry) {
+        if best.is_none_or(|best| {
+            entry.start > best.start
+                || entry.start == best.start && self.merit(entry) > self.merit(best)
+        }) {
+            *best = Some(entry);
+        }
+    }
+
+    /// Ranks aliases as perf does, so that both tools call a function the same.
+    #[inline(never)]
+    fn merit(&self, entry: Entry) -> impl Ord {
+        let name = string(&self.strings, entry.name);
+        let underscores = name.iter().take_while(|&&byte| byte == b'_').count();
+        let (binding, kind) = (entry.info >> 4, entry.info & 0xf);
+        (
+            entry.size != 0,
+            kind != elf::STT_NOTYPE,
+            binding != elf::STB_WEAK,
+            binding == elf::STB_GLOBAL,
+            Reverse(underscores),
+            name.len(),
+        )
+    }
+}
+
+impl Entry {
+    pub fn range(self) -> Range<u64> {
+        self.start..self.start.saturating_add(self.size)
+    }
+
+    /// Whether it is a function that picks an implementation, and bears that one's public name.
+    pub fn is_resolver(self) -> bool {
+        self.info & 0xf == elf::STT_GNU_IFUNC
+    }
+}
+
+/// Places a value among sorted addresses. Most buckets hold no address, and need no search.
+struct Ranks<'a> {
+    addresses: &'a [u64],
+    base: u64,
+    shift: u32,
+    /// How many addresses lie below each bucket.
+    below: Vec<u32>,
+}
+
+impl<'a> Ranks<'a> {
+    fn new(addresses: &'a [u64]) -> Self {
+        let base = addresses.first().copied().unwrap_or(0);
+        let span = addresses.last().map_or(0, |last| last - base);
+        let bucket_size = span / (4 * addresses.len() as u64 + 2) + 1;
+        let shift = bucket_size.next_power_of_two().ilog2().min(63);
+        let mut below = Vec::new();
+        for (index, address) in addresses.iter().enumerate() {
+            below.resize(((address - base) >> shift) as usize + 1, index as u32);
+        }
+        below.push(addresses.len() as u32);
+        Self {
+            addresses,
+            base,
+            shift,
+            below,
+        }
+    }
+
+    #[inline]
+    fn count_below(&self, value: u64) -> usize {
+        let bucket = (value.saturating_sub(self.base) >> self.shift) as usize;
+        let Some(&[from, to]) = self.below.get(bucket..).and_then(<[u32]>::first_chunk) else {
+            return self.addresses.len();
+        };
+        let near = &self.addresses[from as usize..to as usize];
+        from as usize + near.partition_point(|&address| address < value)
+    }
+}
