@@ -45,11 +45,7 @@ impl Dwarf {
     /// The DWARF in `elf`, which is at `place` and describes the program at `binary`.
     pub fn load(place: &Path, elf: &Elf, binary: &Path, search: &Search) -> Result<Self> {
         Self::try_new(Storage::default(), |storage| {
-            let mut dwarf = gimli::Dwarf::load(|id| storage.section(elf, id, Some(id.name())))?;
-            if let Some(shared) = shared_file(place, elf, search) {
-                dwarf.load_sup(|id| storage.section(&shared, id, Some(id.name())))?;
-            }
-            dwarf.populate_abbreviations_cache(gimli::AbbreviationsCacheStrategy::Duplicates);
+            let dwarf = storage.dwarf(place, elf, search)?;
             let mut package = binary.as_os_str().to_owned();
             package.push(".dwp");
             let package = Elf::open(package.as_ref()).ok().and_then(|package| {
@@ -115,7 +111,26 @@ pub(crate) fn shared_file(place: &Path, elf: &Elf, search: &Search) -> Option<El
     files.find(|file| file.build_id() == build_id)
 }
 
+/// Lends `visit` the DWARF in `elf`, which is at `place`: decompressed, and with its `dwz` file.
+pub fn with_dwarf<T>(
+    place: &Path,
+    elf: &Elf,
+    search: &Search,
+    visit: impl FnOnce(&gimli::Dwarf<Reader<'_>>) -> Result<T>,
+) -> Result<T> {
+    visit(&Storage::default().dwarf(place, elf, search)?)
+}
+
 impl Storage {
+    fn dwarf(&self, place: &Path, elf: &Elf, search: &Search) -> Result<gimli::Dwarf<Reader<'_>>> {
+        let mut dwarf = gimli::Dwarf::load(|id| self.section(elf, id, Some(id.name())))?;
+        if let Some(shared) = shared_file(place, elf, search) {
+            dwarf.load_sup(|id| self.section(&shared, id, Some(id.name())))?;
+        }
+        dwarf.populate_abbreviations_cache(gimli::AbbreviationsCacheStrategy::Duplicates);
+        Ok(dwarf)
+    }
+
     fn section(&self, elf: &Elf, id: SectionId, name: Option<&str>) -> Result<Reader<'_>> {
         // The largest sections say where variables are, which does not matter here.
         let name = name.filter(|_| !matches!(id, SectionId::DebugLoc | SectionId::DebugLocLists));

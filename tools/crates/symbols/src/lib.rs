@@ -21,9 +21,10 @@ mod table;
 
 pub use address::{ElfAddress, FileOffset, Segment, Segments};
 pub use demangle::demangle;
+pub use dwarf::with_dwarf;
 pub use elf::{Blob, Elf, Section, open_regular, own_vdso, stamp};
 pub use frames::UnwindTables;
 pub use image::{Image, Symbol};
 pub use naming::{Namer, name_profile};
-pub use search::{Found, Search, hex};
+pub use search::{Found, Search, by_build_id, hex};
 pub use sources::Sources;

@@ -100,7 +100,7 @@ impl Search {
     fn find_binary(&self, file: &File, found: &mut Found) {
         let recorded = path(&file.path);
         let mut candidates = Vec::new();
-        if file.kind == FileKind::Elf && recorded.is_absolute() {
+        if file.kind == FileKind::Elf {
             candidates.push(recorded.to_owned());
         }
         for directory in &self.symbol_dirs {
@@ -249,7 +249,7 @@ fn beneath(root: &Path, path: &Path) -> PathBuf {
 }
 
 /// `root/.build-id/ab/cdef` with each of `suffixes`.
-pub(crate) fn by_build_id(root: &Path, build_id: &[u8], suffixes: &[&str]) -> Vec<PathBuf> {
+pub fn by_build_id(root: &Path, build_id: &[u8], suffixes: &[&str]) -> Vec<PathBuf> {
     let Some((first, rest)) = build_id.split_first() else {
         return Vec::new();
     };

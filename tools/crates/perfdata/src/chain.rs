@@ -1,0 +1,132 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Turns a sample's call chain into a stack.
+
+use crate::bytes::Bytes;
+use crate::objects::Objects;
+use crate::tasks::{MODE, MODE_KERNEL, MODE_USER};
+use crate::{Attr, Mapping, Sample, Tasks, sample_type};
+use oxprof_profile::{FileId, Location, LocationId, Profile, StackEnd, StackId};
+use rustc_hash::FxHashMap;
+
+/// Entries from here up say whose the next addresses are: `PERF_CONTEXT_`.
+const CONTEXT_MAX: u64 = -4095i64 as u64;
+const CONTEXT_KERNEL: u64 = -128i64 as u64;
+const CONTEXT_USER: u64 = -512i64 as u64;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Frame {
+    /// Within the instruction: a return address less one.
+    address: u64,
+    mode: u16,
+}
+
+#[derive(Default)]
+pub(crate) struct Chains {
+    locations: FxHashMap<(FileId, u64), LocationId>,
+    /// The present sample's, innermost first.
+    frames: Vec<Frame>,
+    /// The stack of the sample before, outermost first. Most of it is usually the same.
+    previous: Vec<(Frame, StackId)>,
+    /// The process and the version of the mappings for which that holds.
+    previous_key: (u32, u64),
+    found: Vec<Option<Mapping>>,
+}
+
+impl Chains {
+    pub fn stack(
+        &mut self,
+        profile: &mut Profile,
+        tasks: &mut Tasks<'_>,
+        attr: &Attr,
+        misc: u16,
+        sample: &Sample<'_>,
+    ) -> (StackId, StackEnd) {
+        let mut end = self.split(attr, misc & MODE, sample);
+        let pid = sample.id.pid.unwrap_or(u32::MAX);
+        if std::mem::replace(&mut self.previous_key, (pid, tasks.version)) != self.previous_key {
+            self.previous.clear();
+        }
+        let pairs = self.frames.iter().rev().zip(&self.previous);
+        let mut shared = pairs.take_while(|(frame, old)| **frame == old.0).count();
+
+        let user = tasks.space(pid);
+        let time = sample.id.time.unwrap_or(u64::MAX);
+        let mut last: Option<(u16, &Mapping)> = None;
+        self.found.clear();
+        for (depth, frame) in self.frames[..self.frames.len() - shared].iter().enumerate() {
+            if !last.is_some_and(|last| last.0 == frame.mode && last.1.contains(frame.address)) {
+                let space = match frame.mode {
+                    MODE_KERNEL => Some(&tasks.kernel_space),
+                    MODE_USER => user,
+                    _ => None,
+                };
+                // A sample that came out of order must not take the name of a later mapping.
+                let found = space.and_then(|space| space.find(frame.address));
+                let found = found.filter(|found| found.since <= time);
+                last = found.map(|found| (frame.mode, found));
+            }
+            // Without frame pointers the kernel follows whatever is in the register.
+            if last.is_none() && depth > 0 && frame.mode == MODE_USER {
+                (end, shared) = (StackEnd::NotCode, 0);
+                break;
+            }
+            self.found.push(last.map(|last| *last.1));
+        }
+
+        self.previous.truncate(shared);
+        for (&frame, mapping) in self.frames.iter().zip(&self.found).rev() {
+            let (object, offset) = match mapping {
+                Some(mapping) => (mapping.object, mapping.offset_of(frame.address)),
+                None => (Objects::UNKNOWN, frame.address),
+            };
+            let file = tasks.objects.file_id(profile, object);
+            let location = *self
+                .locations
+                .entry((file, offset))
+                .or_insert_with(|| profile.locations.push(Location::new(file, offset)));
+            let caller = self.previous.last().map(|caller| caller.1);
+            let stack = profile.stacks.intern(caller, location);
+            self.previous.push((frame, stack));
+        }
+        // There is always a first frame, and it is never dropped.
+        let stack = self.previous[self.previous.len() - 1].1;
+        if self.found.first() == Some(&None) {
+            self.previous.pop();
+        }
+        (stack, end)
+    }
+
+    /// Fills `self.frames`.
+    fn split(&mut self, attr: &Attr, mut mode: u16, sample: &Sample<'_>) -> StackEnd {
+        self.frames.clear();
+        let address = sample.ip;
+        self.frames.push(Frame { address, mode });
+        let (mut interrupted, mut depth) = (true, 0);
+        for word in Bytes(sample.chain).words() {
+            if word >= CONTEXT_MAX {
+                mode = match word {
+                    CONTEXT_KERNEL => MODE_KERNEL,
+                    CONTEXT_USER => MODE_USER,
+                    _ => return StackEnd::NoUserState,
+                };
+                interrupted = true;
+                continue;
+            }
+            // The chain starts at the interrupted instruction, which a precise sample improves on.
+            if depth > 0 || mode != self.frames[0].mode {
+                let address = word.wrapping_sub((!interrupted).into());
+                self.frames
+                    .extend((word != 0).then_some(Frame { address, mode }));
+            }
+            (interrupted, depth) = (false, depth + 1);
+        }
+        if !attr.has(sample_type::CALLCHAIN) || attr.no_user_chain {
+            StackEnd::NotWalked
+        } else if depth >= attr.max_stack {
+            StackEnd::DepthLimit
+        } else {
+            StackEnd::Whole
+        }
+    }
+}

@@ -1,0 +1,345 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Follows threads, their names and their mappings through a file's records.
+
+use crate::bytes::Bytes;
+use crate::features::build_id_entry;
+use crate::objects::{Identity, KERNEL, Objects};
+use crate::{Object, ObjectId, PerfFile, Record, kernel, kind};
+use oxprof_profile::{BString, FileId, FileKind, Process, ProcessId, Profile, Thread, ThreadId};
+use oxprof_symbols::Search;
+use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+/// In `misc`: the processor's mode.
+pub(crate) const MODE: u16 = 7;
+pub(crate) const MODE_KERNEL: u16 = 1;
+pub(crate) const MODE_USER: u16 = 2;
+/// In `misc`: a `COMM` comes from an exec, or a `FORK` is perf's account of an older task.
+const EXEC: u16 = 1 << 13;
+/// In `misc`: an `MMAP2` has a build ID in place of an inode.
+const HAS_BUILD_ID: u16 = 1 << 14;
+
+/// A range of addresses and what is there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mapping {
+    /// The first address.
+    pub start: u64,
+    /// The address after the last.
+    pub end: u64,
+    /// The file offset of `start`. Outside ELF files and the vDSO, it is `start`.
+    pub offset: u64,
+    /// What is mapped.
+    pub object: ObjectId,
+    /// When it was mapped; 0 if unknown.
+    pub since: u64,
+}
+
+impl Mapping {
+    /// The offset, as profiles mean it, of `address`.
+    #[inline]
+    pub fn offset_of(&self, address: u64) -> u64 {
+        self.offset.wrapping_add(address.wrapping_sub(self.start))
+    }
+
+    #[inline]
+    pub(crate) fn contains(&self, address: u64) -> bool {
+        (self.start..self.end).contains(&address)
+    }
+}
+
+/// Mappings by their start. They never overlap.
+#[derive(Clone, Default)]
+pub(crate) struct Space(BTreeMap<u64, Mapping>);
+
+impl Space {
+    #[inline]
+    pub fn find(&self, address: u64) -> Option<&Mapping> {
+        let (_, mapping) = self.0.range(..=address).next_back()?;
+        mapping.contains(address).then_some(mapping)
+    }
+
+    fn insert(&mut self, new: Mapping) {
+        let overlaps = |old: &Mapping| old.end > new.start;
+        let last = |space: &Self| space.0.range(..new.end).next_back().map(|(_, &old)| old);
+        while let Some(old) = last(self).filter(overlaps) {
+            self.0.remove(&old.start);
+            if old.start < new.start {
+                let end = new.start;
+                self.0.insert(old.start, Mapping { end, ..old });
+            }
+            if old.end > new.end {
+                let (start, offset) = (new.end, old.offset_of(new.end));
+                let rest = Mapping {
+                    start,
+                    offset,
+                    ..old
+                };
+                self.0.insert(start, rest);
+            }
+        }
+        self.0.insert(new.start, new);
+    }
+}
+
+#[derive(Default)]
+struct ProcessState {
+    /// Shared with its parent until either maps something.
+    space: Rc<Space>,
+    parent: Option<u32>,
+    id: Option<ProcessId>,
+}
+
+#[derive(Default)]
+struct ThreadState {
+    pid: u32,
+    name: Option<BString>,
+    id: Option<ThreadId>,
+}
+
+/// The threads and mappings at one moment of a recording, for use with one [`Profile`].
+///
+/// A task is kept after its exit, since the kernel samples it for a while longer.
+pub struct Tasks<'a> {
+    perf: &'a PerfFile,
+    processes: FxHashMap<u32, ProcessState>,
+    threads: FxHashMap<u32, ThreadState>,
+    pub(crate) kernel_space: Space,
+    /// A symbol of the kernel, and its address.
+    anchor: (BString, u64),
+    pub(crate) objects: Objects,
+    /// Rises whenever an address may have changed its meaning.
+    pub(crate) version: u64,
+}
+
+impl<'a> Tasks<'a> {
+    /// The moment before the first record of `perf`.
+    pub fn new(perf: &'a PerfFile) -> Self {
+        Self {
+            perf,
+            processes: FxHashMap::default(),
+            threads: FxHashMap::default(),
+            kernel_space: Space::default(),
+            anchor: Default::default(),
+            objects: Objects::new(perf),
+            version: 0,
+        }
+    }
+
+    /// Takes note of a record of any kind. Returns false if it is damaged.
+    pub fn apply(&mut self, record: &Record<'_>) -> bool {
+        let applied = match record.kind {
+            kind::MMAP | kind::MMAP2 => self.map(record),
+            kind::COMM => self.rename(record),
+            kind::FORK => self.fork(record),
+            kind::KSYMBOL => self.kernel_symbol(record),
+            kind::BUILD_ID => build_id_entry(record.bytes)
+                .map(|(path, build_id)| self.objects.note_build_id(path, build_id)),
+            _ => return true,
+        };
+        self.version += 1;
+        applied.is_some()
+    }
+
+    fn time(&self, record: &Record<'_>) -> u64 {
+        let time = self.perf.sample_id(record).and_then(|id| id.time);
+        time.filter(|&time| time != u64::MAX).unwrap_or(0)
+    }
+
+    fn map(&mut self, record: &Record<'_>) -> Option<()> {
+        let mut body = Bytes(record.body());
+        let (pid, tid) = (body.u32()?, body.u32()?);
+        let (start, size, offset) = (body.u64()?, body.u64()?, body.u64()?);
+        let mut identity = Identity::default();
+        if record.kind == kind::MMAP2 {
+            let file = body.take(32)?;
+            if record.misc & HAS_BUILD_ID != 0 {
+                identity.build_id = file[4..][..file[0].min(20).into()].to_vec();
+            } else {
+                let mut file = Bytes::at(file, 8);
+                (identity.inode, identity.generation) = (file.u64()?, file.u64()?);
+            }
+        }
+        let (mut name, mode) = (body.text(), record.misc & MODE);
+        let kind = match name {
+            _ if mode > MODE_USER || size == 0 => return Some(()),
+            _ if mode == MODE_KERNEL && name.starts_with(KERNEL) => {
+                self.anchor = (name[KERNEL.len()..].into(), offset);
+                name = KERNEL;
+                FileKind::Kernel
+            }
+            [b'/' | b'[', ..] if mode == MODE_KERNEL => FileKind::Module,
+            _ if mode == MODE_KERNEL => return Some(()),
+            // A 32-bit task has another vDSO, of which perf notes nothing.
+            b"[vdso]" if start < 1 << 32 && self.is_wide() => {
+                name = b"[vdso32]";
+                FileKind::Vdso
+            }
+            b"[vdso]" => FileKind::Vdso,
+            _ if is_anonymous(name) => {
+                (name, identity) = (b"[anon]", Identity::default());
+                identity.pid = pid;
+                FileKind::Anonymous
+            }
+            _ => FileKind::Elf,
+        };
+        if kind == FileKind::Module {
+            identity.start = start;
+        }
+        let mapping = Mapping {
+            start,
+            end: start.saturating_add(size),
+            offset: match kind {
+                FileKind::Elf => offset,
+                FileKind::Vdso => 0,
+                _ => start,
+            },
+            object: self.objects.add(kind, name, identity),
+            since: self.time(record),
+        };
+        if kind.is_kernel() {
+            self.kernel_space.insert(mapping);
+        } else {
+            self.threads.entry(tid).or_default().pid = pid;
+            Rc::make_mut(&mut self.processes.entry(pid).or_default().space).insert(mapping);
+        }
+        Some(())
+    }
+
+    fn is_wide(&self) -> bool {
+        let last = self.kernel_space.0.last_key_value();
+        last.is_none_or(|(&start, _)| start >= 1 << 32)
+    }
+
+    /// A BPF program or a trampoline. Each is an object of its own, as another may take its place.
+    fn kernel_symbol(&mut self, record: &Record<'_>) -> Option<()> {
+        const UNREGISTER: u16 = 1;
+        let mut body = Bytes(record.body());
+        let (start, size, _, flags) = (body.u64()?, body.u32()?, body.u16()?, body.u16()?);
+        if flags & UNREGISTER != 0 || size == 0 {
+            return Some(());
+        }
+        let identity = Identity {
+            start,
+            function: Some((body.text().into(), size.into())),
+            ..Identity::default()
+        };
+        let object = self.objects.add(FileKind::Kernel, b"[bpf]", identity);
+        self.kernel_space.insert(Mapping {
+            start,
+            end: start.saturating_add(size.into()),
+            offset: start,
+            object,
+            since: self.time(record),
+        });
+        Some(())
+    }
+
+    fn rename(&mut self, record: &Record<'_>) -> Option<()> {
+        let mut body = Bytes(record.body());
+        let (pid, tid) = (body.u32()?, body.u32()?);
+        let (name, id) = (Some(body.text().into()), None);
+        self.threads.insert(tid, ThreadState { pid, name, id });
+        let process = self.processes.entry(pid).or_default();
+        if pid == tid {
+            process.id = None;
+        }
+        if record.misc & EXEC != 0 {
+            process.space = Rc::default();
+        }
+        Some(())
+    }
+
+    fn fork(&mut self, record: &Record<'_>) -> Option<()> {
+        let mut body = Bytes(record.body());
+        let (pid, parent) = (body.u32()?, body.u32()?);
+        let (tid, parent_tid) = (body.u32()?, body.u32()?);
+        let name = self.threads.get(&parent_tid).and_then(|it| it.name.clone());
+        let id = None;
+        self.threads.insert(tid, ThreadState { pid, name, id });
+        if pid == tid {
+            let inherited = self.processes.get(&parent);
+            let inherited = inherited.filter(|_| record.misc & EXEC == 0);
+            let process = ProcessState {
+                space: inherited.map(|it| it.space.clone()).unwrap_or_default(),
+                parent: Some(parent),
+                id: None,
+            };
+            self.processes.insert(pid, process);
+        }
+        Some(())
+    }
+
+    #[inline]
+    pub(crate) fn space(&self, pid: u32) -> Option<&Space> {
+        self.processes.get(&pid).map(|process| &*process.space)
+    }
+
+    /// What process `pid`, or else the kernel, has at `address`.
+    pub fn mapping(&self, pid: u32, address: u64) -> Option<Mapping> {
+        let own = self.space(pid).and_then(|space| space.find(address));
+        own.or_else(|| self.kernel_space.find(address)).copied()
+    }
+
+    /// What a mapping refers to.
+    pub fn object(&self, id: ObjectId) -> &Object {
+        self.objects.get(id)
+    }
+
+    /// The row of an object in `profile`, added if it is new.
+    pub fn file(&mut self, profile: &mut Profile, id: ObjectId) -> FileId {
+        self.objects.file_id(profile, id)
+    }
+
+    /// The process of thread `tid`.
+    pub fn pid_of(&self, tid: u32) -> Option<u32> {
+        self.threads.get(&tid).map(|thread| thread.pid)
+    }
+
+    /// The row of a thread in `profile`, under its present name and that of its process.
+    #[inline]
+    pub fn thread(&mut self, profile: &mut Profile, pid: u32, tid: u32) -> ThreadId {
+        let process = self.processes.get(&pid).and_then(|process| process.id);
+        let known = self.threads.get(&tid).and_then(|thread| thread.id);
+        let known = known.filter(|&id| Some(profile.threads[id].process) == process);
+        known.unwrap_or_else(|| self.add_thread(profile, pid, tid))
+    }
+
+    fn add_thread(&mut self, profile: &mut Profile, pid: u32, tid: u32) -> ThreadId {
+        let name = |tid| {
+            let known = self.threads.get(&tid).and_then(|it| it.name.clone());
+            known.unwrap_or_else(|| match tid {
+                0 => "swapper".into(),
+                _ => format!(":{}", tid as i32).into(),
+            })
+        };
+        let state = self.processes.entry(pid).or_default();
+        let process = *state.id.get_or_insert_with(|| {
+            profile.processes.push(Process {
+                pid,
+                name: name(pid),
+                parent: state.parent,
+                arguments: Vec::new(),
+            })
+        });
+        let name = name(tid);
+        let id = profile.threads.push(Thread { process, tid, name });
+        let state = self.threads.entry(tid).or_default();
+        (state.pid, state.id) = (pid, Some(id));
+        id
+    }
+
+    /// Names the locations of `profile`, the kernel's too, once all records have been applied.
+    pub fn name(&self, profile: &mut Profile, search: &Search) {
+        self.objects.settle(profile);
+        kernel::name(profile, &self.objects, &self.anchor, search);
+        oxprof_symbols::name_profile(profile, search);
+    }
+}
+
+fn is_anonymous(name: &[u8]) -> bool {
+    let prefixes = ["//anon", "[", "/dev/zero", "/anon_hugepage", "/SYSV"];
+    let mut prefixes = prefixes.iter();
+    name.is_empty() || prefixes.any(|prefix| name.starts_with(prefix.as_bytes()))
+}
