@@ -1,0 +1,138 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Finds the jitdump file and perf map of a process, and decides whether to believe them.
+
+use crate::clock;
+use crate::procfs::{self, Proc, locate, locate_inside};
+use crate::runtime::Runtime;
+use oxprof_profile::ByteSlice;
+use rustix::fs::CWD;
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+/// A device and an inode.
+pub type Identity = (u64, u64);
+
+pub fn identity(file: &File) -> Option<Identity> {
+    let stat = file.metadata().ok()?;
+    Some((stat.dev(), stat.ino()))
+}
+
+/// A file that may be believed.
+pub struct Opened {
+    pub file: File,
+    pub identity: Identity,
+    /// As the process knows it.
+    pub path: PathBuf,
+    /// It bears another process's ID, and came to this one by a fork.
+    pub is_inherited: bool,
+}
+
+/// Where one process keeps its files, and whose they must be.
+pub struct Finder {
+    /// `None` if it had exited before it was looked for.
+    pub process: Option<Proc>,
+    pub inner_pid: u32,
+    pub runtime: Runtime,
+    /// Why a file was last refused.
+    pub refusal: Option<String>,
+    start_time: u64,
+    /// It is in our PID namespace, so a file under our root that has its ID is not another's.
+    is_local: bool,
+    users: Vec<u32>,
+}
+
+impl Finder {
+    /// `inner_pid` and `name` may be missing for a process that was never sampled itself.
+    pub fn new(pid: u32, start_time: u64, inner_pid: Option<u32>, name: &[u8]) -> Self {
+        let process = Proc::open_exactly(pid, start_time);
+        let status = process.as_ref().and_then(Proc::status);
+        let inner_pid = inner_pid.or(status.as_ref().map(|status| status.inner_pid));
+        Self {
+            process,
+            inner_pid: inner_pid.unwrap_or(pid),
+            runtime: Runtime::of_name(name),
+            refusal: None,
+            start_time,
+            is_local: inner_pid.is_none_or(|inner| inner == pid),
+            users: status.map_or(vec![rustix::process::geteuid().as_raw()], |it| it.uids),
+        }
+    }
+
+    /// Its `root` or `cwd`, or ours once it is gone.
+    fn directory(&self, link: &str, ours: &str) -> Option<File> {
+        let theirs = self.process.as_ref().and_then(|it| it.locate(link).ok());
+        theirs.or_else(|| self.is_local.then(|| locate(CWD, ours).ok())?)
+    }
+
+    /// Its perf map. One that an earlier process left is told by the age of its lines.
+    pub fn map(&mut self) -> Option<Opened> {
+        let path = format!("/tmp/perf-{}.map", self.inner_pid);
+        let file = locate_inside(self.directory("root", "/")?, &path).ok()?;
+        self.open(&file, path.as_ref())
+    }
+
+    /// Its jitdump file. If it maps none, as after its exit, the usual places and `elsewhere` are
+    /// tried.
+    pub fn dump(&mut self, elsewhere: Option<&Path>) -> Option<Opened> {
+        let maps = self.process.as_ref().map(|it| it.read("maps"));
+        let maps = maps.unwrap_or_default();
+        self.runtime = Runtime::of_maps(&maps).unwrap_or(self.runtime);
+        let root = self.directory("root", "/")?;
+        let mapped = procfs::mapped_dumps(&maps);
+        if let Some(dump) = mapped.min_by_key(|dump| (dump.pid != self.inner_pid, dump.is_deleted))
+        {
+            let path = dump.path.to_path().ok()?;
+            // The link needs privilege, but leads to the very file that is mapped.
+            let file = self.process.as_ref()?.locate(&dump.link).ok().or_else(|| {
+                let file = locate_inside(&root, path).ok()?;
+                (identity(&file)?.1 == dump.inode).then_some(file)
+            })?;
+            let mut opened = self.open(&file, path)?;
+            opened.is_inherited = dump.pid != self.inner_pid;
+            return Some(opened);
+        }
+
+        let name = PathBuf::from(format!("jit-{}.dump", self.inner_pid));
+        let cwd = self.directory("cwd", ".");
+        let places = [
+            (Some(&root), elsewhere),
+            (Some(&root), Some(Path::new("/tmp"))),
+            (cwd.as_ref(), Some(Path::new(""))),
+        ];
+        places.into_iter().find_map(|(base, directory)| {
+            let path = directory?.join(&name);
+            let file = locate_inside(base?, &path).ok()?;
+            let written = clock::modified(&file.metadata().ok()?) + clock::STAMP_ERROR;
+            (written >= self.start_time).then(|| self.open(&file, &path))?
+        })
+    }
+
+    fn open(&mut self, located: &File, path: &Path) -> Option<Opened> {
+        let stat = located.metadata().ok()?;
+        // It may have changed its user since it was first seen, and made the file before or after.
+        if let Some(status) = self.process.as_ref().and_then(Proc::status) {
+            self.users.retain(|user| !status.uids.contains(user));
+            self.users.extend(status.uids);
+        }
+        let opened = if !stat.is_file() {
+            Err("is a link or a special file".into())
+        } else if stat.uid() != 0 && !self.users.contains(&stat.uid()) {
+            let user = stat.uid();
+            Err(format!(
+                "belongs to user {user}, who is neither the process's user nor root"
+            ))
+        } else {
+            File::open(procfs::path_of(located))
+                .map_err(|error| format!("cannot be opened: {error}"))
+        };
+        let refuse = |why| self.refusal = Some(format!("{} {why}", path.display()));
+        Some(Opened {
+            file: opened.map_err(refuse).ok()?,
+            identity: (stat.dev(), stat.ino()),
+            path: path.into(),
+            is_inherited: false,
+        })
+    }
+}

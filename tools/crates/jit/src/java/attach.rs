@@ -1,0 +1,149 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! HotSpot's attach protocol.
+//!
+//! A JVM that gets SIGQUIT while `/tmp/.attach_pidN` exists begins to listen on `/tmp/.java_pidN`.
+//! A request is five words, each ended by a NUL, and the reply is a line of status and then text.
+
+use super::scratch::Scratch;
+use crate::find::identity;
+use crate::procfs::{Proc, Status, locate_inside, path_of};
+use anyhow::{Context, Result, bail, ensure};
+use oxprof_profile::ByteSlice;
+use rustix::process::{Gid, Pid, PidfdFlags, Signal, Uid, pidfd_open, pidfd_send_signal};
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::{Duration, Instant};
+
+/// How long a JVM may take to listen.
+const LISTEN_TIME: Duration = Duration::from_secs(10);
+/// How long it may take to report all of its code.
+const LOAD_TIME: Duration = Duration::from_secs(60);
+const MAX_REPLY_BYTES: u64 = 4096;
+
+/// Refuses a JVM to which SIGQUIT would only mean "dump your threads".
+pub fn check(maps: &[u8], options: &[u8]) -> Result<()> {
+    ensure!(!maps.contains_str("/libj9vm"), "it is not HotSpot");
+    let disabled = "-XX:+DisableAttachMechanism";
+    ensure!(!options.contains_str(disabled), "it runs with {disabled}");
+    Ok(())
+}
+
+/// Has the JVM load `library`, or a copy if it cannot reach that.
+pub fn load(
+    pid: u32,
+    process: &Proc,
+    root: &File,
+    library: &Path,
+    scratch: &Scratch,
+) -> Result<()> {
+    let jvm = Jvm {
+        pid: Pid::from_raw(pid as i32).context("it has no ID")?,
+        process,
+        status: process.status().context("it has exited")?,
+        tmp: &scratch.tmp,
+    };
+    let options = scratch.agent_options();
+    let ours = File::open(library).with_context(|| format!("cannot read {}", library.display()))?;
+    let theirs = locate_inside(root, library).ok();
+    if theirs.as_ref().and_then(identity) == identity(&ours) {
+        // It may still be closed to the JVM's user.
+        if request(jvm.connect()?, library, &options)?.is_none() {
+            return Ok(());
+        }
+    }
+    match request(jvm.connect()?, &scratch.copy_agent(library)?, &options)? {
+        Some(refusal) => bail!("it says: {refusal}"),
+        None => Ok(()),
+    }
+}
+
+/// Returns the JVM's words if it did not load the agent.
+fn request(mut socket: UnixStream, library: &Path, options: &str) -> Result<Option<String>> {
+    let library = library.as_os_str().as_bytes();
+    let words: [&[u8]; 6] = [b"1", b"load", library, b"true", options.as_bytes(), b""];
+    socket.set_read_timeout(Some(LOAD_TIME))?;
+    socket.write_all(&words.join(&0)).context("it hung up")?;
+    let mut reply = Vec::new();
+    let read = socket.take(MAX_REPLY_BYTES).read_to_end(&mut reply);
+    read.context("it did not answer")?;
+    let reply = reply.to_str_lossy();
+    Ok(match reply.lines().collect::<Vec<_>>()[..] {
+        ["0", "0" | "return code: 0"] => None,
+        ref lines => Some(lines.get(1..).unwrap_or_default().join(" ")),
+    })
+}
+
+struct Jvm<'a> {
+    pid: Pid,
+    process: &'a Proc,
+    status: Status,
+    tmp: &'a File,
+}
+
+/// The file that asks a JVM to listen.
+struct Trigger(PathBuf);
+
+impl Drop for Trigger {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0);
+    }
+}
+
+impl Jvm<'_> {
+    fn connect(&self) -> Result<UnixStream> {
+        let pidfd = pidfd_open(self.pid, PidfdFlags::empty())?;
+        let deadline = Instant::now() + LISTEN_TIME;
+        let mut trigger = None;
+        loop {
+            if let Ok(socket) = self.try_connect() {
+                return Ok(socket);
+            }
+            // This also shows that `pidfd` is of the same process.
+            let status = self.process.status().filter(|_| self.process.is_alive());
+            let caught = status.context("it has exited")?.caught;
+            // Without a handler the signal would kill it. One that is starting soon has one.
+            if trigger.is_none() && caught & (1 << (Signal::QUIT.as_raw() - 1)) != 0 {
+                trigger = Some(self.trigger().context("cannot write to its /tmp")?);
+                pidfd_send_signal(&pidfd, Signal::QUIT).context("cannot signal it")?;
+            }
+            let seconds = LISTEN_TIME.as_secs();
+            ensure!(
+                Instant::now() < deadline,
+                "it did not answer within {seconds} s"
+            );
+            thread::sleep(Duration::from_millis(20));
+        }
+    }
+
+    fn trigger(&self) -> io::Result<Trigger> {
+        let name = format!(".attach_pid{}", self.status.inner_pid);
+        let trigger = Trigger(path_of(self.tmp).join(name));
+        match File::create_new(&trigger.0) {
+            Ok(file) => std::os::unix::fs::fchown(file, Some(self.status.uids[1]), None)?,
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+            Err(error) => return Err(error),
+        }
+        Ok(trigger)
+    }
+
+    /// Connects as the JVM's user: Java 8 accepts no other, nor does a JVM in a user namespace.
+    fn try_connect(&self) -> Result<UnixStream> {
+        let socket = locate_inside(self.tmp, format!(".java_pid{}", self.status.inner_pid))?;
+        let connect = || -> Result<_> {
+            // These calls change one thread, and it ends here.
+            rustix::thread::set_thread_res_gid(None, Gid::from_raw(self.status.gids[1]), None)?;
+            rustix::thread::set_thread_res_uid(None, Uid::from_raw(self.status.uids[1]), None)?;
+            Ok(UnixStream::connect(path_of(&socket))?)
+        };
+        let socket = thread::scope(|scope| scope.spawn(connect).join());
+        let socket = socket.ok().context("the thread failed")??;
+        let peer = rustix::net::sockopt::socket_peercred(&socket)?;
+        ensure!(peer.pid == self.pid, "another process listens");
+        Ok(socket)
+    }
+}

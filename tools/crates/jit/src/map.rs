@@ -1,0 +1,90 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Reads a perf map: lines of `START SIZE NAME`, with the numbers in hexadecimal.
+
+use crate::code::{Code, Texts};
+use crate::history::{Arrival, History};
+use crate::tail::{Batch, Format};
+use oxprof_profile::ByteSlice;
+
+/// Anything longer is junk.
+const MAX_LINE_BYTES: usize = 1 << 20;
+
+#[derive(Default)]
+pub struct Map {
+    texts: Texts,
+    junk: u64,
+    /// The rest of this line is junk too.
+    is_skipping: bool,
+    /// When the last line had been written.
+    newest: u64,
+}
+
+/// A hexadecimal number, and what follows the blanks after it.
+fn number(text: &[u8]) -> Option<(u64, &[u8])> {
+    let (word, rest) = text.split_at(text.find_byteset(b" \t")?);
+    let digits = word.strip_prefix(b"0x").or(word.strip_prefix(b"0X"));
+    let digits = digits.unwrap_or(word).to_str().ok()?;
+    Some((
+        u64::from_str_radix(digits, 16).ok()?,
+        rest.trim_ascii_start(),
+    ))
+}
+
+fn fields(line: &[u8]) -> Option<(u64, u64, &[u8])> {
+    let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
+    let (start, rest) = number(line.trim_ascii())?;
+    let (size, name) = number(rest)?;
+    Some((start, size, name))
+}
+
+impl Format for Map {
+    fn read(&mut self, bytes: &[u8], batch: Batch, history: &mut History) -> Result<usize, String> {
+        let mut used = 0;
+        for line in bytes.lines_with_terminator() {
+            let is_whole = line.ends_with(b"\n") || batch.is_final;
+            if !is_whole && line.len() <= MAX_LINE_BYTES {
+                break;
+            }
+            used += line.len();
+            let is_junk = std::mem::replace(&mut self.is_skipping, !is_whole);
+            // A newline in a name leaves a line that is no entry.
+            let entry = fields(line).filter(|_| !is_junk && line.len() <= MAX_LINE_BYTES);
+            let Some((start, size, name)) = entry else {
+                self.junk += line.len() as u64;
+                continue;
+            };
+            let code = Code {
+                name: self.texts.function(name),
+                size,
+                ..Code::default()
+            };
+            let is_last = used == bytes.len();
+            let after = if is_last {
+                batch.last_after
+            } else {
+                batch.after
+            };
+            self.newest = self.newest.max(batch.before);
+            history.load(code, start, Arrival::between(after, self.newest));
+        }
+        Ok(used)
+    }
+
+    /// The new contents are a new list of all the code.
+    fn restart(&mut self, time: u64, history: &mut History) {
+        history.wipe(time);
+        self.is_skipping = false;
+    }
+
+    fn junk(&self) -> u64 {
+        self.junk
+    }
+
+    fn settled(&self, complete: u64) -> u64 {
+        complete
+    }
+}
+
+#[cfg(test)]
+mod tests;
