@@ -1,0 +1,112 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+// Zoom and search in a flame graph. Names are only ever read and written as text.
+"use strict";
+
+const CHARACTER = 7.25;
+const HINT = "Click a frame to zoom, / to search, Escape to reset.";
+const picture = document.documentElement;
+const [head, search, status, matched] = ["head", "search", "status", "matched"].map((id) =>
+  document.getElementById(id),
+);
+
+// Each frame comes after its caller, and before that caller's next callee.
+const path = [];
+const boxes = new Map();
+for (const node of document.getElementById("frames").children) {
+  const [title, rect, label] = node.children;
+  const row = Number(node.dataset.row);
+  path[row] = {
+    node,
+    rect,
+    label,
+    caller: path[row - 1],
+    tip: title.textContent,
+    name: title.textContent.slice(0, Number(node.dataset.length)),
+    left: parseFloat(rect.getAttribute("x")),
+    width: parseFloat(rect.getAttribute("width")),
+  };
+  boxes.set(node, path[row]);
+}
+const all = path[0];
+let zoomed = all;
+
+function fit(name, pixels) {
+  const room = Math.floor((pixels - 4) / CHARACTER);
+  if (name.length <= room) return name;
+  return room < 3 ? "" : name.slice(0, room - 1) + "…";
+}
+
+function draw() {
+  const callers = new Set();
+  for (let box = zoomed.caller; box; box = box.caller) callers.add(box);
+  const pixels = picture.getBoundingClientRect().width / 100;
+  for (const box of boxes.values()) {
+    box.inside = box === zoomed || Boolean(box.caller?.inside);
+    box.node.classList.toggle("caller", callers.has(box));
+    box.node.classList.toggle("hidden", !box.inside && !callers.has(box));
+    if (!box.inside && !callers.has(box)) continue;
+    const left = box.inside ? (100 * (box.left - zoomed.left)) / zoomed.width : 0;
+    const width = box.inside ? (100 * box.width) / zoomed.width : 100;
+    box.rect.setAttribute("x", left + "%");
+    box.rect.setAttribute("width", width + "%");
+    box.label.setAttribute("x", left + "%");
+    box.label.textContent = fit(box.name, width * pixels);
+  }
+}
+
+function matcher(query) {
+  if (/^\/.+\/$/.test(query)) {
+    const pattern = new RegExp(query.slice(1, -1));
+    return (name) => pattern.test(name);
+  }
+  return (name) => query !== "" && name.toLowerCase().includes(query.toLowerCase());
+}
+
+function mark() {
+  let matches;
+  try {
+    matches = matcher(search.value);
+  } catch {
+    matched.textContent = "Not a regexp";
+    return;
+  }
+  let share = 0;
+  for (const box of boxes.values()) {
+    const hit = box !== all && matches(box.name);
+    // A match above another is part of that one's share already.
+    if (hit && !box.caller.counted) share += box.width;
+    box.counted = hit || Boolean(box.caller?.counted);
+    box.node.classList.toggle("match", hit);
+  }
+  matched.textContent = search.value === "" ? "" : `Matched: ${share.toFixed(1)}%`;
+}
+
+picture.addEventListener("click", (event) => {
+  zoomed = boxes.get(event.target.parentNode) ?? zoomed;
+  draw();
+});
+picture.addEventListener("mouseover", (event) => {
+  const tip = boxes.get(event.target.parentNode)?.tip ?? HINT;
+  status.textContent = fit(tip, picture.getBoundingClientRect().width);
+});
+search.addEventListener("input", mark);
+addEventListener("keydown", (event) => {
+  if (event.key === "Escape") {
+    [zoomed, search.value] = [all, ""];
+    search.blur();
+    mark();
+    draw();
+  } else if (event.key === "/" && event.target !== search) {
+    event.preventDefault();
+    search.focus({ preventScroll: true });
+  }
+});
+addEventListener("resize", draw);
+addEventListener("scroll", () => head.setAttribute("transform", `translate(0 ${scrollY})`));
+
+picture.setAttribute("width", "100%");
+status.textContent = HINT;
+draw();
+// A tall graph is read from its base.
+addEventListener("load", () => scrollTo(0, picture.getBoundingClientRect().height));

@@ -1,0 +1,220 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! pprof's format: a gzipped `perftools.profiles.Profile` message.
+
+use super::labels::Labels;
+use crate::View;
+use crate::group::name;
+use crate::report::summary;
+use flate2::{Compression, write::GzEncoder};
+use oxprof_profile::text::printable;
+use oxprof_profile::{Id, Unit};
+use prost::Message;
+use rustc_hash::FxHashMap;
+use std::io::{self, Write};
+
+/// The fields that are written, by their numbers in `profile.proto`. Text is an index of `strings`.
+mod proto {
+    use prost::Message;
+
+    #[derive(Message)]
+    pub struct Profile {
+        #[prost(message, repeated, tag = "1")]
+        pub sample_types: Vec<ValueType>,
+        #[prost(message, repeated, tag = "2")]
+        pub samples: Vec<Sample>,
+        #[prost(message, repeated, tag = "3")]
+        pub mappings: Vec<Mapping>,
+        #[prost(message, repeated, tag = "4")]
+        pub locations: Vec<Location>,
+        #[prost(message, repeated, tag = "5")]
+        pub functions: Vec<Function>,
+        #[prost(string, repeated, tag = "6")]
+        pub strings: Vec<String>,
+        #[prost(uint64, tag = "9")]
+        pub time_nanos: u64,
+        #[prost(uint64, tag = "10")]
+        pub duration_nanos: u64,
+        #[prost(message, optional, tag = "11")]
+        pub period_type: Option<ValueType>,
+        #[prost(uint64, tag = "12")]
+        pub period: u64,
+    }
+
+    #[derive(Clone, Copy, Message)]
+    pub struct ValueType {
+        #[prost(uint64, tag = "1")]
+        pub name: u64,
+        #[prost(uint64, tag = "2")]
+        pub unit: u64,
+    }
+
+    #[derive(Message)]
+    pub struct Sample {
+        #[prost(uint64, repeated, tag = "1")]
+        pub locations: Vec<u64>,
+        #[prost(uint64, repeated, tag = "2")]
+        pub values: Vec<u64>,
+        #[prost(message, repeated, tag = "3")]
+        pub labels: Vec<Label>,
+    }
+
+    #[derive(Clone, Copy, Message)]
+    pub struct Label {
+        #[prost(uint64, tag = "1")]
+        pub key: u64,
+        #[prost(uint64, tag = "2")]
+        pub text: u64,
+    }
+
+    #[derive(Message)]
+    pub struct Mapping {
+        #[prost(uint64, tag = "1")]
+        pub id: u64,
+        #[prost(uint64, tag = "5")]
+        pub path: u64,
+        #[prost(uint64, tag = "6")]
+        pub build_id: u64,
+        #[prost(bool, tag = "7")]
+        pub has_functions: bool,
+    }
+
+    #[derive(Message)]
+    pub struct Location {
+        #[prost(uint64, tag = "1")]
+        pub id: u64,
+        #[prost(uint64, tag = "2")]
+        pub mapping: u64,
+        #[prost(uint64, tag = "3")]
+        pub address: u64,
+        #[prost(message, repeated, tag = "4")]
+        pub lines: Vec<Line>,
+    }
+
+    #[derive(Message)]
+    pub struct Line {
+        #[prost(uint64, tag = "1")]
+        pub function: u64,
+        #[prost(uint64, tag = "2")]
+        pub number: u64,
+    }
+
+    #[derive(Message)]
+    pub struct Function {
+        #[prost(uint64, tag = "1")]
+        pub id: u64,
+        #[prost(uint64, tag = "2")]
+        pub name: u64,
+        #[prost(uint64, tag = "4")]
+        pub source: u64,
+    }
+}
+
+pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
+    let (profile, code) = (view.profile, view.code);
+    let mut message = proto::Profile {
+        time_nanos: profile.about.wall_start,
+        duration_nanos: summary::wall_time(profile).unwrap_or(0),
+        period: view.event.period,
+        ..proto::Profile::default()
+    };
+    let mut indexes = FxHashMap::<String, u64>::default();
+    let mut text = |text: &str| {
+        *indexes.entry(text.to_owned()).or_insert_with(|| {
+            message.strings.push(text.to_owned());
+            message.strings.len() as u64 - 1
+        })
+    };
+    text("");
+    let cost = match view.event.unit {
+        Unit::Nanoseconds => ("cpu", "nanoseconds"),
+        Unit::Count => (&*view.event.name, "count"),
+    };
+    let types = [("samples", "count"), cost].map(|(name, unit)| proto::ValueType {
+        name: text(name),
+        unit: text(unit),
+    });
+    (message.sample_types, message.period_type) = (types.to_vec(), Some(types[1]));
+
+    let tags: Vec<[proto::Label; 4]> = (profile.threads.rows().iter())
+        .map(|thread| {
+            let process = &profile.processes[thread.process];
+            let tags = [
+                ("process", name(&process.name)),
+                ("pid", process.pid.to_string()),
+                ("thread", name(&thread.name)),
+                ("tid", thread.tid.to_string()),
+            ];
+            tags.map(|(key, value)| proto::Label {
+                key: text(key),
+                text: text(&value),
+            })
+        })
+        .collect();
+    // Messages that follow each other merge, so samples are written one by one and never kept.
+    let mut out = io::BufWriter::new(GzEncoder::new(out, Compression::fast()));
+    let mut used = vec![false; profile.locations.len()];
+    for entry in view.entries {
+        let frames = profile
+            .stacks
+            .frames(entry.stack)
+            .inspect(|id| used[id.index()] = true);
+        let sample = proto::Sample {
+            locations: frames.map(id).collect(),
+            values: vec![entry.weight.count, entry.weight.cost],
+            labels: tags[view.context(entry).thread.index()].to_vec(),
+        };
+        let piece = proto::Profile {
+            samples: vec![sample],
+            ..proto::Profile::default()
+        };
+        out.write_all(&piece.encode_to_vec())?;
+    }
+
+    let labels = Labels::global(view);
+    let (mut functions, mut mappings) = (FxHashMap::default(), FxHashMap::default());
+    for (location, at) in profile.locations.iter().filter(|(id, _)| used[id.index()]) {
+        let lines = code.sites(location).iter().rev().map(|site| {
+            let line = code.lines[site.line as usize];
+            let function = *functions
+                .entry((line.routine, line.source))
+                .or_insert_with(|| {
+                    let id = message.functions.len() as u64 + 1;
+                    // With a system name, pprof may demangle it afresh and so merge overloads.
+                    let name = text(&labels.of(None, line.routine));
+                    let source = text(&code.sources[line.source as usize]);
+                    message.functions.push(proto::Function { id, name, source });
+                    id
+                });
+            proto::Line {
+                function,
+                number: line.number.into(),
+            }
+        });
+        let lines = lines.collect();
+        let file = code.routine(code.holder(location)).file;
+        let mapping = *mappings.entry(file).or_insert_with(|| {
+            message.mappings.push(proto::Mapping {
+                id: id(file),
+                path: text(&printable(&profile.files[file].path)),
+                build_id: text(&oxprof_symbols::hex(&profile.files[file].build_id)),
+                has_functions: true,
+            });
+            id(file)
+        });
+        let (id, address) = (id(location), at.offset);
+        message.locations.push(proto::Location {
+            id,
+            mapping,
+            address,
+            lines,
+        });
+    }
+    out.write_all(&message.encode_to_vec())?;
+    out.into_inner()?.finish().map(drop)
+}
+
+/// pprof's IDs count from 1.
+fn id(id: impl Id) -> u64 {
+    id.index() as u64 + 1
+}

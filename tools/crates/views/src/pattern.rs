@@ -1,0 +1,84 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Matches the names that users type against the names in a profile.
+
+/// Whether `text` is `pattern`, in which a `*` stands for any run of characters.
+pub fn matches(pattern: &str, text: &str) -> bool {
+    let mut pieces = pattern.split('*');
+    let Some(mut rest) = text.strip_prefix(pieces.next().unwrap_or_default()) else {
+        return false;
+    };
+    let Some(last) = pieces.next_back() else {
+        return rest.is_empty();
+    };
+    for piece in pieces {
+        match rest.split_once(piece) {
+            Some((_, after)) => rest = after,
+            None => return false,
+        }
+    }
+    rest.ends_with(last)
+}
+
+/// Whether `pattern` is `path`, or its last components.
+pub fn matches_path(pattern: &str, path: &str) -> bool {
+    let tails = path.match_indices('/').map(|(at, _)| &path[at + 1..]);
+    std::iter::once(path)
+        .chain(tails)
+        .any(|tail| matches(pattern, tail))
+}
+
+/// Whether `name` is `short` with a scope before it, or with parameters or a suffix after it.
+pub fn abbreviates(short: &str, name: &str) -> bool {
+    name.match_indices(short).any(|(at, _)| {
+        let (before, after) = (&name[..at], &name[at + short.len()..]);
+        let outside_brackets =
+            before.matches(['<', '(']).count() == before.matches(['>', ')']).count();
+        let is_scope = || after.contains(">::") && !after.contains('(');
+        outside_brackets
+            && (before.is_empty() || before.ends_with("::") || before.ends_with(['.', ' ']))
+            && (after.is_empty()
+                || after.starts_with(['(', '@', '['])
+                || after.starts_with("::<")
+                || (after.starts_with('<') && !is_scope()))
+    })
+}
+
+/// What follows the last slash.
+pub fn base_name(path: &str) -> &str {
+    path.rsplit('/')
+        .find(|part| !part.is_empty())
+        .unwrap_or(path)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stars_match_any_run_and_nothing_else_is_special() {
+        assert!(matches("a*c*e", "abcde") && matches("*", "") && matches("f[0]", "f[0]"));
+        assert!(!matches("a*a", "a") && !matches("ab", "abc") && !matches("*b", "abc"));
+    }
+
+    #[test]
+    fn paths_match_by_whole_components() {
+        assert!(matches_path("src/a.c", "/p/src/a.c") && matches_path("libc*", "/lib/libc.so.6"));
+        assert!(!matches_path("a.c", "/p/data.c"));
+    }
+
+    #[test]
+    fn scope_and_parameters_may_be_left_out() {
+        for name in [
+            "get(int) const",
+            "ns::Map::get",
+            "a.B.get(C)",
+            "int get<T>(T)",
+        ] {
+            assert!(abbreviates("get", name), "{name}");
+        }
+        for name in ["target", "get_all", "get::inner", "f(ns::get<int>)"] {
+            assert!(!abbreviates("get", name), "{name}");
+        }
+    }
+}
