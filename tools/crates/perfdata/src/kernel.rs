@@ -9,7 +9,7 @@
 use crate::bytes::Bytes;
 use crate::objects::{Object, Objects};
 use oxprof_profile::{BString, ByteSlice, FileId, FileKind, Function, LocationId, Profile};
-use oxprof_symbols::{Search, hex, open_regular};
+use oxprof_symbols::{Search, by_build_id, hex, open_regular};
 use rustc_hash::FxHashMap;
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -78,7 +78,7 @@ fn unnamed_kernel(kernel: &Object, running: bool) -> String {
         _ if running => "its addresses are hidden; record and report as root".into(),
         Some((first, rest)) => format!(
             "it is not the one running; give --symbol-dir a directory that has its \
-             /proc/kallsyms as .build-id/{first}/{rest}/kallsyms, as `perf archive` packs it"
+             /proc/kallsyms as .build-id/{first}/{rest}/kallsyms, as `oxprof bundle` packs it"
         ),
         None => "the file lacks its build ID; record with --buildid-mmap".into(),
     };
@@ -87,9 +87,9 @@ fn unnamed_kernel(kernel: &Object, running: bool) -> String {
 
 /// The copies of /proc/kallsyms that perf keeps by build ID.
 fn saved_lists(build_id: &[u8], search: &Search) -> Vec<PathBuf> {
-    let home = std::env::var_os("HOME").map(|home| Path::new(&home).join(".debug"));
-    let roots = search.symbol_dirs.iter().chain(&home);
-    let lists = roots.flat_map(|root| oxprof_symbols::by_build_id(root, build_id, &["/kallsyms"]));
+    let lists = search
+        .stores()
+        .flat_map(|root| by_build_id(&root, build_id, &["/kallsyms"]));
     lists.collect()
 }
 

@@ -2,9 +2,10 @@
 
 //! One file's DWARF. Its sections are mapped, and a unit is parsed when it is first asked about.
 
+use crate::debuginfod::Item;
 use crate::elf::string;
-use crate::search::{by_build_id, path};
-use crate::{Elf, ElfAddress, FileOffset, Search, Section};
+use crate::search::path;
+use crate::{Elf, ElfAddress, FileOffset, Search, Section, by_build_id};
 use addr2line::{LookupContinuation, LookupResult, SplitDwarfLoad};
 use anyhow::{Result, bail};
 use gimli::{EndianSlice, RunTimeEndian, SectionId};
@@ -104,11 +105,12 @@ pub(crate) fn shared_file(place: &Path, elf: &Elf, search: &Search) -> Option<El
     let name = string(&link, 0);
     let build_id = link.get(name.len() + 1..)?;
     let mut candidates = vec![place.canonicalize().ok()?.parent()?.join(path(name))];
-    for directory in &search.symbol_dirs {
+    for directory in search.debug_roots() {
         candidates.extend(by_build_id(directory, build_id, &[".debug"]));
     }
-    let mut files = candidates.iter().filter_map(|path| Elf::open(path).ok());
-    files.find(|file| file.build_id() == build_id)
+    let open = |path: &Path| Elf::open(path).ok().filter(|elf| elf.is_build(build_id));
+    let local = candidates.iter().find_map(|path| open(path));
+    local.or_else(|| open(&search.fetch(build_id, Item::DebugInfo, &mut Vec::new())?))
 }
 
 /// Lends `visit` the DWARF in `elf`, which is at `place`: decompressed, and with its `dwz` file.

@@ -340,6 +340,13 @@ impl Elf {
         &self.build_id
     }
 
+    /// Whether it has the build ID `recorded`. perf keeps 20 bytes of one: it cuts a longer ID,
+    /// and once padded a shorter one.
+    pub fn is_build(&self, recorded: &[u8]) -> bool {
+        let fitted = self.build_id.iter().chain(&[0; 20]).take(20);
+        !self.build_id.is_empty() && (recorded == self.build_id || recorded.iter().eq(fitted))
+    }
+
     /// Its loaded segments. Those of a debug file have the binary's addresses but not its offsets.
     pub fn segments(&self) -> &Segments {
         &self.segments

@@ -77,6 +77,23 @@ impl Image {
         })
     }
 
+    /// The image of a debug file alone, whose offsets `segments` gives.
+    pub(crate) fn of_debug_file(debug: &Elf, segments: Segments) -> Result<Self> {
+        Ok(Self {
+            machine: debug.machine(),
+            wide: debug.format.wide,
+            build_id: debug.build_id().to_vec(),
+            stamp: None,
+            segments,
+            // Without unwind tables, nothing bounds a symbol that has no size.
+            code: Vec::new(),
+            symbols: Table::read(debug, elf::SHT_SYMTAB)?.unwrap_or_default(),
+            stripped: false,
+            plt: Plt::default(),
+            unwind: UnwindTables::default(),
+        })
+    }
+
     /// Takes the symbols of `debug`, which the caller knows to be this file's debug file.
     pub fn add_debug_file(&mut self, debug: &Elf) -> Result<()> {
         if let Some(symbols) = Table::read(debug, elf::SHT_SYMTAB)? {

@@ -6,25 +6,34 @@
 //!   a profile's functions from it. That is all that a recorder needs.
 //! - A [`Search`] finds a binary and its debug file later, and refuses those of another build.
 //!   [`name_profile`] names what it can with them, and [`Sources`] gives lines and inlined calls.
+//! - The [`Cache`] and a [`Bundle`] keep binaries where a search finds them.
 
 mod address;
+mod bundle;
+mod cache;
+mod debuginfod;
 mod demangle;
 mod dwarf;
 mod elf;
 mod frames;
 mod image;
 mod naming;
+mod placement;
 mod plt;
 mod search;
 mod sources;
+mod store;
 mod table;
 
 pub use address::{ElfAddress, FileOffset, Segment, Segments};
+pub use bundle::{BUNDLED_SOURCES, Bundle};
+pub use cache::Cache;
 pub use demangle::demangle;
 pub use dwarf::with_dwarf;
 pub use elf::{Blob, Elf, Section, open_regular, own_vdso, stamp};
 pub use frames::UnwindTables;
 pub use image::{Image, Symbol};
 pub use naming::{Namer, name_profile};
-pub use search::{Found, Search, by_build_id, hex};
+pub use search::{Found, Search, beneath, directory};
 pub use sources::Sources;
+pub use store::{by_build_id, hex};

@@ -72,12 +72,17 @@ pub fn name_profile(profile: &mut Profile, search: &Search) {
     }
     let mut namer = Namer::default();
     for (index, locations) in unnamed.iter().enumerate() {
-        let file = &profile.files[FileId::from_index(index)];
+        let id = FileId::from_index(index);
+        let file = &profile.files[id];
         if locations.is_empty() || !matches!(file.kind, FileKind::Elf | FileKind::Vdso) {
             continue;
         }
         let mut found = search.find_symbols(file);
-        match found.image() {
+        let from_debug_file = || {
+            let ((_, debug), segments) = (found.debug.as_ref()?, found.segments(profile, id)?);
+            Some(Image::of_debug_file(debug, segments))
+        };
+        match found.image().or_else(from_debug_file) {
             Some(Ok(image)) => namer.name(profile, &image, locations),
             Some(Err(error)) => found.warnings.push(format!("{}: {error:#}", file.path)),
             // A recording has the names that the binary had, and does not miss it.

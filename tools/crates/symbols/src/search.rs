@@ -2,15 +2,19 @@
 
 //! Finds the binary that was profiled and its debug file, and refuses those of another build.
 
-use crate::{Elf, FileOffset, Image, own_vdso, stamp};
+use crate::debuginfod::{self, Item};
+use crate::{Elf, FileOffset, Image, Segments, by_build_id, cache, hex, own_vdso, stamp, store};
 use anyhow::Result;
-use oxprof_profile::{File, FileKind};
+use oxprof_profile::{File, FileId, FileKind, Profile};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 /// Where distributions install debug files.
-const SYSTEM_DEBUG: &str = "/usr/lib/debug";
+pub(crate) const SYSTEM_DEBUG: &str = "/usr/lib/debug";
+
+/// Why a file is not the one that was profiled, if it is not.
+type Verdict = Result<(), &'static str>;
 
 /// Where binaries and debug files are looked for. The default never uses the network.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -24,7 +28,8 @@ pub struct Search {
     pub debuginfod: bool,
 }
 
-fn directory(text: &str) -> Result<PathBuf, String> {
+/// Parses an option that names a directory.
+pub fn directory(text: &str) -> Result<PathBuf, String> {
     match std::fs::metadata(text) {
         Ok(metadata) if metadata.is_dir() => Ok(text.into()),
         Ok(_) => Err("not a directory; name the one that holds the file, or unpack it".into()),
@@ -57,6 +62,17 @@ impl Found {
         }))
     }
 
+    /// What leads from the offsets of `file`, which this is, to its addresses.
+    pub fn segments(&self, profile: &Profile, file: FileId) -> Option<Segments> {
+        match &self.binary {
+            Some((_, elf)) if !profile.files[file].kind.is_kernel() => Some(elf.segments().clone()),
+            binary => {
+                let (_, elf) = self.debug.as_ref().or(binary.as_ref())?;
+                crate::placement::infer(profile, file, elf)
+            }
+        }
+    }
+
     /// The file that has the DWARF.
     pub fn dwarf(&self) -> Option<&(PathBuf, Elf)> {
         let mut files = self.debug.iter().chain(&self.binary);
@@ -65,15 +81,37 @@ impl Found {
 
     /// Says why there is no binary for `file`, and what to do.
     pub fn missing(&self, file: &File) -> String {
-        let cause = match &self.refusal {
-            Some(refusal) => refusal.clone(),
-            None => format!("{} was not found", file.path),
+        let name = match file.kind {
+            FileKind::Kernel => "the kernel's vmlinux".into(),
+            _ => file.path.to_string(),
         };
+        let cause = self.refusal.clone();
+        let cause = cause.unwrap_or_else(|| format!("{name} was not found"));
         let build = match file.build_id.is_empty() {
             true => "the file that was profiled".into(),
             false => format!("the file with build ID {}", hex(&file.build_id)),
         };
         format!("{cause}; give --symbol-dir a directory that holds {build}")
+    }
+
+    /// Takes the file at `place` as the binary if it passes `check`.
+    fn try_binary(&mut self, place: &Path, check: impl Fn(&Elf) -> Verdict) -> bool {
+        if !place.exists() || place.is_dir() {
+            return false;
+        }
+        let refusal = match Elf::open(place) {
+            Ok(elf) => match check(&elf) {
+                Ok(()) if elf.has_code() => {
+                    self.binary = Some((place.to_owned(), elf));
+                    return true;
+                }
+                Ok(()) => return false,
+                Err(why) => format!("{} {why}", place.display()),
+            },
+            Err(error) => format!("{} cannot be read: {error}", place.display()),
+        };
+        self.refusal.get_or_insert(refusal);
+        false
     }
 }
 
@@ -88,6 +126,54 @@ impl Search {
         self.find_with(file, Elf::has_symbols)
     }
 
+    /// Like [`Self::find`], but also finds the kernel. `None` for code that no ELF file holds.
+    pub fn find_in(&self, profile: &Profile, file: FileId) -> Option<Found> {
+        let file = &profile.files[file];
+        match file.kind {
+            FileKind::Elf | FileKind::Vdso => Some(self.find(file)),
+            FileKind::Kernel if !file.build_id.is_empty() => {
+                Some(self.find_kernel(file, &profile.about.kernel.to_string()))
+            }
+            _ => None,
+        }
+    }
+
+    /// Fetches a source file of the binary with `build_id`, if debuginfod is in use and has it.
+    pub fn fetch_source(
+        &self,
+        build_id: &[u8],
+        path: &[u8],
+        warnings: &mut Vec<String>,
+    ) -> Option<PathBuf> {
+        let absolute = [
+            if path.starts_with(b"/") {
+                b""
+            } else {
+                &b"/"[..]
+            },
+            path,
+        ]
+        .concat();
+        self.fetch(build_id, Item::Source(&absolute), warnings)
+    }
+
+    pub(crate) fn fetch(
+        &self,
+        build_id: &[u8],
+        item: Item<'_>,
+        warnings: &mut Vec<String>,
+    ) -> Option<PathBuf> {
+        self.debuginfod
+            .then(|| debuginfod::fetch(build_id, item, warnings))?
+    }
+
+    /// The directories that may hold files by build ID: the user's, this tool's cache and perf's.
+    pub fn stores(&self) -> impl Iterator<Item = PathBuf> {
+        let perf = cache::variable("HOME").map(|home| home.join(".debug"));
+        let given = self.symbol_dirs.iter().cloned();
+        given.chain(cache::directory()).chain(perf)
+    }
+
     fn find_with(&self, file: &File, suffices: fn(&Elf) -> bool) -> Found {
         let mut found = Found::default();
         self.find_binary(file, &mut found);
@@ -99,38 +185,64 @@ impl Search {
 
     fn find_binary(&self, file: &File, found: &mut Found) {
         let recorded = path(&file.path);
-        let mut candidates = Vec::new();
+        // With nothing to recognise the file by, the user's word for it is all there is.
+        let unprovable = file.build_id.is_empty() && file.stamp.is_none();
         if file.kind == FileKind::Elf {
-            candidates.push(recorded.to_owned());
-        }
-        for directory in &self.symbol_dirs {
-            candidates.extend(by_build_id(
-                directory,
-                &file.build_id,
-                &["", "/elf", "/vdso"],
-            ));
-            candidates.push(beneath(directory, recorded));
-            candidates.extend(recorded.file_name().map(|name| directory.join(name)));
-        }
-        if let Some(home) = std::env::var_os("HOME").map(PathBuf::from) {
-            let perf = home.join(".debug");
-            candidates.extend(by_build_id(&perf, &file.build_id, &["/elf", "/vdso"]));
-        }
-        for candidate in candidates.into_iter().filter(|path| path.exists()) {
-            let checked = Elf::open(&candidate).map_err(|error| format!("cannot be read: {error}"));
-            match checked.and_then(|elf| check_binary(file, elf)) {
-                Ok(elf) => return found.binary = Some((candidate, elf)),
-                Err(why) => {
-                    let refusal = format!("{} {why}", candidate.display());
-                    found.refusal.get_or_insert(refusal);
-                }
+            let at_home = found.try_binary(recorded, |elf| match unprovable && file.deleted {
+                true => Err("has been replaced since it was profiled"),
+                false => check_binary(file, elf),
+            });
+            if at_home {
+                return;
             }
+        }
+        for root in self.stores() {
+            let mut places = by_build_id(&root, &file.build_id, &["/elf", "/vdso"]);
+            places.extend(store::place(&root, &file.build_id, file.stamp));
+            // A stamp is in the name here, where it survives being copied.
+            let check = |elf: &Elf| match file.stamp {
+                Some(stamp) if file.build_id.is_empty() && stamp.size == elf.size() => Ok(()),
+                _ => check_binary(file, elf),
+            };
+            if places.iter().any(|place| found.try_binary(place, check)) {
+                return;
+            }
+        }
+        let mut named = self.symbol_dirs.iter().flat_map(|it| by_name(it, recorded));
+        if named.any(|place| found.try_binary(&place, |elf| check_binary(file, elf))) {
+            return;
         }
         if file.kind == FileKind::Vdso {
             let own = own_vdso().and_then(Elf::from_bytes).ok();
-            let own = own.filter(|elf| same_build(&file.build_id, elf.build_id()));
+            let own = own.filter(|elf| elf.is_build(&file.build_id));
             found.binary = own.map(|elf| (recorded.to_owned(), elf));
+        } else if let Some(place) =
+            self.fetch(&file.build_id, Item::Executable, &mut found.warnings)
+        {
+            found.try_binary(&place, |elf| check_binary(file, elf));
         }
+    }
+
+    /// Never from a server: a vmlinux is too large to fetch unasked.
+    fn find_kernel(&self, file: &File, release: &str) -> Found {
+        let mut places = Vec::new();
+        for root in self.debug_roots() {
+            places.extend(by_build_id(root, &file.build_id, &["", ".debug"]));
+            places.push(root.join("vmlinux"));
+            places.push(root.join(format!("boot/vmlinux-{release}")));
+            places.push(root.join(format!("lib/modules/{release}/vmlinux")));
+        }
+        places.push(format!("/lib/modules/{release}/build/vmlinux").into());
+        places.push("vmlinux".into());
+        let mut found = Found::default();
+        let mut places = places.iter();
+        places.any(|place| found.try_binary(place, |elf| check_binary(file, elf)));
+        found
+    }
+
+    pub(crate) fn debug_roots(&self) -> impl Iterator<Item = &Path> {
+        let given = self.symbol_dirs.iter().map(PathBuf::as_path);
+        given.chain([Path::new(SYSTEM_DEBUG)])
     }
 
     fn find_debug(&self, file: &File, found: &mut Found, suffices: fn(&Elf) -> bool) {
@@ -139,76 +251,76 @@ impl Search {
         let link = binary.and_then(|(_, elf)| elf.debug_link());
         let recorded = path(&file.path);
 
-        let roots = self.symbol_dirs.iter().map(PathBuf::as_path);
-        let roots: Vec<_> = roots.chain([Path::new(SYSTEM_DEBUG)]).collect();
-        let mut candidates = Vec::new();
-        for root in &roots {
-            candidates.extend(by_build_id(root, build_id, &[".debug", "/debug", ""]));
+        // Each with whether it claims to be the debug file, so that a mismatch is worth a warning.
+        let mut places = Vec::new();
+        for root in self.stores().chain([SYSTEM_DEBUG.into()]) {
+            let by_id = by_build_id(&root, build_id, &[".debug", "/debug", "", "/elf"]);
+            places.extend(by_id.into_iter().map(|place| (place, true)));
         }
         if let Some((name, _)) = &link {
-            let places = binary.iter().map(|(path, _)| path.as_path());
-            for directory in places.chain([recorded]).filter_map(Path::parent) {
-                candidates.push(directory.join(path(name)));
-                candidates.push(directory.join(".debug").join(path(name)));
-                let mirrors = roots.iter().map(|root| beneath(root, directory));
-                candidates.extend(mirrors.map(|mirror| mirror.join(path(name))));
+            let homes = binary.iter().map(|(place, _)| place.as_path());
+            let mut directories: Vec<_> = self.debug_roots().map(Path::to_owned).collect();
+            for home in homes.chain([recorded]).filter_map(Path::parent) {
+                directories.extend([home.to_owned(), home.join(".debug")]);
+                directories.extend(self.debug_roots().map(|root| beneath(root, home)));
             }
-            candidates.extend(roots.iter().map(|root| root.join(path(name))));
+            places.extend(directories.iter().map(|it| (it.join(path(name)), true)));
         }
-        // An unstripped twin, or a debug file that no link names.
-        if let Some(name) = recorded.file_name().filter(|_| !build_id.is_empty()) {
-            for directory in &self.symbol_dirs {
-                candidates.push(beneath(directory, recorded));
-                candidates.push(directory.join(name));
-                candidates.push(directory.join(path(&[name.as_bytes(), b".debug"].concat())));
+        if !build_id.is_empty() {
+            let unlinked = [&file.path[..], b".debug"].concat();
+            places.push((path(&unlinked).to_owned(), true));
+            for root in &self.symbol_dirs {
+                places.extend(by_name(root, path(&unlinked)).map(|place| (place, true)));
+                places.extend(by_name(root, recorded).map(|twin| (twin, false)));
             }
         }
 
         let mut refusal = None;
-        for candidate in candidates {
-            if binary.is_some_and(|(path, _)| *path == candidate) || !candidate.exists() {
+        for (place, claims) in places {
+            if binary.is_some_and(|(own, _)| *own == place) || !place.is_file() {
                 continue;
             }
-            let checked = Elf::open(&candidate).map_err(|error| error.to_string());
-            match checked.and_then(|elf| check_debug(build_id, link.as_ref(), elf)) {
-                Ok(elf) if suffices(&elf) => return found.debug = Some((candidate, elf)),
-                Ok(_) => {}
-                Err(why) => {
-                    refusal.get_or_insert(format!(
+            let opened = Elf::open(&place).map_err(|error| error.to_string());
+            match opened.and_then(|elf| check_debug(build_id, link.as_ref(), elf)) {
+                Ok(elf) if suffices(&elf) => {
+                    found.debug = Some((place, elf));
+                    return;
+                }
+                Err(why) if claims && refusal.is_none() => {
+                    refusal = Some(format!(
                         "refused {} as the debug file of {}: {why}; \
                          give --symbol-dir a directory that holds the right one",
-                        candidate.display(),
+                        place.display(),
                         file.path
                     ));
                 }
+                _ => {}
             }
         }
-        found.warnings.extend(refusal);
+        let fetched = self.fetch(build_id, Item::DebugInfo, &mut found.warnings);
+        let fetched = fetched.and_then(|place| Some((Elf::open(&place).ok()?, place)));
+        match fetched.filter(|(elf, _)| elf.is_build(build_id) && suffices(elf)) {
+            Some((elf, place)) => found.debug = Some((place, elf)),
+            None => found.warnings.extend(refusal),
+        }
     }
 }
 
-fn check_binary(file: &File, elf: Elf) -> Result<Elf, String> {
-    if !file.build_id.is_empty() {
-        if !same_build(&file.build_id, elf.build_id()) {
-            return Err("is not the build that was profiled".into());
+fn check_binary(file: &File, elf: &Elf) -> Verdict {
+    let metadata = || elf.file()?.metadata().ok();
+    match file.stamp {
+        _ if elf.is_build(&file.build_id) => Ok(()),
+        _ if !file.build_id.is_empty() => Err("is not the build that was profiled"),
+        Some(_) if metadata().as_ref().map(stamp) != file.stamp => {
+            Err("has changed since it was profiled")
         }
-    } else if let Some(recorded) = file.stamp {
-        let metadata = elf.file().and_then(|file| file.metadata().ok());
-        if metadata.map(|metadata| stamp(&metadata)) != Some(recorded) {
-            return Err("has changed since it was profiled".into());
-        }
-    } else if file.deleted || file.kind != FileKind::Elf {
-        return Err("cannot be shown to be the file that was profiled".into());
-    }
-    match elf.has_code() {
-        true => Ok(elf),
-        false => Err("holds no code".into()),
+        _ => Ok(()),
     }
 }
 
 fn check_debug(build_id: &[u8], link: Option<&(Vec<u8>, u32)>, elf: Elf) -> Result<Elf, String> {
     if !build_id.is_empty() && !elf.build_id().is_empty() {
-        return match same_build(build_id, elf.build_id()) {
+        return match elf.is_build(build_id) {
             true => Ok(elf),
             false => Err("its build ID differs".into()),
         };
@@ -226,33 +338,25 @@ fn check_debug(build_id: &[u8], link: Option<&(Vec<u8>, u32)>, elf: Elf) -> Resu
     }
 }
 
-/// perf keeps 20 bytes of a build ID: it cuts a longer one, and once padded a shorter one.
-fn same_build(recorded: &[u8], actual: &[u8]) -> bool {
-    let fitted = actual.iter().copied().chain(std::iter::repeat(0)).take(20);
-    !actual.is_empty() && (recorded == actual || recorded.iter().copied().eq(fitted))
-}
-
-/// `bytes` in hexadecimal, as build IDs are written.
-pub fn hex(bytes: &[u8]) -> String {
-    let digits = bytes.iter().flat_map(|byte| [byte >> 4, byte & 0xf]);
-    digits
-        .filter_map(|digit| char::from_digit(digit.into(), 16))
-        .collect()
-}
-
 pub(crate) fn path(bytes: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(bytes))
 }
 
-fn beneath(root: &Path, path: &Path) -> PathBuf {
-    root.join(path.strip_prefix("/").unwrap_or(path))
+/// `path` as it would be if `root` were the root. It never leads out of `root`.
+pub fn beneath(root: &Path, path: &Path) -> PathBuf {
+    let mut inner = PathBuf::new();
+    for component in path.components() {
+        match component {
+            std::path::Component::Normal(name) => inner.push(name),
+            std::path::Component::ParentDir => drop(inner.pop()),
+            _ => {}
+        }
+    }
+    root.join(inner)
 }
 
-/// `root/.build-id/ab/cdef` with each of `suffixes`.
-pub fn by_build_id(root: &Path, build_id: &[u8], suffixes: &[&str]) -> Vec<PathBuf> {
-    let Some((first, rest)) = build_id.split_first() else {
-        return Vec::new();
-    };
-    let name = |suffix| root.join(format!(".build-id/{first:02x}/{}{suffix}", hex(rest)));
-    suffixes.iter().map(name).collect()
+/// Where `root` would have the file at `path`: as a copy of its whole tree, or by its name alone.
+fn by_name(root: &Path, path: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let name = path.file_name().map(|name| root.join(name));
+    [beneath(root, path)].into_iter().chain(name)
 }

@@ -61,7 +61,7 @@ impl Sources {
     ) -> T {
         let file = &profile.files[id];
         let opened = self.files.entry(id);
-        let opened = opened.or_insert_with(|| open(file, &self.search, &mut self.warnings));
+        let opened = opened.or_insert_with(|| open(profile, id, &self.search, &mut self.warnings));
         let Some((segments, dwarf)) = opened else {
             return T::default();
         };
@@ -78,22 +78,25 @@ impl Sources {
     }
 }
 
-fn open(file: &File, search: &Search, warnings: &mut Vec<String>) -> Option<(Segments, Dwarf)> {
-    if !matches!(file.kind, FileKind::Elf | FileKind::Vdso) {
-        return None;
-    }
-    let mut found = search.find(file);
+fn open(
+    profile: &Profile,
+    id: FileId,
+    search: &Search,
+    warnings: &mut Vec<String>,
+) -> Option<(Segments, Dwarf)> {
+    let (file, mut found) = (&profile.files[id], search.find_in(profile, id)?);
     warnings.append(&mut found.warnings);
-    let Some((binary_path, binary)) = &found.binary else {
+    let Some(segments) = found.segments(profile, id) else {
         if file.kind == FileKind::Elf {
             warnings.push(format!("no source lines: {}", found.missing(file)));
         }
         return None;
     };
     let (place, elf) = found.dwarf()?;
-    let dwarf = Dwarf::load(place, elf, binary_path, search);
+    let binary = found.binary.as_ref().map_or(place, |(binary, _)| binary);
+    let dwarf = Dwarf::load(place, elf, binary, search);
     let dwarf = dwarf.map_err(|error| warnings.push(damaged(file, &error)));
-    Some((binary.segments().clone(), dwarf.ok()?))
+    Some((segments, dwarf.ok()?))
 }
 
 fn damaged(file: &File, error: &anyhow::Error) -> String {

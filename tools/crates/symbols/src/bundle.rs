@@ -1,0 +1,117 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Gathers a profile's binaries and debug files in a directory for `--symbol-dir`.
+
+use crate::search::path;
+use crate::{Elf, FileOffset, Search, Sources, beneath, by_build_id, open_regular, store};
+use anyhow::{Context, Result};
+use oxprof_profile::{File, FileKind, Profile};
+use std::collections::BTreeSet;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+/// The directory within a bundle that holds source files, each under its whole path.
+pub const BUNDLED_SOURCES: &str = "source";
+
+/// A directory that is being filled.
+#[derive(Debug)]
+pub struct Bundle<'a> {
+    root: &'a Path,
+    search: &'a Search,
+    /// How many files it holds.
+    pub files: usize,
+    /// Their size in bytes.
+    pub size: u64,
+    /// What is missing from it, and why.
+    pub warnings: Vec<String>,
+}
+
+impl<'a> Bundle<'a> {
+    /// Fills `root` with what `search` finds.
+    pub fn new(root: &'a Path, search: &'a Search) -> Self {
+        Self {
+            root,
+            search,
+            files: 0,
+            size: 0,
+            warnings: Vec::new(),
+        }
+    }
+
+    /// Adds the file at `from` as `name`.
+    pub fn add_file(&mut self, from: &Path, name: &Path) -> Result<()> {
+        let file = open_regular(from).with_context(|| from.display().to_string())?;
+        self.copy(&file, beneath(self.root, name))
+    }
+
+    /// Adds the binary of `file` and its debug files. The kernel's are too large, but perf.data
+    /// needs the list of its symbols.
+    pub fn add_binary(&mut self, file: &File) -> Result<()> {
+        let by_id = |root: &Path, id: &[u8], suffix| by_build_id(root, id, &[suffix]).pop();
+        if file.kind == FileKind::Kernel {
+            let list = |root: &Path| by_id(root, &file.build_id, "/kallsyms");
+            let saved = (self.search.stores()).find_map(|root| open_regular(&list(&root)?).ok());
+            if let Some((saved, place)) = saved.zip(list(self.root)) {
+                self.copy(&saved, place)?;
+            }
+        }
+        if !matches!(file.kind, FileKind::Elf | FileKind::Vdso) {
+            return Ok(());
+        }
+        let mut found = self.search.find(file);
+        self.warnings.append(&mut found.warnings);
+        let binary = found.binary.as_ref().map(|(_, elf)| elf);
+        if let Some(binary) = binary {
+            let place = store::place(self.root, &file.build_id, file.stamp);
+            let by_path = || beneath(self.root, path(&file.path));
+            self.add_elf(binary, Some(place.unwrap_or_else(by_path)))?;
+        } else if file.kind == FileKind::Elf {
+            self.warnings.push(found.missing(file));
+        }
+        if let Some((_, debug)) = &found.debug {
+            let linked = || Some(beneath(self.root, path(&binary?.debug_link()?.0)));
+            let build_id = binary.map_or(&file.build_id[..], Elf::build_id);
+            self.add_elf(debug, by_id(self.root, build_id, ".debug").or_else(linked))?;
+        }
+        let dwarf = found.dwarf();
+        if let Some(shared) =
+            dwarf.and_then(|it| crate::dwarf::shared_file(&it.0, &it.1, self.search))
+        {
+            self.add_elf(&shared, by_id(self.root, shared.build_id(), ".debug"))?;
+        }
+        Ok(())
+    }
+
+    /// Adds each source file that has a sampled line and is on this machine.
+    pub fn add_sources(&mut self, profile: &Profile) -> Result<()> {
+        let mut sources = Sources::new(self.search);
+        let frames = (profile.locations.iter()).flat_map(|(id, _)| sources.frames(profile, id));
+        let paths: BTreeSet<_> = frames.map(|frame| frame.path).collect();
+        for source in paths.iter().map(|source| path(source)) {
+            if let Ok(file) = open_regular(source) {
+                self.copy(&file, beneath(&self.root.join(BUNDLED_SOURCES), source))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn add_elf(&mut self, elf: &Elf, place: Option<PathBuf>) -> Result<()> {
+        let Some(place) = place else {
+            return Ok(());
+        };
+        if let Some(file) = elf.file() {
+            return self.copy(file, place);
+        }
+        let mut file = tempfile::tempfile_in(self.root)?;
+        file.write_all(&elf.read(FileOffset(0), elf.size())?)?;
+        self.copy(&file, place)
+    }
+
+    fn copy(&mut self, file: &std::fs::File, place: PathBuf) -> Result<()> {
+        if !place.exists() {
+            self.size += store::copy(file, &place)?;
+            self.files += 1;
+        }
+        Ok(())
+    }
+}

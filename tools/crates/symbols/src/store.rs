@@ -1,0 +1,56 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! The layout of a directory of binaries, which the cache, bundles and `--symbol-dir` share.
+//!
+//! ```text
+//! .build-id/ab/cdef          the binary with that build ID, as gdb has it
+//! .build-id/ab/cdef.debug    its debug file
+//! .stamp/SIZE/SECONDS.NANOS  a binary without a build ID, which had that size and time
+//! ```
+
+use oxprof_profile::FileStamp;
+use std::fs::{self, File};
+use std::io::{self, Seek};
+use std::path::{Path, PathBuf};
+
+/// `bytes` in hexadecimal, as build IDs are written.
+pub fn hex(bytes: &[u8]) -> String {
+    let digits = bytes.iter().flat_map(|byte| [byte >> 4, byte & 0xf]);
+    let digits = digits.filter_map(|digit| char::from_digit(digit.into(), 16));
+    digits.collect()
+}
+
+/// `root/.build-id/ab/cdef` with each of `suffixes`; nothing for an empty build ID.
+pub fn by_build_id(root: &Path, build_id: &[u8], suffixes: &[&str]) -> Vec<PathBuf> {
+    let Some((first, rest)) = build_id.split_first() else {
+        return Vec::new();
+    };
+    let name = |suffix| root.join(format!(".build-id/{first:02x}/{}{suffix}", hex(rest)));
+    suffixes.iter().map(name).collect()
+}
+
+/// Where `root` keeps a binary, if anything recognises it.
+pub(crate) fn place(root: &Path, build_id: &[u8], stamp: Option<FileStamp>) -> Option<PathBuf> {
+    by_build_id(root, build_id, &[""]).pop().or_else(|| {
+        let stamp = stamp?;
+        let time = format!("{}.{:09}", stamp.seconds, stamp.nanoseconds);
+        Some(root.join(format!(".stamp/{}/{time}", stamp.size)))
+    })
+}
+
+/// Copies `from` to `to` with its modification time, whole or not at all. Where the file system
+/// can, the two share their blocks. Returns its size.
+pub(crate) fn copy(mut from: &File, to: &Path) -> io::Result<u64> {
+    let directory = to.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    fs::create_dir_all(directory)?;
+    let mut copy = tempfile::NamedTempFile::new_in(directory)?;
+    let before = from.metadata()?;
+    from.rewind()?;
+    let size = io::copy(&mut from, copy.as_file_mut())?;
+    if crate::stamp(&from.metadata()?) != crate::stamp(&before) {
+        return Err(io::Error::other("it changed while it was copied"));
+    }
+    copy.as_file().set_modified(before.modified()?)?;
+    copy.persist(to)?;
+    Ok(size)
+}
