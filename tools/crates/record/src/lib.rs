@@ -1,7 +1,32 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
 //! Drives oprofilefs.
+//!
+//! A [`Session`] sets the driver up as a [`Sampling`] says, and turns its stream into a profile
+//! with names. [`record`] runs one for a command, a process or the machine, into a recording.
 
+mod advice;
+mod child;
+pub mod control;
+mod cookies;
+pub mod doctor;
+pub mod events;
+mod files;
+mod flight;
 mod library;
+pub mod machine;
+mod pipeline;
+mod recorder;
+mod sampling;
+mod session;
+mod signals;
+mod store;
 
+pub use advice::losses;
+pub use cookies::Lender;
 pub use library::library;
+pub use pipeline::Pipeline;
+pub use recorder::{Outcome, Request, Scope, record};
+pub use sampling::Sampling;
+pub use session::Session;
+pub use store::Store;

@@ -194,7 +194,8 @@ impl Writer {
         let processes = profile.processes.rows();
         let mut changed = Vec::new();
         self.vague.retain_mut(|(row, had)| {
-            if std::mem::replace(had, known(&processes[*row])) != *had {
+            if known(&processes[*row]) > *had {
+                *had = known(&processes[*row]);
                 changed.push(*row);
             }
             *had < 2

@@ -1,12 +1,84 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! `oxprof dump`.
+//! `oxprof dump`. Each record becomes a JSON object, which is printed as it is or as text.
 
+mod model;
+mod stream;
+
+use crate::input::{self, Format, Input};
+use anyhow::Result;
+use oxprof_profile::ArchRecord;
+use oxprof_profile::text::printable;
+use oxprof_symbols::Search;
+use serde_json::{Value, json};
+use std::io::{self, BufWriter, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
+/// Print every sample with its named frames, or every record of a raw stream
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// A recording, a raw stream or a perf.data file
+    #[arg(short, long, value_name = "FILE", default_value = input::DEFAULT)]
+    input: PathBuf,
+    /// Print one JSON object a line
+    #[arg(long)]
+    json: bool,
+    /// Print a raw stream as a recording is printed: only its samples, with names
+    #[arg(long)]
+    samples: bool,
+    #[command(flatten)]
+    search: Search,
+}
 
-pub fn run(_: Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("`oxprof dump` is not built yet")
+pub fn run(args: Args) -> Result<ExitCode> {
+    let input = Input::open(&args.input)?;
+    let mut out = BufWriter::new(io::stdout().lock());
+    let mut print = |record: &Value| match args.json {
+        true => Ok(writeln!(out, "{record}")?),
+        false => Ok(write_text(&mut out, record)?),
+    };
+    match input.format {
+        Format::Stream if !args.samples => stream::dump(input, &mut print)?,
+        _ => model::dump(input, &args.search, &mut print)?,
+    }
+    out.flush()?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// A line with the record's type and fields, and then one for each of its frames.
+fn write_text(out: &mut impl Write, record: &Value) -> io::Result<()> {
+    let fields = |object: &Value| {
+        let fields = object.as_object().into_iter().flatten();
+        let shown = fields.filter(|(key, it)| *key != "type" && *key != "frames" && !it.is_null());
+        let fields: Vec<_> = shown.map(|(key, it)| format!("{key}={it}")).collect();
+        printable(fields.join(" ").as_bytes()).into_owned()
+    };
+    let kind = record["type"].as_str().unwrap_or_default();
+    writeln!(out, "{kind} {}", fields(record))?;
+    for frame in record["frames"].as_array().into_iter().flatten() {
+        let text = |key| printable(frame[key].as_str().unwrap_or("?").as_bytes());
+        match frame.get("file") {
+            Some(_) => writeln!(
+                out,
+                "\t{} ({}+{})",
+                text("function"),
+                text("file"),
+                text("offset")
+            )?,
+            None => writeln!(out, "\t{}", fields(frame))?,
+        }
+    }
+    Ok(())
+}
+
+/// Addresses are texts, as many readers of JSON round numbers above 2^53.
+fn hex(number: u64) -> Value {
+    format!("{number:#x}").into()
+}
+
+/// Adds what the hardware said to a sample.
+fn add_arch_record(sample: &mut Value, record: ArchRecord<'_>) {
+    let words: Vec<_> = record.words.iter().copied().map(hex).collect();
+    sample["arch"] = json!({ "kind": record.kind, "words": words });
 }

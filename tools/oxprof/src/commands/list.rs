@@ -2,11 +2,28 @@
 
 //! `oxprof list`.
 
+use anyhow::Result;
+use oxprof_record::control::Control;
+use oxprof_record::events::{HARDWARE, offered};
+use std::io::{self, Write};
 use std::process::ExitCode;
 
+/// List the events that this machine can sample
 #[derive(clap::Args)]
 pub struct Args {}
 
-pub fn run(_: Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("`oxprof list` is not built yet")
+pub fn run(_: Args) -> Result<ExitCode> {
+    let control = Control::mount()?;
+    let mut out = io::stdout().lock();
+    let events = offered(&control);
+    for (name, about) in &events {
+        writeln!(out, "{name:<24} {about}")?;
+    }
+    let counted = |name: &str| HARDWARE.iter().any(|event| event.names[0] == name);
+    if events.iter().any(|(name, _)| counted(name)) {
+        crate::tell("add :u to a counter for user space alone, or :k for the kernel alone");
+    } else {
+        crate::tell("no hardware counter can be sampled here, as in most virtual machines");
+    }
+    Ok(ExitCode::SUCCESS)
 }

@@ -2,11 +2,113 @@
 
 //! `oxprof record`.
 
+use crate::{input, tell};
+use anyhow::Result;
+use indicatif::HumanBytes;
+use oxprof_record::{Outcome, Request, Sampling, Scope};
+use std::ffi::OsString;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::Duration;
 
+/// Record a profile of a command, a running process or the whole machine
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// Profile the whole machine: the default without -p or a command
+    #[arg(short, long = "all-cpus", conflicts_with = "pid")]
+    all: bool,
+    /// Profile this running process, and those that it starts from now on
+    #[arg(short, long)]
+    pid: Option<u32>,
+    #[command(flatten)]
+    sampling: Sampling,
+    /// Stop after this time, such as 10s, 500ms or 2min, and end the command
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    duration: Option<Duration>,
+    /// Be a flight recorder: keep only the last TIME, and also write it to FILE.N on SIGUSR2
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    keep_last: Option<Duration>,
+    /// Write the recording here; an earlier file is kept as FILE.old
+    #[arg(short, long, value_name = "FILE", default_value = input::DEFAULT)]
+    output: PathBuf,
+    /// The command to profile; with -a or -p, it only sets how long to record
+    #[arg(value_name = "CMD", trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
 
-pub fn run(_: Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("`oxprof record` is not built yet")
+/// A bare number is seconds.
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    let time = match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(text).ok(),
+    };
+    let time = time.filter(|time| !time.is_zero());
+    time.ok_or("give a time above zero, such as 10s, 500ms or 2min")
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let scope = match args.pid {
+        Some(pid) => Scope::Process(pid),
+        None if args.all || args.command.is_empty() => Scope::Machine,
+        None => Scope::Command,
+    };
+    let request = Request {
+        sampling: args.sampling,
+        scope,
+        command: args.command,
+        duration: args.duration,
+        keep_last: args.keep_last,
+        output: args.output,
+    };
+    let outcome = oxprof_record::record(&request, &|line| tell(line))?;
+    summarise(&request, &outcome);
+    Ok(outcome.status.map_or(ExitCode::SUCCESS, |status| {
+        // As a shell reports it.
+        let code = status.code().or(status.signal().map(|signal| 128 + signal));
+        ExitCode::from(code.unwrap_or(1) as u8)
+    }))
+}
+
+fn summarise(request: &Request, outcome: &Outcome) {
+    let (profile, path) = (&outcome.profile, &request.output);
+    let counts = &profile.counts;
+    profile.warnings.iter().for_each(tell);
+    oxprof_record::losses(counts).iter().for_each(tell);
+    for event in profile.events.rows() {
+        if event.running < event.enabled / 100 * 99 {
+            let share = 100.0 * event.running as f64 / event.enabled as f64;
+            let name = &event.name;
+            tell(format_args!(
+                "{name} had a counter only {share:.0}% of the time; sample fewer events at once"
+            ));
+        }
+    }
+    tell(format_args!(
+        "recorded {} samples and lost {} in {:.2} s; wrote {} to {}",
+        counts.recorded,
+        counts.lost(),
+        profile.about.end.saturating_sub(profile.about.start) as f64 / 1e9,
+        HumanBytes(outcome.bytes),
+        path.display()
+    ));
+    if counts.recorded > 0 {
+        tell(format_args!("next: oxprof report{}", input_option(path)));
+    } else if counts.lost() == 0 {
+        tell(match request.scope {
+            Scope::Machine => "no samples: the machine was idle; record it at work, or add --idle",
+            _ => "no samples: it hardly used a CPU; let it work for longer, or raise -F",
+        });
+    }
+}
+
+/// `-i PATH` as a shell needs it, unless `path` is the default.
+fn input_option(path: &Path) -> String {
+    let text = path.to_string_lossy();
+    let is_plain = |c: char| c.is_alphanumeric() || "/._-+,:=@".contains(c);
+    match &*text {
+        input::DEFAULT => String::new(),
+        text if text.chars().all(is_plain) => format!(" -i {text}"),
+        text => format!(" -i '{}'", text.replace('\'', r"'\''")),
+    }
 }

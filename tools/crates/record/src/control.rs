@@ -1,0 +1,144 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! The driver's control files, and what their refusals mean.
+
+use crate::machine;
+use anyhow::{Context, Result, anyhow, ensure};
+use rustix::fs::{FlockOperation, flock};
+use rustix::mount::MountFlags;
+use rustix::thread::CapabilitySet;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+/// Where oprofilefs is mounted.
+pub const MOUNT_POINT: &str = "/dev/oprofile";
+
+const BUSY: &str = "the driver is busy with another profiler; stop that one first (`fuser -v \
+                    /dev/oprofile/stream /dev/oprofile/buffer` names it)";
+
+/// Fails unless we have the capability that the driver asks for.
+pub fn check_rights() -> Result<()> {
+    let capabilities = rustix::thread::capabilities(None)?.effective;
+    ensure!(
+        capabilities.contains(CapabilitySet::SYS_ADMIN),
+        "profiling needs root (CAP_SYS_ADMIN); run this with sudo"
+    );
+    Ok(())
+}
+
+/// Fails unless the driver is in the kernel.
+pub fn check_module() -> Result<()> {
+    let known = fs::read_to_string("/proc/filesystems");
+    let known = known.context("cannot read /proc/filesystems; mount /proc")?;
+    ensure!(
+        known.split_whitespace().any(|name| name == "oprofilefs"),
+        "the oprofile module is not loaded; run `sudo modprobe oprofile`, or `sudo insmod \
+         oprofile.ko`"
+    );
+    Ok(())
+}
+
+/// Fails inside a container that has process IDs of its own.
+pub fn check_namespace() -> Result<()> {
+    ensure!(
+        machine::in_initial_pid_namespace(),
+        "this is not the initial PID namespace, whose IDs the driver uses; run oxprof on the \
+         host, which sees into containers, or share the host's (`--pid=host`)"
+    );
+    Ok(())
+}
+
+/// A mounted oprofilefs.
+#[derive(Clone)]
+pub struct Control(PathBuf);
+
+impl Control {
+    /// The one at [`MOUNT_POINT`], if there is one.
+    pub fn find() -> Option<Self> {
+        let found = rustix::fs::statfs(MOUNT_POINT).ok()?;
+        (found.f_type as u32 == oxprof_abi::FS_MAGIC).then(|| Self(MOUNT_POINT.into()))
+    }
+
+    /// The one at [`MOUNT_POINT`], which is mounted if need be.
+    pub fn mount() -> Result<Self> {
+        if let Some(control) = Self::find() {
+            return Ok(control);
+        }
+        check_module()?;
+        check_rights()?;
+        let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+        let mount = || rustix::mount::mount("nodev", MOUNT_POINT, "oprofilefs", flags, None);
+        let mounted = fs::create_dir_all(MOUNT_POINT).and_then(|()| Ok(mount()?));
+        mounted.map_err(|error| {
+            anyhow!("cannot mount oprofilefs on {MOUNT_POINT}: {error}; run as root on the host")
+        })?;
+        Ok(Self(MOUNT_POINT.into()))
+    }
+
+    /// Whether the driver offers this file or directory.
+    pub fn has(&self, name: impl AsRef<Path>) -> bool {
+        self.0.join(name).exists()
+    }
+
+    /// The text of a file, without its line end.
+    pub fn read(&self, name: &str) -> Option<String> {
+        let text = fs::read_to_string(self.0.join(name)).ok()?;
+        Some(text.trim_end().to_owned())
+    }
+
+    /// How many counter directories there are.
+    pub fn counters(&self) -> u8 {
+        let numbers = 0..oxprof_abi::event::TIMER;
+        numbers.take_while(|n| self.has(n.to_string())).count() as u8
+    }
+
+    /// Writes a number, and leaves the meaning of a failure to the caller.
+    pub(crate) fn try_set(&self, name: &str, value: u64) -> io::Result<()> {
+        let mut file = File::options().write(true).open(self.0.join(name))?;
+        file.write_all(value.to_string().as_bytes())
+    }
+
+    pub(crate) fn set(&self, name: &str, value: u64) -> Result<()> {
+        let written = self.try_set(name, value);
+        written.map_err(|error| explain(&format!("write {value} to {MOUNT_POINT}/{name}"), error))
+    }
+
+    /// Keeps other recorders from the settings while the returned file is open.
+    pub(crate) fn lock(&self) -> Result<File> {
+        // Only those who may profile can open this file, so nobody else can hold the lock.
+        let file = File::open(self.0.join("cookies"));
+        let file = file.map_err(|error| explain("use the driver", error))?;
+        let locked = flock(&file, FlockOperation::NonBlockingLockExclusive);
+        ensure!(locked != Err(rustix::io::Errno::WOULDBLOCK), BUSY);
+        Ok(file)
+    }
+
+    /// Fails if another profiler is using the driver.
+    pub fn check_free(&self) -> Result<()> {
+        ensure!(self.read("enable").is_none_or(|state| state == "0"), BUSY);
+        Ok(())
+    }
+
+    pub(crate) fn open_stream(&self) -> io::Result<File> {
+        let mut options = File::options();
+        options.read(true).custom_flags(libc::O_NONBLOCK);
+        options.open(self.0.join("stream"))
+    }
+}
+
+/// The line for a failure to do `what`.
+pub(crate) fn explain(what: &str, error: io::Error) -> anyhow::Error {
+    let remedy = match error.raw_os_error().unwrap_or(0) {
+        libc::EBUSY => return anyhow!(BUSY),
+        libc::EPERM | libc::EACCES if machine::is_locked_down() => {
+            "the kernel is locked down; boot it without lockdown=confidentiality"
+        }
+        libc::EPERM | libc::EACCES => "run as root, outside any user namespace",
+        libc::ENOMEM | libc::E2BIG => "lower --buffer-size",
+        libc::EINVAL | libc::ERANGE => "choose other values for -F, -c or --buffer-size",
+        _ => "`oxprof doctor` may say why",
+    };
+    anyhow!("cannot {what}: {error}; {remedy}")
+}

@@ -1,0 +1,149 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Checks what recording needs, and gives the fix for whatever is missing. It changes nothing.
+
+use crate::control::{self, Control, MOUNT_POINT};
+use crate::{events, library, machine};
+use anyhow::Result;
+use oxprof_profile::File;
+use oxprof_symbols::{Elf, Search};
+use std::fs;
+
+/// The release of Linux that the driver is written for.
+const KERNEL_SERIES: &str = "7.3";
+
+/// The result of one check. Those that are not good end with their fix.
+pub enum Verdict {
+    /// Nothing is to be done.
+    Good(String),
+    /// Recording works, but could give more.
+    Limited(String),
+    /// Recording does not work.
+    Bad(String),
+}
+
+use Verdict::{Bad, Good, Limited};
+
+fn verdict(checked: Result<()>, good: &str) -> Verdict {
+    checked.map_or_else(|error| Bad(format!("{error:#}")), |()| Good(good.into()))
+}
+
+/// Each check with its topic.
+pub fn examine() -> Vec<(&'static str, Verdict)> {
+    let loaded = control::check_module();
+    let control = Control::find();
+    vec![
+        ("kernel", kernel(loaded.is_ok())),
+        ("lockdown", lockdown(loaded.is_ok())),
+        ("module", verdict(loaded, "oprofile is loaded")),
+        ("mount", mount(control.as_ref())),
+        (
+            "rights",
+            verdict(control::check_rights(), "this user may profile"),
+        ),
+        (
+            "namespace",
+            verdict(control::check_namespace(), "process IDs are the host's"),
+        ),
+        ("events", offered(control.as_ref())),
+        ("libraries", libraries()),
+        ("symbols", symbols()),
+    ]
+}
+
+fn kernel(loaded: bool) -> Verdict {
+    let name = rustix::system::uname();
+    let release = name.release().to_string_lossy();
+    let config = fs::read_to_string(format!("/boot/config-{release}"));
+    let rest = release.strip_prefix(KERNEL_SERIES);
+    if loaded {
+        Good(format!("Linux {release}"))
+    } else if rest.is_none_or(|rest| rest.starts_with(|c: char| c.is_ascii_digit())) {
+        Bad(format!(
+            "this is Linux {release}; boot Linux {KERNEL_SERIES}, or profile in a guest with \
+             tools/testing/vm"
+        ))
+    } else if config.is_ok_and(|text| !text.lines().any(|line| line == "CONFIG_RUST=y")) {
+        Bad(format!(
+            "Linux {release} was built without Rust; boot one with CONFIG_RUST=y"
+        ))
+    } else {
+        Good(format!("Linux {release}"))
+    }
+}
+
+fn lockdown(loaded: bool) -> Verdict {
+    let modes = fs::read_to_string("/sys/kernel/security/lockdown").unwrap_or_default();
+    if machine::is_locked_down() {
+        Bad("the kernel forbids profiling; boot it without lockdown=confidentiality".into())
+    } else if modes.contains("[integrity]") && !loaded {
+        Limited("only signed modules load; sign oprofile.ko, or turn Secure Boot off".into())
+    } else {
+        Good("it does not stand in the way".into())
+    }
+}
+
+fn mount(control: Option<&Control>) -> Verdict {
+    match control {
+        Some(control) => verdict(
+            control.check_free(),
+            &format!("oprofilefs is on {MOUNT_POINT}"),
+        ),
+        None => Limited(format!(
+            "oprofilefs is not mounted; `oxprof record` does that itself, or run `sudo mount -m \
+             -t oprofilefs nodev {MOUNT_POINT}`"
+        )),
+    }
+}
+
+fn offered(control: Option<&Control>) -> Verdict {
+    let Some(control) = control else {
+        return Limited("not known until oprofilefs is mounted; run `sudo oxprof list`".into());
+    };
+    let names: Vec<_> = events::offered(control).iter().map(|it| it.0).collect();
+    match names.len() {
+        1 => Limited(
+            "only the timer; for counters, use real hardware or give the guest a PMU (`-cpu host` \
+             with KVM)"
+                .into(),
+        ),
+        _ => Good(names.join(", ")),
+    }
+}
+
+fn libraries() -> Verdict {
+    let names = ["liboxprof_arcs.so", "liboxprof_jvmti.so"];
+    match names.into_iter().find_map(|name| library(name).err()) {
+        Some(error) => Limited(format!("{error:#}")),
+        None => Good(names.join(", ")),
+    }
+}
+
+/// The C library stands for the distribution's binaries.
+fn symbols() -> Verdict {
+    let maps = fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    let paths = maps.lines().filter_map(|line| line.split(' ').next_back());
+    let libc = paths
+        .filter(|path| path.contains("/libc.so"))
+        .find_map(|path| {
+            Some(File {
+                path: path.into(),
+                build_id: Elf::open(path.as_ref()).ok()?.build_id().to_vec(),
+                ..File::default()
+            })
+        });
+    let Some(libc) = libc else {
+        return Limited("there is no C library to judge by; install your debug packages".into());
+    };
+    if let Some((path, _)) = Search::default().find(&libc).dwarf() {
+        Good(format!("the C library's are in {}", path.display()))
+    } else if std::env::var("DEBUGINFOD_URLS").is_ok_and(|urls| !urls.trim().is_empty()) {
+        Good("reports ask the servers in DEBUGINFOD_URLS for missing ones".into())
+    } else {
+        Limited(format!(
+            "{} has no debug file, so its inner functions show as offsets; install libc6-dbg or \
+             its like, or set DEBUGINFOD_URLS",
+            libc.path
+        ))
+    }
+}

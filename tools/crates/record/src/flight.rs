@@ -1,0 +1,222 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! The flight recorder: keeps the latest samples in memory, and writes them when asked.
+
+use anyhow::Result;
+use oxprof_profile::{ArchRecord, Counts, Id, LocationId, ProcessId, Profile, Sample, Sink};
+use oxprof_profile::{FileId, FunctionId, StackId, Stacks, ThreadId};
+use oxprof_recording::Writer;
+use rustc_hash::FxHashMap;
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::Duration;
+
+/// How many generations a window is divided into. One more than that is kept.
+const GENERATIONS: u64 = 4;
+
+/// A sample, and the kind and the place of its architecture record.
+type Kept = (Sample<'static>, Option<(u8, Range<u32>)>);
+
+/// The samples of a stretch of time. Their stacks go when they go.
+#[derive(Default)]
+struct Generation {
+    samples: Vec<Kept>,
+    words: Vec<u64>,
+    /// Empty in the present generation, whose stacks are the profile's.
+    stacks: Stacks,
+    /// The time of the latest sample before it.
+    start: u64,
+    /// The processes that ended in it.
+    gone: Vec<ProcessId>,
+}
+
+pub struct Flight {
+    /// In nanoseconds.
+    window: u64,
+    past: VecDeque<Generation>,
+    present: Generation,
+    /// The counts as they stood at some times, the first of which is before the window.
+    counts: VecDeque<(u64, Counts)>,
+}
+
+impl Flight {
+    pub fn new(window: Duration) -> Self {
+        Self {
+            window: window.as_nanos().try_into().unwrap_or(u64::MAX),
+            past: VecDeque::new(),
+            present: Generation::default(),
+            counts: [(0, Counts::default())].into(),
+        }
+    }
+
+    pub fn push(&mut self, sample: &Sample<'_>) {
+        let words = &mut self.present.words;
+        let record = sample.record.map(|record| {
+            let start = words.len() as u32;
+            words.extend(record.words);
+            (record.kind, start..words.len() as u32)
+        });
+        self.present
+            .samples
+            .push((with_record(sample, None), record));
+    }
+
+    /// Drops what has become too old. Returns whether it took the profile's stacks away.
+    pub fn age(&mut self, profile: &mut Profile, gone: Vec<ProcessId>) -> bool {
+        let now = profile.about.end;
+        let oldest = now.saturating_sub(self.window);
+        self.present.gone.extend(gone);
+        if self
+            .counts
+            .back()
+            .is_some_and(|last| last.1.lost != profile.counts.lost)
+        {
+            self.counts.push_back((now, profile.counts.clone()));
+        }
+        while self.counts.get(1).is_some_and(|(time, _)| *time < oldest) {
+            self.counts.pop_front();
+        }
+        if now.saturating_sub(self.present.start) < self.window / GENERATIONS {
+            return false;
+        }
+        self.present.stacks = std::mem::take(&mut profile.stacks);
+        self.past.push_back(std::mem::take(&mut self.present));
+        self.present.start = now;
+        while self.past.get(1).is_some_and(|next| next.start < oldest) {
+            for process in self.past.pop_front().into_iter().flat_map(|old| old.gone) {
+                profile.processes[process].arguments = Vec::new();
+            }
+        }
+        true
+    }
+
+    /// Writes the window that ends at `end`, with only the names that it needs. Returns the
+    /// profile that was written, and the recording's size.
+    pub fn write(&self, all: &Profile, end: u64, mut writer: Writer) -> Result<(Profile, u64)> {
+        let start = end.saturating_sub(self.window).max(all.about.start);
+        let mut copy = Copier::new(all);
+        let part = &mut copy.part;
+        (part.about.start, part.about.end) = (start, end);
+        part.about.wall_start += start - all.about.start;
+        part.counts = self.counts_since(all, start);
+
+        let past = self.past.iter().map(|past| (past, &past.stacks));
+        for (generation, stacks) in past.chain([(&self.present, &all.stacks)]) {
+            copy.stacks.clear();
+            let samples = generation.samples.iter();
+            for (sample, record) in samples.filter(|(sample, _)| sample.time >= start) {
+                let record = record.clone().map(|(kind, at)| ArchRecord {
+                    kind,
+                    words: &generation.words[at.start as usize..at.end as usize],
+                });
+                let mut sample = with_record(sample, record);
+                sample.thread = copy.thread(sample.thread);
+                sample.stack = copy.stack(stacks, sample.stack);
+                copy.part.counts.recorded += sample.count;
+                writer.sample(&copy.part, &sample)?;
+            }
+        }
+        let bytes = writer.finish(&copy.part)?;
+        Ok((copy.part, bytes))
+    }
+
+    /// The losses that were reported after `start`. The other counts are known only for the
+    /// whole run.
+    fn counts_since(&self, all: &Profile, start: u64) -> Counts {
+        let mut counts = all.counts.clone();
+        counts.recorded = 0;
+        if start > all.about.start {
+            (counts.idle, counts.unrelated, counts.overruns) = (0, 0, 0);
+            let earlier = self.counts.iter().rfind(|(time, _)| *time < start);
+            for (cause, count) in earlier.into_iter().flat_map(|(_, counts)| &counts.lost) {
+                counts
+                    .lost
+                    .entry(*cause)
+                    .and_modify(|total| *total -= count);
+            }
+            counts.lost.retain(|_, count| *count > 0);
+        }
+        counts
+    }
+}
+
+fn with_record<'a>(sample: &Sample<'_>, record: Option<ArchRecord<'a>>) -> Sample<'a> {
+    Sample { record, ..*sample }
+}
+
+/// Copies rows from one profile into another as they are asked for.
+struct Copier<'a> {
+    all: &'a Profile,
+    part: Profile,
+    processes: FxHashMap<ProcessId, ProcessId>,
+    threads: FxHashMap<ThreadId, ThreadId>,
+    files: FxHashMap<FileId, FileId>,
+    functions: FxHashMap<FunctionId, FunctionId>,
+    locations: Vec<Option<LocationId>>,
+    stacks: FxHashMap<StackId, StackId>,
+}
+
+impl<'a> Copier<'a> {
+    fn new(all: &'a Profile) -> Self {
+        Self {
+            all,
+            part: Profile {
+                about: all.about.clone(),
+                events: all.events.clone(),
+                warnings: all.warnings.clone(),
+                ..Profile::default()
+            },
+            processes: FxHashMap::default(),
+            threads: FxHashMap::default(),
+            files: FxHashMap::default(),
+            functions: FxHashMap::default(),
+            locations: vec![None; all.locations.len()],
+            stacks: FxHashMap::default(),
+        }
+    }
+
+    fn thread(&mut self, id: ThreadId) -> ThreadId {
+        *self.threads.entry(id).or_insert_with(|| {
+            let mut thread = self.all.threads[id].clone();
+            let process = &self.all.processes[thread.process];
+            let new = || self.part.processes.push(process.clone());
+            thread.process = *self.processes.entry(thread.process).or_insert_with(new);
+            self.part.threads.push(thread)
+        })
+    }
+
+    fn file(&mut self, id: FileId) -> FileId {
+        let new = || self.part.files.push(self.all.files[id].clone());
+        *self.files.entry(id).or_insert_with(new)
+    }
+
+    fn function(&mut self, id: FunctionId) -> FunctionId {
+        let file = self.file(self.all.functions[id].file);
+        *self.functions.entry(id).or_insert_with(|| {
+            let mut function = self.all.functions[id].clone();
+            function.file = file;
+            self.part.functions.push(function)
+        })
+    }
+
+    fn location(&mut self, id: LocationId) -> LocationId {
+        if let Some(copied) = self.locations[id.index()] {
+            return copied;
+        }
+        let mut location = self.all.locations[id].clone();
+        location.file = self.file(location.file);
+        location.function = location.function.map(|function| self.function(function));
+        *self.locations[id.index()].insert(self.part.locations.push(location))
+    }
+
+    fn stack(&mut self, stacks: &Stacks, id: StackId) -> StackId {
+        if let Some(&copied) = self.stacks.get(&id) {
+            return copied;
+        }
+        let caller = stacks.caller(id).map(|caller| self.stack(stacks, caller));
+        let location = self.location(stacks.location(id));
+        let copied = self.part.stacks.intern(caller, location);
+        self.stacks.insert(id, copied);
+        copied
+    }
+}

@@ -1,0 +1,126 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! From the bytes of a live stream to named samples. It knows nothing of the control files.
+
+use crate::cookies::Lender;
+use crate::files::Files;
+use crate::machine::{Running, command_line};
+use anyhow::{Context, Result};
+use oxprof_profile::{Profile, Sink};
+use oxprof_stream::{Buffer, Decoder, Malformed, Record, Stranger};
+use oxprof_symbols::Image;
+use rustix::time::{ClockId, clock_gettime};
+use std::io::{ErrorKind, Read};
+use std::sync::Arc;
+
+/// How many reads one call makes, so that its caller gets a turn however fast samples come.
+const MAX_READS: usize = 8;
+
+/// Decodes a live stream, and finds the names and command lines that it lacks.
+pub struct Pipeline {
+    /// What holds the profile.
+    pub decoder: Decoder,
+    /// What the user calls each of the driver's events.
+    pub event_names: Vec<(u8, String)>,
+    /// Whether to look up the command lines of processes that were already running.
+    pub arguments: bool,
+    buffer: Buffer,
+    files: Files,
+    /// When it was made, in nanoseconds of `CLOCK_BOOTTIME`.
+    made: u64,
+}
+
+impl Pipeline {
+    /// For a stream whose sampling has just begun, and whose files `lender` opens.
+    pub fn new(lender: Arc<dyn Lender>) -> Self {
+        let now = clock_gettime(ClockId::Boottime);
+        Self {
+            decoder: Decoder::live(),
+            event_names: Vec::new(),
+            arguments: true,
+            buffer: Buffer::default(),
+            files: Files::new(lender),
+            made: now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64,
+        }
+    }
+
+    /// Hands `sink` the samples that can be read without waiting. Returns whether more may come.
+    pub fn pump<S: Sink + ?Sized>(&mut self, mut stream: impl Read, sink: &mut S) -> Result<bool> {
+        self.files.collect(&mut self.decoder);
+        let mut open = true;
+        for _ in 0..MAX_READS {
+            match self.buffer.fill(&mut stream) {
+                Ok(0) => open = false,
+                Ok(_) => self.decode(sink)?,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) => return Err(error).context("cannot read the driver's stream"),
+            }
+            if !open {
+                break;
+            }
+        }
+        for stranger in self.decoder.take_strangers() {
+            self.introduce(&stranger);
+        }
+        Ok(open)
+    }
+
+    fn decode<S: Sink + ?Sized>(&mut self, sink: &mut S) -> Result<()> {
+        let mut watch = |decoder: &mut Decoder, record: &Record<'_>| match record {
+            Record::Cookie(cookie) => self.files.open(decoder, cookie),
+            Record::Event { number, .. } => {
+                let name = self.event_names.iter().find(|(known, _)| known == number);
+                if let (Some(event), Some((_, name))) = (decoder.event(*number), name) {
+                    decoder.profile.events[event].name.clone_from(name);
+                }
+            }
+            _ => {}
+        };
+        let fed = self.decoder.feed(&mut self.buffer, sink, &mut watch);
+        fed.map_err(|error| match error.is::<Malformed>() {
+            true => error.context("the driver's stream is faulty; load the module of this oxprof"),
+            false => error,
+        })
+    }
+
+    fn introduce(&mut self, stranger: &Stranger) -> Option<()> {
+        let pid = stranger.key.pid;
+        let arguments = match self.arguments {
+            true => command_line(pid)?,
+            false => Vec::new(),
+        };
+        // Read second, it shows whether the ID has passed to another process or program.
+        let now = Running::of(pid).filter(|now| now.created <= self.made)?;
+        if stranger
+            .name
+            .as_ref()
+            .is_none_or(|name| now.name.starts_with(name))
+        {
+            self.decoder.introduce(stranger.key, now.parent, &arguments);
+        }
+        Some(())
+    }
+
+    /// The image of a cookie's file, once it has been read.
+    pub fn image(&self, cookie: u32) -> Option<&Arc<Image>> {
+        self.files.image(self.decoder.file(cookie)?)
+    }
+
+    /// Names the new locations. It passes over symbol tables, so call it seldom.
+    pub fn name(&mut self) {
+        self.decoder.settle();
+        self.files.name(&mut self.decoder);
+    }
+
+    /// After the end of the stream: waits for the last files, and names all that can be named.
+    pub fn finish<S: Sink + ?Sized>(mut self, sink: &mut S) -> Result<Profile> {
+        self.files.wait(&mut self.decoder);
+        while let Some(held) = self.decoder.held.pop_front() {
+            self.decoder.release(&held, |_, _| None, sink)?;
+        }
+        self.name();
+        self.decoder.profile.counts.cut = !self.decoder.has_ended();
+        Ok(self.decoder.profile)
+    }
+}

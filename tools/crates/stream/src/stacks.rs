@@ -1,0 +1,115 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Turns the frames of a sample into a stack, mostly without touching a hash table.
+
+use crate::code::Code;
+use oxprof_abi::Frame;
+use oxprof_profile::{Profile, StackId};
+
+/// 16,384 slots of 16 bytes stay within a second-level cache.
+const SLOT_BITS: u32 = 14;
+const SLOTS: usize = 1 << SLOT_BITS;
+
+/// A stack's ID plus one; 0 is the stack without frames.
+type Handle = u32;
+
+fn stack(handle: Handle) -> Option<StackId> {
+    handle.checked_sub(1).map(StackId)
+}
+
+/// The two top bits of a slot's tag say what kind of frame it holds, so 0 is an empty slot.
+const USER: u32 = 1 << 30;
+const KERNEL: u32 = 2 << 30;
+
+pub struct Interner {
+    /// Each slot is a frame, and `tag:stack`, where the tag is the frame's kind and its caller.
+    slots: Box<[[u64; 2]; SLOTS]>,
+    /// The user frames of the last deep sample, outermost first, each with the stack up to it.
+    last: Vec<(u64, Handle)>,
+}
+
+impl Default for Interner {
+    fn default() -> Self {
+        let slots = vec![[0; 2]; SLOTS].try_into();
+        Self {
+            slots: slots.unwrap_or_else(|_| unreachable!("the lengths are equal")),
+            last: Vec::new(),
+        }
+    }
+}
+
+impl Interner {
+    /// Must be called when a frame or a stack's ID changes its meaning.
+    pub fn clear(&mut self) {
+        self.slots.fill([0; 2]);
+        self.last.clear();
+    }
+
+    /// The stack with these frames, which run from the innermost outwards.
+    #[inline(always)]
+    pub fn intern(
+        &mut self,
+        code: &mut Code,
+        profile: &mut Profile,
+        kernel: &[u64],
+        user: &[u64],
+    ) -> StackId {
+        let mut top = match *user {
+            [] if kernel.is_empty() => self.push(code, profile, USER, 0, Frame::Unknown(0).word()),
+            [] => 0,
+            [frame] => self.push(code, profile, USER, 0, frame),
+            _ => self.deep(code, profile, user),
+        };
+        for &frame in kernel.iter().rev() {
+            top = self.push(code, profile, KERNEL, top, frame);
+        }
+        StackId(top - 1)
+    }
+
+    #[inline(never)]
+    fn deep(&mut self, code: &mut Code, profile: &mut Profile, user: &[u64]) -> Handle {
+        let pairs = self.last.iter().zip(user.iter().rev());
+        let shared = pairs.take_while(|(last, frame)| last.0 == **frame).count();
+        self.last.truncate(shared);
+        let mut top = self.last.last().map_or(0, |last| last.1);
+        for &frame in user[..user.len() - shared].iter().rev() {
+            top = self.push(code, profile, USER, top, frame);
+            self.last.push((frame, top));
+        }
+        top
+    }
+
+    #[inline(always)]
+    fn push(
+        &mut self,
+        code: &mut Code,
+        profile: &mut Profile,
+        kind: u32,
+        caller: Handle,
+        frame: u64,
+    ) -> Handle {
+        let tag = kind | caller;
+        let mixed = (frame ^ (u64::from(caller) << 20)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let slot = &mut self.slots[(mixed >> (64 - SLOT_BITS)) as usize];
+        if slot[0] != frame || slot[1] as u32 != tag {
+            let top = look_up(code, profile, kind, caller, frame);
+            *slot = [frame, oxprof_abi::pair(tag, top)];
+        }
+        (slot[1] >> 32) as Handle
+    }
+}
+
+#[inline(never)]
+fn look_up(
+    code: &mut Code,
+    profile: &mut Profile,
+    kind: u32,
+    caller: Handle,
+    frame: u64,
+) -> Handle {
+    let location = match kind {
+        KERNEL => code.kernel_location(profile, frame),
+        _ => code.user_location(profile, frame),
+    };
+    profile.stacks.intern(stack(caller), location).0 + 1
+}

@@ -1,0 +1,91 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! The samples and arcs of any input, with their names.
+
+use super::{add_arch_record, hex};
+use crate::input::Input;
+use anyhow::Result;
+use oxprof_profile::{ArchRecord, CallArc, EventId, LocationId, Profile, Sample, ThreadId};
+use oxprof_symbols::{Search, demangle};
+use serde_json::{Value, json};
+
+pub fn dump(
+    input: Input<'_>,
+    search: &Search,
+    print: &mut dyn FnMut(&Value) -> Result<()>,
+) -> Result<()> {
+    // Names may come as late as the end of the input, which may be a pipe, so the samples wait.
+    let mut samples = Vec::new();
+    let mut keep = |_: &Profile, sample: &Sample<'_>| {
+        let record = sample
+            .record
+            .map(|it| (it.kind, Box::<[u64]>::from(it.words)));
+        samples.push((
+            Sample {
+                record: None,
+                ..*sample
+            },
+            record,
+        ));
+        Ok(())
+    };
+    let profile = input.read(Some(search), &mut keep)?;
+    for (sample, record) in &samples {
+        let mut object = sample_object(&profile, sample);
+        if let Some((kind, words)) = record {
+            add_arch_record(&mut object, ArchRecord { kind: *kind, words });
+        }
+        print(&object)?;
+    }
+    let mut arcs = profile.arcs.iter();
+    arcs.try_for_each(|arc| print(&arc_object(&profile, arc)))
+}
+
+/// The fields that samples and arcs share.
+fn object(profile: &Profile, kind: &str, event: EventId, thread: ThreadId) -> Value {
+    let thread = &profile.threads[thread];
+    let process = &profile.processes[thread.process];
+    json!({
+        "type": kind,
+        "event": profile.events[event].name,
+        "pid": process.pid,
+        "tid": thread.tid,
+        "process": process.name.to_string(),
+        "thread": thread.name.to_string(),
+    })
+}
+
+fn sample_object(profile: &Profile, sample: &Sample<'_>) -> Value {
+    let mut object = object(profile, "sample", sample.event, sample.thread);
+    object["time"] = sample.time.into();
+    object["cpu"] = sample.cpu.into();
+    object["count"] = sample.count.into();
+    object["cost"] = sample.cost.into();
+    object["stack_end"] = sample.end.name().into();
+    let frames = profile.stacks.frames(sample.stack);
+    object["frames"] = frames.map(|location| frame(profile, location)).collect();
+    object
+}
+
+fn arc_object(profile: &Profile, arc: &CallArc) -> Value {
+    let mut object = object(profile, "arc", arc.event, arc.thread);
+    object["calls"] = arc.calls.into();
+    object["self_cost"] = arc.self_cost.into();
+    object["total_cost"] = arc.total_cost.into();
+    let frames = [arc.callee].into_iter().chain(arc.caller);
+    object["frames"] = frames.map(|location| frame(profile, location)).collect();
+    object
+}
+
+fn frame(profile: &Profile, location: LocationId) -> Value {
+    let location = &profile.locations[location];
+    let file = &profile.files[location.file];
+    let name = location.function.map(|id| &profile.functions[id].name);
+    let name = name.filter(|name| !name.is_empty());
+    json!({
+        "function": name.map(|name| String::from_utf8_lossy(&demangle(name)).into_owned()),
+        "file": file.path.to_string(),
+        "offset": hex(location.offset),
+        "kernel": file.kind.is_kernel(),
+    })
+}

@@ -1,0 +1,112 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! The records of a raw stream, each as it stands.
+
+use super::{add_arch_record, hex};
+use crate::input::Input;
+use anyhow::Result;
+use oxprof_abi::{Frame, Loss, StackEnd, attachment, cookie};
+use oxprof_profile::ArchRecord;
+use oxprof_stream::{RawSample, Record, attachments, each_record, split_arguments, until_nul};
+use serde_json::{Value, json};
+
+pub fn dump(input: Input<'_>, print: &mut dyn FnMut(&Value) -> Result<()>) -> Result<()> {
+    if !each_record(input.bytes(), |record| print(&object(record)))? {
+        crate::tell("the stream was cut short: it has no end record");
+    }
+    Ok(())
+}
+
+#[rustfmt::skip]
+fn object(record: &Record<'_>) -> Value {
+    match *record {
+        Record::Header { machine, cpus, release, version, host } => json!({
+            "type": "header", "machine": machine, "cpus": cpus, "release": release.to_string(),
+            "version": version.to_string(), "host": host.to_string(),
+        }),
+        Record::Start { time, wall_time } => json!({
+            "type": "start", "time": time, "wall_time": wall_time,
+        }),
+        Record::Event { number, period, name } => json!({
+            "type": "event", "event": number, "period": period, "name": name.to_string(),
+        }),
+        Record::Cpu(cpu) => json!({ "type": "cpu", "cpu": cpu }),
+        Record::Task(task) => json!({
+            "type": "task", "pid": task.pid, "tid": task.tid, "inner_pid": task.inner_pid,
+            "start_time": task.start_time, "exec_count": task.exec_count,
+            "process": until_nul(&task.process_name).to_string(),
+            "thread": until_nul(&task.thread_name).to_string(),
+        }),
+        Record::Sample(sample) => sample_object(&sample),
+        Record::Cookie(it) => json!({
+            "type": "cookie", "cookie": it.number, "path": it.path.to_string(),
+            "deleted": it.flags & cookie::DELETED != 0, "fresh": it.flags & cookie::FRESH != 0,
+            "device": it.device, "inode": it.inode, "size": it.stamp.size,
+            "seconds": it.stamp.seconds, "nanoseconds": it.stamp.nanoseconds,
+        }),
+        Record::Symbol { address, size, name, module } => json!({
+            "type": "symbol", "address": hex(address), "size": size, "name": name.to_string(),
+            "module": module.to_string(),
+        }),
+        Record::Fork { time, pid, parent, start_time, parent_start_time, exec_count } => json!({
+            "type": "fork", "time": time, "pid": pid, "parent": parent, "start_time": start_time,
+            "parent_start_time": parent_start_time, "exec_count": exec_count,
+        }),
+        Record::Exec { time, pid, parent, start_time, exec_count, arguments } => json!({
+            "type": "exec", "time": time, "pid": pid, "parent": parent, "start_time": start_time,
+            "exec_count": exec_count,
+            "arguments": Value::from_iter(split_arguments(arguments).iter().map(|it| it.to_string())),
+        }),
+        Record::Exit { time, pid, start_time } => json!({
+            "type": "exit", "time": time, "pid": pid, "start_time": start_time,
+        }),
+        Record::Module { time, loaded, name } => json!({
+            "type": "module", "time": time, "loaded": loaded, "name": name.to_string(),
+        }),
+        Record::Loss { time, cause, count } => json!({
+            "type": "loss", "time": time, "cause": Loss::from_code(cause).map(Loss::name),
+            "count": count,
+        }),
+        Record::EventTime { number, enabled, running } => json!({
+            "type": "event_time", "event": number, "enabled_ns": enabled, "running_ns": running,
+        }),
+        Record::End(it) => json!({
+            "type": "end", "time": it.time, "taken": it.taken, "idle": it.idle,
+            "unrelated": it.unrelated, "overruns": it.overruns, "lost_notices": it.lost_notices,
+        }),
+        Record::Other(head) => json!({
+            "type": "unknown", "kind": head.kind(), "words": head.words(),
+        }),
+    }
+}
+
+fn sample_object(sample: &RawSample<'_>) -> Value {
+    let kernel = sample.kernel.iter();
+    let kernel = kernel.map(|&address| json!({ "space": "kernel", "address": hex(address) }));
+    let mut object = json!({
+        "type": "sample",
+        "event": sample.event,
+        "time": sample.time,
+        "stack_end": StackEnd::from_code(sample.end).map(StackEnd::name),
+        "frames": Value::from_iter(kernel.chain(sample.user.iter().map(user_frame))),
+    });
+    for (head, words) in attachments(sample.attachments) {
+        let kind = head.detail() as u8;
+        match head.kind() {
+            attachment::ARCH => add_arch_record(&mut object, ArchRecord { kind, words }),
+            attachment::LINK => object["link"] = words.first().map(user_frame).into(),
+            _ => {}
+        }
+    }
+    object
+}
+
+fn user_frame(word: &u64) -> Value {
+    match Frame::of(*word) {
+        Frame::File { cookie, offset } => {
+            json!({ "space": "file", "cookie": cookie, "offset": hex(offset) })
+        }
+        Frame::Anonymous(address) => json!({ "space": "anonymous", "address": hex(address) }),
+        Frame::Unknown(address) => json!({ "space": "unknown", "address": hex(address) }),
+    }
+}
