@@ -25,7 +25,7 @@ const V8_LINE_BIAS: u64 = 0x40;
 const LATE_LOAD: u64 = 2 * SECOND;
 /// How long before its report new code may have run where the old code still seemed to be. Unloads
 /// are late too, but code is unloaded well before its space is compiled into and run.
-const LATE_UNLOAD: u64 = 100 * MILLISECOND;
+pub const LATE_UNLOAD: u64 = 100 * MILLISECOND;
 
 #[derive(Clone, Copy)]
 struct Header {
@@ -273,9 +273,13 @@ impl Format for Dump {
     fn settled(&self, complete: u64) -> u64 {
         match self.agent() {
             _ if self.is_lost => self.newest,
-            Some(_) if complete < u64::MAX => complete.max(self.newest).saturating_sub(LATE_LOAD),
+            Some(_) if complete < u64::MAX => complete.max(self.newest).saturating_sub(LATE_UNLOAD),
             _ => complete.max(self.newest),
         }
+    }
+
+    fn lateness(&self) -> u64 {
+        self.agent().map_or(0, |_| LATE_LOAD)
     }
 }
 

@@ -3,13 +3,14 @@
 //! Holds samples back until their JIT has had its say.
 
 use crate::clock::{self, MILLISECOND, SECOND};
+use crate::dump::LATE_UNLOAD;
 use crate::java::Agents;
 use crate::locations::{Locations, Namer};
 use crate::resolver::{Image, Resolver};
-use anyhow::Result;
 use oxprof_abi::Task;
 use oxprof_profile::Profile;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::thread;
 use std::time::Duration;
 
 /// Each sample waits this long, for the notice of a fork or exec that another CPU's ring holds.
@@ -36,7 +37,7 @@ struct Held<T> {
 /// What a recorder needs to name JIT code. `T` is a sample in the recorder's own form.
 ///
 /// The recorder tells [`Self::resolver`] of forks, execs and exits, hands over each sample that has
-/// an anonymous frame, and calls [`Self::release`] often and [`Self::finish`] once.
+/// an anonymous frame, and after each [`Self::poll`] takes back those that are ready.
 pub struct Jit<T> {
     /// Knows the code of each process.
     pub resolver: Resolver,
@@ -44,26 +45,33 @@ pub struct Jit<T> {
     locations: Locations,
     held: BTreeMap<Image, VecDeque<Held<T>>>,
     held_bytes: usize,
+    ready: VecDeque<(Image, Held<T>)>,
     patience: u64,
     polled: u64,
     swept: u64,
 }
 
-impl<T> Jit<T> {
-    /// Takes over `agents`, whose files last until the end.
-    pub fn new(agents: Agents) -> Self {
-        let mut resolver = Resolver::default();
-        resolver.agent_directory = agents.directory();
+impl<T> Default for Jit<T> {
+    fn default() -> Self {
         Self {
-            resolver,
-            agents,
+            resolver: Resolver::default(),
+            agents: Agents::default(),
             locations: Locations::default(),
             held: BTreeMap::new(),
             held_bytes: 0,
+            ready: VecDeque::new(),
             patience: PATIENCE,
             polled: 0,
             swept: 0,
         }
+    }
+}
+
+impl<T> Jit<T> {
+    /// Takes over `agents`, whose files then last until [`Self::finish`].
+    pub fn set_agents(&mut self, agents: Agents) {
+        self.resolver.agent_directory = agents.directory();
+        self.agents = agents;
     }
 
     /// Sets the longest wait of a sample. A live view wants a few seconds.
@@ -88,7 +96,7 @@ impl<T> Jit<T> {
             });
     }
 
-    /// How soon [`Self::release`] should be called again. `None` while no process has a JIT.
+    /// How soon [`Self::poll`] should be called again. `None` while no process has a JIT.
     pub fn pause(&self) -> Option<Duration> {
         self.pause_nanoseconds().map(Duration::from_nanos)
     }
@@ -100,81 +108,80 @@ impl<T> Jit<T> {
         }
     }
 
-    /// Reads on in the JITs' files, and gives `emit` each sample whose wait is over. Those of one
-    /// program come in the order in which they were held.
-    pub fn release(
-        &mut self,
-        profile: &mut Profile,
-        emit: impl FnMut(&mut Profile, &mut Namer<'_>, T) -> Result<()>,
-    ) -> Result<()> {
+    /// Reads on in the JITs' files, and makes ready the samples whose wait is over.
+    pub fn poll(&mut self, profile: &mut Profile) {
         let now = clock::now();
-        let is_due = |pause| now >= self.polled + pause / 2 || self.held_bytes > MAX_HELD_BYTES;
-        if self.pause_nanoseconds().is_some_and(is_due) {
-            self.polled = now;
-            self.resolver.poll();
-            self.agents.tend(&mut self.resolver);
-            self.emit(profile, Some(now), emit)?;
-        }
-        if now >= self.swept + SWEEP_PAUSE {
+        if now >= self.swept + SWEEP_PAUSE && self.ready.is_empty() {
             self.swept = now;
             let held: BTreeSet<_> = self.held.keys().map(|image| image.process).collect();
             let done = |process| self.resolver.is_history(process, now) && !held.contains(&process);
             self.locations.close(&self.resolver, profile, done);
             self.resolver.forget(now, held.into_iter());
         }
-        Ok(())
+        let is_short = self.held_bytes > MAX_HELD_BYTES;
+        let is_due = |pause| is_short || now >= self.polled + pause / 2;
+        if !self.pause_nanoseconds().is_some_and(is_due) {
+            return;
+        }
+        self.polled = now;
+        self.resolver.poll();
+        self.agents.tend(&mut self.resolver);
+        let mut patience = self.patience;
+        if is_short {
+            // The older half goes, whichever program it belongs to.
+            let fronts = self.held.values().filter_map(VecDeque::front);
+            let oldest = fronts.map(|held| held.since).min().unwrap_or(now);
+            patience = patience.min((now - oldest) / 2);
+        }
+        self.ripen(now, patience);
     }
 
-    /// Gives `emit` all that is still held, gives each unnamed location a last try, adds warnings
-    /// to `profile`, and stops the agents.
-    pub fn finish(
-        &mut self,
-        profile: &mut Profile,
-        emit: impl FnMut(&mut Profile, &mut Namer<'_>, T) -> Result<()>,
-    ) -> Result<()> {
+    /// Reads the files to their ends, and makes every sample ready. For the newest samples of a
+    /// JIT that still runs, it waits up to a tenth of a second.
+    pub fn hurry(&mut self) {
         self.resolver.poll_to_end();
-        self.emit(profile, None, emit)?;
+        let newest = self.held.iter().filter_map(|(&image, queue)| {
+            let time = queue.iter().map(|held| held.time).max()?;
+            self.resolver.may_learn(image, time).then_some(time)
+        });
+        let wait = (newest.max()).and_then(|time| (time + LATE_UNLOAD).checked_sub(clock::now()));
+        if let Some(wait) = wait {
+            thread::sleep(Duration::from_nanos(wait.min(LATE_UNLOAD)));
+            self.resolver.poll_to_end();
+        }
+        self.ripen(clock::now(), 0);
+    }
+
+    fn ripen(&mut self, now: u64, patience: u64) {
+        self.held.retain(|&image, queue| {
+            let must_wait = |held: &Held<T>| {
+                let age = now - held.since;
+                age < patience && (age < GRACE || self.resolver.may_learn(image, held.time))
+            };
+            let ripe = queue.iter().position(must_wait).unwrap_or(queue.len());
+            for held in queue.drain(..ripe) {
+                self.held_bytes -= held.bytes;
+                self.ready.push_back((image, held));
+            }
+            !queue.is_empty()
+        });
+    }
+
+    /// Takes a sample that is ready, with what names its frames. Those of one program come in the
+    /// order in which they were held.
+    pub fn take(&mut self) -> Option<(T, Namer<'_>)> {
+        let (image, held) = self.ready.pop_front()?;
+        let namer = (self.locations).namer(&self.resolver, image, held.process_name, held.time);
+        Some((held.sample, namer))
+    }
+
+    /// After [`Self::hurry`] and the last [`Self::take`]: gives each unnamed location a last try,
+    /// adds warnings to `profile`, and stops the agents.
+    pub fn finish(mut self, profile: &mut Profile) {
         self.locations.close(&self.resolver, profile, |_| true);
         self.locations.complain(profile);
-        for warning in std::mem::take(&mut self.agents).finish() {
+        for warning in self.agents.finish() {
             profile.warn(warning);
         }
-        Ok(())
-    }
-
-    /// Emits what is ready at `now`, or everything.
-    fn emit(
-        &mut self,
-        profile: &mut Profile,
-        now: Option<u64>,
-        mut emit: impl FnMut(&mut Profile, &mut Namer<'_>, T) -> Result<()>,
-    ) -> Result<()> {
-        // When memory is short, the oldest half goes, whichever program it belongs to.
-        let mut patience = self.patience;
-        if let (Some(now), true) = (now, self.held_bytes > MAX_HELD_BYTES) {
-            let ages = self
-                .held
-                .values()
-                .filter_map(|queue| Some(now - queue.front()?.since));
-            patience = patience.min(ages.max().unwrap_or(0) / 2);
-        }
-        for (&image, queue) in &mut self.held {
-            while let Some(held) = queue.pop_front() {
-                let must_wait = |now: u64| {
-                    let age = now - held.since;
-                    age < patience && (age < GRACE || self.resolver.may_learn(image, held.time))
-                };
-                if now.is_some_and(must_wait) {
-                    queue.push_front(held);
-                    break;
-                }
-                self.held_bytes -= held.bytes;
-                let (name, time) = (held.process_name, held.time);
-                let mut namer = self.locations.namer(&self.resolver, image, name, time);
-                emit(profile, &mut namer, held.sample)?;
-            }
-        }
-        self.held.retain(|_, queue| !queue.is_empty());
-        Ok(())
     }
 }

@@ -49,6 +49,11 @@ pub trait Format {
     /// The time up to which everything is known, if all that the JIT reported before `complete`
     /// has been read.
     fn settled(&self, complete: u64) -> u64;
+
+    /// How long after that an address without a name may yet get one.
+    fn lateness(&self) -> u64 {
+        0
+    }
 }
 
 /// A file that is being read.

@@ -41,6 +41,11 @@ impl<F: Format> Source<F> {
         self.file.is_none() || self.tail.as_ref().is_some_and(Tail::is_deleted)
     }
 
+    fn is_behind(&self, time: u64) -> bool {
+        let is_behind = |tail: &Tail<F>| self.settled < time.saturating_add(tail.format.lateness());
+        self.tail.as_ref().is_some_and(is_behind)
+    }
+
     /// Follows `opened` from now on, and returns whether that is a change.
     fn follow(&mut self, opened: Opened, format: F, absent: u64) -> bool {
         let is_new = self.file.as_ref().map(|file| file.0) != Some(opened.identity);
@@ -192,11 +197,8 @@ impl Watch {
 
     /// Whether waiting could change what is known about `time`.
     pub fn may_learn(&self, time: u64) -> bool {
-        let is_behind = |file: bool, settled| file && settled < time;
-        !self.is_finished
-            && (self.searched < time
-                || is_behind(self.dump.tail.is_some(), self.dump.settled)
-                || is_behind(self.map.tail.is_some(), self.map.settled))
+        let is_behind = self.dump.is_behind(time) || self.map.is_behind(time);
+        !self.is_finished && (is_behind || self.searched < time)
     }
 
     /// What lay at `address` at `time`, and whether the map said so. `None` if its files do not

@@ -1,0 +1,180 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Real processes and their files. The toy JIT says what it ran and when, and stands in for the
+//! driver's samples.
+
+mod toy;
+
+use oxprof_jit::{AMBIGUOUS, Image, Resolver, now};
+use std::fs;
+use std::os::unix::fs::{chown, symlink};
+use std::process::Command;
+use toy::{Toy, record};
+
+const F_THEN_G: [&str; 2] = ["f:300", "g:700"];
+
+#[test]
+fn one_address_has_two_names_in_turn() {
+    for mode in ["dump", "buffered-dump"] {
+        let run = record(&mut [Toy::start(mode, &F_THEN_G)]);
+        assert_eq!(run.pairs(), [("f", "f"), ("g", "g")], "{mode}");
+        assert_eq!(run.profile.warnings, [""; 0]);
+    }
+}
+
+#[test]
+fn a_map_is_in_doubt_only_around_the_change() {
+    let run = record(&mut [Toy::start("map", &F_THEN_G)]);
+    let mut pairs = run.pairs();
+    pairs.retain(|pair| pair.1 != AMBIGUOUS);
+    assert_eq!(pairs, [("f", "f"), ("g", "g")]);
+    assert!(run.count(AMBIGUOUS) <= 31, "of one sample a millisecond");
+}
+
+#[test]
+fn a_buffered_map_names_a_sole_owner_and_guesses_at_no_other() {
+    let run = record(&mut [Toy::start("buffered-map", &["f:100"])]);
+    assert_eq!(run.pairs(), [("f", "f")]);
+    let run = record(&mut [Toy::start("buffered-map", &["f:100", "g:100"])]);
+    assert_eq!(run.pairs(), [("f", AMBIGUOUS), ("g", AMBIGUOUS)]);
+    run.assert_warns(AMBIGUOUS);
+}
+
+#[test]
+fn a_map_that_is_written_at_the_exit_is_not_believed() {
+    let run = record(&mut [Toy::start("exit-map", &["f:100", "g:200"])]);
+    assert!(!run.pairs().contains(&("f", "g")));
+    run.assert_warns("only afterwards");
+}
+
+#[test]
+fn what_a_killed_jit_left_in_its_buffer_is_unknown() {
+    // The loads in between push `f` into the file.
+    let steps = ["f:50", "many:40", "g:50", "kill"];
+    let run = record(&mut [Toy::start("buffered-dump", &steps)]);
+    assert_eq!(run.pairs(), [("f", "f"), ("g", "")]);
+    run.assert_warns("had not written out");
+}
+
+#[test]
+fn a_sample_that_could_not_wait_is_named_in_the_end() {
+    let mut toy = Toy::start("buffered-dump", &["f:100"]);
+    toy.is_hurried = true;
+    assert_eq!(record(&mut [toy]).pairs(), [("f", "f")]);
+
+    let mut toy = Toy::start("buffered-dump", &["f:100", "g:100"]);
+    toy.is_hurried = true;
+    assert!(
+        record(&mut [toy])
+            .pairs()
+            .iter()
+            .all(|it| it.1.is_empty() || it.0 == it.1)
+    );
+}
+
+#[test]
+fn a_child_inherits_names_and_an_exec_ends_them() {
+    for mode in ["dump", "map"] {
+        let run = record(&mut [Toy::start(mode, &["f:50", "fork", "-:50", "g:50"])]);
+        let mut pairs = run.pairs();
+        pairs.retain(|pair| pair.1 != AMBIGUOUS);
+        assert_eq!(pairs, [("-", "f"), ("f", "f"), ("g", "g")], "{mode}");
+
+        let steps = ["f:100", "exec", "many:1", "-:50", "g:100"];
+        let run = record(&mut [Toy::start(mode, &steps)]);
+        let pairs = run.pairs();
+        assert!(!pairs.contains(&("-", "f")), "{mode}");
+        assert!(pairs.contains(&("f", "f")) && pairs.contains(&("g", "g")));
+    }
+}
+
+#[test]
+fn two_containers_never_mix() {
+    for mode in ["dump", "map"] {
+        let mut toys =
+            ["left:100", "right:100"].map(|step| Toy::contained(None, mode, &[step, "wait"]));
+        assert_eq!(
+            record(&mut toys).pairs(),
+            [("left", "left"), ("right", "right")]
+        );
+    }
+}
+
+#[test]
+fn containers_that_share_a_map_get_no_names() {
+    let tmp = tempfile::tempdir().unwrap();
+    let start = |step| Toy::contained(Some(tmp.path()), "map", &[step, "wait"]);
+    let run = record(&mut ["left:100", "right:100"].map(start));
+    assert_eq!(run.pairs(), [("left", ""), ("right", "")]);
+    run.assert_warns("is shared by processes");
+}
+
+/// Has `plant` make the map of a process that writes none, and returns the run.
+fn planted(plant: impl FnOnce(&std::path::Path)) -> toy::Run {
+    let tmp = tempfile::tempdir().unwrap();
+    let mut toy = Toy::contained(Some(tmp.path()), "map", &["wait", "-:50", "wait"]);
+    plant(&tmp.path().join("perf-1.map"));
+    toy.resume();
+    record(&mut [toy])
+}
+
+#[test]
+fn only_a_plain_and_current_file_of_the_right_user_is_believed() {
+    const LINE: &str = "10000000 100 planted\n";
+    let run = planted(|path| fs::write(path, LINE).unwrap());
+    assert_eq!(run.pairs(), [("-", "planted")]);
+
+    let link = planted(|path| {
+        fs::write(path.with_file_name("other"), LINE).unwrap();
+        symlink("other", path).unwrap();
+    });
+    let fifo =
+        planted(|path| assert!(Command::new("mkfifo").arg(path).status().unwrap().success()));
+    for run in [link, fifo] {
+        assert_eq!(run.pairs(), [("-", "")]);
+        run.assert_warns("is a link or a special file");
+    }
+
+    let tmp = tempfile::tempdir().unwrap();
+    fs::write(tmp.path().join("perf-1.map"), LINE).unwrap();
+    std::thread::sleep(std::time::Duration::from_millis(60));
+    let stale = record(&mut [Toy::contained(Some(tmp.path()), "map", &["-:50", "wait"])]);
+    assert_eq!(stale.pairs(), [("-", "")]);
+
+    // Only root can give a file away. The guest tests do this too.
+    if rustix::process::geteuid().is_root() {
+        let foreign = planted(|path| {
+            fs::write(path, LINE).unwrap();
+            chown(path, Some(12345), None).unwrap();
+        });
+        assert_eq!(foreign.pairs(), [("-", "")]);
+        foreign.assert_warns("belongs to user 12345");
+    }
+}
+
+#[test]
+fn code_without_a_file_earns_a_hint() {
+    let run = record(&mut [Toy::start("map", &["-:50"])]);
+    run.assert_warns("toy-jit: it has no perf map or jitdump file");
+}
+
+#[test]
+fn nothing_is_said_about_a_time_that_the_files_have_not_reached() {
+    let mut toy = Toy::start("dump", &["wait", "f:1"]);
+    let (task, mut resolver) = (toy.task(), Resolver::default());
+    let time = now();
+    resolver.want(&task, time);
+    assert!(resolver.may_learn(Image::of(&task), time));
+    assert!(
+        resolver
+            .resolve(Image::of(&task), toy::CODE, time)
+            .is_none()
+    );
+    resolver.poll();
+    assert!(
+        resolver
+            .resolve(Image::of(&task), toy::CODE, time)
+            .is_some()
+    );
+    toy.resume();
+}
