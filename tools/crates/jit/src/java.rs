@@ -37,6 +37,7 @@ pub struct Agents {
     /// The agent, or why it is missing.
     library: Option<Result<PathBuf, String>>,
     wants_callers: bool,
+    attaches_when_sampled: bool,
     /// That of the command.
     scratch: Option<Scratch>,
     tried: FxHashSet<u32>,
@@ -45,7 +46,7 @@ pub struct Agents {
 }
 
 impl Agents {
-    /// Will attach `library` to each JVM that is sampled and has no agent.
+    /// `library` is the agent, or says why it is missing.
     pub fn new(library: Result<PathBuf>, wants_callers: bool) -> Self {
         Self {
             library: Some(library.map_err(|error| format!("{error:#}"))),
@@ -90,13 +91,20 @@ impl Agents {
         }
     }
 
+    /// From now on, loads the agent into each JVM that is sampled and has none.
+    pub fn attach_when_sampled(&mut self) {
+        self.attaches_when_sampled = true;
+    }
+
     pub(crate) fn directory(&self) -> Option<PathBuf> {
         self.scratch.as_ref().map(|scratch| scratch.path().into())
     }
 
     /// Attaches to the JVMs that a script or a build tool has started, without waiting for them.
     pub(crate) fn tend(&mut self, resolver: &mut Resolver) {
-        let Some(library) = &self.library else { return };
+        let (Some(library), true) = (&self.library, self.attaches_when_sampled) else {
+            return;
+        };
         for jvm in resolver
             .silent_jvms()
             .filter(|jvm| self.tried.insert(jvm.pid))
