@@ -27,6 +27,21 @@ pub struct Process {
     pub start_time: u64,
 }
 
+impl Process {
+    /// The process with this ID that began at this time.
+    pub fn new(pid: u32, start_time: u64) -> Self {
+        Self { pid, start_time }
+    }
+
+    /// One of its programs.
+    pub fn image(self, exec_count: u64) -> Image {
+        Image {
+            process: self,
+            exec_count,
+        }
+    }
+}
+
 /// A process while it runs one program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Image {
@@ -39,14 +54,7 @@ pub struct Image {
 impl Image {
     /// The program that `task` was running.
     pub fn of(task: &Task) -> Self {
-        let process = Process {
-            pid: task.pid,
-            start_time: task.start_time,
-        };
-        Self {
-            process,
-            exec_count: task.exec_count,
-        }
+        Process::new(task.pid, task.start_time).image(task.exec_count)
     }
 }
 
@@ -155,11 +163,7 @@ impl Resolver {
     fn poll_all(&mut self, is_last: bool) {
         let forks = self.watches.keys().filter_map(|&process| {
             let exec_count = self.lives.get(&process)?.sampled?;
-            let image = Image {
-                process,
-                exec_count,
-            };
-            Some(self.lineage(image, 0).skip(1))
+            Some(self.lineage(process.image(exec_count), 0).skip(1))
         });
         for (parent, time) in forks.flatten().collect::<Vec<_>>() {
             let Process { pid, start_time } = parent.process;
@@ -310,12 +314,7 @@ fn earlier_fork(watch: &Watch, image: Image) -> Option<(Image, u64)> {
     if program(child)? != program(&parent)? {
         return None;
     }
-    let parent = Image {
-        process: Process {
-            pid,
-            start_time: parent.stat()?.start.saturating_sub(clock::suspended()),
-        },
-        exec_count: image.exec_count,
-    };
+    let start_time = parent.stat()?.start.saturating_sub(clock::suspended());
+    let parent = Process::new(pid, start_time).image(image.exec_count);
     Some((parent, image.process.start_time))
 }
