@@ -1,0 +1,30 @@
+# SPDX-License-Identifier: GPL-2.0
+
+obj-m := oprofile.o
+oprofile-y := rust/lib.o rust/ffi/helpers.o
+
+ccflags-y := -I$(src)/arch/$(SRCARCH)
+CFLAGS_rust/ffi/helpers.o := -Wno-missing-prototypes -Wno-missing-declarations
+RUSTFLAGS_rust/lib.o := --crate-name oprofile
+
+# Kbuild keeps its own bindgen rule private. libclang rejects many of GCC's flags, so it gets only
+# those that decide what the headers mean.
+bindgen_target_x86 := x86_64-linux-gnu
+bindgen_target_arm64 := aarch64-linux-gnu
+bindgen_c_flags = -w --target=$(bindgen_target_$(SRCARCH)) -fno-builtin -D__BINDGEN__ \
+	$(subst -include@,-include ,$(filter -Wp% -I% -D% -include@% -nostdinc -std=% -fms-% \
+		-funsigned-char -fshort-wchar,$(subst -include ,-include@,$(c_flags))))
+allowlists := $(src)/rust/ffi/allowlist $(src)/arch/$(SRCARCH)/allowlist
+
+quiet_cmd_bindgen = BINDGEN $@
+      cmd_bindgen = $(BINDGEN) $< $(shell grep -h '^--' $(allowlists)) --no-recursive-allowlist \
+		--rust-target 1.85 --use-core --ctypes-prefix kernel::ffi --with-derive-default \
+		--default-non-copy-union-style manually_drop --no-layout-tests --no-doc-comments \
+		--no-debug '.*' -o $@ -- $(bindgen_c_flags) -DMODULE
+
+targets += rust/ffi/generated.rs
+$(obj)/rust/ffi/generated.rs: $(src)/rust/ffi/helpers.c $(allowlists) FORCE
+	$(call if_changed_dep,bindgen)
+
+$(obj)/rust/lib.o: export OPROFILE_BINDINGS := $(abspath $(obj))/rust/ffi/generated.rs
+$(obj)/rust/lib.o: $(obj)/rust/ffi/generated.rs

@@ -1,0 +1,135 @@
+# SPDX-License-Identifier: GPL-2.0
+#
+# The front door; `make help` lists what it offers. The module's own rules are in Kbuild.
+
+KERNEL ?= stock
+GUEST_ARCH ?= x86_64
+
+setup := tools/testing/setup
+cargo := cargo --quiet
+manifest := --manifest-path tools/Cargo.toml
+libraries := liboxprof_arcs.so liboxprof_jvmti.so
+driver-sources := Kbuild $(shell find rust arch tools/testing/modules -type f 2>/dev/null)
+scripts = $(shell grep -rlE '^(\#!/bin/(ba)?sh|\# shellcheck shell=)' .ci tools --exclude-dir=target)
+
+# $(call kbuild,KERNEL,ARCH,SOURCE,OUTPUT): Kbuild, in the toolchain. Always with MO=: without it,
+# cleaning would delete object files all over the checkout.
+cross-arm64 := ARCH=arm64 CROSS_COMPILE=aarch64-linux-gnu-
+compiler-debug := LLVM=1
+kbuild = linux=$$($(setup)/kernel $1 $2) && mkdir -p $4 && MAKEFLAGS= $(setup)/toolchain \
+	make -s -C "$$linux/build" $(compiler-$1) $(cross-$2) M="$(CURDIR)/$3" MO="$(CURDIR)/$4" \
+	CONFIG_DEBUG_INFO_BTF_MODULES=
+
+.PHONY: all help module tools guest fixtures run test test-host test-guests lint bench soak clean FORCE
+.NOTPARALLEL:
+.DELETE_ON_ERROR:
+
+all: module tools
+
+help:
+	@echo 'make                  build/oprofile.ko for the stock kernel, and build/bin/oxprof'
+	@echo 'make run              profile a compiler in a guest; print a report, write a flame graph'
+	@echo 'make module KDIR=DIR  only the module, for your own kernel tree'
+	@echo 'make test             every test'
+	@echo 'make lint             rustfmt, clippy, shellcheck and Sphinx'
+	@echo 'make bench [B=NAME]   the benchmarks beside their peers'
+	@echo 'make soak             twenty minutes of abuse on the debug kernel'
+
+ifdef KDIR
+module:
+	@mkdir -p build/module/own
+	$(MAKE) -C "$(KDIR)" M="$(CURDIR)" MO="$(CURDIR)/build/module/own" modules
+	cp build/module/own/oprofile.ko build/
+else
+module: build/module/stock-x86_64/oprofile.ko
+	@cp $< build/
+endif
+
+flavour = $(firstword $(subst -, ,$*))
+machine = $(lastword $(subst -, ,$*))
+
+# The stamp changes with the kernel that the cache holds.
+build/module/%/kernel: FORCE
+	@mkdir -p $(@D) && $(setup)/kernel $(flavour) $(machine) >$@.new
+	@cmp -s $@.new $@ && rm $@.new || mv $@.new $@
+.PRECIOUS: build/module/%/kernel
+
+build/module/%/oprofile.ko: $(driver-sources) build/module/%/kernel
+	@echo 'oxprof: building the module for the $(flavour) $(machine) kernel' >&2
+	@$(call kbuild,$(flavour),$(machine),.,$(@D)) modules
+	@touch $@
+
+tools:
+	@$(setup)/host base
+	@test -e build/bin/oxprof || echo 'oxprof: building the tools: about 5 minutes' >&2
+	@$(cargo) build --release --workspace $(manifest)
+	@$(call stage,tools/target/release,build)
+
+# $(call stage,FROM,PREFIX): lays the tools out as they are installed.
+stage = mkdir -p $2/bin $2/lib/oxprof && cp -puf --remove-destination $1/oxprof $2/bin && \
+	for library in $(libraries); do \
+		test ! -e $1/$$library || cp -puf --remove-destination $1/$$library $2/lib/oxprof; done
+
+# What tools/testing/vm needs.
+guest: build/module/$(KERNEL)-$(GUEST_ARCH)/oprofile.ko guest-$(GUEST_ARCH)
+
+guest-x86_64: tools
+	@$(call stage,tools/target/release,build/guest/x86_64)
+
+guest-arm64:
+	@test -e build/guest/arm64 || echo 'oxprof: building the tools for arm64: about 4 minutes' >&2
+	@$(setup)/cargo-arm64 build --quiet --no-default-features -p oxprof -p oxprof-arcs
+	@$(call stage,build/cargo-arm64/aarch64-unknown-linux-gnu/release,build/guest/arm64)
+
+# What guest tests need besides: programs to profile, and test-only modules.
+workloads = make -s -C tools/testing/workloads GUEST_ARCH=$(GUEST_ARCH) OUT="$(CURDIR)/build/workloads/$(GUEST_ARCH)"
+workloads-x86_64 = $(workloads)
+workloads-arm64 = $(setup)/toolchain $(workloads) CC=aarch64-linux-gnu-gcc CXX=aarch64-linux-gnu-g++
+test-modules := $(patsubst tools/testing/modules/%/Kbuild,%,$(wildcard tools/testing/modules/*/Kbuild))
+modules-dir := build/module/$(KERNEL)-$(GUEST_ARCH)
+
+fixtures: $(test-modules:%=$(modules-dir)/test/%/built)
+	@mkdir -p build/workloads/$(GUEST_ARCH) && $(workloads-$(GUEST_ARCH))
+
+$(modules-dir)/test/%/built: $(driver-sources) $(modules-dir)/kernel
+	@$(call kbuild,$(KERNEL),$(GUEST_ARCH),tools/testing/modules/$*,$(@D)) modules
+	@touch $@
+
+run: all
+	@tools/testing/demo/run
+
+test: test-host test-guests
+
+test-host: tools
+	@$(setup)/host test
+	cargo test --release --workspace --exclude oxprof-loom $(manifest)
+	cargo test --release -p oxprof-loom $(manifest)
+
+test-guests: all
+	@$(setup)/host test
+	tools/testing/guest-tests stock
+	tools/testing/guest-tests stock profile --cpus 1
+	tools/testing/guest-tests stock profile --cpus 4
+	tools/testing/guest-tests debug
+	tools/testing/guest-tests arm64
+
+# KUnit tests are compiled only for the debug kernel, and each architecture only for its own.
+lint:
+	@$(setup)/host base lint
+	cargo fmt --all --check $(manifest)
+	cargo clippy --quiet --workspace --all-targets $(manifest) -- -D warnings
+	$(setup)/toolchain rustfmt --check --edition 2021 rust/lib.rs
+	$(call kbuild,debug,x86_64,.,build/lint/x86_64) CLIPPY=1 KRUSTFLAGS=-Dwarnings rust/lib.o
+	$(setup)/toolchain shellcheck -x $(scripts)
+	sphinx-build -q -W --keep-going -C -D project=oxprof Documentation build/manual
+
+bench: all
+	@$(setup)/host test bench
+	@tools/testing/run-benchmarks $(B)
+
+soak: all
+	@$(setup)/host test
+	OXPROF_SOAK=full tools/testing/guest-tests debug soak -- --nocapture
+
+clean:
+	rm -rf build tools/target

@@ -1,0 +1,8 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* The x86 part of rust/ffi/helpers.c. */
+
+#include <asm/unwind.h>
+
+bool oprofile_user_mode(struct pt_regs *regs) { return user_mode(regs); }
+bool oprofile_user_64bit_mode(struct pt_regs *regs) { return user_64bit_mode(regs); }
+bool oprofile_unwind_done(struct unwind_state *state) { return unwind_done(state); }

@@ -1,0 +1,158 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! x86 registers and stacks: the kernel's through its own unwinder, the user's by frame pointer.
+
+use crate::abi::StackEnd;
+use crate::ffi;
+use crate::ops::{Interrupted, Place};
+use crate::sampler::Stack;
+use crate::sys::interrupt::Interrupt;
+use crate::sys::uaccess::UserMemory;
+use crate::walker::Layout;
+use core::marker::PhantomData;
+use core::ptr::from_ref;
+
+const NATIVE: Layout = Layout {
+    wide: true,
+    big_endian: false,
+    return_address_first: false,
+};
+
+const COMPAT: Layout = Layout {
+    wide: false,
+    ..NATIVE
+};
+
+/// The registers that the current interrupt saved.
+#[derive(Clone, Copy)]
+pub(crate) struct Registers<'a>(&'a ffi::pt_regs);
+
+impl<'a> Registers<'a> {
+    #[inline]
+    pub(crate) fn new(registers: &'a ffi::pt_regs) -> Self {
+        Self(registers)
+    }
+
+    #[inline]
+    fn as_ptr(self) -> *mut ffi::pt_regs {
+        from_ref(self.0).cast_mut()
+    }
+
+    #[inline]
+    fn in_user(self) -> bool {
+        // SAFETY: It only reads the registers.
+        unsafe { ffi::oprofile_user_mode(self.as_ptr()) }
+    }
+
+    /// Adds the kernel's frames, and returns the user registers behind them if they are wanted.
+    fn kernel_stack<'b>(self, stack: &mut Stack<'b>) -> Result<Option<Registers<'b>>, StackEnd> {
+        let irq = stack.interrupt();
+        let saved = irq.task().user_registers();
+        let mut unwinder = Unwinder::start(irq, self);
+        while let Some(address) = unwinder.address() {
+            match unwinder.was_interrupted() {
+                true => stack.kernel(address)?,
+                false => stack.kernel_caller(address)?,
+            }
+            unwinder.step();
+        }
+        // BPF programs have no unwind data, which counts as an error even if the guess was right.
+        let reached_user = unwinder.state.regs == saved;
+        if !reached_user && (unwinder.state.error || !unwinder.is_done()) {
+            return Err(StackEnd::KernelUnwinder);
+        }
+        if !stack.goes_on_in_user()? {
+            return Ok(None);
+        }
+        // Only an NMI can land in the entry code, while the registers are being saved or restored.
+        let half_saved = (saved as usize..=saved.wrapping_add(1) as usize).contains(&self.0.sp);
+        if irq.is_nmi() && (half_saved || !reached_user) {
+            return Err(StackEnd::NoUserState);
+        }
+        // SAFETY: They are on the task's stack, and the task cannot run until the interrupt ends.
+        Ok(Some(Registers(unsafe { &*saved })))
+    }
+
+    #[inline(always)]
+    fn user_stack(self, stack: &mut Stack<'_>) -> Result<(), StackEnd> {
+        let mut memory = UserMemory::new(stack.interrupt()).ok_or(StackEnd::NoUserState)?;
+        let (sp, bp) = (self.0.sp as u64, self.0.bp as u64);
+        // SAFETY: It only reads the registers.
+        if unsafe { ffi::oprofile_user_64bit_mode(self.as_ptr()) } {
+            NATIVE.walk(&mut memory, sp, bp, |address| stack.user_caller(address))
+        } else {
+            let [sp, bp] = [sp, bp].map(|register| u64::from(register as u32));
+            COMPAT.walk(&mut memory, sp, bp, |address| stack.user_caller(address))
+        }
+    }
+}
+
+impl Interrupted for Registers<'_> {
+    #[inline]
+    fn place(&self) -> Place {
+        match self.in_user() {
+            true => Place::User(self.0.ip as u64),
+            false => Place::Kernel(self.0.ip as u64),
+        }
+    }
+
+    fn backtrace(&self, stack: &mut Stack<'_>) -> Result<(), StackEnd> {
+        let mut user = *self;
+        if !self.in_user() {
+            let Some(saved) = self.kernel_stack(stack)? else {
+                return Ok(());
+            };
+            stack.user(saved.0.ip as u64)?;
+            user = saved;
+        }
+        user.user_stack(stack)
+    }
+}
+
+/// The kernel's unwinder, at one of the callers of the interrupted code.
+///
+/// # Invariants
+///
+/// `state` has been started on the current task, during this interrupt.
+struct Unwinder<'a> {
+    state: ffi::unwind_state,
+    irq: PhantomData<&'a Interrupt>,
+}
+
+impl<'a> Unwinder<'a> {
+    fn start(irq: &'a Interrupt, from: Registers<'a>) -> Self {
+        let mut state = ffi::unwind_state::default();
+        // SAFETY: The task is current. The unwinder only reads the registers, and checks each
+        // address that it gets from them against the task's and this CPU's stacks.
+        unsafe { ffi::__unwind_start(&mut state, irq.task().as_ptr(), from.as_ptr(), from.0.sp as *mut usize) };
+        Self {
+            state,
+            irq: PhantomData,
+        }
+    }
+
+    /// `None` at the end, or if it is not kernel code.
+    fn address(&mut self) -> Option<u64> {
+        // SAFETY: By the invariant, the state has been started.
+        let address = unsafe { ffi::unwind_get_return_address(&mut self.state) };
+        (address != 0).then_some(address as u64)
+    }
+
+    fn step(&mut self) {
+        // SAFETY: By the invariant, the state has been started.
+        unsafe { ffi::unwind_next_frame(&mut self.state) };
+    }
+
+    fn is_done(&mut self) -> bool {
+        // SAFETY: It only reads the state.
+        unsafe { ffi::oprofile_unwind_done(&mut self.state) }
+    }
+
+    /// Whether the address is that of an interrupted instruction, rather than a return address.
+    fn was_interrupted(&self) -> bool {
+        #[cfg(CONFIG_UNWINDER_ORC)]
+        return self.state.signal;
+        #[cfg(not(CONFIG_UNWINDER_ORC))]
+        return !self.state.regs.is_null();
+    }
+}

@@ -1,0 +1,34 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* The headers that the driver needs, and the constants that bindgen cannot evaluate. */
+
+#include <linux/cpuhotplug.h>
+#include <linux/fs.h>
+#include <linux/fs_context.h>
+#include <linux/irq_work.h>
+#include <linux/iversion.h>
+#include <linux/kallsyms.h>
+#include <linux/mm.h>
+#include <linux/pagemap.h>
+#include <linux/perf_event.h>
+#include <linux/sched/task_stack.h>
+#include <linux/shmem_fs.h>
+#include <linux/tracepoint.h>
+#include <linux/uaccess.h>
+#include <linux/utsname.h>
+#include <asm/irq_regs.h>
+
+#ifndef CONFIG_PER_VMA_LOCK
+#error "oprofile.ko needs CONFIG_PER_VMA_LOCK to find mappings from an interrupt"
+#endif
+#if !defined(CONFIG_TRACEPOINTS) || !defined(CONFIG_KALLSYMS)
+#error "oprofile.ko needs CONFIG_TRACEPOINTS and CONFIG_KALLSYMS"
+#endif
+
+enum {
+	OPROFILE_ELF_MACHINE = ELF_ARCH,
+	OPROFILE_FMODE_OPENED = (__force u32)FMODE_OPENED,
+	OPROFILE_KSYM_SYMBOL_LEN = KSYM_SYMBOL_LEN,
+	OPROFILE_PID_MAX_LIMIT = PID_MAX_LIMIT,
+	OPROFILE_TICK_NSEC = TICK_NSEC,
+	OPROFILE_UTS_LEN = __NEW_UTS_LEN,
+};

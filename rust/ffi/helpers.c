@@ -1,0 +1,95 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Inline functions and macros, as functions that Rust can call. No logic belongs here. */
+
+#include "bindings.h"
+#include "arch_helpers.h"
+
+/* Contexts */
+unsigned int oprofile_cpu(void) { return smp_processor_id(); }
+bool oprofile_cpu_possible(unsigned int cpu) { return cpu_possible(cpu); }
+unsigned int oprofile_preempt_count(void) { return preempt_count(); }
+bool oprofile_in_nmi(void) { return in_nmi(); }
+struct pt_regs *oprofile_get_irq_regs(void) { return get_irq_regs(); }
+unsigned long oprofile_irq_save(void) { unsigned long flags; local_irq_save(flags); return flags; }
+void oprofile_irq_restore(unsigned long flags) { local_irq_restore(flags); }
+
+/* Tasks */
+struct task_struct *oprofile_current(void) { return current; }
+bool oprofile_is_user_task(struct task_struct *task) { return is_user_task(task); }
+bool oprofile_in_execve(struct task_struct *task) { return task->in_execve; }
+pid_t oprofile_task_tgid_vnr(struct task_struct *task) { return task_tgid_vnr(task); }
+pid_t oprofile_task_ppid_nr(struct task_struct *task) { return task_ppid_nr(task); }
+struct pt_regs *oprofile_task_pt_regs(struct task_struct *task) { return task_pt_regs(task); }
+
+/* Address spaces */
+unsigned int oprofile_mm_seq(struct mm_struct *mm) { return raw_read_seqcount(&mm->mm_lock_seq); }
+unsigned long oprofile_mm_vdso(struct mm_struct *mm) { return (unsigned long)mm->context.vdso; }
+unsigned long oprofile_vma_start(struct vm_area_struct *vma) { return READ_ONCE(vma->vm_start); }
+unsigned long oprofile_vma_end(struct vm_area_struct *vma) { return READ_ONCE(vma->vm_end); }
+bool oprofile_vma_exec(struct vm_area_struct *vma) { return READ_ONCE(vma->vm_flags) & VM_EXEC; }
+bool oprofile_vma_is_attached(struct vm_area_struct *vma) { return vma_is_attached(vma); }
+
+/* Pages */
+struct folio *oprofile_page_folio(struct page *page) { return page_folio(page); }
+struct address_space *oprofile_folio_mapping(struct folio *f) { return READ_ONCE(f->mapping); }
+pgoff_t oprofile_page_pgoff(struct folio *f, struct page *page) { return page_pgoff(f, page); }
+bool oprofile_folio_put_unless_last(struct folio *f) { return atomic_add_unless(&f->_refcount, -1, 1); }
+void oprofile_folio_put(struct folio *f) { folio_put(f); }
+unsigned long oprofile_totalram_pages(void) { return totalram_pages(); }
+
+/* User memory */
+void oprofile_pagefault_disable(void) { pagefault_disable(); }
+void oprofile_pagefault_enable(void) { pagefault_enable(); }
+int oprofile_get_user(u64 *to, unsigned long from) { return get_user(*to, (u64 __user *)from); }
+
+bool oprofile_get_user_pair(u64 *to, unsigned long from)
+{
+	u64 __user *words = (u64 __user *)from;
+
+	scoped_user_read_access_size(words, 2 * sizeof(u64), fault) {
+		unsafe_get_user(to[0], words, fault);
+		unsafe_get_user(to[1], words + 1, fault);
+	}
+	return true;
+fault:
+	return false;
+}
+
+/* Files */
+bool oprofile_file_ref_get(struct file *file) { return file_ref_get(&file->f_ref); }
+const struct path *oprofile_file_path(struct file *file) { return &file->f_path; }
+const struct path *oprofile_file_user_path(struct file *file) { return file_user_path(file); }
+bool oprofile_d_unlinked(struct dentry *dentry) { return d_unlinked(dentry); }
+unsigned int oprofile_inode_nlink(struct inode *inode) { return READ_ONCE(inode->i_nlink); }
+bool oprofile_inode_has_version(struct inode *inode) { return IS_I_VERSION(inode); }
+u32 oprofile_inode_ctime_nsec(struct inode *inode) { return inode_get_ctime_nsec(inode); }
+u32 oprofile_inode_dev(struct inode *inode) { return new_encode_dev(inode->i_sb->s_dev); }
+struct mnt_idmap *oprofile_mnt_idmap(struct vfsmount *mnt) { return mnt_idmap(mnt); }
+const struct cred *oprofile_current_cred(void) { return current_cred(); }
+
+/* oprofilefs */
+void oprofile_fc_set_ops(struct fs_context *fc, const struct fs_context_operations *ops) { fc->ops = ops; }
+void oprofile_inode_set_fop(struct inode *inode, const struct file_operations *fop) { inode->i_fop = fop; }
+int oprofile_perf_allow_kernel(void) { return perf_allow_kernel(); }
+int oprofile_locked_down(void) { return security_locked_down(LOCKDOWN_PERF); }
+const char *oprofile_uts_release(void) { return init_utsname()->release; }
+const char *oprofile_uts_version(void) { return init_utsname()->version; }
+const char *oprofile_uts_nodename(void) { return init_utsname()->nodename; }
+
+/* Deferred work and hooks */
+void oprofile_init_irq_work(struct irq_work *work, void (*func)(struct irq_work *)) { init_irq_work(work, func); }
+void oprofile_init_work(struct work_struct *work, work_func_t func) { INIT_WORK(work, func); }
+void oprofile_init_delayed_work(struct delayed_work *work, work_func_t func) { INIT_DELAYED_WORK(work, func); }
+bool oprofile_queue_work(struct work_struct *work) { return queue_work(system_highpri_wq, work); }
+
+bool oprofile_queue_delayed_work(struct delayed_work *work, unsigned int ms)
+{
+	return queue_delayed_work(system_highpri_wq, work, msecs_to_jiffies(ms));
+}
+
+/* The other half of tracepoint_synchronize_unregister() serves only system-call tracepoints. */
+void oprofile_tracepoint_synchronize(void) { synchronize_srcu_expedited(&tracepoint_srcu); }
+
+#ifdef CONFIG_KUNIT
+struct file *oprofile_shmem_file(const char *name, loff_t size) { return shmem_file_setup(name, size, EMPTY_VMA_FLAGS); }
+#endif

@@ -1,0 +1,175 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The tree of oprofilefs. `Documentation/ABI/oprofilefs.rst` describes each file.
+
+mod cookies;
+mod number;
+mod stream;
+
+use crate::abi::Loss;
+use crate::driver::Driver;
+use crate::settings::*;
+use crate::stats::{ContextStats, Stats};
+use crate::sync::Format;
+use crate::sys::fs::Directory;
+use crate::sys::shared::Word;
+use crate::sys::{machine, task};
+use kernel::fmt::Arguments;
+use kernel::prelude::*;
+use kernel::sync::Arc;
+use number::{Dump, Name, Number, Value};
+
+/// A directory that is being filled.
+pub(crate) struct Files<'a> {
+    driver: &'a Arc<Driver>,
+    directory: Directory,
+}
+
+impl Files<'_> {
+    /// Adds a file through which `setting` is read and written.
+    pub(crate) fn setting(&mut self, name: &str, setting: &'static Setting) -> Result {
+        self.number(name, 0o644, setting)
+    }
+
+    /// Adds a directory, with the files that `fill` puts into it.
+    pub(crate) fn directory(&mut self, name: Arguments<'_>, fill: impl FnOnce(&mut Files<'_>) -> Result) -> Result {
+        let mut inner = Files {
+            driver: self.driver,
+            directory: Directory::default(),
+        };
+        fill(&mut inner)?;
+        self.directory.directory(name, inner.directory)
+    }
+
+    fn number(&mut self, name: &str, mode: u16, value: impl Value) -> Result {
+        self.directory.file(fmt!("{name}"), mode, Number(self.driver.clone(), value))
+    }
+
+    fn statistic(&mut self, name: &str, read: impl Fn(&Stats) -> u64 + Send + Sync + 'static) -> Result {
+        self.number(name, 0o444, Statistic(read))
+    }
+}
+
+impl Value for &'static Setting {
+    fn get(&self, _: &Driver) -> u64 {
+        Setting::get(self)
+    }
+
+    fn set(&self, driver: &Driver, value: u64) -> Result {
+        driver.set(self, value)
+    }
+
+    fn mounted(&self) {
+        Setting::mounted(self);
+    }
+}
+
+struct Statistic<F>(F);
+
+impl<F: Fn(&Stats) -> u64 + Send + Sync + 'static> Value for Statistic<F> {
+    fn get(&self, driver: &Driver) -> u64 {
+        self.0(&driver.stats)
+    }
+}
+
+struct Enable;
+
+impl Value for Enable {
+    fn get(&self, driver: &Driver) -> u64 {
+        driver.is_running().into()
+    }
+
+    fn set(&self, driver: &Driver, value: u64) -> Result {
+        if value != 0 {
+            return driver.start();
+        }
+        driver.stop();
+        Ok(())
+    }
+}
+
+struct Target;
+
+impl Value for Target {
+    fn get(&self, _: &Driver) -> u64 {
+        TARGET_PID.get()
+    }
+
+    fn set(&self, driver: &Driver, value: u64) -> Result {
+        let pid = if value == 0 { 0 } else { task::find_process(value)? };
+        driver.set(&TARGET_PID, pid.into())
+    }
+
+    fn mounted(&self) {
+        TARGET_PID.mounted();
+    }
+}
+
+fn cpu_statistics(files: &mut Files<'_>, cpu: u32) -> Result {
+    type Counter = fn(&ContextStats) -> &Word;
+    let counters: [(&str, Counter); 8] = [
+        ("sample_received", |stats| &stats.taken),
+        ("sample_lost_overflow", |stats| stats.lost.of(Loss::RingFull)),
+        ("sample_lost_time_budget", |stats| stats.lost.of(Loss::Budget)),
+        ("sample_invalid_eip", |stats| stats.lost.of(Loss::Invalid)),
+        ("sample_idle", |stats| &stats.idle),
+        ("sample_unrelated", |stats| &stats.unrelated),
+        ("backtrace_aborted", |stats| &stats.cut_stacks),
+        ("timer_overruns", |stats| &stats.overruns),
+    ];
+    for (name, counter) in counters {
+        files.statistic(name, move |stats| stats.of_cpu(cpu, counter))?;
+    }
+    Ok(())
+}
+
+fn statistics(files: &mut Files<'_>) -> Result {
+    type Read = fn(&Stats) -> u64;
+    let counters: [(&str, Read); 8] = [
+        ("event_lost_overflow", |stats| stats.sync.refused_words.load()),
+        // Mappings are found while the task runs, so it cannot have lost its address space.
+        ("sample_lost_no_mm", |_| 0),
+        ("sample_lost_no_mapping", |stats| stats.sync.unmapped_samples.load()),
+        ("bt_lost_no_mapping", |stats| stats.sync.unmapped_stacks.load()),
+        ("sample_lost_buffer_full", |stats| stats.lost(Loss::BufferFull)),
+        ("sample_lost_cookies_full", |stats| stats.lost(Loss::CookiesFull)),
+        ("sample_lost_no_memory", |stats| stats.lost(Loss::NoMemory)),
+        ("notice_lost", |stats| stats.totals(0).lost_notices),
+    ];
+    for (name, read) in counters {
+        files.statistic(name, read)?;
+    }
+    for cpu in (0..kernel::cpu::nr_cpu_ids()).filter(|&cpu| machine::is_possible(cpu)) {
+        files.directory(fmt!("cpu{cpu}"), |files| cpu_statistics(files, cpu))?;
+    }
+    Ok(())
+}
+
+/// Describes the whole file system.
+pub(crate) fn tree(driver: &Arc<Driver>) -> Result<Directory> {
+    let mut directory = Directory::default();
+    let cpu_type = driver.back_ends.first().ok_or(ENODEV)?.name();
+    directory.file(fmt!("cpu_type"), 0o644, Name(cpu_type))?;
+    directory.file(fmt!("dump"), 0o644, Dump(driver.clone()))?;
+    directory.file(fmt!("buffer"), 0o644, stream::Stream(driver.clone(), Format::Classic))?;
+    directory.file(fmt!("stream"), 0o444, stream::Stream(driver.clone(), Format::Stream))?;
+    directory.file(fmt!("cookies"), 0o444, cookies::Listing(driver.clone()))?;
+
+    let mut root = Files { driver, directory };
+    root.number("enable", 0o644, Enable)?;
+    root.number("target_pid", 0o600, Target)?;
+    root.number("pointer_size", 0o644, Statistic(|_: &Stats| size_of::<usize>() as u64))?;
+    root.setting("buffer_size", &BUFFER_SIZE)?;
+    root.setting("buffer_watershed", &BUFFER_WATERSHED)?;
+    root.setting("cpu_buffer_size", &CPU_BUFFER_SIZE)?;
+    root.setting("cookie_limit", &COOKIE_LIMIT)?;
+    root.setting("backtrace_depth", &BACKTRACE_DEPTH)?;
+    root.setting("sync_interval", &SYNC_INTERVAL)?;
+    root.setting("keep_idle", &KEEP_IDLE)?;
+    root.setting("arguments", &ARGUMENTS)?;
+    root.directory(fmt!("stats"), statistics)?;
+    for ops in driver.back_ends.iter() {
+        ops.create_files(&mut root)?;
+    }
+    Ok(root.directory)
+}

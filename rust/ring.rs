@@ -1,0 +1,175 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A lockless ring of words with one producer and one consumer.
+//!
+//! Each CPU has one for code that runs with interrupts off and another for NMIs, so an NMI that
+//! lands in the middle of a write touches nothing of it. An entry is contiguous, and becomes
+//! visible whole or not at all. When too few words are left before the end, the producer skips
+//! them and notes where that gap starts.
+//!
+//! ```text
+//! producer                          consumer
+//!   load-acquire tail      (A)        load-acquire head      (C)
+//!   write the entry                   load gap
+//!   store gap                         read the entries
+//!   store-release head     (B)        store-release tail     (D)
+//! ```
+//!
+//! (B) pairs with (C): the consumer sees whole entries, and the gap before them. (D) pairs with
+//! (A): the producer overwrites only what has been read.
+//!
+//! # Invariants
+//!
+//! Positions count words from the ring's creation, and `tail <= head <= tail + size`. The words
+//! from `tail` to `head` belong to the consumer, and all others to the producer.
+
+use crate::sys::shared::{share, Arc, Padded, Result, Slots, Word};
+
+struct Ring {
+    slots: Slots,
+    /// A power of two.
+    size: u64,
+    /// Written by the producer alone, on a cache line of its own.
+    written: Padded<Written>,
+    /// Written by the consumer alone.
+    tail: Padded<Word>,
+}
+
+struct Written {
+    head: Word,
+    /// Where the latest gap starts. Making another takes room that this one's lap still holds, so
+    /// the consumer has passed it by then.
+    gap: Word,
+}
+
+impl Ring {
+    /// The words from `position` to the end of its lap.
+    #[inline]
+    fn rest_of_lap(&self, position: u64) -> u64 {
+        self.size - (position & (self.size - 1))
+    }
+
+    /// # Safety
+    ///
+    /// The words must belong to the caller, and lie within one lap.
+    #[inline]
+    #[allow(clippy::mut_from_ref)]
+    unsafe fn lend(&self, position: u64, len: u64) -> &mut [u64] {
+        let start = (position & (self.size - 1)) as usize;
+        // SAFETY: They are the caller's, and changed hands through (B) and (C), or (D) and (A).
+        unsafe { self.slots.lend(start..start.wrapping_add(len as usize)) }
+    }
+}
+
+/// Makes a ring of at least `words` words. It takes any entry of up to half its size when empty.
+pub(crate) fn new(words: usize) -> Result<(Producer, Consumer)> {
+    let size = words.next_power_of_two();
+    let ring = share(Ring {
+        slots: Slots::new(size)?,
+        size: size as u64,
+        written: Padded(Written {
+            head: Word::new(0),
+            gap: Word::new(u64::MAX),
+        }),
+        tail: Padded(Word::new(0)),
+    })?;
+    Ok((Producer(ring.clone()), Consumer(ring)))
+}
+
+/// The writing end.
+pub(crate) struct Producer(Arc<Ring>);
+
+/// Free words, which stay free unless they are committed.
+pub(crate) struct Reservation<'a> {
+    /// All that are free and contiguous, with stale contents.
+    pub(crate) words: &'a mut [u64],
+    ring: &'a Ring,
+    /// The length of `words`, whatever its user does to that field.
+    len: u64,
+    start: u64,
+    head: u64,
+    tail: u64,
+}
+
+/// What a commit has done to the ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Level {
+    /// It was empty.
+    First,
+    /// It is less than half full.
+    Low,
+    /// It is at least half full. Holds the consumer's position.
+    High(u64),
+}
+
+impl Producer {
+    /// `None` unless `at_least` contiguous words are free.
+    #[inline]
+    pub(crate) fn reserve(&mut self, at_least: usize) -> Option<Reservation<'_>> {
+        let ring = &*self.0;
+        let tail = ring.tail.0.load_acquire(); // (A)
+        let head = ring.written.0.head.load();
+        let (mut start, mut lap) = (head, ring.rest_of_lap(head));
+        if lap < at_least as u64 {
+            (start, lap) = (head.wrapping_add(lap), ring.size);
+        }
+        let len = lap.min(ring.size.saturating_sub(start.wrapping_sub(tail)));
+        (len >= at_least as u64).then(|| Reservation {
+            // SAFETY: The words lie in one lap, between `head` and `tail + size`, and the borrow of
+            // the only producer keeps it from lending them twice.
+            words: unsafe { ring.lend(start, len) },
+            ring,
+            len,
+            start,
+            head,
+            tail,
+        })
+    }
+}
+
+impl Reservation<'_> {
+    /// Hands the first `len` words to the consumer.
+    #[inline]
+    pub(crate) fn commit(self, len: usize) -> Level {
+        let Written { head, gap } = &self.ring.written.0;
+        if self.start != self.head {
+            gap.store(self.head);
+        }
+        // INVARIANT: The reservation ended at or before `tail + size`.
+        let end = self.start.wrapping_add(self.len.min(len as u64));
+        head.store_release(end); // (B)
+        if end.wrapping_sub(self.tail) >= self.ring.size / 2 {
+            Level::High(self.tail)
+        } else if self.head == self.tail {
+            Level::First
+        } else {
+            Level::Low
+        }
+    }
+}
+
+/// The reading end.
+pub(crate) struct Consumer(Arc<Ring>);
+
+impl Consumer {
+    /// Gives `read` what has been committed so far, in runs of whole entries, and frees it.
+    /// Returns whether there was anything.
+    pub(crate) fn drain(&mut self, mut read: impl FnMut(&mut [u64])) -> bool {
+        let ring = &*self.0;
+        let head = ring.written.0.head.load_acquire(); // (C)
+        let gap = ring.written.0.gap.load();
+        let mut tail = ring.tail.0.load();
+        let any = tail != head;
+        while tail != head {
+            let next = head.min(tail + ring.rest_of_lap(tail));
+            let end = if (tail..next).contains(&gap) { gap } else { next };
+            // SAFETY: The words lie in one lap, between `tail` and `head`, and we are the only
+            // consumer. `read` cannot keep them.
+            read(unsafe { ring.lend(tail, end - tail) });
+            // INVARIANT: `next <= head`.
+            tail = next;
+            ring.tail.0.store_release(tail); // (D)
+        }
+        any
+    }
+}

@@ -1,0 +1,84 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Keeps sampling to a quarter of a CPU's time.
+
+use crate::abi::Loss;
+
+/// The nanoseconds that may be saved up for a burst of dear samples.
+const BURST: i64 = 25_000_000;
+
+/// The most that one sample is charged. One that seems to take longer was held up by a hypervisor.
+const MAX_COST: u64 = 2_000_000;
+
+/// While there is plenty of credit, one sample in this many is timed and stands for the rest.
+const TIMED_EVERY: u8 = 8;
+
+/// A token bucket of nanoseconds.
+pub(super) struct Budget {
+    credit: i64,
+    /// When the latest sample began.
+    began: u64,
+    /// What the latest sample that was timed took.
+    cost: i64,
+    untimed: u8,
+    /// Credit is earned at one part in two to this power.
+    share: u32,
+}
+
+impl Budget {
+    /// The budget of one of the `sharers` contexts, one or two, that take samples on a CPU.
+    pub(super) fn new(sharers: u32) -> Self {
+        Self {
+            credit: BURST,
+            began: 0,
+            cost: 0,
+            untimed: 0,
+            share: 1 + sharers,
+        }
+    }
+
+    /// Whether a sample may begin `now`.
+    #[inline]
+    pub(super) fn admit(&mut self, now: u64) -> Result<(), Loss> {
+        let earned = now.saturating_sub(self.began).wrapping_shr(self.share) as i64;
+        self.credit = self.credit.wrapping_add(earned).min(BURST);
+        self.began = now;
+        match self.credit {
+            ..0 => Err(Loss::Budget),
+            _ => Ok(()),
+        }
+    }
+
+    /// Pays for the sample that was admitted.
+    #[inline]
+    pub(super) fn charge(&mut self, clock: impl FnOnce() -> u64) {
+        self.untimed = self.untimed.wrapping_add(1);
+        if self.untimed % TIMED_EVERY == 1 || self.credit < BURST / 2 {
+            self.cost = clock().saturating_sub(self.began).min(MAX_COST) as i64;
+        }
+        self.credit = self.credit.wrapping_sub(self.cost);
+    }
+}
+
+#[kernel::macros::kunit_tests(oprofile_budget)]
+mod tests {
+    use super::*;
+
+    /// How many of a second's samples, 10 microseconds apart, are admitted if each takes `cost`.
+    fn admitted(sharers: u32, cost: u64) -> usize {
+        let mut budget = Budget::new(sharers);
+        let times = (0..100_000).map(|sample| sample * 10_000);
+        times.filter(|&now| budget.admit(now).map(|()| budget.charge(|| now + cost)).is_ok()).count()
+    }
+
+    #[test]
+    fn cheap_samples_all_pass() {
+        assert_eq!(admitted(1, 2_500), 100_000);
+    }
+
+    #[test]
+    fn dear_samples_get_a_quarter_of_the_time_and_one_burst() {
+        assert!(admitted(1, 10_000).abs_diff(25_000 + 2_500) <= 2);
+        assert!(admitted(2, 10_000).abs_diff(12_500 + 2_500) <= 2);
+    }
+}

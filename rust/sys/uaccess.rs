@@ -1,0 +1,81 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Reads the current task's memory from an interrupt. A page that is not resident stays so.
+
+use super::interrupt::Interrupt;
+use crate::ffi;
+use core::marker::PhantomData;
+use kernel::prelude::*;
+
+/// The current task's memory.
+///
+/// # Invariants
+///
+/// Page faults are disabled while it lives. If `loaded`, the CPU uses that task's page tables.
+pub(crate) struct UserMemory<'a> {
+    loaded: bool,
+    irq: PhantomData<&'a Interrupt>,
+}
+
+impl<'a> UserMemory<'a> {
+    /// `None` if the task has no user memory.
+    #[inline]
+    pub(crate) fn new(irq: &'a Interrupt) -> Option<Self> {
+        irq.task().address_space()?;
+        // SAFETY: It only counts; `drop` counts back.
+        unsafe { ffi::oprofile_pagefault_disable() };
+        // INVARIANT: Page tables are switched with interrupts off, so only an NMI can find the
+        // wrong ones.
+        Some(Self {
+            loaded: !irq.is_nmi(),
+            irq: PhantomData,
+        })
+    }
+
+    /// Fills `to` from `address`, or returns false.
+    pub(crate) fn copy(&mut self, address: u64, to: &mut [u8]) -> bool {
+        let from = address as usize as *const c_void;
+        // SAFETY: `to` is writable for its length. The function checks the user's range and the
+        // page tables, and may be called in any context.
+        let copied =
+            unsafe { ffi::copy_from_user_nofault(to.as_mut_ptr().cast(), from, to.len()) } == 0;
+        // INVARIANT: It has just checked the page tables.
+        self.loaded |= copied && !to.is_empty();
+        copied
+    }
+
+    /// The word at `address`.
+    #[inline]
+    pub(crate) fn word(&mut self, address: u64) -> Option<u64> {
+        let mut word = 0;
+        let read = if self.loaded {
+            // SAFETY: By the invariant it neither sleeps nor reads another task's memory, and it
+            // checks the address.
+            unsafe { ffi::oprofile_get_user(&mut word, address as usize) == 0 }
+        } else {
+            self.copy(address, word.as_mut_bytes())
+        };
+        read.then_some(word)
+    }
+
+    /// The two words at `address`.
+    #[inline]
+    pub(crate) fn pair(&mut self, address: u64) -> Option<[u64; 2]> {
+        let mut pair = [0; 2];
+        let read = if self.loaded {
+            // SAFETY: As in `word`; `pair` has room for both.
+            unsafe { ffi::oprofile_get_user_pair(pair.as_mut_ptr(), address as usize) }
+        } else {
+            self.copy(address, pair.as_mut_bytes())
+        };
+        read.then_some(pair)
+    }
+}
+
+impl Drop for UserMemory<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: `new` disabled them, in this same task.
+        unsafe { ffi::oprofile_pagefault_enable() };
+    }
+}
