@@ -102,8 +102,7 @@ test: test-host test-guests
 
 test-host: tools
 	@$(setup)/host test
-	cargo test --release --workspace --exclude oxprof-loom $(manifest)
-	cargo test --release -p oxprof-loom $(manifest)
+	cargo test --release --workspace --exclude oxprof-e2e $(manifest)
 
 test-guests: all
 	@$(setup)/host test

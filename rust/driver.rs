@@ -68,7 +68,11 @@ impl Driver {
 
     /// Shuts down the first `count` back ends.
     fn shut_down(&self, count: usize) {
-        self.back_ends.iter().take(count).rev().for_each(|ops| ops.shutdown());
+        self.back_ends
+            .iter()
+            .take(count)
+            .rev()
+            .for_each(|ops| ops.shutdown());
     }
 
     pub(crate) fn session(&self) -> Option<Arc<Session>> {
@@ -81,7 +85,11 @@ impl Driver {
 
     pub(crate) fn start(&self) -> Result {
         let state = &mut *self.state.lock();
-        let session = state.session.as_ref().filter(|session| session.can_start()).ok_or(EINVAL)?;
+        let session = state
+            .session
+            .as_ref()
+            .filter(|session| session.can_start())
+            .ok_or(EINVAL)?;
         if state.run.is_none() {
             state.run = Some(Run::start(session, &self.back_ends)?);
         }

@@ -38,9 +38,14 @@ impl<const N: usize> Known<N> {
 
     #[inline]
     fn set(&self, key: &[u64; N]) -> impl Iterator<Item = &[Word]> {
-        let mixed = key.iter().fold(0u64, |hash, word| hash.rotate_left(7) ^ word);
+        let mixed = key
+            .iter()
+            .fold(0u64, |hash, word| hash.rotate_left(7) ^ word);
         let set = (mixed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as usize & (self.sets - 1);
-        let words = self.words.get(set * WAYS * Self::SLOT..).unwrap_or_default();
+        let words = self
+            .words
+            .get(set * WAYS * Self::SLOT..)
+            .unwrap_or_default();
         words.chunks_exact(Self::SLOT).take(WAYS)
     }
 
@@ -48,7 +53,11 @@ impl<const N: usize> Known<N> {
         self.set(key).find_map(|slot| {
             let sequence = slot[0].load();
             read_barrier(); // (C)
-            if !slot[2..].iter().zip(key).all(|(word, &key)| word.load() == key) {
+            if !slot[2..]
+                .iter()
+                .zip(key)
+                .all(|(word, &key)| word.load() == key)
+            {
                 return None;
             }
             let cookie = slot[1].load() as u32;
@@ -78,7 +87,10 @@ impl<const N: usize> Publisher<N> {
         slot[0].count(1);
         write_barrier(); // (A)
         slot[1].store(cookie.into());
-        slot[2..].iter().zip(key).for_each(|(word, &key)| word.store(key));
+        slot[2..]
+            .iter()
+            .zip(key)
+            .for_each(|(word, &key)| word.store(key));
         write_barrier(); // (B)
         slot[0].count(1);
     }

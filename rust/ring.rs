@@ -162,7 +162,11 @@ impl Consumer {
         let any = tail != head;
         while tail != head {
             let next = head.min(tail + ring.rest_of_lap(tail));
-            let end = if (tail..next).contains(&gap) { gap } else { next };
+            let end = if (tail..next).contains(&gap) {
+                gap
+            } else {
+                next
+            };
             // SAFETY: The words lie in one lap, between `tail` and `head`, and we are the only
             // consumer. `read` cannot keep them.
             read(unsafe { ring.lend(tail, end - tail) });

@@ -48,7 +48,11 @@ struct State {
 
 impl Session {
     /// Latches the sizes.
-    pub(crate) fn new(format: Format, stats: &Arc<Stats>, back_ends: &Arc<BackEnds>) -> Result<Arc<Self>> {
+    pub(crate) fn new(
+        format: Format,
+        stats: &Arc<Stats>,
+        back_ends: &Arc<BackEnds>,
+    ) -> Result<Arc<Self>> {
         let (words, watershed) = (BUFFER_SIZE.get(), BUFFER_WATERSHED.get());
         if watershed >= words {
             return Err(EINVAL);
@@ -56,12 +60,20 @@ impl Session {
         // The limits of the settings keep all this far from overflowing.
         let ring_words = (CPU_BUFFER_SIZE.get() * RING_UNIT_BYTES / WORD).next_power_of_two();
         let ring_words = ring_words.max(MIN_RING_WORDS as u64);
-        if (words + ring_words * Context::all().count() as u64) * WORD > machine::memory() / MEMORY_SHARE {
+        if (words + ring_words * Context::all().count() as u64) * WORD
+            > machine::memory() / MEMORY_SHARE
+        {
             return Err(ENOMEM);
         }
 
         let cookie_limit = COOKIE_LIMIT.get() as usize;
-        let mut output = Output::new(format, words as usize, cookie_limit, stats.clone(), back_ends.clone())?;
+        let mut output = Output::new(
+            format,
+            words as usize,
+            cookie_limit,
+            stats.clone(),
+            back_ends.clone(),
+        )?;
         output.header();
         let readable = PollCondVarBox::new(c"oprofile_readable", static_lock_class!())?;
         let init = pin_init!(Self {
@@ -142,7 +154,10 @@ impl Session {
             }
         }
         state.ready = false;
-        state.output.buffer.read(to.len(), |bytes| to.write_slice(bytes))
+        state
+            .output
+            .buffer
+            .read(to.len(), |bytes| to.write_slice(bytes))
     }
 }
 

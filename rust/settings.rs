@@ -68,7 +68,8 @@ const MAX_COOKIES: u64 = 1 << 16;
 
 pub(crate) static BUFFER_SIZE: Setting =
     Setting::new(131_072, limit::MIN_BUFFER_WORDS..=limit::MAX_BUFFER_WORDS).transient();
-pub(crate) static BUFFER_WATERSHED: Setting = Setting::new(32_768, 0..=limit::MAX_BUFFER_WORDS).transient();
+pub(crate) static BUFFER_WATERSHED: Setting =
+    Setting::new(32_768, 0..=limit::MAX_BUFFER_WORDS).transient();
 pub(crate) static CPU_BUFFER_SIZE: Setting =
     Setting::new(8192, limit::MIN_RING_UNITS..=limit::MAX_RING_UNITS).transient();
 pub(crate) static COOKIE_LIMIT: Setting = Setting::new(MAX_COOKIES, 1..=MAX_COOKIES).transient();

@@ -35,9 +35,17 @@ pub(crate) struct ContextStats {
 
 impl ContextStats {
     fn reset(&self) {
-        let Self { taken, idle, unrelated, overruns, lost_notices, cut_stacks, lost } = self;
+        let Self {
+            taken,
+            idle,
+            unrelated,
+            overruns,
+            lost_notices,
+            cut_stacks,
+            lost,
+        } = self;
         zero([taken, idle, unrelated, overruns, lost_notices, cut_stacks]);
-zero(&lost.0);
+        zero(&lost.0);
     }
 }
 
@@ -89,13 +97,19 @@ impl Stats {
     /// One counter, summed over the contexts of `cpu`.
     pub(crate) fn of_cpu(&self, cpu: u32, counter: impl Fn(&ContextStats) -> &Word) -> u64 {
         let contexts = [false, true].map(|nmi| Context { cpu, nmi });
-        let stats = contexts.iter().filter_map(|context| self.contexts.get(context.index()));
-        stats.fold(0, |sum, Padded(stats)| sum.wrapping_add(counter(stats).load()))
+        let stats = contexts
+            .iter()
+            .filter_map(|context| self.contexts.get(context.index()));
+        stats.fold(0, |sum, Padded(stats)| {
+            sum.wrapping_add(counter(stats).load())
+        })
     }
 
     fn sum(&self, counter: impl Fn(&ContextStats) -> &Word) -> u64 {
         let stats = self.contexts.iter();
-        stats.fold(0, |sum, Padded(stats)| sum.wrapping_add(counter(stats).load()))
+        stats.fold(0, |sum, Padded(stats)| {
+            sum.wrapping_add(counter(stats).load())
+        })
     }
 
     pub(crate) fn lost(&self, cause: Loss) -> u64 {
@@ -110,7 +124,9 @@ impl Stats {
             idle: self.sum(|stats| &stats.idle),
             unrelated: self.sum(|stats| &stats.unrelated),
             overruns: self.sum(|stats| &stats.overruns),
-            lost_notices: self.sum(|stats| &stats.lost_notices).wrapping_add(self.sync.lost_notices.load()),
+            lost_notices: self
+                .sum(|stats| &stats.lost_notices)
+                .wrapping_add(self.sync.lost_notices.load()),
         }
     }
 
@@ -122,9 +138,20 @@ impl Stats {
     /// Only while sampling is stopped.
     pub(crate) fn reset(&self) {
         self.reset_cpus();
-        let SyncStats { lost_notices, refused_words, unmapped_samples, unmapped_stacks, lost } = &self.sync;
-        zero([lost_notices, refused_words, unmapped_samples, unmapped_stacks]);
-zero(&lost.0);
+        let SyncStats {
+            lost_notices,
+            refused_words,
+            unmapped_samples,
+            unmapped_stacks,
+            lost,
+        } = &self.sync;
+        zero([
+            lost_notices,
+            refused_words,
+            unmapped_samples,
+            unmapped_stacks,
+        ]);
+        zero(&lost.0);
         zero(self.event_times.iter().flatten());
     }
 }

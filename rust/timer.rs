@@ -14,7 +14,10 @@ use crate::sys::{self, machine, timer::Tick};
 use kernel::prelude::*;
 use kernel::sync::Arc;
 
-static PERIOD: Setting = Setting::new(machine::TICK, limit::MIN_TIMER_PERIOD..=limit::MAX_TIMER_PERIOD);
+static PERIOD: Setting = Setting::new(
+    machine::TICK,
+    limit::MIN_TIMER_PERIOD..=limit::MAX_TIMER_PERIOD,
+);
 static ALWAYS: Setting = Setting::flag();
 
 pub(crate) struct Timer;
@@ -44,7 +47,7 @@ impl Ops for Timer {
 
     fn start(&self, _: u32, sampler: &Arc<Sampler>) -> Result<KBox<dyn Running>> {
         let timer = sys::timer::Timer::start(PERIOD.get(), Handler(sampler.clone()))?;
-Ok(KBox::new(timer, GFP_KERNEL)?)
+        Ok(KBox::new(timer, GFP_KERNEL)?)
     }
 }
 
@@ -58,6 +61,12 @@ impl Tick for Handler {
         if missed != 0 {
             self.0.stats().of(irq).overruns.count(missed);
         }
-        self.0.sample(irq, event::TIMER, now, registers.map(Registers::new).as_ref(), None);
+        self.0.sample(
+            irq,
+            event::TIMER,
+            now,
+            registers.map(Registers::new).as_ref(),
+            None,
+        );
     }
 }

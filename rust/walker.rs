@@ -50,11 +50,19 @@ impl Layout {
             (true, true) => memory.read_16(frame)?.map(u64::from_be_bytes),
             (false, big_endian) => {
                 let [a, b, c, d, e, f, g, h] = memory.read_8(frame)?;
-                let word = if big_endian { u32::from_be_bytes } else { u32::from_le_bytes };
+                let word = if big_endian {
+                    u32::from_be_bytes
+                } else {
+                    u32::from_le_bytes
+                };
                 [word([a, b, c, d]).into(), word([e, f, g, h]).into()]
             }
         };
-        Some(if self.return_address_first { (second, first) } else { (first, second) })
+        Some(if self.return_address_first {
+            (second, first)
+        } else {
+            (first, second)
+        })
     }
 
     /// Gives `caller` each return address from `frame` outwards, until a word is 0.

@@ -124,7 +124,14 @@ impl<'a> Unwinder<'a> {
         let mut state = ffi::unwind_state::default();
         // SAFETY: The task is current. The unwinder only reads the registers, and checks each
         // address that it gets from them against the task's and this CPU's stacks.
-        unsafe { ffi::__unwind_start(&mut state, irq.task().as_ptr(), from.as_ptr(), from.0.sp as *mut usize) };
+        unsafe {
+            ffi::__unwind_start(
+                &mut state,
+                irq.task().as_ptr(),
+                from.as_ptr(),
+                from.0.sp as *mut usize,
+            )
+        };
         Self {
             state,
             irq: PhantomData,

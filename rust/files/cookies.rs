@@ -27,11 +27,23 @@ pub(super) struct Cursor {
 /// Escapes the path as `/proc/mounts` does.
 pub(crate) fn line(number: u32, cookie: &Cookie) -> Result<KVec<u8>> {
     let mut line = KVec::new();
-    line.extend_from_slice(CString::try_from_fmt(fmt!("{number} "))?.to_bytes(), GFP_KERNEL)?;
+    line.extend_from_slice(
+        CString::try_from_fmt(fmt!("{number} "))?.to_bytes(),
+        GFP_KERNEL,
+    )?;
     let suffix: &[u8] = if cookie.deleted { b" (deleted)" } else { b"" };
     for &byte in [&cookie.name, suffix].into_iter().flatten() {
-        let octal = [b'\\', b'0' + (byte >> 6), b'0' + ((byte >> 3) & 7), b'0' + (byte & 7)];
-        let text = if b" \t\n\\".contains(&byte) { &octal[..] } else { &[byte] };
+        let octal = [
+            b'\\',
+            b'0' + (byte >> 6),
+            b'0' + ((byte >> 3) & 7),
+            b'0' + (byte & 7),
+        ];
+        let text = if b" \t\n\\".contains(&byte) {
+            &octal[..]
+        } else {
+            &[byte]
+        };
         line.extend_from_slice(text, GFP_KERNEL)?;
     }
     line.push(b'\n', GFP_KERNEL)?;
@@ -47,7 +59,13 @@ impl Node for Listing {
         KBox::pin_init(new_mutex!(Cursor::default()), GFP_KERNEL)
     }
 
-    fn read(&self, cursor: Pin<&Mutex<Cursor>>, _: &LocalFile, to: &mut UserSliceWriter, offset: &mut Offset) -> Result<usize> {
+    fn read(
+        &self,
+        cursor: Pin<&Mutex<Cursor>>,
+        _: &LocalFile,
+        to: &mut UserSliceWriter,
+        offset: &mut Offset,
+    ) -> Result<usize> {
         let Some(session) = self.0.session() else {
             return Ok(0);
         };

@@ -32,7 +32,11 @@ impl Files<'_> {
     }
 
     /// Adds a directory, with the files that `fill` puts into it.
-    pub(crate) fn directory(&mut self, name: Arguments<'_>, fill: impl FnOnce(&mut Files<'_>) -> Result) -> Result {
+    pub(crate) fn directory(
+        &mut self,
+        name: Arguments<'_>,
+        fill: impl FnOnce(&mut Files<'_>) -> Result,
+    ) -> Result {
         let mut inner = Files {
             driver: self.driver,
             directory: Directory::default(),
@@ -42,10 +46,15 @@ impl Files<'_> {
     }
 
     fn number(&mut self, name: &str, mode: u16, value: impl Value) -> Result {
-        self.directory.file(fmt!("{name}"), mode, Number(self.driver.clone(), value))
+        self.directory
+            .file(fmt!("{name}"), mode, Number(self.driver.clone(), value))
     }
 
-    fn statistic(&mut self, name: &str, read: impl Fn(&Stats) -> u64 + Send + Sync + 'static) -> Result {
+    fn statistic(
+        &mut self,
+        name: &str,
+        read: impl Fn(&Stats) -> u64 + Send + Sync + 'static,
+    ) -> Result {
         self.number(name, 0o444, Statistic(read))
     }
 }
@@ -96,7 +105,11 @@ impl Value for Target {
     }
 
     fn set(&self, driver: &Driver, value: u64) -> Result {
-        let pid = if value == 0 { 0 } else { task::find_process(value)? };
+        let pid = if value == 0 {
+            0
+        } else {
+            task::find_process(value)?
+        };
         driver.set(&TARGET_PID, pid.into())
     }
 
@@ -109,8 +122,12 @@ fn cpu_statistics(files: &mut Files<'_>, cpu: u32) -> Result {
     type Counter = fn(&ContextStats) -> &Word;
     let counters: [(&str, Counter); 8] = [
         ("sample_received", |stats| &stats.taken),
-        ("sample_lost_overflow", |stats| stats.lost.of(Loss::RingFull)),
-        ("sample_lost_time_budget", |stats| stats.lost.of(Loss::Budget)),
+        ("sample_lost_overflow", |stats| {
+            stats.lost.of(Loss::RingFull)
+        }),
+        ("sample_lost_time_budget", |stats| {
+            stats.lost.of(Loss::Budget)
+        }),
         ("sample_invalid_eip", |stats| stats.lost.of(Loss::Invalid)),
         ("sample_idle", |stats| &stats.idle),
         ("sample_unrelated", |stats| &stats.unrelated),
@@ -126,13 +143,23 @@ fn cpu_statistics(files: &mut Files<'_>, cpu: u32) -> Result {
 fn statistics(files: &mut Files<'_>) -> Result {
     type Read = fn(&Stats) -> u64;
     let counters: [(&str, Read); 8] = [
-        ("event_lost_overflow", |stats| stats.sync.refused_words.load()),
+        ("event_lost_overflow", |stats| {
+            stats.sync.refused_words.load()
+        }),
         // Mappings are found while the task runs, so it cannot have lost its address space.
         ("sample_lost_no_mm", |_| 0),
-        ("sample_lost_no_mapping", |stats| stats.sync.unmapped_samples.load()),
-        ("bt_lost_no_mapping", |stats| stats.sync.unmapped_stacks.load()),
-        ("sample_lost_buffer_full", |stats| stats.lost(Loss::BufferFull)),
-        ("sample_lost_cookies_full", |stats| stats.lost(Loss::CookiesFull)),
+        ("sample_lost_no_mapping", |stats| {
+            stats.sync.unmapped_samples.load()
+        }),
+        ("bt_lost_no_mapping", |stats| {
+            stats.sync.unmapped_stacks.load()
+        }),
+        ("sample_lost_buffer_full", |stats| {
+            stats.lost(Loss::BufferFull)
+        }),
+        ("sample_lost_cookies_full", |stats| {
+            stats.lost(Loss::CookiesFull)
+        }),
         ("sample_lost_no_memory", |stats| stats.lost(Loss::NoMemory)),
         ("notice_lost", |stats| stats.totals(0).lost_notices),
     ];
@@ -151,14 +178,26 @@ pub(crate) fn tree(driver: &Arc<Driver>) -> Result<Directory> {
     let cpu_type = driver.back_ends.first().ok_or(ENODEV)?.name();
     directory.file(fmt!("cpu_type"), 0o644, Name(cpu_type))?;
     directory.file(fmt!("dump"), 0o644, Dump(driver.clone()))?;
-    directory.file(fmt!("buffer"), 0o644, stream::Stream(driver.clone(), Format::Classic))?;
-    directory.file(fmt!("stream"), 0o444, stream::Stream(driver.clone(), Format::Stream))?;
+    directory.file(
+        fmt!("buffer"),
+        0o644,
+        stream::Stream(driver.clone(), Format::Classic),
+    )?;
+    directory.file(
+        fmt!("stream"),
+        0o444,
+        stream::Stream(driver.clone(), Format::Stream),
+    )?;
     directory.file(fmt!("cookies"), 0o444, cookies::Listing(driver.clone()))?;
 
     let mut root = Files { driver, directory };
     root.number("enable", 0o644, Enable)?;
     root.number("target_pid", 0o600, Target)?;
-    root.number("pointer_size", 0o644, Statistic(|_: &Stats| size_of::<usize>() as u64))?;
+    root.number(
+        "pointer_size",
+        0o644,
+        Statistic(|_: &Stats| size_of::<usize>() as u64),
+    )?;
     root.setting("buffer_size", &BUFFER_SIZE)?;
     root.setting("buffer_watershed", &BUFFER_WATERSHED)?;
     root.setting("cpu_buffer_size", &CPU_BUFFER_SIZE)?;

@@ -35,8 +35,12 @@ pub(crate) fn parse(text: &[u8]) -> Result<u64> {
         [b'0', digits @ ..] => (8, digits),
         digits => (10, digits),
     };
-    let mut digits = digits.iter().map_while(|&byte| char::from(byte).to_digit(radix));
-    let number = digits.try_fold(0u64, |number, digit| number.checked_mul(radix.into())?.checked_add(digit.into()));
+    let mut digits = digits
+        .iter()
+        .map_while(|&byte| char::from(byte).to_digit(radix));
+    let number = digits.try_fold(0u64, |number, digit| {
+        number.checked_mul(radix.into())?.checked_add(digit.into())
+    });
     number.ok_or(EINVAL)
 }
 
@@ -62,14 +66,23 @@ impl<T: Value> Node for Number<T> {
         check_open(writing)
     }
 
-    fn read(&self, (): (), _: &LocalFile, to: &mut UserSliceWriter, offset: &mut Offset) -> Result<usize> {
+    fn read(
+        &self,
+        (): (),
+        _: &LocalFile,
+        to: &mut UserSliceWriter,
+        offset: &mut Offset,
+    ) -> Result<usize> {
         let text = CString::try_from_fmt(fmt!("{}\n", self.1.get(&self.0)))?;
         to.write_slice_file(text.to_bytes(), offset)
     }
 
     fn write(&self, from: &mut UserSliceReader, offset: Offset) -> Result {
         let mut text = [0; MAX_WRITE];
-        let text = text.get_mut(..from.len()).filter(|_| offset == 0).ok_or(EINVAL)?;
+        let text = text
+            .get_mut(..from.len())
+            .filter(|_| offset == 0)
+            .ok_or(EINVAL)?;
         if text.is_empty() {
             return Ok(());
         }
@@ -89,7 +102,13 @@ impl Node for Name {
         check_open(writing)
     }
 
-    fn read(&self, (): (), _: &LocalFile, to: &mut UserSliceWriter, offset: &mut Offset) -> Result<usize> {
+    fn read(
+        &self,
+        (): (),
+        _: &LocalFile,
+        to: &mut UserSliceWriter,
+        offset: &mut Offset,
+    ) -> Result<usize> {
         to.write_slice_file(self.0.as_bytes(), offset)
     }
 }

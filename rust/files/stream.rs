@@ -28,7 +28,13 @@ impl Node for Stream {
         Ok(KBox::new(Driver::open(&self.0, self.1)?, GFP_KERNEL)?)
     }
 
-    fn read(&self, open: &Open, file: &LocalFile, to: &mut UserSliceWriter, _: &mut Offset) -> Result<usize> {
+    fn read(
+        &self,
+        open: &Open,
+        file: &LocalFile,
+        to: &mut UserSliceWriter,
+        _: &mut Offset,
+    ) -> Result<usize> {
         open.session.read(to, file.flags() & O_NONBLOCK == 0)
     }
 
@@ -44,7 +50,9 @@ impl Node for Stream {
         let number = u32::try_from(argument).map_err(|_| ENOENT);
         let contents = || {
             let number = number?;
-            open.session.with_cookies(|cookies| cookies.get(number).map(Cookie::contents)).ok_or(ENOENT)
+            open.session
+                .with_cookies(|cookies| cookies.get(number).map(Cookie::contents))
+                .ok_or(ENOENT)
         };
         match request {
             ioctl::OPEN_COOKIE => Ok(contents()?.open()? as isize),

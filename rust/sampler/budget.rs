@@ -68,7 +68,14 @@ mod tests {
     fn admitted(sharers: u32, cost: u64) -> usize {
         let mut budget = Budget::new(sharers);
         let times = (0..100_000).map(|sample| sample * 10_000);
-        times.filter(|&now| budget.admit(now).map(|()| budget.charge(|| now + cost)).is_ok()).count()
+        times
+            .filter(|&now| {
+                budget
+                    .admit(now)
+                    .map(|()| budget.charge(|| now + cost))
+                    .is_ok()
+            })
+            .count()
     }
 
     #[test]

@@ -25,7 +25,11 @@ impl Family {
     }
 
     pub(super) fn set(&self, pid: u32, member: bool) {
-        if let Some(word) = self.0.get(pid as usize / 64).filter(|_| self.contains(pid) != member) {
+        if let Some(word) = self
+            .0
+            .get(pid as usize / 64)
+            .filter(|_| self.contains(pid) != member)
+        {
             word.update(|bits| bits ^ (1 << (pid % 64)));
         }
     }

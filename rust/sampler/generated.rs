@@ -24,7 +24,9 @@ fn is_generated(symbol: &Symbol<'_>) -> bool {
     let prefixes: [&[u8]; 3] = [b"bpf_prog_", b"bpf_trampoline_", b"bpf_dispatcher_"];
     symbol.name.is_empty()
         || symbol.module.starts_with(b"__builtin__")
-        || prefixes.iter().any(|prefix| symbol.name.starts_with(prefix))
+        || prefixes
+            .iter()
+            .any(|prefix| symbol.name.starts_with(prefix))
 }
 
 impl Generated {

@@ -78,7 +78,11 @@ impl Mappings {
 
     /// Begins a sample of `process`, whose address space is `space`.
     #[inline]
-    pub(super) fn enter<'a>(&'a mut self, process: &Process, space: AddressSpace<'a>) -> Current<'a> {
+    pub(super) fn enter<'a>(
+        &'a mut self,
+        process: &Process,
+        space: AddressSpace<'a>,
+    ) -> Current<'a> {
         let key = Key {
             process: *process,
             space: space.address(),
@@ -96,11 +100,20 @@ impl Mappings {
 impl Current<'_> {
     /// The span that holds `address`.
     #[inline]
-    pub(super) fn find(&mut self, address: u64, format: Format, known: &KnownFiles, notes: &mut Notes) -> Result<Span, Miss> {
+    pub(super) fn find(
+        &mut self,
+        address: u64,
+        format: Format,
+        known: &KnownFiles,
+        notes: &mut Notes,
+    ) -> Result<Span, Miss> {
         let mut entries = self.cache.entries.iter();
         if let Some(entry) = entries.find(|entry| entry.span.frame(address).is_some()) {
             // SAFETY: By the invariant, the file was mapped during this interrupt.
-            if entry.watch.is_none_or(|watch| unsafe { watch.unchanged(self.space) }) {
+            if entry
+                .watch
+                .is_none_or(|watch| unsafe { watch.unchanged(self.space) })
+            {
                 return Ok(entry.span);
             }
             self.cache.entries.clear();
@@ -109,16 +122,29 @@ impl Current<'_> {
     }
 
     #[inline(never)]
-    fn fill(&mut self, address: u64, format: Format, known: &KnownFiles, notes: &mut Notes) -> Result<Span, Miss> {
+    fn fill(
+        &mut self,
+        address: u64,
+        format: Format,
+        known: &KnownFiles,
+        notes: &mut Notes,
+    ) -> Result<Span, Miss> {
         if !notes.has_room() {
             return Err(Miss::Unknown);
         }
         let mapping = self.space.find(address, |reference| notes.put(reference))?;
-        let (start, len) = (mapping.range.start, mapping.range.end.wrapping_sub(mapping.range.start));
+        let (start, len) = (
+            mapping.range.start,
+            mapping.range.end.wrapping_sub(mapping.range.start),
+        );
         let (mut lasting, mut watch) = (mapping.whole, None);
         let first = match mapping.backing {
             Backing::Vdso if format != Format::Classic => Frame::File {
-                cookie: if self.space.is_32_bit() { cookie::VDSO32 } else { cookie::VDSO },
+                cookie: if self.space.is_32_bit() {
+                    cookie::VDSO32
+                } else {
+                    cookie::VDSO
+                },
                 offset: 0,
             },
             Backing::Anonymous | Backing::Vdso => Frame::Anonymous(start),
@@ -142,8 +168,14 @@ impl Current<'_> {
         // INVARIANT: The entry was found during this sample, and the key stays only if it held.
         read_barrier();
         let sequence = self.space.sequence();
-        self.cache.key.take_if(|key| !lasting || key.sequence != sequence);
-        if let Err(full) = self.cache.entries.push_within_capacity(Entry { span, watch }) {
+        self.cache
+            .key
+            .take_if(|key| !lasting || key.sequence != sequence);
+        if let Err(full) = self
+            .cache
+            .entries
+            .push_within_capacity(Entry { span, watch })
+        {
             self.cache.victim = (self.cache.victim + 1) % ENTRIES;
             self.cache.entries[self.cache.victim] = full.0;
         }

@@ -81,7 +81,10 @@ struct Resolver {
 
 impl Sampler {
     /// Latches the settings. Returns the reading ends of the rings as well.
-    pub(crate) fn new(session: &Arc<Session>, events: &[Event]) -> Result<(Arc<Self>, KVVec<Feed>)> {
+    pub(crate) fn new(
+        session: &Arc<Session>,
+        events: &[Event],
+    ) -> Result<(Arc<Self>, KVVec<Feed>)> {
         let uses = |nmi| events.iter().any(|event| event.nmi == nmi);
         let sharers = u32::from(uses(false)) + u32::from(uses(true));
         let mut feeds = KVVec::new();
@@ -108,7 +111,10 @@ impl Sampler {
             worker: Worker::new(session.clone(), SYNC_INTERVAL.get() as u32)?,
             stats: session.stats.clone(),
             known: session.known.clone(),
-            family: TARGET_PID.is_set().then(|| Family::of(TARGET_PID.get() as u32)).transpose()?,
+            family: TARGET_PID
+                .is_set()
+                .then(|| Family::of(TARGET_PID.get() as u32))
+                .transpose()?,
             module_epoch: Word::new(0),
             format: session.format,
             depth: BACKTRACE_DEPTH.get() as usize,
@@ -148,7 +154,9 @@ impl Sampler {
         }
         stats.taken.count(1);
         let outcome = self.producers.with(irq, |producer| {
-            let at = at.filter(|_| record.is_none_or(|record| record.words.len() <= ArchRecord::MAX_WORDS));
+            let at = at.filter(|_| {
+                record.is_none_or(|record| record.words.len() <= ArchRecord::MAX_WORDS)
+            });
             let at = at.ok_or(Loss::Invalid)?;
             producer.budget.admit(now)?;
             let outcome = producer.write(self, irq, event, now, at, record);
@@ -164,7 +172,9 @@ impl Sampler {
 
     #[inline]
     fn follows(&self, pid: u32) -> bool {
-        self.family.as_ref().is_none_or(|family| family.contains(pid))
+        self.family
+            .as_ref()
+            .is_none_or(|family| family.contains(pid))
     }
 
     /// Module code is about to be freed, and generated code may take its place.
@@ -193,7 +203,8 @@ impl Producer {
         let task = irq.task();
         let identity = task.identity();
         if self.task != Some(identity) {
-            self.resolver.switch(sampler, task, &identity, &mut self.task, &mut out);
+            self.resolver
+                .switch(sampler, task, &identity, &mut self.task, &mut out);
         }
 
         let start = out.len();
@@ -201,14 +212,22 @@ impl Producer {
         let mut stack = Stack::new(sampler, irq, &identity.process, &mut self.resolver, out);
         let end = match stack.begin(at.place()) {
             _ if sampler.depth == 0 || record.is_some() => StackEnd::NotWalked,
-            first => first.and_then(|()| at.backtrace(&mut stack)).err().unwrap_or(StackEnd::Whole),
+            first => first
+                .and_then(|()| at.backtrace(&mut stack))
+                .err()
+                .unwrap_or(StackEnd::Whole),
         };
         let (mut out, sample) = stack.finish(event, end);
         if let Some(record) = record {
-            out.record(attachment::ARCH, record.kind.into(), |out| out.words(record.words));
+            out.record(attachment::ARCH, record.kind.into(), |out| {
+                out.words(record.words)
+            });
         }
         let len = out.len();
-        out.set(start, Head::new(kind::SAMPLE, len.wrapping_sub(start), sample.detail()).0);
+        out.set(
+            start,
+            Head::new(kind::SAMPLE, len.wrapping_sub(start), sample.detail()).0,
+        );
 
         let (len, urgent) = self.resolver.notes.prepend(entry.words, len);
         let level = entry.commit(len);
@@ -252,8 +271,11 @@ impl Resolver {
         if task.is_reaped() && noted.is_some_and(|noted| noted.tid == identity.tid) {
             return;
         }
-        let space = task.address_space().filter(|_| sampler.format == Format::Classic);
-        let executable = space.and_then(|space| self.notes.cookie(&space.executable()?, &sampler.known));
+        let space = task
+            .address_space()
+            .filter(|_| sampler.format == Format::Classic);
+        let executable =
+            space.and_then(|space| self.notes.cookie(&space.executable()?, &sampler.known));
         let record = abi::Task {
             pid: identity.process.pid,
             tid: identity.tid,

@@ -48,14 +48,23 @@ impl ProcessWatcher for Sampler {
             family.set(child.pid, family.contains(irq.task().pid()));
         }
         self.notice(irq, kind::FORK, |parent, out| {
-            out.words(&[pair(child.pid, parent.pid), child.start_time, parent.start_time, child.exec_count]);
+            out.words(&[
+                pair(child.pid, parent.pid),
+                child.start_time,
+                parent.start_time,
+                child.exec_count,
+            ]);
         });
     }
 
     fn executed(&self, irq: &Interrupt) {
         self.notice(irq, kind::EXEC, |process, out| {
             let task = irq.task();
-            out.words(&[pair(process.pid, task.parent_pid()), process.start_time, process.exec_count]);
+            out.words(&[
+                pair(process.pid, task.parent_pid()),
+                process.start_time,
+                process.exec_count,
+            ]);
             let space = task.address_space().filter(|_| self.arguments);
             let arguments = space.map_or(0..0, |space| space.arguments());
             let len = arguments.end.saturating_sub(arguments.start) as usize;
@@ -67,6 +76,8 @@ impl ProcessWatcher for Sampler {
     }
 
     fn exited(&self, irq: &Interrupt) {
-        self.notice(irq, kind::EXIT, |process, out| out.words(&[process.pid.into(), process.start_time]));
+        self.notice(irq, kind::EXIT, |process, out| {
+            out.words(&[process.pid.into(), process.start_time])
+        });
     }
 }

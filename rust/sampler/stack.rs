@@ -95,7 +95,9 @@ impl<'a> Stack<'a> {
     pub(crate) fn kernel(&mut self, address: u64) -> Result<(), StackEnd> {
         self.need_room()?;
         let epoch = self.sampler.module_epoch.load();
-        if self.sampler.format != Format::Classic && !self.generated.note(address, epoch, self.notes) {
+        if self.sampler.format != Format::Classic
+            && !self.generated.note(address, epoch, self.notes)
+        {
             return Err(StackEnd::DepthLimit);
         }
         self.out.word(address);
@@ -123,7 +125,12 @@ impl<'a> Stack<'a> {
     #[inline(always)]
     fn find(&mut self, address: u64) -> Result<u64, Miss> {
         let mappings = self.mappings.as_mut().ok_or(Miss::Unknown)?;
-        self.span = mappings.find(address, self.sampler.format, &self.sampler.known, self.notes)?;
+        self.span = mappings.find(
+            address,
+            self.sampler.format,
+            &self.sampler.known,
+            self.notes,
+        )?;
         self.span.frame(address).ok_or(Miss::Unknown)
     }
 

@@ -26,7 +26,10 @@ impl Classic {
     /// Begins the records of `cpu`.
     pub(super) fn begin(&mut self, cpu: u32, buffer: &mut EventBuffer) {
         *self = Self::default();
-        self.cpu = buffer.push(&[ESCAPE, CPU_SWITCH, cpu.into()]).ok().map(|()| cpu);
+        self.cpu = buffer
+            .push(&[ESCAPE, CPU_SWITCH, cpu.into()])
+            .ok()
+            .map(|()| cpu);
     }
 
     /// Ends the records of a CPU.
@@ -46,7 +49,10 @@ impl Classic {
     ) -> Result<(), Full> {
         let record = sample.attachments.split_first().and_then(|(&head, words)| {
             let head = Head(head);
-            (head.kind() == attachment::ARCH).then_some(ArchRecord { kind: head.detail() as u8, words })
+            (head.kind() == attachment::ARCH).then_some(ArchRecord {
+                kind: head.detail() as u8,
+                words,
+            })
         });
         let first = sample.user.first().map(|&word| Frame::of(word));
         if record.is_none() && matches!(first, Some(Frame::Unknown(_))) {
@@ -64,7 +70,9 @@ impl Classic {
                     Some(frame) => next.locate(frame, out),
                     None => sample.kernel.first().copied().unwrap_or(0),
                 };
-                back_ends.iter().for_each(|ops| ops.encode(record, offset, out));
+                back_ends
+                    .iter()
+                    .for_each(|ops| ops.encode(record, offset, out));
             }
             None => next.trace(task, sample, stats, out),
         })?;
@@ -74,14 +82,26 @@ impl Classic {
     }
 
     fn switch(&mut self, task: &Task, sample: &Parts<'_>, out: &mut Writer<'_>) {
-        let mode = if sample.kernel.is_empty() { ENTER_USER } else { ENTER_KERNEL };
+        let mode = if sample.kernel.is_empty() {
+            ENTER_USER
+        } else {
+            ENTER_KERNEL
+        };
         if self.mode.replace(mode) != Some(mode) {
             out.words(&[ESCAPE, mode]);
         }
         let ids = [task.tid, task.executable, task.pid];
         if self.task.replace(ids) != Some(ids) {
             let [tid, executable, pid] = ids.map(u64::from);
-            out.words(&[ESCAPE, CONTEXT_SWITCH, tid, executable, ESCAPE, THREAD_GROUP, pid]);
+            out.words(&[
+                ESCAPE,
+                CONTEXT_SWITCH,
+                tid,
+                executable,
+                ESCAPE,
+                THREAD_GROUP,
+                pid,
+            ]);
         }
     }
 
@@ -104,14 +124,21 @@ impl Classic {
         }
         self.switch(task, sample, out);
         // The timer has no counter directory, and counts as counter 0.
-        let counter = if sample.head.event < event::TIMER { sample.head.event } else { 0 };
+        let counter = if sample.head.event < event::TIMER {
+            sample.head.event
+        } else {
+            0
+        };
         // Callers are return addresses here.
         let mut pair = (0, u64::from(counter));
         let mut frame = |value: u64, out: &mut Writer<'_>| {
             let (past, counter) = core::mem::replace(&mut pair, (1, 0));
             out.words(&[value.wrapping_add(past), counter]);
         };
-        sample.kernel.iter().for_each(|&address| frame(address, out));
+        sample
+            .kernel
+            .iter()
+            .for_each(|&address| frame(address, out));
         for &word in sample.user {
             match Frame::of(word) {
                 Frame::Unknown(_) => return stats.unmapped_stacks.count(1),

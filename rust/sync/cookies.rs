@@ -29,10 +29,14 @@ impl Cookie {
     /// Writes the record that defines it as `number`.
     pub(super) fn write(&self, number: u32, out: &mut Writer<'_>) {
         let version = &self.id.version;
-        let flags = (u64::from(self.deleted) * cookie::DELETED) | (u64::from(version.fresh) * cookie::FRESH);
+        let flags = (u64::from(self.deleted) * cookie::DELETED)
+            | (u64::from(version.fresh) * cookie::FRESH);
         out.record(kind::COOKIE, number.into(), |out| {
             out.words(&[flags, self.id.device.into(), self.id.inode, version.size]);
-            out.words(&[version.modified_seconds as u64, version.modified_nanoseconds.into()]);
+            out.words(&[
+                version.modified_seconds as u64,
+                version.modified_nanoseconds.into(),
+            ]);
             out.text(&self.name);
         });
     }
@@ -106,7 +110,8 @@ impl Cookies {
         let node = RBTreeNodeReservation::new(GFP_KERNEL).map_err(|_| Loss::NoMemory)?;
         let (path, deleted) = file::name(file, &mut self.path_buffer);
         let mut name = KVec::new();
-        name.extend_from_slice(path, GFP_KERNEL).map_err(|_| Loss::NoMemory)?;
+        name.extend_from_slice(path, GFP_KERNEL)
+            .map_err(|_| Loss::NoMemory)?;
         let cookie = Cookie {
             path: Path::of(file),
             id,

@@ -59,7 +59,8 @@ impl EventBuffer {
     /// How many more words fit.
     #[inline]
     pub(crate) fn room(&self) -> usize {
-        self.size().saturating_sub(self.len.div_ceil(WORD) + self.reserve)
+        self.size()
+            .saturating_sub(self.len.div_ceil(WORD) + self.reserve)
     }
 
     pub(crate) fn push(&mut self, records: &[u64]) -> Result<(), Full> {
@@ -83,13 +84,20 @@ impl EventBuffer {
         let mut out = Writer::new(&mut scratch);
         records(&mut out);
         let len = out.len();
-        let pushed = out.finish().ok_or(Full(len)).and_then(|records| self.push(records));
+        let pushed = out
+            .finish()
+            .ok_or(Full(len))
+            .and_then(|records| self.push(records));
         self.scratch = scratch;
         pushed
     }
 
     /// Gives `to` up to `most` bytes, and returns how many. If `to` fails, all stay unread.
-    pub(crate) fn read(&mut self, most: usize, mut to: impl FnMut(&[u8]) -> Result) -> Result<usize> {
+    pub(crate) fn read(
+        &mut self,
+        most: usize,
+        mut to: impl FnMut(&[u8]) -> Result,
+    ) -> Result<usize> {
         let bytes = self.words.as_slice().as_bytes();
         let len = most.min(self.len);
         let before = len.min(bytes.len() - self.start);
@@ -98,7 +106,11 @@ impl EventBuffer {
         // INVARIANT: The end stays where it is, or an empty buffer starts afresh, which keeps a
         // prompt reader within the same few cache lines.
         self.len -= len;
-        self.start = if self.len == 0 { 0 } else { (self.start + len) % bytes.len() };
+        self.start = if self.len == 0 {
+            0
+        } else {
+            (self.start + len) % bytes.len()
+        };
         Ok(len)
     }
 }

@@ -10,7 +10,8 @@ use crate::sys::hooks::ModuleStep;
 use crate::sys::machine;
 
 /// The room that [`Output::end`] needs, however full the buffer is.
-pub(super) const END_WORDS: usize = 3 * (Loss::ALL.len() + crate::stats::EVENTS) + 1 + Totals::WORDS;
+pub(super) const END_WORDS: usize =
+    3 * (Loss::ALL.len() + crate::stats::EVENTS) + 1 + Totals::WORDS;
 
 impl Output {
     /// Returns whether the records fitted. The classic stream has no use for them.
@@ -33,7 +34,9 @@ impl Output {
 
     pub(crate) fn start(&mut self, events: &[Event]) {
         self.mark(|out| {
-            out.record(kind::START, 0, |out| out.words(&[machine::now(), machine::wall_time()]));
+            out.record(kind::START, 0, |out| {
+                out.words(&[machine::now(), machine::wall_time()])
+            });
             for event in events {
                 out.record(kind::EVENT, event.number.into(), |out| {
                     out.word(event.period);
@@ -48,7 +51,10 @@ impl Output {
         self.symbols.forget();
         let loaded = step == ModuleStep::Loaded;
         let fitted = match (self.format, step) {
-            (Format::Classic, ModuleStep::Loaded) => self.buffer.push(&[classic::ESCAPE, classic::MODULE_LOADED]).is_ok(),
+            (Format::Classic, ModuleStep::Loaded) => self
+                .buffer
+                .push(&[classic::ESCAPE, classic::MODULE_LOADED])
+                .is_ok(),
             (_, ModuleStep::Initialised) => true,
             _ => self.mark(|out| {
                 out.record(kind::MODULE, loaded.into(), |out| {
@@ -66,7 +72,9 @@ impl Output {
             let lost = self.stats.lost(cause);
             let more = lost.wrapping_sub(self.told_losses[cause as usize]);
             let record = |out: &mut Writer<'_>| {
-                out.record(kind::LOSS, cause as u64, |out| out.words(&[machine::now(), more]));
+                out.record(kind::LOSS, cause as u64, |out| {
+                    out.words(&[machine::now(), more])
+                });
             };
             let told = more == 0 || self.mark(record);
             if told {
@@ -84,10 +92,14 @@ impl Output {
         self.mark(|out| {
             for (event, [enabled, running]) in (0..).zip(&stats.event_times) {
                 if enabled.load() != 0 {
-                    out.record(kind::EVENT_TIME, event, |out| out.words(&[enabled.load(), running.load()]));
+                    out.record(kind::EVENT_TIME, event, |out| {
+                        out.words(&[enabled.load(), running.load()])
+                    });
                 }
             }
-            out.record(kind::END, 0, |out| out.words(&stats.totals(machine::now()).words()));
+            out.record(kind::END, 0, |out| {
+                out.words(&stats.totals(machine::now()).words())
+            });
         });
     }
 }

@@ -74,7 +74,12 @@ impl<'a> Parts<'a> {
         let head = abi::Sample::of(Head(*head));
         let (kernel, rest) = rest.split_at_checked(head.kernel_frames)?;
         let (user, attachments) = rest.split_at_checked(head.user_frames)?;
-        Some(Self { head, kernel, user, attachments })
+        Some(Self {
+            head,
+            kernel,
+            user,
+            attachments,
+        })
     }
 }
 
@@ -104,7 +109,11 @@ impl Output {
         stats: Arc<Stats>,
         back_ends: Arc<BackEnds>,
     ) -> Result<Self> {
-        let reserve = if format == Format::Stream { markers::END_WORDS } else { 0 };
+        let reserve = if format == Format::Stream {
+            markers::END_WORDS
+        } else {
+            0
+        };
         Ok(Self {
             buffer: EventBuffer::new(words, reserve)?,
             cookies: Cookies::new(cookie_limit)?,
@@ -126,7 +135,9 @@ impl Output {
         if self.format == Format::Classic {
             self.classic.begin(feed.source.cpu, &mut self.buffer);
         }
-        let any = feed.ring.drain(|entries| self.entries(&mut feed.source, entries));
+        let any = feed
+            .ring
+            .drain(|entries| self.entries(&mut feed.source, entries));
         self.classic.end(&mut self.buffer);
         any
     }
@@ -141,11 +152,17 @@ impl Output {
                 kind::TASK => {
                     let body = record[1..].first_chunk();
                     source.task = body.map(abi::Task::of).unwrap_or_default();
-                    source.task.executable = self.notes.cookie(source.task.executable).unwrap_or(abi::cookie::NONE);
+                    source.task.executable = self
+                        .notes
+                        .cookie(source.task.executable)
+                        .unwrap_or(abi::cookie::NONE);
                     self.told_task = false;
                 }
                 kind::SYMBOL => {
-                    let pushed = self.buffer.push(record).map_err(|full| refuse(&self.stats, full));
+                    let pushed = self
+                        .buffer
+                        .push(record)
+                        .map_err(|full| refuse(&self.stats, full));
                     self.notes.symbol(record, pushed);
                 }
                 // SAFETY: The record is of that kind, and the ring yields each word once.
@@ -161,16 +178,22 @@ impl Output {
 
     /// Gives a noted file its cookie, and drops the reference.
     fn reference(&mut self, note: Option<ReferenceNote>) {
-        let Some(ReferenceNote { reference: Reference::File(file), file: Some((stand_in, id)) }) = note else {
+        let Some(ReferenceNote {
+            reference: Reference::File(file),
+            file: Some((stand_in, id)),
+        }) = note
+        else {
             return;
         };
-        let cookie = self.cookies.of(&file, id, |number, cookie| match self.format {
-            Format::Classic => Ok(()),
-            Format::Stream => {
-                let pushed = self.buffer.compose(|out| cookie.write(number, out));
-                pushed.map_err(|full| refuse(&self.stats, full))
-            }
-        });
+        let cookie = self
+            .cookies
+            .of(&file, id, |number, cookie| match self.format {
+                Format::Classic => Ok(()),
+                Format::Stream => {
+                    let pushed = self.buffer.compose(|out| cookie.write(number, out));
+                    pushed.map_err(|full| refuse(&self.stats, full))
+                }
+            });
         self.notes.file(stand_in, cookie);
     }
 
@@ -179,9 +202,13 @@ impl Output {
             let parts = Parts::of(record).ok_or(Loss::Invalid)?;
             let pushed = match self.format {
                 Format::Stream => self.stream_sample(source, &parts, record),
-                Format::Classic => {
-                    self.classic.sample(&source.task, &parts, &self.back_ends, &self.stats.sync, &mut self.buffer)
-                }
+                Format::Classic => self.classic.sample(
+                    &source.task,
+                    &parts,
+                    &self.back_ends,
+                    &self.stats.sync,
+                    &mut self.buffer,
+                ),
             };
             pushed.map_err(|full| refuse(&self.stats, full))
         });
@@ -189,18 +216,25 @@ impl Output {
         outcome
     }
 
-    fn stream_sample(&mut self, source: &Source, parts: &Parts<'_>, record: &[u64]) -> Result<(), Full> {
+    fn stream_sample(
+        &mut self,
+        source: &Source,
+        parts: &Parts<'_>,
+        record: &[u64],
+    ) -> Result<(), Full> {
         for &address in parts.kernel {
             if !self.notes.names(address) {
                 self.symbols.send(address, &mut self.buffer)?;
             }
         }
         if !self.told_cpu {
-            self.buffer.push(&[Head::new(kind::CPU, 1, source.cpu.into()).0])?;
+            self.buffer
+                .push(&[Head::new(kind::CPU, 1, source.cpu.into()).0])?;
             self.told_cpu = true;
         }
         if !self.told_task {
-            self.buffer.compose(|out| out.record(kind::TASK, 0, |out| out.words(&source.task.words())))?;
+            self.buffer
+                .compose(|out| out.record(kind::TASK, 0, |out| out.words(&source.task.words())))?;
             self.told_task = true;
         }
         self.buffer.push(record)

@@ -44,7 +44,9 @@ impl Noted {
         let noted = sent.and_then(|()| {
             let [_, start, size] = *record.first_chunk().ok_or(Loss::Invalid)?;
             let range = start..start.saturating_add(size);
-            self.named.push_within_capacity(range).map_err(|_| Loss::Invalid)
+            self.named
+                .push_within_capacity(range)
+                .map_err(|_| Loss::Invalid)
         });
         self.failure = self.failure.or(noted.err());
     }
@@ -58,7 +60,10 @@ impl Noted {
     pub(super) fn cookie(&self, cookie: u32) -> Result<u32, Loss> {
         match cookie.checked_sub(FIRST_STAND_IN) {
             None => Ok(cookie),
-            Some(index) => *self.cookies.get(index as usize).unwrap_or(&Err(Loss::Invalid)),
+            Some(index) => *self
+                .cookies
+                .get(index as usize)
+                .unwrap_or(&Err(Loss::Invalid)),
         }
     }
 
@@ -76,8 +81,12 @@ impl Noted {
             return self.failure.map_or(Ok(()), Err);
         }
         let head = abi::Sample::of(Head(*sample.first().ok_or(Loss::Invalid)?));
-        let rest = sample.get_mut(2 + head.kernel_frames..).ok_or(Loss::Invalid)?;
-        let (user, mut rest) = rest.split_at_mut_checked(head.user_frames).ok_or(Loss::Invalid)?;
+        let rest = sample
+            .get_mut(2 + head.kernel_frames..)
+            .ok_or(Loss::Invalid)?;
+        let (user, mut rest) = rest
+            .split_at_mut_checked(head.user_frames)
+            .ok_or(Loss::Invalid)?;
         user.iter_mut().try_for_each(|word| self.replace(word))?;
         while let Some((head, record)) = record::next(&mut rest) {
             if let (attachment::LINK, [_, link]) = (head.kind(), record) {

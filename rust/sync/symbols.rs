@@ -76,7 +76,9 @@ impl Symbols {
         let symbol = self.lookup.symbol(address);
         buffer.compose(|out| write(&symbol, out))?;
         // Without memory, it is merely sent again next time.
-        let _ = self.sent.try_create_and_insert(symbol.range.end - 1, symbol.range.start, large());
+        let _ = self
+            .sent
+            .try_create_and_insert(symbol.range.end - 1, symbol.range.start, large());
         self.count += 1;
         Ok(())
     }

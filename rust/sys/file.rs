@@ -39,11 +39,18 @@ impl Version {
             let counted = ffi::oprofile_inode_has_version(inode);
             let this = Self {
                 // Asking for the counter makes the next write advance it.
-                counter: if counted { (ffi::inode_query_iversion(inode) << 1) | 1 } else { 0 },
+                counter: if counted {
+                    (ffi::inode_query_iversion(inode) << 1) | 1
+                } else {
+                    0
+                },
                 size: read_once!((*inode).i_size) as u64,
                 modified_seconds: read_once!((*inode).i_mtime_sec),
                 modified_nanoseconds: read_once!((*inode).i_mtime_nsec),
-                changed: nanoseconds(read_once!((*inode).i_ctime_sec), ffi::oprofile_inode_ctime_nsec(inode)),
+                changed: nanoseconds(
+                    read_once!((*inode).i_ctime_sec),
+                    ffi::oprofile_inode_ctime_nsec(inode),
+                ),
                 links: ffi::oprofile_inode_nlink(inode) as u16,
                 fresh: 0,
             };
@@ -72,7 +79,9 @@ impl Version {
 }
 
 fn nanoseconds(seconds: i64, nanoseconds: u32) -> i64 {
-    seconds.wrapping_mul(NANOSECONDS).wrapping_add(nanoseconds.into())
+    seconds
+        .wrapping_mul(NANOSECONDS)
+        .wrapping_add(nanoseconds.into())
 }
 
 /// One version of one file under one name. It holds no reference.
@@ -147,7 +156,9 @@ impl Reference {
     pub(crate) fn into_word(self) -> u64 {
         match self {
             Self::File(file) => ARef::into_raw(file).as_ptr() as u64,
-            Self::Folio(folio) => core::mem::ManuallyDrop::new(folio).0.as_ptr() as u64 | Self::FOLIO,
+            Self::Folio(folio) => {
+                core::mem::ManuallyDrop::new(folio).0.as_ptr() as u64 | Self::FOLIO
+            }
         }
     }
 
@@ -179,7 +190,10 @@ pub(crate) fn name<'a>(file: &File, buffer: &'a mut [u8; MAX_PATH]) -> (&'a [u8]
         let text = from_err_ptr(ffi::d_path(path, buffer.as_mut_ptr(), MAX_PATH as c_int));
         let deleted = ffi::oprofile_d_unlinked((*path).dentry)
             || ffi::oprofile_inode_nlink((*file.as_ptr()).f_inode) == 0;
-        (text.map_or(&[][..], |text| CStr::from_char_ptr(text).to_bytes()), deleted)
+        (
+            text.map_or(&[][..], |text| CStr::from_char_ptr(text).to_bytes()),
+            deleted,
+        )
     };
     // A file that is still there may really be called so.
     match path.strip_suffix(b" (deleted)") {
@@ -234,7 +248,11 @@ impl Path {
         // permission itself, and returns a new file with one reference.
         let file = unsafe {
             let map = ffi::oprofile_mnt_idmap(self.0.mnt);
-            to_result(ffi::inode_permission(map, self.inode(), ffi::MAY_READ as c_int))?;
+            to_result(ffi::inode_permission(
+                map,
+                self.inode(),
+                ffi::MAY_READ as c_int,
+            ))?;
             let file = ffi::dentry_open(&self.0, flags as c_int, ffi::oprofile_current_cred());
             ARef::from_raw(NonNull::new_unchecked(from_err_ptr(file)?.cast::<File>()))
         };

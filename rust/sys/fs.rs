@@ -46,7 +46,9 @@ impl Directory {
     }
 
     fn add(&mut self, name: Arguments<'_>, entry: Entry) -> Result {
-        Ok(self.0.push((CString::try_from_fmt(name)?, entry), GFP_KERNEL)?)
+        Ok(self
+            .0
+            .push((CString::try_from_fmt(name)?, entry), GFP_KERNEL)?)
     }
 
     /// # Safety
@@ -61,7 +63,9 @@ impl Directory {
                 let dentry = ffi::d_alloc_name(parent, name.as_char_ptr());
                 let dentry = NonNull::new(dentry).ok_or(ENOMEM)?.as_ptr();
                 let _put = ScopeGuard::new(|| ffi::dput(dentry));
-                let inode = NonNull::new(ffi::new_inode((*parent).d_sb)).ok_or(ENOMEM)?.as_ptr();
+                let inode = NonNull::new(ffi::new_inode((*parent).d_sb))
+                    .ok_or(ENOMEM)?
+                    .as_ptr();
                 (*inode).i_ino = ffi::get_next_ino().into();
                 ffi::simple_inode_init_ts(inode);
                 match entry {
@@ -124,7 +128,11 @@ impl FileSystem {
     ///
     /// Only the module's initialisation may call it, once, as its last step that can fail. The
     /// result must be kept until the module is unloaded.
-    pub(crate) unsafe fn register(name: &'static CStr, magic: u32, root: Directory) -> Result<Self> {
+    pub(crate) unsafe fn register(
+        name: &'static CStr,
+        magic: u32,
+        root: Directory,
+    ) -> Result<Self> {
         let contents = KBox::new(Contents { magic, root }, GFP_KERNEL)?;
         // SAFETY: This is the only call, so no one else uses the registry yet.
         to_result(unsafe {
@@ -171,7 +179,11 @@ impl FileSystem {
         // ends the list of files. After a failure, `kill_sb` frees what was made.
         from_result(|| unsafe {
             let contents = &**REGISTRY.contents.get();
-            to_result(ffi::simple_fill_super(sb, contents.magic as usize, &no_files))?;
+            to_result(ffi::simple_fill_super(
+                sb,
+                contents.magic as usize,
+                &no_files,
+            ))?;
             contents.root.create((*sb).s_root).map(|()| 0)
         })
     }

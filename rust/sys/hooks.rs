@@ -45,8 +45,12 @@ impl Probe {
         /// `search` must point at a `Search`.
         unsafe extern "C" fn compare(tracepoint: *mut ffi::tracepoint, search: *mut c_void) {
             // SAFETY: The search is lent to this call, and a tracepoint's name is a static string.
-            let (search, name) =
-                unsafe { (&mut *search.cast::<Search<'_>>(), CStr::from_char_ptr((*tracepoint).name)) };
+            let (search, name) = unsafe {
+                (
+                    &mut *search.cast::<Search<'_>>(),
+                    CStr::from_char_ptr((*tracepoint).name),
+                )
+            };
             if name == search.0 {
                 search.1 = tracepoint;
             }
@@ -108,13 +112,19 @@ impl<T: ProcessWatcher> ProcessHooks<T> {
 
     extern "C" fn fork(watcher: &T, _parent: *mut ffi::task_struct, child: *mut ffi::task_struct) {
         // SAFETY: The child has not been woken yet, so it is alive and nothing changes it.
-        let process = unsafe { ((*child).group_leader == child).then(|| Process::of(child, child)) };
+        let process =
+            unsafe { ((*child).group_leader == child).then(|| Process::of(child, child)) };
         if let Some(process) = process {
             Interrupt::masked(|irq| watcher.forked(irq, process));
         }
     }
 
-    extern "C" fn exec(watcher: &T, _: *mut ffi::task_struct, _: ffi::pid_t, _: *mut ffi::linux_binprm) {
+    extern "C" fn exec(
+        watcher: &T,
+        _: *mut ffi::task_struct,
+        _: ffi::pid_t,
+        _: *mut ffi::linux_binprm,
+    ) {
         Interrupt::masked(|irq| watcher.executed(irq));
     }
 
@@ -175,7 +185,11 @@ impl<T: ModuleWatcher> ModuleHook<T> {
     /// # Safety
     ///
     /// Only the module notifier chain may call it, for the `block` of a `Self`.
-    unsafe extern "C" fn notify(block: *mut ffi::notifier_block, state: usize, module: *mut c_void) -> c_int {
+    unsafe extern "C" fn notify(
+        block: *mut ffi::notifier_block,
+        state: usize,
+        module: *mut c_void,
+    ) -> c_int {
         let step = match state as ffi::module_state {
             ffi::module_state_MODULE_STATE_COMING => ModuleStep::Loaded,
             ffi::module_state_MODULE_STATE_LIVE => ModuleStep::Initialised,

@@ -49,11 +49,13 @@ impl Lookup {
         let len = unsafe { ffi::sprint_symbol(self.0.as_mut_ptr(), address as usize) };
         let text = self.0.get(..len as usize).unwrap_or_default();
         let symbol = core::str::from_utf8(text).ok();
-        symbol.and_then(|text| Symbol::parse(text, address)).unwrap_or(Symbol {
-            range: address..address.saturating_add(1),
-            name: &[],
-            module: &[],
-        })
+        symbol
+            .and_then(|text| Symbol::parse(text, address))
+            .unwrap_or(Symbol {
+                range: address..address.saturating_add(1),
+                name: &[],
+                module: &[],
+            })
     }
 }
 

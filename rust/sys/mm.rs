@@ -86,7 +86,11 @@ impl MappedFile<'_> {
     /// # Safety
     ///
     /// The arguments must meet the type's invariants.
-    unsafe fn new(slot: *const *mut ffi::file, file: *mut ffi::file, inode: *mut ffi::inode) -> Option<Self> {
+    unsafe fn new(
+        slot: *const *mut ffi::file,
+        file: *mut ffi::file,
+        inode: *mut ffi::inode,
+    ) -> Option<Self> {
         // SAFETY: As the caller says.
         let id = unsafe { FileId::of(file, inode) }?;
         let stamp = (id.version.counter, id.version.modified_nanoseconds);
@@ -137,7 +141,10 @@ impl Watch {
     pub(crate) unsafe fn unchanged(&self, _: AddressSpace<'_>) -> bool {
         // SAFETY: The mapping held the inode, which RCU keeps until the interrupt ends.
         let (counter, nanoseconds) = unsafe {
-            (read_once!((*self.inode).i_version.counter), read_once!((*self.inode).i_mtime_nsec))
+            (
+                read_once!((*self.inode).i_version.counter),
+                read_once!((*self.inode).i_mtime_nsec),
+            )
         };
         nanoseconds == self.stamp.1 && (self.stamp.0 == 0 || counter as u64 == self.stamp.0)
     }
@@ -228,7 +235,11 @@ impl<'a> Vma<'a> {
             return None;
         }
         if !self.fields.executable {
-            return Some(Err(if self.locked { Miss::Unknown } else { Miss::NotCode }));
+            return Some(Err(if self.locked {
+                Miss::Unknown
+            } else {
+                Miss::NotCode
+            }));
         }
         let backing = if file.is_null() {
             // SAFETY: The address space is alive.
@@ -322,7 +333,11 @@ impl<'a> AddressSpace<'a> {
     }
 
     /// The code at `address`. `put` may be given one reference, to be dropped outside an NMI.
-    pub(crate) fn find(self, address: u64, put: impl FnOnce(Reference)) -> Result<Mapping<'a>, Miss> {
+    pub(crate) fn find(
+        self,
+        address: u64,
+        put: impl FnOnce(Reference),
+    ) -> Result<Mapping<'a>, Miss> {
         let mut last = None;
         for _ in 0..2 {
             let Some(vma) = Vma::find(self, address) else {
@@ -335,7 +350,8 @@ impl<'a> AddressSpace<'a> {
                 break;
             }
         }
-        last.and_then(|vma| vma.mapping_by_page(address, put)).ok_or(Miss::Unknown)
+        last.and_then(|vma| vma.mapping_by_page(address, put))
+            .ok_or(Miss::Unknown)
     }
 
     /// The program that it runs.

@@ -25,7 +25,13 @@ pub(crate) trait Node: Send + Sync + Sized + 'static {
 
     fn open(&self, writing: bool) -> Result<Self::Open>;
 
-    fn read(&self, _: Opened<'_, Self>, _: &LocalFile, _: &mut UserSliceWriter, _: &mut Offset) -> Result<usize> {
+    fn read(
+        &self,
+        _: Opened<'_, Self>,
+        _: &LocalFile,
+        _: &mut UserSliceWriter,
+        _: &mut Offset,
+    ) -> Result<usize> {
         build_error!(VTABLE_DEFAULT_ERROR)
     }
 
@@ -55,11 +61,23 @@ impl<T: Node> Operations<T> {
         owner: kernel::module::this_module::<crate::LocalModule>().as_ptr(),
         open: Some(Self::open),
         release: Some(Self::release),
-        llseek: if T::STREAM { None } else { Some(ffi::default_llseek) },
+        llseek: if T::STREAM {
+            None
+        } else {
+            Some(ffi::default_llseek)
+        },
         read: if T::HAS_READ { Some(Self::read) } else { None },
-        write: if T::HAS_WRITE { Some(Self::write) } else { None },
+        write: if T::HAS_WRITE {
+            Some(Self::write)
+        } else {
+            None
+        },
         poll: if T::HAS_POLL { Some(Self::poll) } else { None },
-        unlocked_ioctl: if T::HAS_IOCTL { Some(Self::ioctl) } else { None },
+        unlocked_ioctl: if T::HAS_IOCTL {
+            Some(Self::ioctl)
+        } else {
+            None
+        },
         ..pin_init::zeroed()
     };
 
@@ -68,7 +86,12 @@ impl<T: Node> Operations<T> {
     /// `file` must have been opened by [`Self::open`], and stay open for `'a`.
     unsafe fn parts<'a>(file: *mut ffi::file) -> (&'a T, Opened<'a, T>) {
         // SAFETY: The inode's data is a `T`, and `open` put a `T::Open` into the file.
-        unsafe { (&*(*(*file).f_inode).i_private.cast(), T::Open::borrow((*file).private_data)) }
+        unsafe {
+            (
+                &*(*(*file).f_inode).i_private.cast(),
+                T::Open::borrow((*file).private_data),
+            )
+        }
     }
 
     /// # Safety
@@ -79,7 +102,11 @@ impl<T: Node> Operations<T> {
         from_result(|| unsafe {
             let writing = (*file).f_flags & ffi::O_ACCMODE != ffi::O_RDONLY;
             (*file).private_data = T::open(&*(*inode).i_private.cast(), writing)?.into_foreign();
-            Ok(if T::STREAM { ffi::stream_open(inode, file) } else { 0 })
+            Ok(if T::STREAM {
+                ffi::stream_open(inode, file)
+            } else {
+                0
+            })
         })
     }
 
@@ -95,11 +122,20 @@ impl<T: Node> Operations<T> {
     /// # Safety
     ///
     /// See [`Operations`].
-    unsafe extern "C" fn read(file: *mut ffi::file, to: *mut c_char, len: usize, offset: *mut Offset) -> isize {
+    unsafe extern "C" fn read(
+        file: *mut ffi::file,
+        to: *mut c_char,
+        len: usize,
+        offset: *mut Offset,
+    ) -> isize {
         let mut none = 0;
         // SAFETY: The file is open during the call, and the offset is ours. A stream has none.
         let ((node, open), file, offset) = unsafe {
-            (Self::parts(file), LocalFile::from_raw_file(file), offset.as_mut().unwrap_or(&mut none))
+            (
+                Self::parts(file),
+                LocalFile::from_raw_file(file),
+                offset.as_mut().unwrap_or(&mut none),
+            )
         };
         let mut to = UserSlice::new(UserPtr::from_ptr(to.cast()), len).writer();
         from_result(|| Ok(node.read(open, file, &mut to, offset)? as isize))
@@ -108,9 +144,15 @@ impl<T: Node> Operations<T> {
     /// # Safety
     ///
     /// See [`Operations`].
-    unsafe extern "C" fn write(file: *mut ffi::file, from: *const c_char, len: usize, offset: *mut Offset) -> isize {
+    unsafe extern "C" fn write(
+        file: *mut ffi::file,
+        from: *const c_char,
+        len: usize,
+        offset: *mut Offset,
+    ) -> isize {
         // SAFETY: As in `read`.
-        let ((node, _), offset) = unsafe { (Self::parts(file), offset.as_ref().map_or(0, |at| *at)) };
+        let ((node, _), offset) =
+            unsafe { (Self::parts(file), offset.as_ref().map_or(0, |at| *at)) };
         let mut from = UserSlice::new(UserPtr::from_ptr(from.cast_mut().cast()), len).reader();
         from_result(|| node.write(&mut from, offset).map(|()| len as isize))
     }
@@ -121,8 +163,13 @@ impl<T: Node> Operations<T> {
     unsafe extern "C" fn poll(file: *mut ffi::file, table: *mut ffi::poll_table) -> ffi::__poll_t {
         // SAFETY: The file is open and the table valid during the call, and polling does not use
         // `fdget_pos`.
-        let ((node, open), file, table) =
-            unsafe { (Self::parts(file), File::from_raw_file(file), PollTable::from_raw(table)) };
+        let ((node, open), file, table) = unsafe {
+            (
+                Self::parts(file),
+                File::from_raw_file(file),
+                PollTable::from_raw(table),
+            )
+        };
         node.poll(open, file, &table)
     }
 

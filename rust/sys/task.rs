@@ -32,7 +32,10 @@ impl Process {
     ///
     /// Both tasks must be readable, and `leader` must lead the thread group of `task`.
     #[inline]
-    pub(super) unsafe fn of(task: *const ffi::task_struct, leader: *const ffi::task_struct) -> Self {
+    pub(super) unsafe fn of(
+        task: *const ffi::task_struct,
+        leader: *const ffi::task_struct,
+    ) -> Self {
         // SAFETY: The caller says that they are readable.
         unsafe {
             Self {

@@ -44,7 +44,10 @@ impl<T: Tick> Timer<T> {
             // SAFETY: `timer` is ours to initialise.
             unsafe { ffi::hrtimer_setup(timer, Some(Self::expired), clock, Self::MODE) }
         });
-        let this = KBox::pin_init(pin_init!(Self { timer <- timer, period, handler }), GFP_KERNEL)?;
+        let this = KBox::pin_init(
+            pin_init!(Self { timer <- timer, period, handler }),
+            GFP_KERNEL,
+        )?;
         // SAFETY: The timer is set up and pinned, and is cancelled before `this` is freed.
         unsafe { ffi::hrtimer_start_range_ns(this.timer.get(), period, 0, Self::MODE) };
         Ok(this)
