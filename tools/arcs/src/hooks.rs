@@ -1,0 +1,155 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! The enter and exit hooks, and how they find a function's caller when it is not plain.
+//!
+//! They may unwind: a thread can be cancelled, and a handler can throw, at any instruction.
+
+use crate::index::Site;
+use crate::session::{self, Session};
+use crate::shadow::{Frame, Shadow};
+use crate::thread::{Local, Thread};
+use crate::{arch, process, sys};
+use oxprof_counter::Counter;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// A frame larger than this is not searched for its return address.
+const MAX_SEARCH: usize = 64 << 10;
+
+pub extern "C-unwind" fn enter(address: usize, return_address: usize, sp: usize, hook: usize) {
+    let site = Site {
+        address,
+        return_address,
+        hook,
+    };
+    if first_lane(sp, |shadow, counter| shadow.try_enter(&site, sp, counter)).is_none() {
+        enter_slowly(address, return_address, sp, hook);
+    }
+}
+
+pub extern "C-unwind" fn exit(address: usize, _: usize, sp: usize) {
+    if first_lane(sp, |shadow, counter| shadow.try_exit(address, counter)).is_none() {
+        exit_slowly(address, sp);
+    }
+}
+
+#[inline(always)]
+fn first_lane(sp: usize, hook: impl FnOnce(&mut Shadow, &Counter) -> Option<()>) -> Option<()> {
+    let thread = Local::get().thread.get()?;
+    let mut claim = thread.lanes[0].claim(sp)?;
+    is_open(thread, 0)?;
+    hook(claim.shadow().as_mut()?, &thread.counter)
+}
+
+/// The fast path of a handler that has interrupted a hook.
+fn later_lane(sp: usize, hook: impl FnOnce(&mut Shadow, &Counter) -> Option<()>) -> Option<()> {
+    let local = Local::get();
+    let thread = local.thread.get().filter(|_| !local.inside.get())?;
+    let (lane, mut claim) = thread.claim(sp).filter(|&(lane, _)| lane > 0)?;
+    is_open(thread, lane)?;
+    hook(claim.shadow().as_mut()?, &thread.counter)
+}
+
+#[inline(always)]
+fn is_open(thread: &Thread, lane: usize) -> Option<()> {
+    (thread.lanes[lane].epoch.get() == thread.epoch_word.load(Relaxed)).then_some(())
+}
+
+#[cold]
+#[inline(never)]
+fn enter_slowly(address: usize, return_address: usize, sp: usize, hook: usize) {
+    let site = Site {
+        address,
+        return_address,
+        hook,
+    };
+    let counted =
+        later_lane(sp, |shadow, counter| shadow.try_enter(&site, sp, counter)).or_else(|| {
+            session::run(sp, |session| {
+                let inlined = find_caller(session, &site, sp);
+                let sp = session
+                    .shadow
+                    .frames()
+                    .last()
+                    .filter(|_| inlined)
+                    .map_or(sp, |top| top.sp);
+                session.before_call();
+                session.note_name();
+                session.shadow.enter(site, sp, inlined)
+            })
+        });
+    if let (None, false, Some(header)) = (counted, Local::get().inside.get(), process::header()) {
+        header.lost_calls.add_shared(1);
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn exit_slowly(address: usize, sp: usize) {
+    // A handler's last return needs a session.
+    let inner = |shadow: &mut Shadow, counter: &Counter| {
+        (shadow.depth() > 1).then(|| shadow.try_exit(address, counter))?
+    };
+    later_lane(sp, inner).or_else(|| {
+        session::run(sp, |session| {
+            let header = process::header()?;
+            let is_other = |frame: &Frame| frame.call.site.address != address;
+            if session.shadow.frames().iter().rev().all(is_other) {
+                header.stray_returns.add_shared(1);
+                return None;
+            }
+            note_missed(session.shadow.pop_while(is_other));
+            session.shadow.pop();
+            session.after_return();
+            Some(())
+        })
+    });
+}
+
+fn note_missed(returns: usize) {
+    if let Some(header) = process::header().filter(|_| returns > 0) {
+        header.missed_returns.add_shared(returns as u64);
+    }
+}
+
+/// Ends the calls that a jump which we did not see has left behind, so that the caller of `site` is
+/// on top. Returns whether `site` is inlined there.
+fn find_caller(session: &mut Session<'_>, site: &Site, sp: usize) -> bool {
+    let mut signal_stack = None;
+    while let Some(top) = session.shadow.frames().last() {
+        if has_own_frame(site, sp, top.sp) {
+            break;
+        }
+        if site.return_address == top.call.site.return_address {
+            // One place in the code cannot be running twice in one frame.
+            let mut same_frame = session
+                .shadow
+                .frames()
+                .iter()
+                .rev()
+                .take_while(|f| f.sp == top.sp);
+            if same_frame.all(|frame| frame.call.site != *site) {
+                return true;
+            }
+        }
+        let signal_stack = signal_stack.get_or_insert_with(sys::signal_stack);
+        if signal_stack.contains(&sp) && !signal_stack.contains(&top.sp) {
+            break;
+        }
+        session.shadow.pop();
+        note_missed(1);
+    }
+    false
+}
+
+/// Whether the function at `sp` has a whole frame below `limit`. Its stack pointer cannot tell that,
+/// as the frame may be large and begin above `limit`, but the place of its return address can.
+fn has_own_frame(site: &Site, sp: usize, limit: usize) -> bool {
+    if sp >= limit || site.return_address == 0 || limit - sp > MAX_SEARCH {
+        return sp < limit;
+    }
+    (sp..limit).step_by(size_of::<usize>()).any(|place| {
+        // SAFETY: The search begins in the function's frame, and ends before it leaves it.
+        let word = unsafe { (place as *const usize).read_volatile() };
+        (word ^ site.return_address) & arch::ADDRESS_BITS == 0
+    })
+}

@@ -1,0 +1,301 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! What the threads of a process share, and the epoch that tells them when it has changed.
+//!
+//! Lock order: [`lock`], then the heap's. Both are taken only in a session.
+
+use crate::images::Images;
+use crate::layout::{self, Header, unit};
+use crate::stacks::Coroutines;
+use crate::sys::{self, ForkLock};
+use crate::table::{Table, Word, stamp};
+use crate::thread::{Local, Retired};
+use crate::{arch, heap};
+use oxprof_counter::{Counter, Event, Unit, moment, nanoseconds};
+use rustix::mm::{Advice, madvise};
+use rustix::time::ClockId;
+use std::ffi::{c_int, c_void};
+use std::ops::Range;
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::sync::{MutexGuard, OnceLock};
+
+const MAX_ARGUMENT_BYTES: usize = 4096;
+
+/// The values of the epoch word. From `FIRST` on, the high half counts forks and the low half
+/// counts changes. The word has a page to itself that the kernel clears in the child of any kind
+/// of fork, so one comparison tells a hook that all it has learnt still holds.
+pub mod epoch {
+    pub const UNSTARTED: u64 = 0;
+    pub const STARTING: u64 = 1;
+    /// Nothing can be counted, and the user has been told.
+    pub const OFF: u64 = 2;
+    pub const FIRST: u64 = 1 << 32;
+    /// Equal to no value of the word.
+    pub const NEVER: u64 = u64::MAX;
+}
+
+static EPOCH: AtomicPtr<AtomicU64> = AtomicPtr::new(ptr::null_mut());
+static FORKS: AtomicU64 = AtomicU64::new(0);
+/// How many calls of `dlclose` are in progress.
+static UNLOADING: AtomicUsize = AtomicUsize::new(0);
+static HEADER: AtomicPtr<Header<Word>> = AtomicPtr::new(ptr::null_mut());
+static SETTINGS: OnceLock<Option<Settings>> = OnceLock::new();
+/// The code that was loaded with the program, and so is never unloaded.
+static PERMANENT: OnceLock<Vec<Range<usize>>> = OnceLock::new();
+static PROCESS: ForkLock<Process> = ForkLock::new(Process::EMPTY);
+
+struct Settings {
+    event: Event,
+    directory: Vec<u8>,
+    /// When they were read.
+    moment: (u64, u64),
+}
+
+/// The settings, as they were when the program began. `None` if they make no sense.
+fn settings() -> Option<&'static Settings> {
+    let read = || {
+        // `getenv` may not be ready yet, or may be the program's own.
+        let environment = sys::read(c"/proc/self/environ").unwrap_or_default();
+        let variable = |name: &str| {
+            let mut entries = environment.split(|&byte| byte == 0);
+            let value = entries.find_map(|e| e.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
+            value.filter(|value| !value.is_empty())
+        };
+        let name = String::from_utf8_lossy(variable(layout::EVENT_VARIABLE).unwrap_or(b"time"));
+        let event = Event::parse(&name)
+            .inspect_err(|error| {
+                sys::complain(format_args!("{}={name:?}: {error}", layout::EVENT_VARIABLE))
+            })
+            .ok()?;
+        let mut directory = variable(layout::DIRECTORY_VARIABLE)
+            .unwrap_or(b".")
+            .to_vec();
+        if !directory.starts_with(b"/") {
+            let current = rustix::process::getcwd(Vec::new()).unwrap_or_else(|_| c".".into());
+            directory = [current.as_bytes(), &directory].join(&b'/');
+        }
+        Some(Settings {
+            event,
+            directory,
+            moment: moment(),
+        })
+    };
+    SETTINGS.get_or_init(read).as_ref()
+}
+
+/// Notes what the program may change later. The constructor calls it; a hook may come earlier.
+pub fn prepare() {
+    unsafe extern "C" fn note(
+        object: *mut libc::dl_phdr_info,
+        _: usize,
+        all: *mut c_void,
+    ) -> c_int {
+        // SAFETY: The loader describes an object, and `all` is the vector below.
+        let (base, segments, all) = unsafe {
+            let segments =
+                std::slice::from_raw_parts((*object).dlpi_phdr, (*object).dlpi_phnum.into());
+            (
+                (*object).dlpi_addr,
+                segments,
+                &mut *all.cast::<Vec<Range<usize>>>(),
+            )
+        };
+        for segment in segments
+            .iter()
+            .filter(|s| s.p_type == libc::PT_LOAD && s.p_flags & libc::PF_X != 0)
+        {
+            let start = base.wrapping_add(segment.p_vaddr) as usize;
+            all.push(start..start + segment.p_memsz as usize);
+        }
+        0
+    }
+
+    if heap::has_room() {
+        settings();
+        let mut all = Vec::<Range<usize>>::new();
+        // SAFETY: `note` is given what it expects.
+        unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut all).cast()) };
+        let _ = PERMANENT.set(all);
+    }
+}
+
+fn epoch_word() -> Option<&'static AtomicU64> {
+    // SAFETY: It is null, or a page that is never unmapped.
+    unsafe { EPOCH.load(SeqCst).as_ref() }
+}
+
+/// The present epoch.
+pub fn epoch() -> u64 {
+    epoch_word().map_or(epoch::UNSTARTED, |word| word.load(SeqCst))
+}
+
+/// Sends the next hook of every thread into a session.
+pub fn next_epoch() {
+    let next = |now: u64| {
+        (now >= epoch::FIRST)
+            .then(|| (now & !0xffff_ffff) | u64::from((now as u32).wrapping_add(1)))
+    };
+    epoch_word().map(|word| word.fetch_update(SeqCst, SeqCst, next));
+}
+
+/// The header of this process's table, if it has one.
+pub fn header() -> Option<&'static Header<Word>> {
+    // SAFETY: It is null or a record, which is never unmapped.
+    unsafe { HEADER.load(SeqCst).as_ref() }.filter(|_| epoch() >= epoch::FIRST)
+}
+
+/// Opens the chosen counter for the calling thread.
+pub fn counter() -> Option<Counter> {
+    Counter::open(settings()?.event).ok()
+}
+
+/// Starts counting in this process, unless that is done. Returns the epoch word if it counts.
+pub fn start() -> Option<&'static AtomicU64> {
+    if epoch_word().is_none() {
+        let size = rustix::param::page_size();
+        let page = sys::map_memory(size)?.as_ptr();
+        // SAFETY: The page is ours.
+        unsafe { madvise(page.cast(), size, Advice::LinuxWipeOnFork) }.ok()?;
+        let _ = EPOCH.compare_exchange(ptr::null_mut(), page.cast(), SeqCst, SeqCst);
+    }
+    let word = epoch_word()?;
+    loop {
+        match word.load(SeqCst) {
+            epoch::FIRST.. => return Some(word),
+            epoch::OFF => return None,
+            _ => {}
+        }
+        if word
+            .compare_exchange(epoch::UNSTARTED, epoch::STARTING, SeqCst, SeqCst)
+            .is_ok()
+        {
+            // SAFETY: Every other thread waits in this loop before it takes a lock.
+            unsafe {
+                heap::recover();
+                PROCESS.recover(Process::EMPTY);
+            }
+            UNLOADING.store(Local::get().unloading.get(), SeqCst);
+            let first = (FORKS.fetch_add(1, SeqCst) + 1) << 32;
+            word.store(lock().begin().map_or(epoch::OFF, |()| first), SeqCst);
+        } else {
+            let _ = rustix::thread::nanosleep(&rustix::time::Timespec {
+                tv_sec: 0,
+                tv_nsec: 50_000,
+            });
+        }
+    }
+}
+
+/// Runs `dlclose`. From the moment that it unmaps a library, another thread may load a different
+/// one there and call it, so meanwhile other threads remember no address that can be unloaded.
+pub fn unloading<T>(close: impl FnOnce() -> T) -> T {
+    let own = &Local::get().unloading;
+    UNLOADING.fetch_add(1, SeqCst);
+    own.set(own.get() + 1);
+    next_epoch();
+    let result = close();
+    next_epoch();
+    own.set(own.get() - 1);
+    UNLOADING.fetch_sub(1, SeqCst);
+    result
+}
+
+/// Whether the code at `address` will be the same for the rest of this epoch.
+pub fn is_settled(address: usize) -> bool {
+    UNLOADING.load(SeqCst) <= Local::get().unloading.get()
+        || PERMANENT
+            .get()
+            .is_some_and(|all| all.iter().any(|code| code.contains(&address)))
+}
+
+pub fn lock() -> MutexGuard<'static, Process> {
+    PROCESS.lock()
+}
+
+pub struct Process {
+    pub table: Option<Table>,
+    pub coroutines: Coroutines,
+    pub retired: Vec<Retired>,
+    images: Images,
+    /// When `images` last forgot its places.
+    epoch: u64,
+}
+
+impl Process {
+    const EMPTY: Self = Self {
+        table: None,
+        coroutines: Coroutines::NONE,
+        retired: Vec::new(),
+        images: Images::NONE,
+        epoch: epoch::NEVER,
+    };
+
+    /// Makes the table. In the child of a fork, it first lets go of what is the parent's.
+    fn begin(&mut self) -> Option<()> {
+        // Their counters are not mapped in the child, so they must not be unmapped.
+        self.retired.drain(..).for_each(std::mem::forget);
+        self.images.forget_records();
+        self.table = None;
+        let settings = heap::has_room().then(settings)??;
+        let event = settings.event;
+        Counter::open(event)
+            .inspect_err(|refusal| sys::complain(format_args!("{refusal}")))
+            .ok()?;
+        let mut table = Table::create(&settings.directory)
+            .inspect_err(|&errno| {
+                sys::complain(format_args!(
+                    "the calls of process {} are not counted: cannot write in {:?}: {}; set {}",
+                    sys::pid(),
+                    String::from_utf8_lossy(&settings.directory),
+                    std::io::Error::from(errno).kind(),
+                    layout::DIRECTORY_VARIABLE,
+                ));
+            })
+            .ok()?;
+
+        let header = table.header;
+        let name = sys::read(c"/proc/self/comm").unwrap_or_default();
+        let mut arguments = sys::read(c"/proc/self/cmdline").unwrap_or_default();
+        arguments.truncate(MAX_ARGUMENT_BYTES);
+        let system = rustix::system::uname();
+        header.pid.set(sys::pid() as u32);
+        header
+            .parent
+            .set(rustix::process::Pid::as_raw(rustix::process::getppid()) as u32);
+        header
+            .name
+            .set(table.text(name.strip_suffix(b"\n").unwrap_or_default())?);
+        header.arguments.set(table.text(&arguments)?);
+        header.event.set(table.text(event.to_string().as_bytes())?);
+        header.unit.set(match event.unit() {
+            Unit::Ticks => unit::TICKS,
+            Unit::Nanoseconds => unit::NANOSECONDS,
+            Unit::Count => unit::COUNT,
+        });
+        header.machine.set(arch::MACHINE);
+        header.host.set(table.text(system.nodename().to_bytes())?);
+        header.kernel.set(table.text(system.release().to_bytes())?);
+        stamp(&header.earlier, settings.moment);
+        stamp_start(header);
+        header.magic.publish(u64::from_le_bytes(layout::MAGIC));
+        HEADER.store(ptr::from_ref(header).cast_mut(), SeqCst);
+        self.table = Some(table);
+        Some(())
+    }
+
+    /// The record of the function at `address`.
+    pub fn function(&mut self, address: usize) -> Option<u32> {
+        let now = epoch();
+        if std::mem::replace(&mut self.epoch, now) != now || !is_settled(address) {
+            self.images.forget_places();
+        }
+        self.images.function(address, self.table.as_mut()?)
+    }
+}
+
+/// Notes that counting begins now.
+pub fn stamp_start(header: &Header<Word>) {
+    stamp(&header.start, moment());
+    header.wall_start.set(nanoseconds(ClockId::Realtime));
+}

@@ -1,0 +1,219 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! The file that holds a process's counts, and the cells that are cut from it.
+//!
+//! It is mapped in pieces that are never unmapped, so records are `'static`. No descriptor stays
+//! open: to grow, the file is opened again by name.
+
+use crate::layout::{self, CELL, HEADER_CELLS, Header, kind};
+use crate::sys;
+use bytemuck::Zeroable;
+use rustix::fs::{self, Mode, OFlags};
+use rustix::io::Errno;
+use rustix::mm::{MapFlags, ProtFlags, mmap};
+use rustix::process::{Resource, getrlimit};
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// A multiple of any page size.
+const FIRST_PIECE: usize = 64 << 10;
+const LARGEST_PIECE: usize = 16 << 20;
+
+/// A word of a record. It has one writer at a time unless it is changed by [`Self::add_shared`].
+#[derive(Default)]
+#[repr(transparent)]
+pub struct Word(AtomicU64);
+
+// SAFETY: It is an integer.
+unsafe impl Zeroable for Word {}
+
+impl Word {
+    pub const fn new(value: u64) -> Self {
+        Self(AtomicU64::new(value))
+    }
+
+    #[inline(always)]
+    pub fn get(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    #[inline(always)]
+    pub fn set(&self, value: impl Into<u64>) {
+        self.0.store(value.into(), Ordering::Relaxed);
+    }
+
+    /// Sets it after everything that was set before.
+    pub fn publish(&self, value: u64) {
+        self.0.store(value, Ordering::Release);
+    }
+
+    #[inline(always)]
+    pub fn add(&self, value: u64) {
+        self.set(self.get().wrapping_add(value));
+    }
+
+    pub fn add_shared(&self, value: u64) {
+        self.0.fetch_add(value, Ordering::Relaxed);
+    }
+}
+
+/// Sets a moment of the header.
+pub fn stamp(words: &[Word; 2], (ticks, time): (u64, u64)) {
+    words[0].set(ticks);
+    words[1].set(time);
+}
+
+/// The word `low:high`.
+#[inline(always)]
+pub fn pair(low: u32, high: u32) -> u64 {
+    u64::from(low) | (u64::from(high) << 32)
+}
+
+/// Unused cells in a row.
+///
+/// # Invariants
+///
+/// `count` cells of zeros begin at `address`. They stay mapped, and nothing else refers to them.
+#[derive(Default)]
+pub struct Cells {
+    address: usize,
+    number: u32,
+    count: usize,
+}
+
+impl Cells {
+    fn split(&mut self, count: usize) -> Option<Self> {
+        let part = Self { count, ..*self };
+        // INVARIANT: The two parts do not overlap.
+        self.count = self.count.checked_sub(count)?;
+        self.address += count * CELL;
+        self.number += count as u32;
+        Some(part)
+    }
+
+    /// A record of zeros, with its cell number.
+    pub fn record<T: Zeroable + Sync>(&mut self) -> Option<(&'static T, u32)> {
+        let cells = self.split(size_of::<T>().div_ceil(CELL))?;
+        // SAFETY: By the invariant, the cells are ours for good, and zeros are a valid `T`.
+        Some((unsafe { &*(cells.address as *const T) }, cells.number))
+    }
+}
+
+pub struct Table {
+    pub header: &'static Header<Word>,
+    path: Vec<u8>,
+    inode: u64,
+    unused: Cells,
+}
+
+impl Table {
+    /// Makes a table in `directory`, under a name that no file has.
+    pub fn create(directory: &[u8]) -> Result<Self, Errno> {
+        let flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::CREATE | OFlags::EXCL;
+        let mut name = format!("/{}{}", layout::NAME_PREFIX, sys::pid());
+        let stem = name.len();
+        let mut tries = 0;
+        let (file, path) = loop {
+            let path = [directory, name.as_bytes()].concat();
+            match fs::open(&path[..], flags, Mode::RUSR | Mode::WUSR) {
+                Err(Errno::EXIST) => tries += 1,
+                file => break (file?, path),
+            }
+            name = format!("{}.{tries}", &name[..stem]);
+        };
+        let inode = fs::fstat(&file)?.st_ino;
+        let mut unused = map_piece(&file, 0, FIRST_PIECE).inspect_err(|_| {
+            let _ = fs::unlink(&path[..]);
+        })?;
+        let header = unused
+            .split(HEADER_CELLS)
+            .and_then(|mut cells| cells.record::<Header<Word>>());
+        let (header, _) = header.ok_or(Errno::NOMEM)?;
+        header.bytes.set(FIRST_PIECE as u64);
+        Ok(Self {
+            header,
+            path,
+            inode,
+            unused,
+        })
+    }
+
+    /// `count` unused cells.
+    pub fn cells(&mut self, count: usize) -> Option<Cells> {
+        if self.unused.count < count {
+            let size = self.header.bytes.get() as usize;
+            let more = size
+                .min(LARGEST_PIECE)
+                .max((count * CELL).next_multiple_of(FIRST_PIECE));
+            let file = fs::open(
+                &self.path[..],
+                OFlags::RDWR | OFlags::CLOEXEC,
+                Mode::empty(),
+            )
+            .ok()?;
+            if fs::fstat(&file).ok()?.st_ino != self.inode {
+                return None;
+            }
+            self.unused = map_piece(&file, size, more).ok()?;
+            self.header.bytes.set((size + more) as u64);
+        }
+        self.unused.split(count)
+    }
+
+    /// A record of zeros, with its cell number.
+    pub fn record<T: Zeroable + Sync>(&mut self) -> Option<(&'static T, u32)> {
+        self.cells(size_of::<T>().div_ceil(CELL))?.record()
+    }
+
+    /// Stores a text, and returns its cell number.
+    pub fn text(&mut self, text: &[u8]) -> Option<u32> {
+        if text.is_empty() {
+            return Some(0);
+        }
+        let mut cells = self.cells((size_of::<[Word; 2]>() + text.len()).div_ceil(CELL))?;
+        let bytes = (cells.address + size_of::<[Word; 2]>()) as *mut u8;
+        let ([kind, length], number) = cells.record::<[Word; 2]>()?;
+        length.set(text.len() as u64);
+        // The kind goes first here, so that the bytes are never taken for records.
+        kind.publish(kind::TEXT);
+        std::sync::atomic::fence(Ordering::Release);
+        // SAFETY: The cells have room for the text after those two words.
+        unsafe { bytes.copy_from_nonoverlapping(text.as_ptr(), text.len()) };
+        Some(number)
+    }
+}
+
+/// Appends `bytes` of zeros at `offset` and maps them.
+fn map_piece(file: &OwnedFd, offset: usize, bytes: usize) -> Result<Cells, Errno> {
+    static ZEROS: [u8; 16 << 10] = [0; 16 << 10];
+    let end = offset + bytes;
+    // Passing the limit would send the program SIGXFSZ.
+    let limit = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
+    if end > layout::MAX_BYTES || end as u64 > limit {
+        return Err(Errno::FBIG);
+    }
+    // Really written, so that a full disk is an error now and not a SIGBUS later.
+    let mut written = offset;
+    while written < end {
+        let zeros = &ZEROS[..ZEROS.len().min(end - written)];
+        written += rustix::io::pwrite(file, zeros, written as u64)?;
+    }
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: The kernel picks a free address.
+    let start = unsafe {
+        mmap(
+            std::ptr::null_mut(),
+            bytes,
+            access,
+            MapFlags::SHARED,
+            file,
+            offset as u64,
+        )?
+    };
+    // INVARIANT: Written and mapped just above.
+    Ok(Cells {
+        address: start as usize,
+        number: (offset / CELL) as u32,
+        count: bytes / CELL,
+    })
+}

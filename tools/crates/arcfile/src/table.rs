@@ -1,0 +1,118 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Checked access to the records of one table.
+
+use crate::layout::{self, CELL, HEADER_CELLS, Header, MAGIC, kind};
+use anyhow::{Context, Result, ensure};
+use bytemuck::Pod;
+use std::io::Read;
+use std::path::Path;
+
+const WORD: usize = size_of::<u64>();
+
+/// A time, on the cycle clock and on `CLOCK_MONOTONIC`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Moment {
+    /// In ticks.
+    pub ticks: u64,
+    /// In nanoseconds.
+    pub time: u64,
+}
+
+impl Moment {
+    pub(crate) fn of([ticks, time]: [u64; 2]) -> Option<Self> {
+        (time != 0).then_some(Self { ticks, time })
+    }
+}
+
+/// What one process counted while it ran one program.
+pub struct Table {
+    pub(crate) header: Header<u64>,
+    bytes: Vec<u8>,
+}
+
+impl Table {
+    /// Takes a snapshot of the table at `path`.
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = oxprof_symbols::open_regular(path)?;
+        ensure!(
+            file.metadata()?.len() <= layout::MAX_BYTES as u64,
+            "an arc table has at most 4 GiB"
+        );
+        let mut bytes = Vec::new();
+        (&file).read_to_end(&mut bytes)?;
+        Self::from_bytes(bytes)
+    }
+
+    /// The table that has these bytes.
+    pub fn from_bytes(bytes: Vec<u8>) -> Result<Self> {
+        ensure!(
+            bytes.starts_with(&MAGIC),
+            "not an arc table of this version of oxprof"
+        );
+        let header = bytes.get(..size_of::<Header<u64>>());
+        let header = header.context("the arc table is cut short; run the program again")?;
+        Ok(Self {
+            header: bytemuck::pod_read_unaligned(header),
+            bytes,
+        })
+    }
+
+    /// Its process.
+    pub fn pid(&self) -> u32 {
+        self.header.pid as u32
+    }
+
+    /// When it was begun, in `CLOCK_MONOTONIC` nanoseconds.
+    pub fn start(&self) -> u64 {
+        self.header.start[1]
+    }
+
+    /// Whether any instrumented function ran.
+    pub fn has_arcs(&self) -> bool {
+        self.header.lost_calls > 0 || self.numbers(kind::ARC).next().is_some()
+    }
+
+    pub(crate) fn is_cut(&self) -> bool {
+        (self.bytes.len() as u64) < self.header.bytes
+    }
+
+    fn at<T: Pod>(&self, number: u64) -> Option<T> {
+        let start = usize::try_from(number).ok()?.checked_mul(CELL)?;
+        let bytes = self.bytes.get(start..)?.get(..size_of::<T>())?;
+        Some(bytemuck::pod_read_unaligned(bytes))
+    }
+
+    /// The record in cell `number`, if that holds one of this kind.
+    pub(crate) fn record<T: Pod>(&self, kind: u64, number: u64) -> Option<T> {
+        self.at::<u64>(number).filter(|&found| found == kind)?;
+        self.at(number)
+    }
+
+    /// The text in cell `number`; empty if there is none.
+    pub(crate) fn text(&self, number: u64) -> &[u8] {
+        let text = || {
+            let [_, length] = self.record::<[u64; 2]>(kind::TEXT, number)?;
+            self.bytes[number as usize * CELL + 2 * WORD..].get(..usize::try_from(length).ok()?)
+        };
+        text().unwrap_or_default()
+    }
+
+    /// The cells that hold records of this kind.
+    pub(crate) fn numbers(&self, wanted: u64) -> impl Iterator<Item = u64> {
+        let mut next = HEADER_CELLS as u64;
+        let all = std::iter::from_fn(move || {
+            let number = next;
+            let [kind, length] = self.at::<[u64; 2]>(number)?;
+            let bytes = match kind {
+                kind::TEXT => length.saturating_add(2 * WORD as u64),
+                kind::THREAD => size_of::<layout::Thread<u64>>() as u64,
+                _ => 1,
+            };
+            next += bytes.div_ceil(CELL as u64);
+            Some((number, kind))
+        });
+        all.filter(move |&(_, kind)| kind == wanted)
+            .map(|(number, _)| number)
+    }
+}
