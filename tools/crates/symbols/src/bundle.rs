@@ -6,7 +6,7 @@ use crate::search::path;
 use crate::{Elf, FileOffset, Search, Sources, beneath, by_build_id, open_regular, store};
 use anyhow::{Context, Result};
 use oxprof_profile::{File, FileKind, Profile};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
@@ -82,14 +82,27 @@ impl<'a> Bundle<'a> {
         Ok(())
     }
 
-    /// Adds each source file that has a sampled line and is on this machine.
+    /// Adds each source file that has a sampled line, unless it is newer than its binary.
     pub fn add_sources(&mut self, profile: &Profile) -> Result<()> {
         let mut sources = Sources::new(self.search);
-        let frames = (profile.locations.iter()).flat_map(|(id, _)| sources.frames(profile, id));
-        let paths: BTreeSet<_> = frames.map(|frame| frame.path).collect();
-        for source in paths.iter().map(|source| path(source)) {
-            if let Ok(file) = open_regular(source) {
-                self.copy(&file, beneath(&self.root.join(BUNDLED_SOURCES), source))?;
+        let mut paths = BTreeMap::<_, BTreeSet<_>>::new();
+        for (id, location) in profile.locations.iter() {
+            let used = sources.frames(profile, id).into_iter().map(|it| it.path);
+            paths.entry(location.file).or_default().extend(used);
+        }
+        for (file, paths) in paths.iter().filter(|(_, paths)| !paths.is_empty()) {
+            let found = self.search.find_in(profile, *file).unwrap_or_default();
+            for source in paths.iter().map(|source| path(source)) {
+                let Ok(text) = open_regular(source) else {
+                    continue;
+                };
+                if found.is_older_than(&profile.files[*file], &text) {
+                    let source = source.display();
+                    let warning = format!("{source} is newer than its binary, and was left out");
+                    self.warnings.push(warning);
+                } else {
+                    self.copy(&text, beneath(&self.root.join(BUNDLED_SOURCES), source))?;
+                }
             }
         }
         Ok(())

@@ -80,8 +80,12 @@ impl UnwindTables {
         match self.eh_frame_hdr.bytes.split_first_chunk::<12>() {
             Some(([1, 0x1b, 0x03, 0x3b, count @ ..], rows)) => {
                 let count = self.signed(&count[4..]) as usize;
-                let rows = crate::elf::entries(rows);
-                rows.get(..count).unwrap_or(rows)
+                let rows = crate::elf::entries::<[u8; 8]>(rows);
+                match rows.get(..count).unwrap_or(rows) {
+                    // lld sorts without the sign, which shows if code lies on both sides.
+                    [first, .., last] if self.signed(first) > self.signed(last) => &[],
+                    rows => rows,
+                }
             }
             _ => &[],
         }

@@ -183,23 +183,26 @@ impl Image {
         found: Match,
         frames: impl FnOnce() -> &'a Frames<'a>,
     ) -> Option<(Range<u64>, BString)> {
+        // mold gives its stubs symbols, which spell them in a way of its own.
+        let stub = self.plt.find(address);
+        if let Some((range, Some(target))) = stub {
+            return Some((range, self.stub_name(target).unwrap_or_default()));
+        }
         if let Some(entry) = found.within {
             return Some((entry.range(), self.symbols.name(entry).into()));
         }
-        if let Some((range, target)) = self.plt.find(address) {
-            let name = target.and_then(|target| self.stub_name(target));
-            return Some((range, name.unwrap_or_default()));
+        if let Some((range, _)) = stub {
+            return Some((range, BString::default()));
         }
         let (frame, next_frame) = frames().around(address);
         // A symbol without a size reaches only as far as nothing shows another function to start.
-        let label = found.before.filter(|entry| entry.size == 0);
+        let label = found.before.filter(|entry| entry.start >= found.covered);
         if let Some(frame) = frame.clone().filter(|frame| frame.contains(&address)) {
             let end = frame.end.min(found.next);
             if let Some(label) = label.filter(|label| label.start >= frame.start) {
                 return Some((label.start..end, self.symbols.name(label).into()));
             }
-            let after_symbol = found.before.map_or(0, |entry| entry.range().end);
-            return Some((frame.start.max(after_symbol)..end, BString::default()));
+            return Some((frame.start.max(found.covered)..end, BString::default()));
         }
         // Among exports alone, nothing would show it.
         let label = label.filter(|_| !self.stripped)?;

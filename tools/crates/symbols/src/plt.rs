@@ -41,9 +41,18 @@ pub(crate) struct Plt {
 
 impl Plt {
     pub fn read(elf: &Elf, dynamic: &Table) -> Result<Self> {
+        let address = |name| elf.section(name).map_or(0, |got| got.address.0);
+        let usual = Self::decode(elf, dynamic, address(".got.plt"))?;
+        if elf.machine() != elf::EM_386 {
+            return Ok(usual);
+        }
+        // Linkers differ on where %ebx points. The right base finds a slot for more stubs.
+        let other = Self::decode(elf, dynamic, address(".got"))?;
+        Ok(std::cmp::max_by_key(other, usual, |plt| plt.stubs.len()))
+    }
+
+    fn decode(elf: &Elf, dynamic: &Table, got: u64) -> Result<Self> {
         let mut plt = Self::default();
-        let got = elf.section(".got.plt").or(elf.section(".got"));
-        let got = got.map_or(0, |got| got.address.0);
         let mut stubs = Vec::new();
         for (name, usual_size) in SECTIONS {
             let Some(section) = elf.section(name) else {

@@ -5,7 +5,7 @@
 use crate::debuginfod::{self, Item};
 use crate::{Elf, FileOffset, Image, Segments, by_build_id, cache, hex, own_vdso, stamp, store};
 use anyhow::Result;
-use oxprof_profile::{File, FileId, FileKind, Profile};
+use oxprof_profile::{File, FileId, FileKind, FileStamp, Profile};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -77,6 +77,14 @@ impl Found {
     pub fn dwarf(&self) -> Option<&(PathBuf, Elf)> {
         let mut files = self.debug.iter().chain(&self.binary);
         files.find(|(_, elf)| elf.has_dwarf())
+    }
+
+    /// Whether `source` was written after `file`, which this is, was built.
+    pub fn is_older_than(&self, file: &File, source: &std::fs::File) -> bool {
+        let of = |file: &std::fs::File| file.metadata().ok().as_ref().map(stamp);
+        let built = file.stamp.or_else(|| of(self.binary.as_ref()?.1.file()?));
+        let time = |stamp: FileStamp| (stamp.seconds, stamp.nanoseconds);
+        built.is_some() && of(source).map(time) > built.map(time)
     }
 
     /// Says why there is no binary for `file`, and what to do.

@@ -29,6 +29,8 @@ pub(crate) struct Match {
     pub within: Option<Entry>,
     /// The last symbol that starts at or before it.
     pub before: Option<Entry>,
+    /// The furthest end of the symbols that start at or before it.
+    pub covered: u64,
     /// The start of the first symbol after it.
     pub next: u64,
 }
@@ -149,6 +151,7 @@ impl Table {
         let none = Match {
             within: None,
             before: None,
+            covered: 0,
             next: u64::MAX,
         };
         let mut matches = vec![none; addresses.len()];
@@ -162,6 +165,7 @@ impl Table {
                 return;
             };
             self.offer(&mut later.before, entry);
+            later.covered = later.covered.max(entry.range().end);
             for (address, later) in addresses[first..].iter().zip(&mut matches[first..]) {
                 if address - entry.start >= entry.size {
                     break;
@@ -172,6 +176,7 @@ impl Table {
         // So far each address knows only of the symbols between itself and its neighbours.
         for index in 1..matches.len() {
             matches[index].before = matches[index].before.or(matches[index - 1].before);
+            matches[index].covered = matches[index].covered.max(matches[index - 1].covered);
         }
         for index in (1..matches.len()).rev() {
             matches[index - 1].next = matches[index - 1].next.min(matches[index].next);

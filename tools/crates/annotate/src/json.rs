@@ -1,0 +1,75 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! A listing as JSON.
+
+use crate::Listing;
+use crate::listing::{Instruction, Lines, Spent};
+use oxprof_profile::text::printable;
+use oxprof_profile::{SourceFrame, Unit};
+use oxprof_symbols::{demangle, hex};
+use oxprof_views::Weight;
+use serde_json::{Value, json};
+use std::io::{self, Write};
+
+const VERSION: u32 = 1;
+
+/// Writes `listing` as one object on one line. Nothing is left out of it.
+pub fn write_json(out: &mut dyn Write, listing: &Listing<'_>) -> io::Result<()> {
+    let view = &listing.view;
+    let file = &view.profile.files[listing.file];
+    let object = json!({
+        "version": VERSION,
+        "event": view.event.name,
+        "unit": match view.event.unit {
+            Unit::Nanoseconds => "nanoseconds",
+            Unit::Count => "count",
+        },
+        "exact": view.is_exact(),
+        "whole": weight(view.whole),
+        "function": listing.target.function,
+        "file": printable(&file.path),
+        "build_id": hex(&file.build_id),
+        "lines": lines(listing, &listing.lines),
+        "inlined_lines": lines(listing, &listing.inlined),
+        "instructions": listing.instructions.iter().map(instruction).collect::<Value>(),
+    });
+    writeln!(out, "{}", costed(object, listing.spent))
+}
+
+fn weight(weight: Weight) -> Value {
+    json!({"count": weight.count, "cost": weight.cost})
+}
+
+fn costed(mut object: Value, spent: Spent) -> Value {
+    object["self"] = weight(spent.own);
+    object["calls"] = weight(spent.calls);
+    object
+}
+
+fn lines(listing: &Listing<'_>, files: &Lines) -> Value {
+    let lines = files.iter().flat_map(|(path, lines)| {
+        lines.iter().map(move |(&line, &spent)| {
+            let text = listing.texts.line(path, line);
+            let object = json!({"path": printable(path), "line": line, "text": text});
+            costed(object, spent)
+        })
+    });
+    lines.collect()
+}
+
+fn instruction(instruction: &Instruction) -> Value {
+    let frame = |frame: &SourceFrame| {
+        json!({
+            "function": printable(&demangle(&frame.function)),
+            "path": printable(&frame.path),
+            "line": frame.line,
+        })
+    };
+    // A string, since many readers of JSON would round a kernel address.
+    let object = json!({
+        "address": format!("{:#x}", instruction.address),
+        "text": Some(&instruction.text).filter(|text| !text.is_empty()),
+        "source": instruction.frames.iter().map(frame).collect::<Value>(),
+    });
+    costed(object, instruction.spent)
+}

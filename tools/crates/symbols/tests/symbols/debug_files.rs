@@ -1,0 +1,129 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Finding binaries and debug files, and refusing the wrong ones.
+
+use crate::support::{Work, labels, named};
+use oxprof_profile::{FileId, Profile};
+use oxprof_symbols::{Bundle, Cache, Search, by_build_id, name_profile};
+use std::fs;
+
+/// Builds `program`, stripped, and `stash/program.debug`; and from other source, `stash/other.debug`.
+fn split(work: &Work, flags: &str) -> (Profile, Vec<String>) {
+    work.run(&format!(
+        "mkdir stash symbols
+         gcc -g -O1 -DSEED=1 {flags} program.c -o whole
+         gcc -g -O1 -DSEED=2 {flags} program.c -o other
+         objcopy --only-keep-debug whole stash/program.debug
+         objcopy --only-keep-debug other stash/other.debug
+         objcopy --strip-all --add-gnu-debuglink=stash/program.debug whole program"
+    ));
+    let code = work.own_instructions("whole");
+    (work.profile("program", &code), labels(&code))
+}
+
+fn has_no_names(names: &[String]) -> bool {
+    names.iter().all(String::is_empty)
+}
+
+#[test]
+fn a_debug_link_is_followed_and_checked() {
+    for (flags, reason) in [("", "build ID"), ("-Wl,--build-id=none", "checksum")] {
+        let work = Work::new();
+        let (profile, truth) = split(&work, flags);
+        let search = work.search("symbols");
+        let (names, warnings) = named(&profile, &search);
+        assert!(has_no_names(&names) && warnings.is_empty(), "{warnings}");
+        for place in [".", ".debug", "symbols"] {
+            work.run(&format!(
+                "mkdir -p {place}; cp stash/other.debug {place}/program.debug"
+            ));
+            let (names, warnings) = named(&profile, &search);
+            assert!(has_no_names(&names));
+            assert!(
+                warnings.contains("refused") && warnings.contains(reason),
+                "{warnings}"
+            );
+            work.run(&format!("cp stash/program.debug {place}"));
+            assert_eq!(named(&profile, &search), (truth.clone(), String::new()));
+            work.run(&format!("rm {place}/program.debug"));
+        }
+    }
+}
+
+#[test]
+fn a_recording_gets_names_from_a_debug_file_that_turns_up_without_its_binary() {
+    for flags in ["", "-no-pie", "-fuse-ld=lld", "-fuse-ld=mold"] {
+        let work = Work::new();
+        let (mut profile, truth) = split(&work, flags);
+        name_profile(&mut profile, &Search::default());
+        let build_id = &profile.files[FileId(0)].build_id;
+        let place = by_build_id(&work.path("symbols"), build_id, &[".debug"]).remove(0);
+        fs::create_dir_all(place.parent().unwrap()).unwrap();
+
+        fs::copy(work.path("stash/other.debug"), &place).unwrap();
+        let (names, warnings) = named(&profile, &work.search("symbols"));
+        assert!(
+            has_no_names(&names) && warnings.contains("refused"),
+            "{warnings}"
+        );
+
+        fs::copy(work.path("stash/program.debug"), &place).unwrap();
+        assert_eq!(named(&profile, &work.search("symbols")).0, truth, "{flags}");
+        work.run("rm program");
+        assert_eq!(named(&profile, &work.search("symbols")).0, truth, "{flags}");
+    }
+}
+
+#[test]
+fn a_rebuilt_binary_gives_no_names_but_its_copies_do() {
+    for flags in ["", "-Wl,--build-id=none"] {
+        let work = Work::new();
+        work.run(&format!("gcc -O1 -DSEED=1 {flags} program.c -o program"));
+        let code = work.own_instructions("program");
+        let profile = work.profile("program", &code);
+        let file = fs::File::open(work.path("program")).unwrap();
+        Cache::at(&work.path("cache")).keep(b"/home/program", &file, &work.image("program"));
+        let (root, search) = (work.path("bundle"), Search::default());
+        let mut bundle = Bundle::new(&root, &search);
+        bundle.add_binary(&profile.files[FileId(0)]).unwrap();
+        work.run(&format!(
+            "cp -r bundle sent; mkdir twin; cp -p program twin
+             gcc -O1 -DSEED=2 {flags} program.c -o new; cp new program"
+        ));
+
+        let (names, warnings) = named(&profile, &search);
+        assert!(
+            has_no_names(&names) && warnings.contains("--symbol-dir"),
+            "{warnings}"
+        );
+        for copy in ["cache", "sent", "twin"] {
+            let found = named(&profile, &work.search(copy));
+            assert_eq!(found, (labels(&code), String::new()), "{copy} {flags}");
+        }
+    }
+}
+
+#[test]
+fn packaged_files_are_not_cached() {
+    let work = Work::new();
+    let file = fs::File::open("/usr/bin/env").unwrap();
+    let image = oxprof_symbols::Image::read(&file).unwrap();
+    Cache::at(&work.path("cache")).keep(b"/usr/bin/env", &file, &image);
+    assert!(!work.path("cache").exists());
+}
+
+#[test]
+fn a_path_that_is_not_a_file_is_not_opened() {
+    let work = Work::new();
+    let (mut profile, _) = split(&work, "");
+    work.run("mkfifo fifo program.debug");
+    assert!(has_no_names(&named(&profile, &Search::default()).0));
+    for path in [work.path("fifo"), "/dev/zero".into()] {
+        profile.files[FileId(0)].path = path.to_str().unwrap().into();
+        let (names, warnings) = named(&profile, &Search::default());
+        assert!(
+            has_no_names(&names) && warnings.contains("not a regular file"),
+            "{warnings}"
+        );
+    }
+}

@@ -1,0 +1,10 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Names and lines, against what compilers, linkers and binutils say.
+
+mod damage;
+mod debug_files;
+mod lines;
+mod names;
+mod stubs;
+mod support;
