@@ -5,6 +5,7 @@
 //! `SESSION` is the only lock. It is held for one write, and never across a call into the JVM, so
 //! it cannot take part in a deadlock with the JVM's own locks or hold up a safepoint.
 
+mod backlog;
 #[allow(dead_code, reason = "the reader knows more kinds of record")]
 #[path = "../../crates/jit/src/format.rs"]
 mod format;
@@ -15,6 +16,7 @@ mod output;
 mod records;
 mod source;
 
+use backlog::Timing;
 use jvmti::{Callbacks, Capability, CompileInfo, Env, Event, Interface, MapEntry, Method};
 use options::Options;
 use output::Output;
@@ -172,9 +174,16 @@ fn report(
     true
 }
 
-fn report_load(env: Env, time: u64, name: &str, code: &[u8], source: Option<&Source>) -> bool {
-    let address = code.as_ptr().addr() as u64;
+fn report_load(
+    env: Env,
+    timing: &Timing,
+    name: &str,
+    code: &[u8],
+    source: Option<&Source>,
+) -> bool {
+    let (time, address) = (timing.reported, code.as_ptr().addr() as u64);
     let mut records = Records::default();
+    records.earliest(time, address, timing.earliest);
     if let Some(source) = source.filter(|source| !source.rows.is_empty()) {
         records.source(time, address, source);
     }
@@ -199,7 +208,7 @@ unsafe extern "C" fn method_load(
     info: *const CompileInfo,
 ) {
     guarded(|| {
-        let time = now();
+        let timing = Timing::begin();
         // SAFETY: The JVM keeps all three until the callback returns. It may patch the code
         // meanwhile; those bytes are only copied, and nothing depends on their values.
         let (code, map, stacks) = unsafe {
@@ -214,7 +223,7 @@ unsafe extern "C" fn method_load(
         let source = Source::new(env, method, range, stacks, map).ok();
         let name = source.as_ref().map_or("", |source| &source.methods[0].name);
         let name = if name.is_empty() { "[unknown]" } else { name };
-        if !report_load(env, time, name, code, source.as_ref()) {
+        if !report_load(env, &timing, name, code, source.as_ref()) {
             // Here the JVM holds none of its locks, which is not so for dynamic code.
             for event in CODE_EVENTS {
                 env.notify(event, false)?;
@@ -226,7 +235,8 @@ unsafe extern "C" fn method_load(
 
 extern "C" fn method_unload(env: Env, _: Method, address: *const u8) {
     guarded(|| {
-        let (time, address) = (now(), address.addr() as u64);
+        let timing = Timing::begin();
+        let (time, address) = (timing.reported, address.addr() as u64);
         let mut records = Records::default();
         report(env, records.unload(time, address), time, address, None);
         Ok(())
@@ -236,11 +246,11 @@ extern "C" fn method_unload(env: Env, _: Method, address: *const u8) {
 /// The interpreter, stubs and adapters.
 unsafe extern "C" fn dynamic_code(env: Env, name: *const c_char, address: *const u8, size: i32) {
     guarded(|| {
-        let time = now();
+        let timing = Timing::begin();
         // SAFETY: As in `method_load`; the name ends with a NUL.
         let (name, code) = unsafe { (jvmti::copy_text(name), jvmti::array(address, size)) };
         if !code.is_empty() {
-            report_load(env, time, &name, code, None);
+            report_load(env, &timing, &name, code, None);
         }
         Ok(())
     });

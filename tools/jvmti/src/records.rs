@@ -101,6 +101,14 @@ impl Records {
         })
     }
 
+    /// Likewise. It must come before the record with the lines, which it would replace.
+    pub fn earliest(&mut self, time: u64, address: u64, earliest: u64) {
+        self.record(format::DEBUG_INFO, time, |body| {
+            body.u64(address).u64(0).bytes(&format::EARLIEST_TAG);
+            body.u64(earliest);
+        });
+    }
+
     pub fn close(&mut self, time: u64) -> &mut Self {
         self.record(format::CLOSE, time, |_| {})
     }

@@ -5,7 +5,7 @@
 mod fields;
 mod lines;
 
-use crate::clock::{self, MILLISECOND, SECOND};
+use crate::clock::{self, SECOND};
 use crate::code::{Code, Lines, Texts, Unwind};
 use crate::format::{self, HEAD_BYTES, HEADER_BYTES};
 use crate::history::{Arrival, History};
@@ -21,11 +21,8 @@ const V8: u32 = 0xdead_beef;
 /// V8 gives its lines addresses that are too high by the size of an ELF header.
 const V8_LINE_BIAS: u64 = 0x40;
 
-/// How late the JVM may report code that has begun to run at a free address.
+/// How long a report from a JVM that has fallen behind is waited for.
 const LATE_LOAD: u64 = 2 * SECOND;
-/// How long before its report new code may have run where the old code still seemed to be. Unloads
-/// are late too, but code is unloaded well before its space is compiled into and run.
-pub const LATE_UNLOAD: u64 = 100 * MILLISECOND;
 
 #[derive(Clone, Copy)]
 struct Header {
@@ -53,6 +50,7 @@ pub struct Dump {
     /// For the next load, with the address that they are meant for.
     lines: Option<(u64, Box<Lines>)>,
     unwind: Option<Unwind>,
+    earliest: Option<u64>,
     /// The time of the newest record.
     newest: u64,
     /// The bytes ahead may be the middle of a record.
@@ -74,6 +72,7 @@ impl Dump {
             texts: Texts::default(),
             lines: None,
             unwind: None,
+            earliest: None,
             newest: 0,
             is_lost: false,
             junk: 0,
@@ -142,6 +141,7 @@ impl Dump {
         match head.kind {
             format::LOAD => {
                 let (lines, unwind) = (self.lines.take(), self.unwind.take());
+                let arrival = self.arrival(head.time);
                 let ([pid, _], [_, start, size, _]) = (body.u32s()?, body.u64s()?);
                 let name = body.text().unwrap_or_default();
                 if self.is_wanted(pid) {
@@ -151,7 +151,7 @@ impl Dump {
                         unwind,
                         lines: lines.filter(|lines| lines.0 == start).map(|lines| lines.1),
                     };
-                    history.load(code, start, self.arrival(head.time));
+                    history.load(code, start, arrival);
                 }
             }
             format::MOVE => {
@@ -164,6 +164,9 @@ impl Dump {
                 let [start, count] = body.u64s()?;
                 if count == 0 && body.0.starts_with(&format::UNLOAD_TAG) {
                     history.unload(start, head.time);
+                } else if count == 0 && body.0.starts_with(&format::EARLIEST_TAG) {
+                    let [_tag, earliest] = body.u64s()?;
+                    self.earliest = Some(self.time(earliest));
                 } else {
                     let is_v8 = self.header.is_some_and(|header| header.writer == V8);
                     let base = start.wrapping_add(if is_v8 { V8_LINE_BIAS } else { 0 });
@@ -192,15 +195,17 @@ impl Dump {
         }
     }
 
-    fn arrival(&self, time: u64) -> Arrival {
+    fn arrival(&mut self, time: u64) -> Arrival {
         let Some(header) = self.agent() else {
             return Arrival::at(time);
         };
         // Code may have come and gone unseen before the agent began.
-        let earlier = |by| time.saturating_sub(by).max(header.time).min(time);
+        let bound = |earlier: u64| earlier.max(header.time).min(time);
+        let earliest = self.earliest.take().unwrap_or(time);
         Arrival {
-            free: earlier(LATE_LOAD),
-            taken: earlier(LATE_UNLOAD),
+            // Code can run a moment before the compiler queues its event.
+            free: bound(earliest.saturating_sub(format::WAKE_TIME)),
+            taken: bound(earliest),
             certain: time,
         }
     }
@@ -235,7 +240,8 @@ impl Format for Dump {
                 if self.newest == 0 && !self.is_lost && self.head(rest, u64::MAX).is_some() {
                     return Err("has times that are not those of CLOCK_MONOTONIC".into());
                 }
-                (self.lines, self.unwind, self.is_lost) = (None, None, true);
+                (self.lines, self.unwind, self.earliest) = (None, None, None);
+                self.is_lost = true;
                 self.junk += 1;
                 rest = &rest[1..];
                 continue;
@@ -273,7 +279,9 @@ impl Format for Dump {
     fn settled(&self, complete: u64) -> u64 {
         match self.agent() {
             _ if self.is_lost => self.newest,
-            Some(_) if complete < u64::MAX => complete.max(self.newest).saturating_sub(LATE_UNLOAD),
+            Some(_) if complete < u64::MAX => {
+                complete.max(self.newest).saturating_sub(format::WAKE_TIME)
+            }
             _ => complete.max(self.newest),
         }
     }

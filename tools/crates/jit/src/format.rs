@@ -29,3 +29,10 @@ pub const AGENT: u32 = u32::from_ne_bytes(*b"OXP1");
 pub const UNLOAD_TAG: [u8; 8] = *b"OXunload";
 /// Follows the entries of a debug record, and precedes a table of inlined methods.
 pub const INLINE_TAG: [u8; 8] = *b"OXinline";
+/// Follows the entries of a debug record, of which there are none, and precedes a time: from then
+/// on the code of the next load may have run.
+pub const EARLIEST_TAG: [u8; 8] = *b"OXearly\0";
+
+/// How many nanoseconds the JVM is allowed from queueing an event to reporting it, if no other
+/// event is waiting.
+pub const WAKE_TIME: u64 = 100_000_000;

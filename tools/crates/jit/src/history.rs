@@ -223,10 +223,17 @@ impl History {
             };
             let firsts = next.into_iter().chain([first]);
             next = firsts.min_by_key(|&serial| self.rank(serial));
-            quiet_until = quiet_until.min(self.arrival(first).taken);
-            // A file gives `taken` in the same order as `certain`.
-            let may_have_come = |&&serial: &&u32| self.arrival(serial).taken <= time;
-            for &serial in future.iter().take_while(may_have_come) {
+            // A file gives `free` in the same order as `certain`.
+            for &serial in future {
+                let Arrival { free, taken, .. } = self.arrival(serial);
+                if time < free {
+                    quiet_until = quiet_until.min(free);
+                    break;
+                }
+                quiet_until = quiet_until.min(taken);
+                if time < taken {
+                    continue;
+                }
                 if self.code(*rival.get_or_insert(serial)).name != self.code(serial).name {
                     return Owner::Ambiguous;
                 }

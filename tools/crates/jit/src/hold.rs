@@ -3,7 +3,7 @@
 //! Holds samples back until their JIT has had its say.
 
 use crate::clock::{self, MILLISECOND, SECOND};
-use crate::dump::LATE_UNLOAD;
+use crate::format::WAKE_TIME;
 use crate::java::Agents;
 use crate::locations::{Locations, Namer};
 use crate::resolver::{Image, Resolver};
@@ -144,9 +144,9 @@ impl<T> Jit<T> {
             let time = queue.iter().map(|held| held.time).max()?;
             self.resolver.may_learn(image, time).then_some(time)
         });
-        let wait = (newest.max()).and_then(|time| (time + LATE_UNLOAD).checked_sub(clock::now()));
+        let wait = (newest.max()).and_then(|time| (time + WAKE_TIME).checked_sub(clock::now()));
         if let Some(wait) = wait {
-            thread::sleep(Duration::from_nanos(wait.min(LATE_UNLOAD)));
+            thread::sleep(Duration::from_nanos(wait.min(WAKE_TIME)));
             self.resolver.poll_to_end();
         }
         self.ripen(clock::now(), 0);

@@ -174,18 +174,31 @@ fn a_cut_record_takes_nothing_with_it_and_lends_no_old_name() {
 #[test]
 fn a_late_report_reaches_back_only_where_that_is_safe() {
     let at = |milliseconds| milliseconds * MILLISECOND;
+    let late = |earliest, time, address, name| {
+        let mark = [
+            &words(&[address, 0])[..],
+            b"OXearly\0",
+            &words(&[at(earliest)]),
+        ];
+        [record(2, at(time), &mark), load(at(time), address, name)].concat()
+    };
     let history = read(&[
         header(b"OXP1", at(1000)),
-        load(at(1500), 0x100, "a"),
+        late(1050, 1500, 0x100, "a"),
+        // The JVM was behind with both of these.
         unload(at(2000), 0x100),
-        load(at(2050), 0x100, "b"),
-        load(at(6000), 0x200, "c"),
+        late(1950, 2050, 0x100, "b"),
+        // It had caught up between these.
+        unload(at(3000), 0x100),
+        late(3000, 3010, 0x100, "d"),
+        late(5900, 6000, 0x200, "c"),
         record(3, at(7000), &[]),
     ]);
-    let names = [900, 1100, 1900, 1990, 2010, 6900, 7100].map(|time| history.name(0x100, at(time)));
-    assert_eq!(names, ["-", "a", "a", "?", "b", "b", "-"]);
+    let times = [990, 1010, 1900, 1990, 2010, 2999, 3005, 6900, 7100];
+    let names = times.map(|time| history.name(0x100, at(time)));
+    assert_eq!(names, ["-", "a", "a", "?", "b", "b", "d", "d", "-"]);
     assert_eq!(
-        [3900, 4100].map(|time| history.name(0x200, at(time))),
+        [5790, 5810].map(|time| history.name(0x200, at(time))),
         ["-", "c"]
     );
 }

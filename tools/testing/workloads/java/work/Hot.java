@@ -7,8 +7,8 @@ import java.io.IOException;
 /**
  * Spends its time in compiled Java, and through native code in the kernel.
  *
- * <p>It prints "warm" once its methods have been called often enough to be compiled, and then
- * runs for the milliseconds that it is given.
+ * <p>It prints "warm" once its methods have been called often enough to be compiled, runs
+ * for the milliseconds that it is given, and then waits for its input to end.
  */
 public class Hot {
     static long sink;
@@ -24,23 +24,24 @@ public class Hot {
         return x;
     }
 
-    static void round(FileInputStream zeros, byte[] buffer) throws IOException {
+    static void round(FileInputStream random, byte[] buffer) throws IOException {
         for (int i = 0; i < 20; i++) {
             sink = crunch(sink, null);
         }
-        zeros.read(buffer);
+        random.read(buffer);
     }
 
     public static void main(String[] arguments) throws IOException {
-        FileInputStream zeros = new FileInputStream("/dev/urandom");
+        FileInputStream random = new FileInputStream("/dev/urandom");
         byte[] buffer = new byte[8192];
         for (int i = 0; i < 300; i++) {
-            round(zeros, buffer);
+            round(random, buffer);
         }
         System.out.println("warm");
         long end = System.nanoTime() + Long.parseLong(arguments[0]) * 1_000_000;
         while (System.nanoTime() < end) {
-            round(zeros, buffer);
+            round(random, buffer);
         }
+        System.in.read();
     }
 }

@@ -1,0 +1,103 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Starts JVMs.
+
+use oxprof_abi::Task;
+use rustix::time::{ClockId, clock_gettime};
+use std::ffi::OsStr;
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
+use tempfile::TempDir;
+
+pub fn agent() -> PathBuf {
+    let test = std::env::current_exe().unwrap();
+    test.with_file_name(oxprof_jit::AGENT)
+}
+
+pub fn scratch() -> TempDir {
+    tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
+}
+
+#[track_caller]
+pub fn output(command: &mut Command) -> String {
+    let result = command.output().unwrap();
+    let errors = String::from_utf8_lossy(&result.stderr);
+    assert!(result.status.success(), "{command:?}: {errors}");
+    String::from_utf8(result.stdout).unwrap()
+}
+
+pub fn classes() -> &'static Path {
+    static CLASSES: LazyLock<PathBuf> = LazyLock::new(|| {
+        let classes = Path::new(env!("CARGO_TARGET_TMPDIR")).join("classes");
+        let mut javac = Command::new("javac");
+        javac.current_dir(concat!(
+            env!("CARGO_MANIFEST_DIR"),
+            "/../testing/workloads/java"
+        ));
+        javac.args([
+            "-J-XX:TieredStopAtLevel=1",
+            "work/Hot.java",
+            "work/Reuse.java",
+            "-d",
+        ]);
+        output(javac.arg(&classes));
+        classes
+    });
+    &CLASSES
+}
+
+pub fn task(pid: u32, start_time: u64) -> Task {
+    Task {
+        pid,
+        inner_pid: pid,
+        start_time,
+        ..Task::default()
+    }
+}
+
+/// A JVM that has compiled the methods of `Hot`, and now waits.
+pub struct Jvm(Child);
+
+impl Jvm {
+    pub fn warm(options: &[impl AsRef<OsStr>]) -> Self {
+        let mut java = Command::new("java");
+        java.args(options).args(["-Xbatch", "-cp"]).arg(classes());
+        java.args(["work.Hot", "0"]).stdin(Stdio::piped());
+        let mut jvm = Self(java.stdout(Stdio::piped()).spawn().unwrap());
+        let mut line = String::new();
+        let mut lines = BufReader::new(jvm.0.stdout.as_mut().unwrap());
+        lines.read_line(&mut line).unwrap();
+        assert_eq!(line, "warm\n");
+        jvm
+    }
+
+    pub fn task(&self) -> Task {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.0.id())).unwrap();
+        let ticks: u64 = stat.split(' ').nth(21).unwrap().parse().unwrap();
+        let suspended = clock_gettime(ClockId::Boottime) - clock_gettime(ClockId::Monotonic);
+        let suspended = suspended.tv_sec * 1_000_000_000 + suspended.tv_nsec;
+        task(self.0.id(), ticks * 10_000_000 - suspended.max(0) as u64)
+    }
+
+    pub fn is_running(&mut self) -> bool {
+        self.0.try_wait().unwrap().is_none()
+    }
+
+    /// The jitdump file that it has mapped, unless that was deleted.
+    pub fn dump(&self) -> Option<PathBuf> {
+        let maps = fs::read_to_string(format!("/proc/{}/maps", self.0.id())).unwrap();
+        let line = maps.lines().find(|line| line.ends_with(".dump"))?;
+        Some(line[line.find('/')?..].into())
+    }
+}
+
+impl Drop for Jvm {
+    fn drop(&mut self) {
+        // Its input ends, and it exits in good order.
+        let status = self.0.wait().unwrap();
+        assert!(status.success() || std::thread::panicking(), "{status}");
+    }
+}
