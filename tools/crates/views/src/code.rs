@@ -343,8 +343,12 @@ fn name_files(profile: &Profile) -> (Vec<FileId>, Vec<String>) {
         .collect();
     let files = profile.files.rows().iter();
     let paths: Vec<_> = files.map(|file| printable(&file.path)).collect();
+    let mut seen = vec![false; paths.len()];
+    for location in profile.locations.rows() {
+        seen[same[location.file.index()].index()] = true;
+    }
     let mut sole_path = FxHashMap::<&str, Option<&str>>::default();
-    for path in &paths {
+    for (path, _) in paths.iter().zip(&seen).filter(|(_, seen)| **seen) {
         let sole = sole_path.entry(base_name(path)).or_insert(Some(path));
         *sole = sole.filter(|sole| sole == path);
     }
@@ -353,6 +357,10 @@ fn name_files(profile: &Profile) -> (Vec<FileId>, Vec<String>) {
     for (index, path) in paths.iter().enumerate() {
         if same[index].index() != index {
             names.push(names[same[index].index()].clone());
+            continue;
+        }
+        if !seen[index] {
+            names.push(path.to_string());
             continue;
         }
         let name = sole_path[base_name(path)].map_or(&**path, base_name);

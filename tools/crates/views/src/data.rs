@@ -3,9 +3,10 @@
 //! A profile that has been read, named and filtered, and its view for each event.
 
 use crate::code::{Code, Detail, Lookup, Site};
+use crate::filter::Absent;
 use crate::tally::{Context, Entry, Moment};
 use crate::{Tally, Weight, text};
-use anyhow::{Result, bail};
+use anyhow::{Error, Result, anyhow, bail};
 use oxprof_profile::{CallArc, Event, EventId, Id, Origin, Profile, StackId, Unit};
 
 /// What the filter left of one event.
@@ -28,6 +29,8 @@ pub struct Data<'a> {
     contexts: Vec<Context>,
     timeline: Vec<Moment>,
     selections: Vec<Selection>,
+    /// Says which of the filter's values stand for nothing. One side of a comparison may lack some.
+    pub(crate) absent: Vec<Absent>,
 }
 
 impl<'a> Data<'a> {
@@ -43,10 +46,7 @@ impl<'a> Data<'a> {
             _ => Detail::Lines,
         };
         let code = Code::new(profile, detail.max(least), lookup);
-        let mut chosen = tally.filter.resolve(profile, &code)?;
-        if let Some(mistake) = chosen.absent.drain(..).next().filter(|_| !tally.lenient) {
-            return Err(mistake);
-        }
+        let chosen = tally.filter.resolve(profile, &code)?;
         let mut selections: Vec<Selection> = (profile.events.iter())
             .map(|(event, _)| Selection {
                 event,
@@ -86,13 +86,18 @@ impl<'a> Data<'a> {
             contexts: tally.contexts,
             timeline,
             selections,
+            absent: chosen.absent,
         })
     }
 
     /// A view of each event that has samples left.
     pub fn views(&self) -> impl Iterator<Item = View<'_>> {
-        let left = self.selections.iter().filter(|it| !it.whole.is_zero());
-        left.map(|selection| View {
+        self.all_views().filter(|view| !view.whole.is_zero())
+    }
+
+    /// A view of each event that had samples, even if the filter left none.
+    pub(crate) fn all_views(&self) -> impl Iterator<Item = View<'_>> {
+        self.selections.iter().map(|selection| View {
             profile: self.profile,
             code: &self.code,
             event: &self.profile.events[selection.event],
@@ -106,19 +111,26 @@ impl<'a> Data<'a> {
         })
     }
 
-    /// The first of [`Self::views`], or why there is none.
+    /// The first of [`Self::views`]. Fails if there is none, or if the filter names what is not there.
     pub fn first_view(&self) -> Result<View<'_>> {
-        if let Some(view) = self.views().next() {
-            return Ok(view);
+        if let Some(absent) = self.absent.first() {
+            bail!("{}", absent.message);
         }
+        self.views().next().ok_or_else(|| self.why_empty())
+    }
+
+    pub(crate) fn why_empty(&self) -> Error {
         let offered: Weight = self.selections.iter().map(|it| it.offered).sum();
         match (offered.count, self.profile.counts.lost()) {
-            (0, 0) => bail!("the profile has no samples; record for longer, or raise -F"),
-            (0, lost) => bail!(
+            (0, _) if self.profile.counts.cut => {
+                anyhow!("the input ends before its first sample; record again")
+            }
+            (0, 0) => anyhow!("the profile has no samples; record for longer, or raise -F"),
+            (0, lost) => anyhow!(
                 "the profile has no samples, and {} were lost; `oxprof info` gives the causes",
                 text::number(lost)
             ),
-            (count, _) => bail!(
+            (count, _) => anyhow!(
                 "none of the {} samples passes the filters; --time counts from the start of the \
                  run, and --through FUNCTION takes in what a function calls",
                 text::number(count)
@@ -197,7 +209,7 @@ impl<'a> View<'a> {
     }
 
     pub(crate) fn has_arcs(&self) -> bool {
-        !self.arcs.is_empty()
+        !self.profile.arcs.is_empty()
     }
 
     /// Whether any sample has a caller, so that total cost can differ from own cost.

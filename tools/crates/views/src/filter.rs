@@ -4,7 +4,7 @@
 
 use crate::code::Code;
 use crate::pattern::{matches, matches_path};
-use anyhow::{Error, Result, anyhow, bail};
+use anyhow::{Result, bail};
 use oxprof_profile::text::printable;
 use oxprof_profile::{EventId, Id, LocationId, Profile, Sample, StackId, ThreadId};
 use std::ops::{Range, RangeInclusive};
@@ -120,7 +120,7 @@ impl Filter {
         Ok(found)
     }
 
-    fn threads(&self, profile: &Profile, absent: &mut Vec<Error>) -> Vec<bool> {
+    fn threads(&self, profile: &Profile, absent: &mut Vec<Absent>) -> Vec<bool> {
         let is = |wanted: &str, id: u32, name: &[u8]| {
             // The kernel keeps 15 bytes of a name.
             let cut = name.len() == 15 && wanted.as_bytes().starts_with(name);
@@ -151,7 +151,7 @@ impl Filter {
             .collect()
     }
 
-    fn leaves(&self, profile: &Profile, code: &Code, absent: &mut Vec<Error>) -> Vec<bool> {
+    fn leaves(&self, profile: &Profile, code: &Code, absent: &mut Vec<Absent>) -> Vec<bool> {
         let files = mark(
             &self.file,
             "file",
@@ -216,28 +216,36 @@ fn mark(
     values: &[String],
     key: &str,
     rows: usize,
-    absent: &mut Vec<Error>,
+    absent: &mut Vec<Absent>,
     test: impl Fn(&str, usize) -> bool,
 ) -> Vec<bool> {
     let mut marks = vec![values.is_empty(); rows];
     for value in values {
         let found: Vec<usize> = (0..rows).filter(|&row| test(value, row)).collect();
         if found.is_empty() {
-            absent.push(anyhow!(
-                "no {key} `{value}` is in the profile; `report --by {key}` lists them"
-            ));
+            let message =
+                format!("no {key} `{value}` is in the profile; `report --by {key}` lists them");
+            absent.push(Absent {
+                value: value.clone(),
+                message,
+            });
         }
         found.into_iter().for_each(|row| marks[row] = true);
     }
     marks
 }
 
-fn functions(names: &[String], code: &Code, absent: &mut Vec<Error>) -> Vec<bool> {
+fn functions(names: &[String], code: &Code, absent: &mut Vec<Absent>) -> Vec<bool> {
     let mut marks = vec![names.is_empty(); code.routines.len()];
     for name in names {
         let found = code
             .find(name)
-            .map_err(|error| absent.push(error))
+            .map_err(|error| {
+                absent.push(Absent {
+                    value: name.clone(),
+                    message: error.to_string(),
+                })
+            })
             .unwrap_or_default();
         marks
             .iter_mut()
@@ -247,10 +255,17 @@ fn functions(names: &[String], code: &Code, absent: &mut Vec<Error>) -> Vec<bool
     marks
 }
 
+/// A filter's value that stands for nothing in the profile.
+#[derive(Debug)]
+pub(crate) struct Absent {
+    pub value: String,
+    pub message: String,
+}
+
 /// What passes a [`Filter`], by ID.
 pub(crate) struct Chosen {
     /// Says which values stood for nothing.
-    pub absent: Vec<Error>,
+    pub absent: Vec<Absent>,
     events: Vec<bool>,
     threads: Vec<bool>,
     leaves: Vec<bool>,

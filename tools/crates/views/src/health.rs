@@ -46,6 +46,15 @@ impl std::fmt::Display for Note {
     }
 }
 
+/// What holds for the whole run: its losses, and whether it was cut.
+pub(crate) fn run_notes(profile: &Profile) -> Vec<Note> {
+    let cut = profile.counts.cut.then(|| Note {
+        fact: "The input was cut short".to_owned(),
+        remedy: "this is the part before the cut".to_owned(),
+    });
+    losses(profile).into_iter().chain(cut).collect()
+}
+
 /// What was lost from the whole run, whatever the event.
 pub fn losses(profile: &Profile) -> Vec<Note> {
     let counts = &profile.counts;
@@ -76,12 +85,6 @@ pub fn losses(profile: &Profile) -> Vec<Note> {
             remedy: remedy.to_owned(),
         })
         .collect();
-    if counts.cut {
-        notes.push(Note {
-            fact: "The input was cut short".to_owned(),
-            remedy: "this is the part before the cut".to_owned(),
-        });
-    }
     for event in profile
         .events
         .rows()
@@ -107,15 +110,15 @@ fn explain(loss: Loss) -> (&'static str, &'static str) {
     match loss {
         Loss::RingFull => ("to a full CPU ring", "raise --buffer-size, or lower -F"),
         Loss::BufferFull => ("to a full event buffer", "raise --buffer-size, or lower -F"),
-        Loss::Budget => ("to the CPU time budget", "lower -F, or raise -c"),
+        Loss::Budget => ("to the CPU time budget", "lower -F or --depth"),
         Loss::CookiesFull => (
             "to a full table of files",
-            "record fewer processes, with -p",
+            "profile less, with -p or a command",
         ),
         Loss::NoMemory => ("for lack of memory", "free some, or lower --buffer-size"),
         Loss::Invalid => (
             "for lack of usable registers",
-            "lower -F, or record fewer events",
+            "sample fewer events at once",
         ),
     }
 }

@@ -49,7 +49,6 @@ pub struct Tally {
     offered: Vec<Weight>,
     pub(crate) timeline: Option<Vec<Moment>>,
     keep_cpus: bool,
-    pub(crate) lenient: bool,
     /// The time of the first sample, for an input that does not say when it began.
     first: Option<u64>,
 }
@@ -72,12 +71,6 @@ impl Tally {
     pub fn with_times(self, keep: bool) -> Self {
         let timeline = keep.then(Vec::new);
         Self { timeline, ..self }
-    }
-
-    /// Lets the filter name what the profile lacks, as one side of a comparison may.
-    pub fn lenient(self) -> Self {
-        let lenient = true;
-        Self { lenient, ..self }
     }
 
     /// Takes the samples so far out of the tally.

@@ -39,7 +39,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         .as_deref()
         .map(|path| create(path, &paths))
         .transpose()?;
-    let mut tallies = paths.map(|_| Tally::new(&args.filter).lenient());
+    let mut tallies = paths.map(|_| Tally::new(&args.filter));
     let old = input::read(paths[0], &args.search, &mut tallies[0])?;
     let new = input::read(paths[1], &args.search, &mut tallies[1])?;
     let named = |profile, tally, path: &Path| {
@@ -51,10 +51,6 @@ pub fn run(args: Args) -> Result<ExitCode> {
         named(&old, old_tally, paths[0])?,
         named(&new, new_tally, paths[1])?,
     );
-    for (data, path) in [&old, &new].into_iter().zip(paths) {
-        data.first_view()
-            .with_context(|| path.display().to_string())?;
-    }
     let comparisons = diff::compare(&old, &new)?;
     if let Some(picture) = picture {
         save(picture, |out| {

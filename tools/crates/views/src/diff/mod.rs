@@ -7,6 +7,7 @@ mod flame;
 mod matching;
 mod print;
 
+use crate::filter::Absent;
 use crate::group::name;
 use crate::report::parse_percent;
 use crate::text::Screen;
@@ -77,16 +78,29 @@ pub struct Comparison<'a> {
 
 /// Pairs the events of two profiles: by name, or else two clocks.
 pub fn compare<'a>(old: &'a Data<'_>, new: &'a Data<'_>) -> Result<Vec<Comparison<'a>>> {
-    if old.first_view()?.counted() != new.first_view()?.counted() {
-        let [old, new] = [old.first_view()?.counted(), new.first_view()?.counted()];
-        bail!("one profile counts {old} and the other {new}; make both in the same way");
+    let in_neither = |it: &&Absent| new.absent.iter().any(|other| other.value == it.value);
+    if let Some(absent) = old.absent.iter().find(in_neither) {
+        bail!("{}", absent.message);
+    }
+    let counted = |data: &Data<'_>, side: &'static str| match data.all_views().next() {
+        Some(view) => Ok(view.counted()),
+        None => Err(data.why_empty().context(side)),
+    };
+    let (before, after) = (counted(old, "OLD")?, counted(new, "NEW")?);
+    if before != after {
+        bail!("one profile counts {before} and the other {after}; make both in the same way");
+    }
+    if old.views().chain(new.views()).next().is_none() {
+        return Err(new.why_empty());
     }
     let find = |alike: &dyn Fn(&View<'_>, &View<'_>) -> bool| -> Vec<[View<'a>; 2]> {
         let partner = |old: View<'a>| {
-            let mut views = new.views().filter(|new| new.event.unit == old.event.unit);
+            let mut views = new
+                .all_views()
+                .filter(|new| new.event.unit == old.event.unit);
             Some([old, views.find(|new| alike(&old, new))?])
         };
-        old.views().filter_map(partner).collect()
+        old.all_views().filter_map(partner).collect()
     };
     let mut pairs = find(&|old, new| old.event.name == new.event.name);
     if pairs.is_empty() {
@@ -94,7 +108,10 @@ pub fn compare<'a>(old: &'a Data<'_>, new: &'a Data<'_>) -> Result<Vec<Compariso
     }
     if pairs.is_empty() {
         let names = |data: &Data<'_>| {
-            let names: Vec<_> = data.views().map(|view| view.event.name.clone()).collect();
+            let names: Vec<_> = data
+                .all_views()
+                .map(|view| view.event.name.clone())
+                .collect();
             names.join(", ")
         };
         let (old, new) = (names(old), names(new));

@@ -5,7 +5,7 @@
 use super::change::Change;
 use super::{By, Comparison, Options, Row};
 use crate::View;
-use crate::health::{Health, losses};
+use crate::health::{Health, run_notes};
 use crate::report::{JSON_VERSION, summary};
 use crate::text::{Cell, Column, Screen, Style, Table, duration, number, percent, shorten};
 use serde_json::{Value, json};
@@ -71,7 +71,7 @@ pub(super) fn text(
             );
             screen.paragraph(out, Style::Bold, &line)?;
             screen.paragraph(out, Style::Plain, &summary::total(view))?;
-            summary::write_notes(&losses(view.profile), screen, out)?;
+            summary::write_notes(&run_notes(view.profile), screen, out)?;
             summary::write_notes(&Health::of(view).notes(view), screen, out)?;
         }
         let view = &comparison.views[1];

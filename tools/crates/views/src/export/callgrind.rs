@@ -165,7 +165,13 @@ pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
         }
         if let Some(callee) = callee {
             let (object, source, function) = refer(Owner::Routine(callee));
-            writeln!(out, "cob={object}\ncfi={source}\ncfn={function}")?;
+            writeln!(out, "cob={object}")?;
+            // callgrind_annotate shortens the paths in `fl=` but not in `cfi=`, and lists both.
+            if !matches!(owner, Owner::Routine(it) if homes[it as usize].0 == homes[callee as usize].0)
+            {
+                writeln!(out, "cfi={source}")?;
+            }
+            writeln!(out, "cfn={function}")?;
             // Readers take the cost after `calls=0` for the caller's own.
             writeln!(
                 out,

@@ -5,7 +5,7 @@
 //! They are drawn here because the usual libraries take folded text, which cannot hold every name.
 
 use super::labels::named_tree;
-use crate::health::losses;
+use crate::health::run_notes;
 use crate::report::summary;
 use crate::text::{number, percent, shorten, width};
 use crate::tree::Tree;
@@ -67,7 +67,7 @@ pub(super) fn write(
     };
     let mut subtitle = summary::total(view);
     subtitle.extend(
-        losses(view.profile)
+        run_notes(view.profile)
             .iter()
             .map(|note| format!(". {}", note.fact)),
     );

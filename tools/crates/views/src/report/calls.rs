@@ -19,8 +19,10 @@ pub(super) fn tree(view: &View<'_>, grouping: Grouping, listing: &Listing) -> Ta
     columns.extend((!listing.bottom_up).then_some(Column::Figure("Self")));
     columns.extend(place_columns(grouping));
     let mut table = Table::new(columns);
+    let mut previous_depth = 0;
     for (branch, guide) in listing.branches.iter().zip(guides(&listing.branches)) {
-        if branch.depth == 0 && !table.rows.is_empty() {
+        let follows_subtree = std::mem::replace(&mut previous_depth, branch.depth) > 0;
+        if branch.depth == 0 && follows_subtree {
             table.rows.push(Vec::new());
         }
         let mut cells = vec![Cell::share(view.share(branch.total))];

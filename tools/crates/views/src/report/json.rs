@@ -5,7 +5,7 @@
 use super::{Body, summary};
 use crate::flat::{self, Row};
 use crate::group::{Task, name};
-use crate::health::{Health, losses};
+use crate::health::{Health, run_notes};
 use crate::{Grouping, Key, View, Weight};
 use oxprof_profile::text::printable;
 use oxprof_profile::{BString, Profile, Unit};
@@ -43,7 +43,7 @@ pub(super) fn write(
         "lost": counts.lost(),
         "lost_by_cause": causes,
         "cut": counts.cut,
-        "notes": notes(losses(profile)),
+        "notes": notes(run_notes(profile)),
     });
     report["events"] = events.into();
     serde_json::to_writer(&mut *out, &report)?;

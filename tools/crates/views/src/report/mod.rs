@@ -223,7 +223,17 @@ pub fn write(
                     screen.paragraph(out, Style::Dim, &text)?;
                 }
             }
-            Body::Tree(listing) => calls::tree(view, grouping, listing).write(out, screen)?,
+            Body::Tree(listing) => {
+                calls::tree(view, grouping, listing).write(out, screen)?;
+                let (below, least) = (
+                    if options.tree { "callee" } else { "caller" },
+                    options.threshold(),
+                );
+                let text = format!(
+                    "Each {below} is below its function; only forks indent. --threshold is {least}%."
+                );
+                screen.paragraph(out, Style::Dim, &text)?;
+            }
             Body::Neighbours(found) if found.is_empty() => {
                 screen.paragraph(
                     out,

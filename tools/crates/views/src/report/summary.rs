@@ -3,7 +3,7 @@
 //! The lines that head every report: what ran, for how long, and how far to trust it.
 
 use crate::View;
-use crate::health::{Health, Note, losses};
+use crate::health::{Health, Note, run_notes};
 use crate::text::{
     Screen, Style, command_line, duration, magnitude, number, percent, shorten, width,
 };
@@ -46,7 +46,7 @@ pub(crate) fn write_run(profile: &Profile, screen: &Screen, out: &mut dyn Write)
         .max(8);
     let line = shorten(&subject(profile), room).into_owned() + &counts;
     screen.paragraph(out, Style::Bold, &line)?;
-    write_notes(&losses(profile), screen, out)
+    write_notes(&run_notes(profile), screen, out)
 }
 
 /// An event's total, and how much of the profile's it is.

@@ -3,7 +3,7 @@
 //! What each key does, and how a page fills the screen. Nothing here touches a terminal.
 
 use super::page::{Page, Topic};
-use crate::health::{Health, losses};
+use crate::health::{Health, run_notes};
 use crate::report::summary;
 use crate::text::{Cell, Column, Screen, Style, Table, width};
 use crate::{Data, Key, Order};
@@ -95,7 +95,7 @@ impl Browser {
             return;
         };
         self.header.push(summary::total(&view).into());
-        let notes = losses(data.profile)
+        let notes = run_notes(data.profile)
             .into_iter()
             .chain(Health::of(&view).notes(&view));
         let notes = notes.map(|note| Cell::styled(format!("! {note}"), Style::Warm));

@@ -20,10 +20,19 @@ use terminal::{Input, Terminal};
 /// How long samples may wait to be read while no key is pressed.
 const TICK: Duration = Duration::from_millis(50);
 
+/// Past this many distinct stacks, a live view begins afresh, so that its memory is bounded.
+const MOST_STACKS: usize = 4 << 20;
+
 /// Where live samples come from.
 pub trait Feed {
     /// Hands over the samples that have arrived, without waiting. `false` once no more will.
     fn pump(&mut self, sink: &mut dyn Sink) -> Result<bool>;
+
+    /// Makes every sample that has been taken arrive.
+    fn hurry(&mut self) -> Result<()>;
+
+    /// Empties the profile's stacks.
+    fn forget_stacks(&mut self);
 
     /// The profile so far, with its code named.
     fn profile(&mut self) -> &Profile;
@@ -77,20 +86,16 @@ pub fn live(feed: &mut dyn Feed, pace: Pace) -> Result<()> {
     let mut window = Window::new(pace);
     let mut browser = Browser::new(true);
     let Some(mut terminal) = open_terminal()? else {
-        while feed.pump(&mut window.tally)? && !window.is_due() {
+        while !window.fill(feed)? {
             std::thread::sleep(TICK);
         }
-        window.advance();
         window.show(feed.profile(), &mut browser)?;
         return print(&mut browser);
     };
     let mut next = Some(Effect::Reload);
     loop {
-        if !window.ended {
-            window.ended = !feed.pump(&mut window.tally)?;
-            if (window.ended || window.is_due()) && window.advance() {
-                next = Some(Effect::Reload);
-            }
+        if !window.ended && window.fill(feed)? {
+            next = Some(Effect::Reload);
         }
         if let Some(effect) = next {
             if effect != Effect::Redraw {
@@ -138,6 +143,7 @@ struct Window {
     periods: VecDeque<(Duration, Period)>,
     paused: bool,
     ended: bool,
+    overfull: bool,
 }
 
 impl Window {
@@ -149,11 +155,27 @@ impl Window {
             periods: VecDeque::new(),
             paused: false,
             ended: false,
+            overfull: false,
         }
     }
 
-    fn is_due(&self) -> bool {
-        self.began.elapsed() >= self.pace.interval
+    /// Takes the samples that have arrived. Returns whether that changed what is to be shown.
+    fn fill(&mut self, feed: &mut dyn Feed) -> Result<bool> {
+        if std::mem::take(&mut self.overfull) {
+            feed.forget_stacks();
+            self.tally = Tally::default();
+            self.periods.clear();
+        }
+        let is_due = self.began.elapsed() >= self.pace.interval;
+        if is_due {
+            feed.hurry()?;
+        }
+        self.ended = !feed.pump(&mut self.tally)?;
+        if !(is_due || self.ended) {
+            return Ok(false);
+        }
+        self.overfull = feed.profile().stacks.len() > MOST_STACKS;
+        Ok(self.advance())
     }
 
     /// Ends the current period. While paused, its samples are dropped and this returns `false`.
