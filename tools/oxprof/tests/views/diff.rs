@@ -1,0 +1,166 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! `diff`, across rates, rebuilds and renames.
+
+use crate::support::*;
+use oxprof_profile::{FileKind, Unit};
+
+fn diff(old: Maker, new: Maker) -> Recording {
+    let (old, new) = (old.save(), new.save());
+    std::fs::copy(&old.path, new.beside("oxprof.data.old")).unwrap();
+    new
+}
+
+/// Each row as `name old new`, in milliseconds, with a `~` if the change is noise.
+fn changes(recording: &Recording, options: &[&str]) -> Vec<String> {
+    let row = |row: &serde_json::Value| {
+        let [old, new] =
+            ["old", "new"].map(|side| row[side]["cost"].as_u64().unwrap() / MILLISECOND);
+        let noise = if row["noise"] == true { " ~" } else { "" };
+        format!(
+            "{} {old} {new}{noise}",
+            text(row.get("function").unwrap_or(&row["file"]))
+        )
+    };
+    recording
+        .rows(&[&["diff"], options].concat())
+        .iter()
+        .map(row)
+        .collect()
+}
+
+fn optimised() -> Recording {
+    let mut old = Maker::new();
+    old.add(4000, "main slow");
+    old.add(1000, "main steady");
+    old.add(300, "main removed");
+    let mut new = Maker::new();
+    new.event("cpu-clock", Unit::Nanoseconds, MILLISECOND / 4);
+    new.file(FileKind::Elf, "/elsewhere/app-v2", 2);
+    new.add(800, "main added");
+    new.add(4100, "main steady");
+    new.add(4000, "main slow");
+    diff(old, new)
+}
+
+#[test]
+fn time_is_compared_across_rates_and_renames() {
+    let recording = optimised();
+    let expected = [
+        "slow 4000 1000",
+        "removed 300 0",
+        "added 0 200",
+        "steady 1000 1025 ~",
+    ];
+    assert_eq!(changes(&recording, &[]), expected);
+    assert_eq!(
+        changes(&recording, &["--total", "-n", "1"]),
+        ["main 5300 2225"]
+    );
+    assert_eq!(changes(&recording, &["--by", "file"]), ["app-v2 5300 2225"]);
+    assert!(changes(&recording, &["--shares"]).contains(&"steady 1000 1025".to_owned()));
+    let filters = ["--function", "added", "--function", "removed"];
+    assert_eq!(changes(&recording, &filters), expected[1..3]);
+    assert_eq!(
+        changes(&recording, &["--function", "added"]),
+        expected[2..3]
+    );
+    assert_has(
+        &recording.refusal(&["diff", "--function", "absent"]),
+        &["no function `absent`"],
+    );
+    assert_has(
+        &recording.run(&["diff", "oxprof.data.old", "oxprof.data"]),
+        &[
+            "-3.00 s -75% 4.00 s 1.00 s shrank app-v2 slow",
+            "+25.0 ms +2% 1.00 s 1.02 s noise",
+        ],
+    );
+}
+
+#[test]
+fn the_flame_graph_colours_only_real_changes() {
+    let recording = optimised();
+    recording.run(&["diff", "--flamegraph", "diff.svg"]);
+    let svg = std::fs::read_to_string(recording.beside("diff.svg")).unwrap();
+    for (name, colour) in [
+        ("slow", "215,90%"),
+        ("removed", "215,90%"),
+        ("added", "0,90%"),
+        ("steady", "0,0%"),
+    ] {
+        let frame = svg
+            .lines()
+            .find(|line| line.contains(&format!("<title>{name} (")))
+            .unwrap();
+        assert_has(frame, &[&format!("hsl({colour}")]);
+    }
+}
+
+#[test]
+fn namesakes_keep_their_order_and_offsets_do_not_outlast_a_build() {
+    let make = |build, base: u64, counts: [u64; 4]| {
+        let mut maker = Maker::new();
+        maker.file(FileKind::Elf, "/nowhere/app", build);
+        for (index, name) in ["twin", "twin", "", ""].into_iter().enumerate() {
+            let function = maker.function(name.as_bytes(), base + 16 * index as u64);
+            maker.add_at(counts[index], &[function]);
+        }
+        maker
+    };
+    let (old, new) = ([100, 900, 400, 100], [100, 200, 100, 400]);
+    assert_eq!(
+        changes(&diff(make(1, 0x100, old), make(2, 0x110, new)), &[]),
+        [
+            "twin@0x120 900 200",
+            "[unnamed in app] 500 500 ~",
+            "twin@0x110 100 100 ~"
+        ]
+    );
+    assert_eq!(
+        changes(&diff(make(1, 0x100, old), make(1, 0x100, new)), &[]),
+        [
+            "twin@0x110 900 200",
+            "app+0x120 400 100",
+            "app+0x130 100 400",
+            "twin@0x100 100 100 ~"
+        ]
+    );
+}
+
+#[test]
+fn chance_alone_is_marked_as_noise() {
+    // Two runs of one program at unlike rates: each sample falls in one of 200 functions.
+    let mut state = 1_u64;
+    let mut run = |samples: u64| {
+        let mut maker = Maker::new();
+        maker.next.cost = 10_000 * MILLISECOND / samples;
+        let functions: Vec<_> = (0..200)
+            .map(|index| maker.at(&format!("f{index}")))
+            .collect();
+        for _ in 0..samples {
+            state = state
+                .wrapping_mul(6364136223846793005)
+                .wrapping_add(1442695040888963407);
+            maker.add_at(1, &[functions[(state >> 33) as usize % 200]]);
+        }
+        maker
+    };
+    let rows = changes(&diff(run(10_000), run(40_000)), &[]);
+    assert_eq!(rows.len(), 200);
+    assert!(
+        rows.iter().filter(|row| !row.ends_with('~')).count() <= 3,
+        "{rows:?}"
+    );
+}
+
+#[test]
+fn unlike_events_are_refused() {
+    let mut new = Maker::new();
+    new.event("cycles", Unit::Count, 1000);
+    new.add(5, "main");
+    assert_has(
+        &diff(typical(), new).refusal(&["diff"]),
+        &["timer", "cycles", "same -e"],
+    );
+}

@@ -1,0 +1,13 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! `report`, `diff`, `export` and `top`, on profiles whose contents are known.
+
+mod arcs;
+mod browser;
+mod diff;
+mod export;
+mod model;
+mod perf;
+mod report;
+mod support;
+mod top;
