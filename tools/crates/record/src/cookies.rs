@@ -5,7 +5,7 @@
 use anyhow::{Result, anyhow};
 use oxprof_abi::ioctl;
 use oxprof_profile::{BString, FileId, FileStamp};
-use oxprof_symbols::{Elf, Image, Search};
+use oxprof_symbols::{Cache, Elf, Image, Search};
 use rustc_hash::FxHashMap;
 use std::fs::File;
 use std::io::{self, Read};
@@ -94,6 +94,7 @@ struct Shared {
     lender: Arc<dyn Lender>,
     wanted: Mutex<Receiver<Wanted>>,
     answers: Sender<Answer>,
+    cache: Option<Mutex<Cache>>,
     known: Mutex<FxHashMap<(BString, Contents), FileId>>,
 }
 
@@ -111,13 +112,14 @@ pub(crate) struct Opener {
 }
 
 impl Opener {
-    pub fn new(lender: Arc<dyn Lender>) -> Self {
+    pub fn new(lender: Arc<dyn Lender>, cache: Option<Cache>) -> Self {
         let (wanted, wanted_end) = mpsc::channel();
         let (answers_end, answers) = mpsc::channel();
         let shared = Arc::new(Shared {
             lender,
             wanted: Mutex::new(wanted_end),
             answers: answers_end,
+            cache: cache.map(Mutex::new),
             known: Mutex::default(),
         });
         Self {
@@ -195,6 +197,9 @@ impl Shared {
         });
         // A change explains any other failure, so it is asked about first.
         self.lender.check(wanted.cookie).map_err(explain)?;
+        if let (Ok(Ok((image, _))), Some(cache)) = (&read, &self.cache) {
+            lock(cache).keep(&wanted.path, &file, image);
+        }
         read
     }
 

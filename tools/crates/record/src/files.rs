@@ -3,10 +3,11 @@
 //! Names the code of a live stream's files, as their images arrive.
 
 use crate::cookies::{Answer, Finding, Lender, Opener, Wanted};
+use crate::machine::kernel_build_id;
 use oxprof_abi::cookie;
-use oxprof_profile::{FileId, FileKind, Id, LocationId, Profile};
+use oxprof_profile::{File, FileId, FileKind, Id, LocationId, Profile};
 use oxprof_stream::{Cookie, Decoder, UNVERIFIABLE};
-use oxprof_symbols::{Image, Namer, own_vdso};
+use oxprof_symbols::{Cache, Image, Namer, own_vdso};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -32,17 +33,19 @@ pub(crate) struct Files {
     /// How many of the profile's locations have been seen.
     seen: usize,
     failures: usize,
+    kernel_identified: bool,
     namer: Namer,
 }
 
 impl Files {
-    pub fn new(lender: Arc<dyn Lender>) -> Self {
+    pub fn new(lender: Arc<dyn Lender>, cache: Option<Cache>) -> Self {
         Self {
-            opener: Opener::new(lender),
+            opener: Opener::new(lender, cache),
             states: FxHashMap::default(),
             unnamed: BTreeMap::new(),
             seen: 0,
             failures: 0,
+            kernel_identified: false,
             namer: Namer::default(),
         }
     }
@@ -133,6 +136,7 @@ impl Files {
     pub fn name(&mut self, decoder: &mut Decoder) {
         self.collect(decoder);
         self.read_vdso(decoder);
+        self.identify_kernel(&mut decoder.profile);
         let profile = &mut decoder.profile;
         let first = std::mem::replace(&mut self.seen, profile.locations.len());
         for (index, location) in profile.locations.rows()[first..].iter().enumerate() {
@@ -158,6 +162,18 @@ impl Files {
                 Some(_) => drop(self.unnamed.insert(file, locations)),
                 None => {}
             }
+        }
+    }
+
+    /// Its build ID lets `annotate` find the right vmlinux.
+    fn identify_kernel(&mut self, profile: &mut Profile) {
+        if self.kernel_identified {
+            return;
+        }
+        let is_kernel = |file: &File| file.kind == FileKind::Kernel && file.path == "[kernel]";
+        if let Some(index) = profile.files.rows().iter().position(is_kernel) {
+            profile.files[FileId::from_index(index)].build_id = kernel_build_id();
+            self.kernel_identified = true;
         }
     }
 

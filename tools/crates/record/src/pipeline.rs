@@ -8,7 +8,7 @@ use crate::machine::{Running, command_line};
 use anyhow::{Context, Result};
 use oxprof_profile::{Profile, Sink};
 use oxprof_stream::{Buffer, Decoder, Malformed, Record, Stranger};
-use oxprof_symbols::Image;
+use oxprof_symbols::{Cache, Image};
 use rustix::time::{ClockId, clock_gettime};
 use std::io::{ErrorKind, Read};
 use std::sync::Arc;
@@ -32,14 +32,15 @@ pub struct Pipeline {
 
 impl Pipeline {
     /// For a stream whose sampling has just begun, and whose files `lender` opens.
-    pub fn new(lender: Arc<dyn Lender>) -> Self {
+    /// `cache` keeps copies of them for `annotate`.
+    pub fn new(lender: Arc<dyn Lender>, cache: Option<Cache>) -> Self {
         let now = clock_gettime(ClockId::Boottime);
         Self {
             decoder: Decoder::live(),
             event_names: Vec::new(),
             arguments: true,
             buffer: Buffer::default(),
-            files: Files::new(lender),
+            files: Files::new(lender, cache),
             made: now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64,
         }
     }

@@ -53,6 +53,9 @@ pub struct Sampling {
     /// Leave out the arguments of commands, which can be secret
     #[arg(long)]
     pub no_arguments: bool,
+    /// Keep no copies of your own binaries, which let `annotate` outlive a rebuild
+    #[arg(long)]
+    pub no_cache: bool,
 }
 
 fn call_graph() -> impl TypedValueParser<Value = CallGraph> {

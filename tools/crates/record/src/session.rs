@@ -9,6 +9,7 @@ use crate::sampling::lacks;
 use crate::{Pipeline, Sampling};
 use anyhow::{Result, anyhow};
 use oxprof_profile::{Profile, Sink};
+use oxprof_symbols::Cache;
 use rustix::event::{PollFd, PollFlags, poll};
 use std::fs::File;
 use std::io;
@@ -97,7 +98,8 @@ impl Session {
         let processor = Processor::first().identity();
         control.try_set("enable", 1).map_err(refused)?;
 
-        let mut pipeline = Pipeline::new(stream.clone());
+        let cache = (!sampling.no_cache).then(Cache::default);
+        let mut pipeline = Pipeline::new(stream.clone(), cache);
         pipeline.event_names = settings.names;
         pipeline.arguments = !sampling.no_arguments;
         let about = &mut pipeline.decoder.profile.about;

@@ -4,7 +4,7 @@
 
 use anyhow::{Context, Result, anyhow, bail};
 use std::fs::{self, File, Permissions};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, Seek, SeekFrom, Write};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use tempfile::TempPath;
@@ -33,7 +33,10 @@ impl Output {
 
     fn create(path: &Path, mode: u32, keep_old: bool) -> Result<Self> {
         let (file, temporary) = if is_written_in_place(path)? {
-            let file = File::options().append(true).open(path);
+            // What a shell's `>>` has put there stays, and seeking still works.
+            let file = File::options().write(true).open(path).inspect(|mut file| {
+                let _ = file.seek(SeekFrom::End(0));
+            });
             (file.map_err(|error| explain(path, error))?, None)
         } else {
             let folder = path.parent().filter(|up| !up.as_os_str().is_empty());
@@ -94,6 +97,12 @@ impl Write for Output {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+impl Seek for Output {
+    fn seek(&mut self, position: SeekFrom) -> io::Result<u64> {
+        self.file.seek(position)
     }
 }
 

@@ -1,0 +1,210 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! The recorder from a stream's bytes to a recording, with a stand-in for the driver's cookies.
+
+#[path = "../../../stream/tests/stream/words.rs"]
+mod words;
+
+use oxprof_profile::{Loss, Profile, Sample};
+use oxprof_record::{Lender, Pipeline, Store};
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use words::{Stream, at, folded, landmark};
+
+const STALE_AT_OPEN: u64 = 20;
+const STALE_AT_CHECK: u64 = 21;
+const NOT_ELF: u64 = 22;
+
+/// Lends out the test program.
+#[derive(Default)]
+struct Driver {
+    released: Mutex<Vec<u32>>,
+    /// While it is locked, no file opens.
+    gate: Mutex<()>,
+}
+
+fn stale(cookie: u32, stale: u64) -> io::Result<()> {
+    match u64::from(cookie) == stale {
+        true => Err(io::Error::from_raw_os_error(libc::ESTALE)),
+        false => Ok(()),
+    }
+}
+
+impl Lender for Driver {
+    fn open(&self, cookie: u32) -> io::Result<File> {
+        drop(self.gate.lock());
+        stale(cookie, STALE_AT_OPEN)?;
+        match u64::from(cookie) {
+            NOT_ELF => File::open(concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml")),
+            _ => File::open("/proc/self/exe"),
+        }
+    }
+
+    fn check(&self, cookie: u32) -> io::Result<()> {
+        stale(cookie, STALE_AT_CHECK)
+    }
+
+    fn release(&self, cookie: u32) {
+        self.released.lock().unwrap().push(cookie);
+    }
+}
+
+/// A stream that has no more to give for now.
+struct Later;
+
+impl Read for Later {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        Err(ErrorKind::WouldBlock.into())
+    }
+}
+
+struct Recorder {
+    pipeline: Pipeline,
+    store: Store,
+    path: PathBuf,
+    _folder: tempfile::TempDir,
+}
+
+impl Recorder {
+    fn new(driver: Arc<Driver>, last: Option<Duration>) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("data");
+        Self {
+            pipeline: Pipeline::new(driver, None),
+            store: Store::create(&path, last).unwrap(),
+            path,
+            _folder: folder,
+        }
+    }
+
+    /// Takes the records out of `stream`.
+    fn pump(&mut self, stream: &mut Stream) {
+        let bytes = stream.bytes();
+        assert!(
+            self.pipeline
+                .pump(bytes.chain(Later), &mut self.store)
+                .unwrap()
+        );
+        self.store.tidy(&mut self.pipeline).unwrap();
+        stream.0.clear();
+    }
+
+    fn finish(mut self) -> (Profile, Vec<String>) {
+        let profile = self.pipeline.finish(&mut self.store).unwrap();
+        self.store.finish(profile).unwrap();
+        read(&self.path)
+    }
+}
+
+fn read(path: &Path) -> (Profile, Vec<String>) {
+    let mut stacks = Vec::new();
+    let mut sink = |_: &Profile, sample: &Sample<'_>| {
+        stacks.push(sample.stack);
+        Ok(())
+    };
+    let profile = oxprof_recording::read_from(File::open(path).unwrap(), &mut sink).unwrap();
+    let stacks = stacks
+        .iter()
+        .map(|&stack| folded(&profile, stack))
+        .collect();
+    (profile, stacks)
+}
+
+#[test]
+fn only_unchanged_files_are_named_and_every_cookie_is_released() {
+    let driver = Arc::new(Driver::default());
+    let mut recorder = Recorder::new(driver.clone(), None);
+    let mut stream = Stream::new();
+    stream.task(1, 2000, 0, "a");
+    let cookies = [16, 17, STALE_AT_OPEN, STALE_AT_CHECK, NOT_ELF];
+    for cookie in cookies {
+        stream
+            .cookie(cookie, 0, [1, 2, 3], "/gone/app")
+            .sample(0, &[], &[at(cookie, landmark())]);
+    }
+    // The samples are read and written while their files cannot be opened.
+    let closed = driver.gate.lock();
+    recorder.pump(&mut stream);
+    recorder.store.flush(&mut recorder.pipeline).unwrap();
+    drop(closed);
+    recorder.pump(stream.end(0, 5));
+
+    let (profile, stacks) = recorder.finish();
+    let (named, unnamed) = ("oxprof_landmark@app", &format!("app+{:x}", landmark())[..]);
+    assert_eq!(stacks, [named, named, unnamed, unnamed, unnamed]);
+    assert_eq!(
+        profile.functions.len(),
+        1,
+        "two cookies of one file share their functions"
+    );
+    assert!(matches!(&profile.warnings[..], [only] if only.contains("/gone/app stays unnamed")));
+    let mut released = driver.released.lock().unwrap().clone();
+    released.sort_unstable();
+    assert_eq!(released, cookies.map(|cookie| cookie as u32));
+}
+
+#[test]
+fn a_running_process_gets_its_command_line_unless_that_is_withheld() {
+    let pid = u64::from(std::process::id());
+    let name = std::fs::read_to_string("/proc/self/comm").unwrap();
+    let line: Vec<_> = std::env::args().collect();
+    for (name, wanted, expected) in [
+        (name.trim(), true, &line[..]),
+        (name.trim(), false, &[]),
+        ("earlier", true, &[]),
+    ] {
+        let mut recorder = Recorder::new(Arc::default(), None);
+        recorder.pipeline.arguments = wanted;
+        recorder.pump(
+            Stream::new()
+                .task(pid, 1, 0, name)
+                .sample(0, &[], &[1])
+                .end(0, 1),
+        );
+        assert_eq!(recorder.finish().0.processes.rows()[0].arguments, expected);
+    }
+}
+
+#[test]
+fn the_flight_recorder_keeps_only_its_window() {
+    const SECOND: u64 = 1_000_000_000;
+    let mut recorder = Recorder::new(Arc::default(), Some(Duration::from_secs(10)));
+    let mut stream = Stream::new();
+    let expected = |seconds: std::ops::Range<u64>| {
+        Vec::from_iter(seconds.map(|second| format!("[anon]+1;f{second}@[kernel]")))
+    };
+    for second in 1..100 {
+        stream
+            .task(second, 2000, 0, "a")
+            .symbol(second, 1, &format!("f{second}"), "");
+        stream
+            .sample(second * SECOND, &[second], &[1])
+            .record(13, 0, &[second * SECOND, 2]);
+        recorder.pump(&mut stream);
+        assert!(recorder.pipeline.decoder.profile.stacks.len() < 6);
+        if second == 50 {
+            let path = recorder
+                .store
+                .snapshot(&mut recorder.pipeline, 50 * SECOND + 1);
+            assert_eq!(read(&path.unwrap().unwrap()).1, expected(41..51));
+        }
+    }
+    recorder.pump(stream.end(100 * SECOND, 3 * 99));
+    let (profile, stacks) = recorder.finish();
+    assert_eq!(stacks, expected(90..100));
+    assert_eq!(
+        (
+            profile.counts.recorded,
+            profile.counts.lost[&Loss::RingFull]
+        ),
+        (10, 20)
+    );
+    assert_eq!((profile.processes.len(), profile.functions.len()), (10, 10));
+    assert_eq!(
+        (profile.about.start, profile.about.end),
+        (90 * SECOND, 100 * SECOND)
+    );
+}

@@ -1,0 +1,114 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Version 1 stays readable: bytes written from the manual, and a file of the first release.
+
+use crate::model::{frames, read, seeded};
+use oxprof_profile::{Loss, StackEnd};
+use proptest::prelude::*;
+
+fn section(kind: u8, columns: &[&[u8]]) -> Vec<u8> {
+    let prefixed = |bytes: &[u8]| [&[u8::try_from(bytes.len()).unwrap()], bytes].concat();
+    let body: Vec<u8> = columns.iter().flat_map(|column| prefixed(column)).collect();
+    [vec![kind], prefixed(&body)].concat()
+}
+
+fn file(sections: &[u8], samples: u64) -> Vec<u8> {
+    let stored = zstd::encode_all(sections, 3).unwrap();
+    let mut head = b"OXCK".to_vec();
+    head.extend((stored.len() as u32).to_le_bytes());
+    head.extend((sections.len() as u32).to_le_bytes());
+    head.extend(crc32fast::hash(&stored).to_le_bytes());
+    head.extend(samples.to_le_bytes());
+    head.extend(crc32fast::hash(&head).to_le_bytes());
+    [b"OXPROF\0\x01", &head[..], &stored].concat()
+}
+
+/// Two samples of process 42: in `f` below `main`, and then in `main`.
+fn sections() -> Vec<u8> {
+    [
+        section(1, &[&[0, 0, 0, 0, 0, 0]]),
+        section(6, &[b"\0\0\x02/a\x01\xbb\0"]),
+        section(7, &[&[0, 84, 2], b"\x01a\x02\x01a\x02-v"]),
+        section(8, &[&[0, 86], b"\x01t"]),
+        section(
+            9,
+            &[&[0, 0], &[0x80, 0x40, 0x40], &[32, 16], b"\x04main\x01f"],
+        ),
+        section(10, &[&[7, 7], &[], &[5, 2], &[], &[]]),
+        section(12, &[&[0], &[2], &[0, 0]]),
+        // A later release may add sections, and columns at the end of one.
+        section(99, &[b"new"]),
+        section(3, &[b"\x05timer\0\xd0\x0f\0\0", b"new"]),
+        section(4, &[&[9, 2, 0, 0, 0, 0, 0, 1, 3]]),
+        section(
+            13,
+            &[
+                &[4, 0, 0, 1, 0xd0, 0x0f, 4],
+                &[2],
+                &[16, 1],
+                &[3, 0],
+                &[1, 3],
+                &[],
+            ],
+        ),
+        section(15, &[]),
+    ]
+    .concat()
+}
+
+#[test]
+fn bytes_written_from_the_manual_are_understood() {
+    let (profile, samples) = read(&file(&sections(), 2)).unwrap();
+    let [(first, _), (second, _)] = &samples[..] else {
+        panic!("{samples:?}");
+    };
+    let frame = |name: &str| ("/a".into(), Some(name.into()));
+    assert_eq!(frames(&profile, first.stack), [frame("f"), frame("main")]);
+    assert_eq!(frames(&profile, second.stack), [frame("main")]);
+    assert_eq!(
+        profile.locations[profile.stacks.location(first.stack)].offset,
+        0x1022
+    );
+    assert_eq!((first.time, first.cpu, first.cost), (10_000, Some(3), 2000));
+    assert_eq!((second.time, second.end), (11_000, StackEnd::BadPointer));
+    let process = &profile.processes.rows()[0];
+    assert_eq!((process.pid, process.parent), (42, Some(1)));
+    assert_eq!(process.arguments, ["a", "-v"]);
+    assert_eq!(profile.threads[first.thread].tid, 43);
+    assert_eq!(profile.files.rows()[0].build_id, [0xbb]);
+    assert_eq!(
+        (
+            profile.counts.taken(),
+            profile.counts.lost[&Loss::BufferFull]
+        ),
+        (5, 3)
+    );
+    assert!(!profile.counts.cut && profile.warnings.is_empty());
+}
+
+#[test]
+fn a_later_version_is_refused_by_its_number() {
+    let error = read(b"OXPROF\0\x02").unwrap_err().to_string();
+    assert!(
+        error.contains("version 2") && error.contains("newer"),
+        "{error}"
+    );
+}
+
+proptest! {
+    #![proptest_config(seeded(2000))]
+
+    #[test]
+    fn nonsense_behind_sound_checksums_is_refused_or_consistent(changes: [(usize, u8); 2]) {
+        let mut sections = sections();
+        let length = sections.len();
+        for (at, byte) in changes {
+            sections[at % length] = byte;
+        }
+        // `read` follows every ID that a sample leads to.
+        if let Ok((profile, samples)) = read(&file(&sections, 2)) {
+            let counts = samples.iter().map(|(sample, _)| sample.count);
+            prop_assert_eq!(profile.counts.recorded, counts.sum::<u64>());
+        }
+    }
+}
