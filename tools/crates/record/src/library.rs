@@ -14,7 +14,10 @@ pub fn library(name: &str) -> Result<PathBuf> {
     let installed = command.with_file_name("../lib/oxprof").join(name);
     let found = beside.canonicalize().or_else(|_| installed.canonicalize());
     found.ok().with_context(|| {
-        let package = name.trim_start_matches("lib").trim_end_matches(".so").replace('_', "-");
+        let package = name
+            .trim_start_matches("lib")
+            .trim_end_matches(".so")
+            .replace('_', "-");
         format!(
             "{name} is neither beside {} nor in ../lib/oxprof from there; in oxprof's source, run \
              `make install`, or `cargo build --release -p {package}` in tools/ and copy \

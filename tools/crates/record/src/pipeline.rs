@@ -6,8 +6,9 @@ use crate::cookies::Lender;
 use crate::files::Files;
 use crate::machine::{Running, command_line};
 use anyhow::{Context, Result};
+use oxprof_jit::{Jit, Process};
 use oxprof_profile::{Profile, Sink};
-use oxprof_stream::{Buffer, Decoder, Malformed, Record, Stranger};
+use oxprof_stream::{Buffer, Decoder, Held, Malformed, Record, Stranger};
 use oxprof_symbols::{Cache, Image};
 use rustix::time::{ClockId, clock_gettime};
 use std::io::{ErrorKind, Read};
@@ -24,6 +25,8 @@ pub struct Pipeline {
     pub event_names: Vec<(u8, String)>,
     /// Whether to look up the command lines of processes that were already running.
     pub arguments: bool,
+    /// Holds the samples that have anonymous frames, until their JIT has named those.
+    pub jit: Jit<Held>,
     buffer: Buffer,
     files: Files,
     /// When it was made, in nanoseconds of `CLOCK_BOOTTIME`.
@@ -35,8 +38,11 @@ impl Pipeline {
     /// `cache` keeps copies of them for `annotate`.
     pub fn new(lender: Arc<dyn Lender>, cache: Option<Cache>) -> Self {
         let now = clock_gettime(ClockId::Boottime);
+        let mut decoder = Decoder::live();
+        decoder.hold.anonymous = true;
         Self {
-            decoder: Decoder::live(),
+            decoder,
+            jit: Jit::default(),
             event_names: Vec::new(),
             arguments: true,
             buffer: Buffer::default(),
@@ -64,7 +70,26 @@ impl Pipeline {
         for stranger in self.decoder.take_strangers() {
             self.introduce(&stranger);
         }
+        while let Some(held) = self.decoder.held.pop_front() {
+            self.jit.hold(&{ held.task }, held.time, held.bytes(), held);
+        }
+        self.jit.poll(&mut self.decoder.profile);
+        self.release(sink)?;
         Ok(open)
+    }
+
+    /// Hands `sink` the samples that wait for a JIT as well, named as far as they can be now.
+    pub fn hurry<S: Sink + ?Sized>(&mut self, sink: &mut S) -> Result<()> {
+        self.jit.hurry();
+        self.release(sink)
+    }
+
+    fn release<S: Sink + ?Sized>(&mut self, sink: &mut S) -> Result<()> {
+        while let Some((held, mut namer)) = self.jit.take() {
+            let name = |profile: &mut Profile, address| Some(namer.locate(profile, address));
+            self.decoder.release(&held, name, sink)?;
+        }
+        Ok(())
     }
 
     fn decode<S: Sink + ?Sized>(&mut self, sink: &mut S) -> Result<()> {
@@ -75,6 +100,36 @@ impl Pipeline {
                 if let (Some(event), Some((_, name))) = (decoder.event(*number), name) {
                     decoder.profile.events[event].name.clone_from(name);
                 }
+            }
+            &Record::Fork {
+                time,
+                pid,
+                parent,
+                start_time,
+                parent_start_time,
+                exec_count,
+            } => {
+                let parent = Process::new(parent, parent_start_time).image(exec_count);
+                self.jit
+                    .resolver
+                    .fork(time, Process::new(pid, start_time), parent);
+            }
+            &Record::Exec {
+                time,
+                pid,
+                start_time,
+                exec_count,
+                ..
+            } => {
+                let image = Process::new(pid, start_time).image(exec_count);
+                self.jit.resolver.exec(time, image);
+            }
+            &Record::Exit {
+                time,
+                pid,
+                start_time,
+            } => {
+                self.jit.resolver.exit(time, Process::new(pid, start_time));
             }
             _ => {}
         };
@@ -117,10 +172,9 @@ impl Pipeline {
     /// After the end of the stream: waits for the last files, and names all that can be named.
     pub fn finish<S: Sink + ?Sized>(mut self, sink: &mut S) -> Result<Profile> {
         self.files.wait(&mut self.decoder);
-        while let Some(held) = self.decoder.held.pop_front() {
-            self.decoder.release(&held, |_, _| None, sink)?;
-        }
+        self.hurry(sink)?;
         self.name();
+        self.jit.finish(&mut self.decoder.profile);
         self.decoder.profile.counts.cut = !self.decoder.has_ended();
         Ok(self.decoder.profile)
     }

@@ -4,9 +4,10 @@
 
 use crate::child::{self, Child};
 use crate::signals::{self, Arrival, Signals};
-use crate::{Sampling, Session, Store, machine};
+use crate::{Sampling, Session, Store, library, machine};
 use anyhow::{Context, Result};
-use oxprof_profile::{BString, Profile};
+use oxprof_jit::{AGENT, Agents};
+use oxprof_profile::{BString, CallGraph, Profile};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::Signal;
 use rustix::time::{ClockId, clock_gettime};
@@ -46,6 +47,8 @@ pub struct Request {
     pub duration: Option<Duration>,
     /// Keep only this much of the end of the run, and write it on `SIGUSR2` as well.
     pub keep_last: Option<Duration>,
+    /// Leave JVMs as they are.
+    pub no_java_agent: bool,
     /// The recording.
     pub output: PathBuf,
 }
@@ -85,6 +88,7 @@ pub fn record(request: &Request, tell: &dyn Fn(&str)) -> Result<Outcome> {
     let signals = Signals::catch(wanted.into_iter().chain(hangup))?;
     let mut store = Store::create(&request.output, request.keep_last)?;
 
+    let (agents, command) = request.prepare_java(process);
     let start = |pid| {
         let session = Session::start(&request.sampling, pid)?;
         if session.fell_back {
@@ -92,7 +96,7 @@ pub fn record(request: &Request, tell: &dyn Fn(&str)) -> Result<Outcome> {
         }
         anyhow::Ok(session)
     };
-    let (mut child, mut session) = match request.command.split_first() {
+    let (mut child, mut session) = match command.split_first() {
         Some((program, arguments)) => {
             let mut command = Command::new(program);
             command.args(arguments);
@@ -104,6 +108,7 @@ pub fn record(request: &Request, tell: &dyn Fn(&str)) -> Result<Outcome> {
         None => (None, start(process)?),
     };
     session.pipeline.decoder.profile.about.command = request.command_line();
+    session.pipeline.jit.set_agents(agents);
     session.pump(&mut store)?;
     store.begin(session.profile())?;
     request.announce(tell);
@@ -129,6 +134,24 @@ pub fn record(request: &Request, tell: &dyn Fn(&str)) -> Result<Outcome> {
 }
 
 impl Request {
+    /// Gets the agent into the JVMs that were asked about. Returns the command to run.
+    fn prepare_java(&self, process: Option<u32>) -> (Agents, Vec<OsString>) {
+        let mut command = self.command.clone();
+        if self.no_java_agent {
+            return (Agents::default(), command);
+        }
+        let wants_callers = self.sampling.method() != CallGraph::None;
+        let mut agents = Agents::new(library(AGENT), wants_callers);
+        match process {
+            Some(pid) => agents.attach(pid),
+            None => agents.add_to(&mut command),
+        }
+        if self.scope != Scope::Machine {
+            agents.attach_when_sampled();
+        }
+        (agents, command)
+    }
+
     fn command_line(&self) -> Vec<BString> {
         let kept = if self.sampling.no_arguments {
             1
@@ -187,8 +210,9 @@ fn run(
         } else {
             flush_at = None;
         }
-        // With nothing to write and no deadline, there is no timer.
-        let wake_at = deadline.into_iter().chain(flush_at).min();
+        // With nothing to write, no JIT to follow and no deadline, there is no timer.
+        let follow_at = session.pipeline.jit.pause().map(|it| Instant::now() + it);
+        let wake_at = [deadline, flush_at, follow_at].into_iter().flatten().min();
         let timeout = wake_at.map(|at| at.saturating_duration_since(Instant::now()));
         let timeout = timeout.map(Timespec::try_from).transpose()?;
         let fds = [session.as_fd(), signals.as_fd()].into_iter();
@@ -228,6 +252,7 @@ fn snapshot(session: &mut Session, store: &mut Store, tell: &dyn Fn(&str)) -> Re
     let now = now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64;
     session.hurry()?;
     session.pump(store)?;
+    session.pipeline.hurry(store)?;
     // The samples are still in memory, so a failure here need not end the run.
     match store.snapshot(&mut session.pipeline, now) {
         Ok(Some(path)) => tell(&format!("wrote the latest samples to {}", path.display())),

@@ -3,7 +3,7 @@
 //! Turns records into a profile and its samples.
 
 use crate::code::Code;
-use crate::stacks::Interner;
+use crate::stacks::{ANONYMOUS, Interner};
 use crate::tasks::Tasks;
 use crate::{Buffer, Cookie, Malformed, ProgramKey, RawSample, Record, Stranger, attachments};
 use anyhow::Result;
@@ -40,6 +40,13 @@ pub struct Held {
     event: (EventId, u64),
     /// Named at once, as a later symbol may replace theirs.
     kernel: Vec<LocationId>,
+}
+
+impl Held {
+    /// The heap that it owns, in bytes.
+    pub fn bytes(&self) -> usize {
+        8 * (self.user.len() + self.attachments.len()) + 4 * self.kernel.len()
+    }
 }
 
 /// Reads one stream. It names kernel code, and leaves files and their code to its owner.
@@ -112,28 +119,40 @@ impl Decoder {
         self.profile.about.end = self.profile.about.end.max(raw.time);
         // Whatever reason a later release adds, the stack is not whole.
         let end = StackEnd::from_code(raw.end).unwrap_or(StackEnd::Unreadable);
+        if end != StackEnd::NotWalked && self.profile.about.call_graph == CallGraph::None {
+            self.profile.about.call_graph = CallGraph::FramePointers;
+        }
         let mut record = None;
-        if !raw.attachments.is_empty() || self.hold.anonymous {
-            if self.hold_back(raw, thread, (event, cost), end) {
+        if !raw.attachments.is_empty() {
+            let mut kinds = attachments(raw.attachments).map(|(head, _)| head.kind());
+            if self.hold.attachments && kinds.any(|kind| kind != attachment::ARCH) {
+                let held = self.keep(raw, thread, (event, cost), end);
+                self.held.push_back(held);
                 return Ok(());
             }
             record = arch_record(raw.attachments);
         }
         let (code, profile) = (&mut self.code, &mut self.profile);
+        let stack = self.interner.intern(code, profile, raw.kernel, raw.user);
+        if stack == ANONYMOUS {
+            let held = self.keep(raw, thread, (event, cost), end);
+            if !self.hold.anonymous {
+                return self.release(&held, |_, _| None, sink);
+            }
+            self.held.push_back(held);
+            return Ok(());
+        }
         let sample = Sample {
             time: raw.time,
             cpu: self.cpu,
             event,
             thread,
-            stack: self.interner.intern(code, profile, raw.kernel, raw.user),
+            stack,
             end,
             count: 1,
             cost,
             record,
         };
-        if end != StackEnd::NotWalked && profile.about.call_graph == CallGraph::None {
-            profile.about.call_graph = CallGraph::FramePointers;
-        }
         profile.counts.recorded += 1;
         sink.sample(profile, &sample)
     }
@@ -147,33 +166,26 @@ impl Decoder {
     }
 
     #[inline(never)]
-    fn hold_back(
+    fn keep(
         &mut self,
         raw: &RawSample<'_>,
         thread: ThreadId,
         event: (EventId, u64),
         end: StackEnd,
-    ) -> bool {
-        let is_anonymous = |&word: &u64| matches!(Frame::of(word), Frame::Anonymous(_));
-        let mut kinds = attachments(raw.attachments).map(|(head, _)| head.kind());
-        let wanted = (self.hold.attachments && kinds.any(|kind| kind != attachment::ARCH))
-            || (self.hold.anonymous && raw.user.iter().any(is_anonymous));
-        if wanted {
-            let locate = |&address| self.code.kernel_location(&mut self.profile, address);
-            let kernel = raw.kernel.iter().map(locate).collect();
-            self.held.push_back(Held {
-                task: self.task.unwrap_or_default(),
-                thread,
-                time: raw.time,
-                user: raw.user.to_vec(),
-                end,
-                attachments: raw.attachments.to_vec(),
-                cpu: self.cpu,
-                event,
-                kernel,
-            });
+    ) -> Held {
+        let locate = |&address| self.code.kernel_location(&mut self.profile, address);
+        let kernel = raw.kernel.iter().map(locate).collect();
+        Held {
+            task: self.task.unwrap_or_default(),
+            thread,
+            time: raw.time,
+            user: raw.user.to_vec(),
+            end,
+            attachments: raw.attachments.to_vec(),
+            cpu: self.cpu,
+            event,
+            kernel,
         }
-        wanted
     }
 
     /// Records a sample that was held back. `name` may give an anonymous address its location.

@@ -21,6 +21,10 @@ fn stack(handle: Handle) -> Option<StackId> {
 const USER: u32 = 1 << 30;
 const KERNEL: u32 = 2 << 30;
 
+/// Stands for every stack that has an anonymous frame. What such a frame means depends on the
+/// process and the time, and this way no other stack has to be searched for one.
+pub const ANONYMOUS: StackId = StackId(USER - 2);
+
 pub struct Interner {
     /// Each slot is a frame, and `tag:stack`, where the tag is the frame's kind and its caller.
     slots: Box<[[u64; 2]; SLOTS]>,
@@ -107,6 +111,10 @@ fn look_up(
     caller: Handle,
     frame: u64,
 ) -> Handle {
+    let is_anonymous = kind == USER && matches!(Frame::of(frame), Frame::Anonymous(_));
+    if is_anonymous || stack(caller) == Some(ANONYMOUS) {
+        return ANONYMOUS.0 + 1;
+    }
     let location = match kind {
         KERNEL => code.kernel_location(profile, frame),
         _ => code.user_location(profile, frame),

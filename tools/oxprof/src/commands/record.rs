@@ -29,6 +29,9 @@ pub struct Args {
     /// Be a flight recorder: keep only the last TIME, and also write it to FILE.N on SIGUSR2
     #[arg(long, value_name = "TIME", value_parser = duration)]
     keep_last: Option<Duration>,
+    /// Do not load the JVMTI agent into Java programs, nor give them frame pointers
+    #[arg(long)]
+    no_java_agent: bool,
     /// Write the recording here; an earlier file is kept as FILE.old
     #[arg(short, long, value_name = "FILE", default_value = input::DEFAULT)]
     output: PathBuf,
@@ -59,6 +62,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         command: args.command,
         duration: args.duration,
         keep_last: args.keep_last,
+        no_java_agent: args.no_java_agent,
         output: args.output,
     };
     let outcome = oxprof_record::record(&request, &|line| tell(line))?;

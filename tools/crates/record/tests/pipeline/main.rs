@@ -12,7 +12,7 @@ use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
-use words::{Stream, at, folded, landmark};
+use words::{Stream, UNKNOWN, at, folded, landmark};
 
 const STALE_AT_OPEN: u64 = 20;
 const STALE_AT_CHECK: u64 = 21;
@@ -161,7 +161,7 @@ fn a_running_process_gets_its_command_line_unless_that_is_withheld() {
         recorder.pump(
             Stream::new()
                 .task(pid, 1, 0, name)
-                .sample(0, &[], &[1])
+                .sample(0, &[], &[UNKNOWN | 1])
                 .end(0, 1),
         );
         assert_eq!(recorder.finish().0.processes.rows()[0].arguments, expected);
@@ -174,14 +174,14 @@ fn the_flight_recorder_keeps_only_its_window() {
     let mut recorder = Recorder::new(Arc::default(), Some(Duration::from_secs(10)));
     let mut stream = Stream::new();
     let expected = |seconds: std::ops::Range<u64>| {
-        Vec::from_iter(seconds.map(|second| format!("[anon]+1;f{second}@[kernel]")))
+        Vec::from_iter(seconds.map(|second| format!("[unknown]+1;f{second}@[kernel]")))
     };
     for second in 1..100 {
         stream
             .task(second, 2000, 0, "a")
             .symbol(second, 1, &format!("f{second}"), "");
         stream
-            .sample(second * SECOND, &[second], &[1])
+            .sample(second * SECOND, &[second], &[UNKNOWN | 1])
             .record(13, 0, &[second * SECOND, 2]);
         recorder.pump(&mut stream);
         assert!(recorder.pipeline.decoder.profile.stacks.len() < 6);

@@ -2,7 +2,7 @@
 
 //! Records that depend on one another, in the orders in which they can come.
 
-use crate::words::{Stream, at, folded, landmark};
+use crate::words::{Stream, UNKNOWN, at, folded, landmark};
 use oxprof_abi::Frame;
 use oxprof_profile::{Location, Profile, Sample};
 use oxprof_stream::{Buffer, Decoder, read_from};
@@ -186,6 +186,10 @@ fn a_saved_stream_names_a_file_only_if_it_is_provably_the_one_that_ran() {
     }
 }
 
+fn frame() -> impl Strategy<Value = u64> {
+    prop_oneof![9 => UNKNOWN..UNKNOWN + 3, 1 => 0..2u64]
+}
+
 proptest! {
     #![proptest_config(seeded(100))]
 
@@ -226,7 +230,7 @@ proptest! {
     #[test]
     fn the_caches_never_change_a_stack(
         samples in proptest::collection::vec(
-            (proptest::collection::vec(0..3u64, 0..3), proptest::collection::vec(0..3u64, 1..7)),
+            (proptest::collection::vec(frame(), 0..3), proptest::collection::vec(frame(), 1..7)),
             0..200,
         ),
     ) {
@@ -235,8 +239,11 @@ proptest! {
         let mut expected = Vec::new();
         for (kernel, user) in &samples {
             stream.sample(0, kernel, user);
-            let user = user.iter().rev().map(|frame| format!("[anon]+{frame}"));
-            let kernel = kernel.iter().rev().map(|frame| format!("[kernel]+{frame}"));
+            let user = user.iter().rev().map(|frame| match frame.checked_sub(UNKNOWN) {
+                Some(address) => format!("[unknown]+{address}"),
+                None => format!("[anon]+{frame}"),
+            });
+            let kernel = kernel.iter().rev().map(|frame| format!("[kernel]+{frame:x}"));
             expected.push(user.chain(kernel).collect::<Vec<_>>().join(";"));
         }
         prop_assert_eq!(read(&stream.bytes()[..]).1, expected);

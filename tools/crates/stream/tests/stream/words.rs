@@ -21,6 +21,9 @@ pub fn text(text: impl AsRef<[u8]>) -> Vec<u64> {
         .collect()
 }
 
+/// The bit of a user frame whose mapping is not known.
+pub const UNKNOWN: u64 = 1 << 62;
+
 /// A user frame in a file.
 pub fn at(cookie: u64, offset: u64) -> u64 {
     (1 << 63) | (cookie << 40) | offset
