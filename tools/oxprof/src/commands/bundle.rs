@@ -2,11 +2,74 @@
 
 //! `oxprof bundle`.
 
+use crate::input;
+use anyhow::{Context, Result, ensure};
+use oxprof_profile::{Profile, Sample};
+use oxprof_symbols::{Bundle, Search};
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+/// Gather a recording with its binaries and debug files, to be read on another machine
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// A recording, a raw stream, a perf.data file or a trace
+    #[arg(short, long, value_name = "FILE", default_value = input::DEFAULT)]
+    input: PathBuf,
+    /// The directory to make [default: FILE.bundle]
+    #[arg(short, long, value_name = "DIR")]
+    output: Option<PathBuf>,
+    /// Also take the source files that have samples
+    #[arg(long)]
+    sources: bool,
+    #[command(flatten)]
+    search: Search,
+}
 
-pub fn run(_: Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("`oxprof bundle` is not built yet")
+pub fn run(args: Args) -> Result<ExitCode> {
+    let output = args.output.clone().unwrap_or_else(|| {
+        let mut name = args.input.clone().into_os_string();
+        name.push(".bundle");
+        name.into()
+    });
+    let shown = output.display();
+    let is_empty = output.read_dir().is_ok_and(|mut it| it.next().is_none());
+    ensure!(
+        is_empty || output.symlink_metadata().is_err(),
+        "{shown} exists already; remove it, or name another directory with -o"
+    );
+    let mut ignore = |_: &Profile, _: &Sample<'_>| Ok(());
+    let profile = input::read(&args.input, &args.search, &mut ignore)?;
+    let name = Path::new(args.input.file_name().unwrap_or(input::DEFAULT.as_ref()));
+    let (files, size) = write(&args, &profile, name, &output)
+        .map_err(|error| anyhow::anyhow!("{error:#}; name another directory with -o"))
+        .with_context(|| format!("cannot write {shown}"))?;
+    crate::tell(format_args!(
+        "wrote {files} files, {}, to {shown}; read it with `oxprof annotate -i {} --symbol-dir {shown}`",
+        indicatif::HumanBytes(size),
+        output.join(name).display()
+    ));
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Fills a temporary directory, which becomes `output` only when it is whole.
+fn write(args: &Args, profile: &Profile, name: &Path, output: &Path) -> Result<(usize, u64)> {
+    let parent = output.parent().filter(|it| !it.as_os_str().is_empty());
+    let mut builder = tempfile::Builder::new();
+    let root = (builder.prefix(".oxprof-")).tempdir_in(parent.unwrap_or(Path::new(".")))?;
+    let mut bundle = Bundle::new(root.path(), &args.search);
+    bundle.add_file(&args.input, name)?;
+    let used: BTreeSet<_> = profile.locations.rows().iter().map(|it| it.file).collect();
+    let progress = indicatif::ProgressBar::new(used.len() as u64);
+    for file in progress.wrap_iter(used.into_iter()) {
+        bundle.add_binary(&profile.files[file])?;
+    }
+    progress.finish_and_clear();
+    if args.sources {
+        bundle.add_sources(profile)?;
+    }
+    let warnings = bundle.warnings.iter();
+    (warnings.filter(|it| !profile.warnings.contains(it))).for_each(crate::tell);
+    std::fs::rename(root.path(), output)?;
+    Ok((bundle.files, bundle.size))
 }
