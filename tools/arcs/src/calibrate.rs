@@ -3,6 +3,7 @@
 //! Measures what the hooks themselves cost, by calling an empty function through them.
 
 use crate::shadow::{FRACTION, Overhead};
+use crate::thread::Local;
 use crate::{process, session};
 use std::hint::black_box;
 use std::sync::OnceLock;
@@ -43,31 +44,33 @@ pub fn once(sp: usize) {
         oxprof_arcs___cyg_profile_func_enter as Hook,
         oxprof_arcs___cyg_profile_func_exit,
     ]);
-    let mut costs = [[0; BATCHES]; 2];
+    // Even a copy may call the program's own `memcpy`, so all but the loop is unobserved.
+    let mut costs = Local::unobserved(|| vec![[0; BATCHES]; 2]);
     for batch in 0..BATCHES {
         call_loop(hooks);
         session::run(sp, |session| {
             let (outer, inner) = (function(LOOP)?, function(EMPTY)?);
             for (costs, (caller, callee)) in costs.iter_mut().zip([(outer, inner), (0, outer)]) {
                 let (arc, _) = session.shadow.arc(caller, callee)?;
-                costs[batch] = arc.self_cost.get();
-                arc.self_cost.set(0u64);
+                costs[batch] = arc.self_cost.take();
             }
             Some(())
         });
     }
-    let [after_enter, after_exit] = costs.map(|mut costs| {
-        costs.sort_unstable();
-        ((costs[BATCHES / 2] << FRACTION) / CALLS) as i64
+    Local::unobserved(move || {
+        let [after_enter, after_exit] = [0, 1].map(|hook| {
+            costs[hook].sort_unstable();
+            ((costs[hook][BATCHES / 2] << FRACTION) / CALLS) as i64
+        });
+        let _ = OVERHEAD.set(Overhead {
+            after_enter,
+            after_exit,
+        });
+        process::next_epoch();
+        if let Some(header) = process::header() {
+            process::stamp_start(header);
+        }
     });
-    let _ = OVERHEAD.set(Overhead {
-        after_enter,
-        after_exit,
-    });
-    process::next_epoch();
-    if let Some(header) = process::header() {
-        process::stamp_start(header);
-    }
 }
 
 #[inline(never)]

@@ -6,7 +6,7 @@
 
 use crate::index::Site;
 use crate::session::{self, Session};
-use crate::shadow::{Frame, Shadow};
+use crate::shadow::Shadow;
 use crate::thread::{Local, Thread};
 use crate::{arch, process, sys};
 use oxprof_counter::Counter;
@@ -92,12 +92,15 @@ fn exit_slowly(address: usize, sp: usize) {
     later_lane(sp, inner).or_else(|| {
         session::run(sp, |session| {
             let header = process::header()?;
-            let is_other = |frame: &Frame| frame.call.site.address != address;
-            if session.shadow.frames().iter().rev().all(is_other) {
+            let frames = session.shadow.frames();
+            let Some(index) = frames
+                .iter()
+                .rposition(|frame| frame.call.site.address == address)
+            else {
                 header.stray_returns.add_shared(1);
                 return None;
-            }
-            note_missed(session.shadow.pop_while(is_other));
+            };
+            note_missed(session.shadow.pop_to(index + 1));
             session.shadow.pop();
             session.after_return();
             Some(())
@@ -121,15 +124,17 @@ fn find_caller(session: &mut Session<'_>, site: &Site, sp: usize) -> bool {
         }
         if site.return_address == top.call.site.return_address {
             // One place in the code cannot be running twice in one frame.
-            let mut same_frame = session
-                .shadow
-                .frames()
+            let frames = session.shadow.frames();
+            let mut same_frame = frames
                 .iter()
+                .enumerate()
                 .rev()
-                .take_while(|f| f.sp == top.sp);
-            if same_frame.all(|frame| frame.call.site != *site) {
+                .take_while(|(_, frame)| frame.sp == top.sp);
+            let Some((index, _)) = same_frame.find(|(_, frame)| frame.call.site == *site) else {
                 return true;
-            }
+            };
+            note_missed(session.shadow.pop_to(index));
+            continue;
         }
         let signal_stack = signal_stack.get_or_insert_with(sys::signal_stack);
         if signal_stack.contains(&sp) && !signal_stack.contains(&top.sp) {

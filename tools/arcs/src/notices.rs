@@ -14,6 +14,9 @@ use std::ffi::c_void;
 /// A context that has never run has its stack pointer this close to the end of its stack.
 const FRESH_CONTEXT: usize = 512;
 
+/// The bytes of arguments that may be on the stack when an exception lands.
+const MAX_PUSHED: usize = 256;
+
 unsafe extern "C" {
     fn _Unwind_GetCFA(context: *mut c_void) -> usize;
 }
@@ -92,9 +95,17 @@ pub unsafe fn landing_pad(call: Noticed) {
     // just left, which is the stack pointer of the one it will resume.
     let target = unsafe { _Unwind_GetCFA(call.arguments[0] as *mut c_void) };
     leave_hooks(target, call.sp);
-    // Inlined calls in that frame stay: GCC's landing pad ends them, and either may hold the handler.
     if_counting(call.sp, |session| {
-        crate::stacks::unwind(session.shadow, call.sp, target)
+        crate::stacks::unwind(session.shadow, call.sp, target);
+        // If the frame on top is an older one, the exception has left it alone.
+        if session
+            .shadow
+            .frames()
+            .last()
+            .is_some_and(|top| top.sp <= target + MAX_PUSHED)
+        {
+            session.shadow.doubt_inlined_calls();
+        }
     });
 }
 

@@ -52,6 +52,13 @@ impl Word {
         self.set(self.get().wrapping_add(value));
     }
 
+    /// Leaves zero.
+    pub fn take(&self) -> u64 {
+        let value = self.get();
+        self.set(0u64);
+        value
+    }
+
     pub fn add_shared(&self, value: u64) {
         self.0.fetch_add(value, Ordering::Relaxed);
     }

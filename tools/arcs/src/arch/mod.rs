@@ -21,6 +21,8 @@ pub(crate) use aarch64::*;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use x86_64::*;
 
+use std::mem::MaybeUninit;
+
 std::arch::global_asm!(
     ".pushsection .tbss, \"awT\", %nobits",
     ".globl oxprof_arcs_local",
@@ -53,7 +55,7 @@ macro_rules! function {
 pub(crate) use function;
 
 /// glibc's `jmp_buf`, with room to spare.
-pub type JumpBuffer = [usize; 48];
+pub type JumpBuffer = [MaybeUninit<usize>; 48];
 
 unsafe extern "C" {
     fn _setjmp(buffer: *mut JumpBuffer) -> libc::c_int;
@@ -66,9 +68,9 @@ unsafe extern "C" {
 /// `buffer` was filled by `setjmp`.
 pub unsafe fn jump_target(buffer: *const usize) -> usize {
     // glibc hides it with a secret, which a buffer with a known stack pointer gives away.
-    let mut known = [0; 48];
+    let mut known = [MaybeUninit::uninit(); 48];
     let sp = set_jump(&mut known);
-    // SAFETY: The caller's buffer has this word.
-    let hidden = unsafe { buffer.add(JUMP_SP_WORD).read() };
-    (hidden ^ known[JUMP_SP_WORD]).rotate_right(JUMP_ROTATION) ^ sp
+    // SAFETY: `setjmp` has filled this word of both.
+    let hidden = unsafe { buffer.add(JUMP_SP_WORD).read() ^ known[JUMP_SP_WORD].assume_init() };
+    hidden.rotate_right(JUMP_ROTATION) ^ sp
 }

@@ -1,12 +1,159 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! `oxprof arcs`.
+//! `oxprof arcs`: runs a command with the hooks preloaded, and turns their tables into recordings.
 
-use std::process::ExitCode;
+mod child;
 
+use crate::tell;
+use anyhow::{Context, Result, bail};
+use oxprof_arcfile::{Moment, Table, layout};
+use oxprof_counter::{Counter, Event};
+use oxprof_recording::Writer;
+use oxprof_symbols::Search;
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+const LIBRARY: &str = "liboxprof_arcs.so";
+
+/// Count every call of a program that was built with -finstrument-functions
+///
+/// Needs neither the driver nor root. Exits as the command does.
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// What costs count: time, task-clock, cycles, instructions, branch-misses, cache-misses,
+    /// page-faults and so on [default: $PROF_EVENT, or time]
+    #[arg(short, long)]
+    event: Option<String>,
 
-pub fn run(_: Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("`oxprof arcs` is not built yet")
+    /// The recording. Each further process gets its own, FILE.PID
+    #[arg(short, long, value_name = "FILE", default_value = "oxprof.data")]
+    output: PathBuf,
+
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let inherited = || std::env::var(layout::EVENT_VARIABLE).ok().filter(|name| !name.is_empty());
+    let event = match args.event.or_else(inherited) {
+        Some(name) => Event::parse(&name).with_context(|| format!("cannot count {name:?}"))?,
+        None => Event::TIME,
+    };
+    Counter::open(event)?;
+    let library = oxprof_record::library(LIBRARY)?;
+    let writer = Writer::create(&args.output)?;
+    let scratch = tempfile::Builder::new().prefix("oxprof-arcs.").tempdir();
+    let scratch = scratch.context("cannot make a directory for the counts; set TMPDIR")?;
+
+    let mut command = Command::new(&args.command[0]);
+    command.args(&args.command[1..]).env(layout::EVENT_VARIABLE, event.to_string());
+    preload(&mut command, library, scratch.path())?;
+    let program = Path::new(&args.command[0]).display();
+    let (pid, status) = child::run(command).with_context(|| format!("cannot run {program}"))?;
+    let (ticks, time) = oxprof_counter::moment();
+
+    let saved = processes(scratch.path(), pid).and_then(|processes| {
+        save(&processes, pid, Moment { ticks, time }, writer, &args.output)?;
+        Ok(processes.len())
+    });
+    match saved {
+        Ok(0) => bail!(
+            "{program} called no instrumented function ({status}); build it with \
+             -finstrument-functions, and link it dynamically"
+        ),
+        Ok(_) => {}
+        Err(error) => {
+            let kept = scratch.keep();
+            bail!("{error:#}; `oxprof report -i` can read the counts in {}", kept.display())
+        }
+    }
+    if status.signal().is_some() {
+        tell(format_args!("{program} was ended by {status}"));
+    }
+    Ok(ExitCode::from(status.code().unwrap_or(128 + status.signal().unwrap_or(0)) as u8))
+}
+
+/// Has `command` load `library`, which will write in `scratch`.
+fn preload(command: &mut Command, mut library: PathBuf, scratch: &Path) -> Result<()> {
+    // LD_PRELOAD has no way to quote its separators.
+    if library.as_os_str().as_bytes().iter().any(|byte| b" :".contains(byte)) {
+        let link = scratch.join(LIBRARY);
+        std::os::unix::fs::symlink(&library, &link)?;
+        library = link;
+    }
+    let mut prepend = |name: &str, mut value: OsString| {
+        if let Some(old) = std::env::var_os(name) {
+            value.extend([":".as_ref(), old.as_os_str()]);
+        }
+        command.env(name, value);
+    };
+    prepend("LD_PRELOAD", library.into());
+    // AddressSanitizer would refuse to start behind another library.
+    prepend("ASAN_OPTIONS", "verify_asan_link_order=0".into());
+    command.env(layout::DIRECTORY_VARIABLE, scratch);
+    Ok(())
+}
+
+/// The tables in `directory` for each process: first `command` itself, and then by age.
+fn processes(directory: &Path, command: u32) -> Result<Vec<Vec<Table>>> {
+    let mut by_pid = BTreeMap::<u32, Vec<Table>>::new();
+    for entry in std::fs::read_dir(directory)? {
+        let entry = entry?;
+        if !entry.file_name().as_bytes().starts_with(layout::NAME_PREFIX.as_bytes()) {
+            continue;
+        }
+        match Table::open(&entry.path()) {
+            Ok(table) if table.has_arcs() => by_pid.entry(table.pid()).or_default().push(table),
+            Ok(_) => {}
+            // Its process was caught before its first call.
+            Err(error) => tell(format_args!("{}: {error:#}", entry.path().display())),
+        }
+    }
+    let mut processes: Vec<_> = by_pid.into_values().collect();
+    processes.iter_mut().for_each(|tables| tables.sort_by_key(Table::start));
+    processes.sort_by_key(|tables| (tables[0].pid() != command, tables[0].start()));
+    Ok(processes)
+}
+
+/// Writes the first process with `writer`, and each of the others beside `output`.
+fn save(processes: &[Vec<Table>], command: u32, now: Moment, writer: Writer, output: &Path) -> Result<()> {
+    let mut first = Some(writer);
+    for tables in processes {
+        let pid = tables[0].pid();
+        let running = pid != command && child::is_running(pid);
+        let ended = (pid == command || running).then_some(now);
+        let mut profile = oxprof_arcfile::profile(tables, ended, &Search::default())?;
+        if running {
+            profile.warn(format!(
+                "process {pid} outlived the command, so its later calls are missing; have the \
+                 command wait for it"
+            ));
+        }
+        let mut path = output.to_owned();
+        let writer = match first.take() {
+            Some(writer) => writer,
+            // Such as /dev/null, which has no place beside it.
+            None if !output.is_file() => break,
+            None => {
+                path.as_mut_os_string().push(format!(".{pid}"));
+                Writer::create(&path)?
+            }
+        };
+        writer.finish(&profile)?;
+        profile.warnings.iter().for_each(tell);
+        let calls: u64 = profile.arcs.iter().map(|arc| arc.calls).sum();
+        let name = profile.processes.rows().last().map(|process| &process.name);
+        tell(format_args!(
+            "wrote {}: {calls} calls on {} arcs of {}",
+            path.display(),
+            profile.arcs.len(),
+            name.cloned().unwrap_or_default(),
+        ));
+    }
+    Ok(())
 }

@@ -9,6 +9,8 @@
 //! A signal handler may jump away from any instruction of the fast path, so the stack is valid
 //! after each of them: a frame is complete before `depth` includes it.
 
+mod doubt;
+
 use crate::index::{Call, Index, Site};
 use crate::layout::{self, Arc, kind};
 use crate::table::{Cells, Word, pair};
@@ -39,6 +41,20 @@ pub struct Frame {
     outermost: bool,
 }
 
+impl Frame {
+    #[inline(always)]
+    fn add_total(&self, clock: u64) {
+        let arc = self.call.arc;
+        let since = arc.open_since.get();
+        if self.outermost && since != 0 {
+            // In this order, so that a death between the two cannot count the call twice.
+            arc.open_since.set(0u64);
+            compiler_fence(SeqCst);
+            arc.total_cost.add(clock.wrapping_sub(since - 1));
+        }
+    }
+}
+
 /// # Invariants
 ///
 /// `frames[0]` stands for whatever is outside the instrumented calls, and `frames[depth]` is the
@@ -59,6 +75,7 @@ pub struct Shadow {
     cells: Cells,
     arcs: FxHashMap<(u32, u32), (&'static Arc<Word>, u32)>,
     callee_indices: FxHashMap<u32, u32>,
+    doubts: FxHashMap<u32, doubt::Doubt>,
     /// A hook that a handler jumped away from may yet be resumed, with pointers into these.
     outgrown: Vec<Box<dyn Any>>,
 }
@@ -121,9 +138,9 @@ impl Shadow {
         clock
     }
 
+    /// Begins the total of a call at `depth`, unless it is recursive. Returns whether it did.
     #[inline(always)]
-    fn push(&mut self, call: Call, sp: usize, clock: u64) -> Option<()> {
-        let depth = self.depth + 1;
+    fn open_total(&mut self, call: Call, depth: usize, clock: u64) -> Option<bool> {
         let first = self.outermost.get_mut(call.callee_index as usize)?;
         let earlier = self
             .frames
@@ -134,6 +151,13 @@ impl Shadow {
             *first = depth as u32;
             call.arc.open_since.set(clock.wrapping_add(1));
         }
+        Some(outermost)
+    }
+
+    #[inline(always)]
+    fn push(&mut self, call: Call, sp: usize, clock: u64) -> Option<()> {
+        let depth = self.depth + 1;
+        let outermost = self.open_total(call, depth, clock)?;
         *self.frames.get_mut(depth)? = Frame {
             sp,
             call,
@@ -151,14 +175,7 @@ impl Shadow {
             .frames
             .get(self.depth.wrapping_sub(1)..)?
             .first_chunk()?;
-        let arc = top.call.arc;
-        let since = arc.open_since.get();
-        if top.outermost && since != 0 {
-            // In this order, so that a death between the two cannot count the call twice.
-            arc.open_since.set(0u64);
-            compiler_fence(SeqCst);
-            arc.total_cost.add(clock.wrapping_sub(since - 1));
-        }
+        top.add_total(clock);
         self.record.top.set(below.call.numbers);
         self.depth -= 1;
         Some(())
@@ -209,6 +226,7 @@ impl Shadow {
             cells,
             arcs: FxHashMap::default(),
             callee_indices: FxHashMap::default(),
+            doubts: FxHashMap::default(),
             outgrown: Vec::new(),
         })
     }
@@ -227,7 +245,7 @@ impl Shadow {
 
     /// Names the caller of outermost calls, and says whether the fast path may count them.
     pub fn set_outside(&mut self, caller: u32, fast: bool) {
-        self.frames[0].call.numbers = pair(caller, 0);
+        self.frames[0].call.numbers = pair(doubt::real(caller), 0);
         self.frames[0].sp = if fast { usize::MAX } else { 0 };
     }
 
@@ -239,6 +257,9 @@ impl Shadow {
 
     /// Ends the running call, if there is one.
     pub fn pop(&mut self) {
+        if self.frames().last().is_some_and(Frame::is_stand_in) {
+            self.give_up_doubt();
+        }
         self.pop_at(self.record.clock.get());
     }
 
@@ -267,7 +288,7 @@ impl Shadow {
 
     /// Takes up calls that were made, and counted, elsewhere.
     pub fn resume(&mut self, frames: &[Frame]) {
-        for frame in frames {
+        for frame in frames.iter().filter(|frame| !frame.is_stand_in()) {
             self.begin(frame.call.site, frame.sp, frame.call.inlined);
         }
     }
@@ -289,13 +310,7 @@ impl Shadow {
             u32::MAX,
             &mut self.outgrown,
         )?;
-        let outside = self.frames[0];
-        grow(
-            &mut self.frames,
-            self.depth + 1,
-            outside,
-            &mut self.outgrown,
-        )?;
+        self.make_room()?;
         let call = Call {
             site,
             arc,
@@ -306,6 +321,16 @@ impl Shadow {
         };
         self.push(call, sp, self.record.clock.get())?;
         Some(call)
+    }
+
+    fn make_room(&mut self) -> Option<()> {
+        let outside = self.frames[0];
+        grow(
+            &mut self.frames,
+            self.depth + 1,
+            outside,
+            &mut self.outgrown,
+        )
     }
 
     /// The arc between two functions and its cell number, added if it is new.
@@ -319,7 +344,11 @@ impl Shadow {
             self.cells.record()
         })?;
         arc.thread.set(self.number);
-        arc.functions.set(pair(caller, callee));
+        arc.functions
+            .set(pair(doubt::real(caller), doubt::real(callee)));
+        if let Some(doubt) = self.doubts.get_mut(&caller) {
+            doubt.callees.push(callee);
+        }
         self.arcs.insert((caller, callee), (arc, number));
         Some((arc, number))
     }

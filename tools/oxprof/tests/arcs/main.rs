@@ -1,0 +1,10 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! `oxprof arcs` and its library, on real programs.
+
+mod callgrind;
+mod command;
+mod costs;
+mod counts;
+mod support;
+mod tables;
