@@ -42,11 +42,8 @@ impl<const N: usize> Known<N> {
             .iter()
             .fold(0u64, |hash, word| hash.rotate_left(7) ^ word);
         let set = (mixed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as usize & (self.sets - 1);
-        let words = self
-            .words
-            .get(set * WAYS * Self::SLOT..)
-            .unwrap_or_default();
-        words.chunks_exact(Self::SLOT).take(WAYS)
+        (set * WAYS..(set + 1) * WAYS)
+            .filter_map(|slot| self.words.get(slot * Self::SLOT..)?.get(..Self::SLOT))
     }
 
     pub(crate) fn get(&self, key: &[u64; N]) -> Option<u32> {

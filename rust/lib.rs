@@ -24,6 +24,8 @@ mod settings;
 mod stats;
 mod sync;
 mod sys;
+#[cfg(CONFIG_KUNIT = "y")]
+mod tests;
 mod timer;
 mod walker;
 

@@ -2,7 +2,7 @@
 
 //! The tree of oprofilefs. `Documentation/ABI/oprofilefs.rst` describes each file.
 
-mod cookies;
+pub(crate) mod cookies;
 mod number;
 mod stream;
 

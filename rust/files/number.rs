@@ -29,7 +29,7 @@ pub(super) trait Value: Send + Sync + 'static {
 /// The number at the start of `text`: decimal, hexadecimal after `0x`, or octal after `0`.
 ///
 /// Anything after it is ignored, and no digits mean 0.
-pub(crate) fn parse(text: &[u8]) -> Result<u64> {
+fn parse(text: &[u8]) -> Result<u64> {
     let (radix, digits) = match text {
         [b'0', b'x' | b'X', digits @ ..] => (16, digits),
         [b'0', digits @ ..] => (8, digits),

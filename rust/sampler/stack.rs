@@ -6,7 +6,7 @@ use super::generated::Generated;
 use super::mappings::{Current, Span};
 use super::notes::Notes;
 use super::{Resolver, Sampler};
-use crate::abi::{self, Frame, StackEnd};
+use crate::abi::{self, attachment, Frame, StackEnd};
 use crate::ops::Place;
 use crate::record::Writer;
 use crate::sync::Format;
@@ -22,6 +22,7 @@ pub(crate) struct Stack<'a> {
     /// Where they must end.
     limit: usize,
     kernel_frames: usize,
+    link: Option<u64>,
     /// The span of the latest user frame, which the next is likely to share.
     span: Span,
     /// `None` if the task has no user addresses that mean anything.
@@ -47,6 +48,7 @@ impl<'a> Stack<'a> {
             limit: out.len().wrapping_add(1).wrapping_add(sampler.depth),
             out,
             kernel_frames: 0,
+            link: None,
             span: Span::default(),
             mappings: space.map(|space| resolver.mappings.enter(process, space)),
             generated: &mut resolver.generated,
@@ -66,7 +68,7 @@ impl<'a> Stack<'a> {
     }
 
     #[inline(always)]
-    pub(super) fn finish(self, event: u8, end: StackEnd) -> (Writer<'a>, abi::Sample) {
+    pub(super) fn finish(mut self, event: u8, end: StackEnd) -> (Writer<'a>, abi::Sample) {
         let frames = self.out.len().wrapping_sub(self.start);
         let sample = abi::Sample {
             event,
@@ -74,6 +76,9 @@ impl<'a> Stack<'a> {
             kernel_frames: self.kernel_frames,
             user_frames: frames.wrapping_sub(self.kernel_frames),
         };
+        if let Some(link) = self.link {
+            self.out.record(attachment::LINK, 0, |out| out.word(link));
+        }
         (self.out, sample)
     }
 
@@ -154,6 +159,12 @@ impl<'a> Stack<'a> {
         };
         self.out.word(frame);
         Ok(())
+    }
+
+    /// Notes the link register, which the reader may find to hold the innermost user frame's caller.
+    #[allow(dead_code)] // Not every architecture has one.
+    pub(crate) fn link(&mut self, address: u64) {
+        self.link = self.find(address.wrapping_sub(1)).ok();
     }
 
     #[inline(never)]

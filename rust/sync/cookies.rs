@@ -94,7 +94,7 @@ impl Cookies {
     ///
     /// A new cookie comes to be only if `announce` succeeds, so none is used before the reader can
     /// know it.
-    pub(super) fn of(
+    pub(crate) fn of(
         &mut self,
         file: &File,
         id: FileId,

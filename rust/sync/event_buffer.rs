@@ -12,6 +12,11 @@ const WORD: usize = size_of::<u64>();
 /// with a cookie switch before each of its frames.
 const SCRATCH_WORDS: usize = 5 * crate::abi::limit::MAX_DEPTH as usize + 128;
 
+/// `index`, which is less than twice `size`, brought below it.
+fn wrap(index: usize, size: usize) -> usize {
+    index.checked_sub(size).unwrap_or(index)
+}
+
 /// The event buffer had no room for this many words.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Full(pub(crate) usize);
@@ -67,7 +72,7 @@ impl EventBuffer {
         if records.len() > self.room() {
             return Err(Full(records.len()));
         }
-        let end = (self.start + self.len) / WORD % self.size();
+        let end = wrap((self.start + self.len) / WORD, self.size());
         let (before, after) = records.split_at(records.len().min(self.size() - end));
         self.words[end..][..before.len()].copy_from_slice(before);
         if !after.is_empty() {
@@ -109,7 +114,7 @@ impl EventBuffer {
         self.start = if self.len == 0 {
             0
         } else {
-            (self.start + len) % bytes.len()
+            wrap(self.start + len, bytes.len())
         };
         Ok(len)
     }

@@ -277,7 +277,7 @@ impl Drop for Path {
 }
 
 /// A file in memory, for tests.
-#[cfg(CONFIG_KUNIT)]
+#[cfg(CONFIG_KUNIT = "y")]
 pub(crate) fn scratch_file(name: &CStr) -> Result<(ARef<File>, FileId)> {
     // SAFETY: The name is a string. The result is a new file with one reference.
     unsafe {

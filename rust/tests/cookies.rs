@@ -1,0 +1,99 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Cookies, and the versions of files that they stand for.
+
+use crate::abi::Loss;
+use crate::files::cookies::line;
+use crate::known::Publisher;
+use crate::sync::cookies::Cookies;
+use crate::sys::file::{scratch_file, Version};
+use kernel::prelude::*;
+
+#[kunit_tests(oprofile_cookies)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_version_has_its_own_and_none_is_reused() -> Result {
+        let mut cookies = Cookies::new(2)?;
+        let (file, first) = scratch_file(c"a")?;
+        let [mut second, mut third] = [first; 2];
+        second.version.counter += 2;
+        third.version.counter += 4;
+        assert_eq!(cookies.of(&file, first, |_, _| Ok(())), Ok(16));
+        assert_eq!(cookies.of(&file, second, |_, _| Ok(())), Ok(17));
+        assert_eq!(
+            cookies.of(&file, third, |_, _| Ok(())),
+            Err(Loss::CookiesFull)
+        );
+        assert!(cookies.release(16).is_some() && cookies.get(16).is_none());
+        assert_eq!(cookies.of(&file, third, |_, _| Ok(())), Ok(18));
+        assert_eq!(cookies.of(&file, first, |_, _| Err(Loss::Invalid)), Ok(16));
+        Ok(())
+    }
+
+    #[test]
+    fn one_that_the_reader_cannot_be_told_of_is_not_made() -> Result {
+        let mut cookies = Cookies::new(2)?;
+        let (file, id) = scratch_file(c"a")?;
+        assert_eq!(
+            cookies.of(&file, id, |_, _| Err(Loss::BufferFull)),
+            Err(Loss::BufferFull)
+        );
+        assert!(cookies.known().get(&id.words()).is_none() && cookies.first_from(0).is_none());
+        Ok(())
+    }
+
+    #[test]
+    fn the_listing_escapes_paths() -> Result {
+        let mut cookies = Cookies::new(1)?;
+        let (file, id) = scratch_file(c"a b\n\\")?;
+        assert_eq!(cookies.of(&file, id, |_, _| Ok(())), Ok(16));
+        let line = line(16, cookies.get(16).ok_or(ENOENT)?)?;
+        assert_eq!(line, *b"16 /a\\040b\\012\\134\\040(deleted)\n");
+        Ok(())
+    }
+
+    #[test]
+    fn a_full_set_forgets_its_oldest() -> Result {
+        let mut publisher = Publisher::<1>::new(4)?;
+        (1..=5).for_each(|cookie| publisher.publish(&[cookie.into()], cookie));
+        let found = [0, 1, 2, 5].map(|key| publisher.known().get(&[key]));
+        assert_eq!(found, [None, None, Some(2), Some(5)]);
+        Ok(())
+    }
+
+    #[test]
+    fn contents_outlast_a_deletion_but_not_a_write() {
+        let old = Version {
+            size: 9,
+            counter: 1,
+            links: 1,
+            ..Version::default()
+        };
+        let touched = Version {
+            counter: 3,
+            changed: 1,
+            ..old
+        };
+        let deleted = Version {
+            links: 0,
+            ..touched
+        };
+        assert!(old.still_holds(&old) && old.still_holds(&deleted));
+        // A write whose time was set back.
+        assert!(!old.still_holds(&touched));
+        assert!(!old.still_holds(&Version {
+            modified_nanoseconds: 1,
+            ..deleted
+        }));
+
+        let fresh = Version { fresh: 1, ..old };
+        assert!(fresh.still_holds(&old) && !fresh.still_holds(&deleted));
+        let uncounted = Version {
+            counter: 0,
+            ..fresh
+        };
+        assert!(!uncounted.still_holds(&uncounted));
+    }
+}
