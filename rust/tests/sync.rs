@@ -65,8 +65,12 @@ impl Rig {
         ])
     }
 
-    fn sync(&mut self) -> Result<KVec<u64>> {
+    fn drain(&mut self) {
         self.output.drain(&mut self.feed);
+    }
+
+    fn sync(&mut self) -> Result<KVec<u64>> {
+        self.drain();
         contents(&mut self.output.buffer)
     }
 }
@@ -120,7 +124,7 @@ mod tests {
         assert_eq!(rig.stats.lost(Loss::BufferFull), 31 - fitting);
 
         (31..61).try_for_each(|time| rig.put(&[FLAT, time, 0x10]))?;
-        rig.output.drain(&mut rig.feed);
+        rig.drain();
         rig.output.end();
         let words = contents(&mut rig.output.buffer)?;
         assert_eq!(words[1..10], task(9));
