@@ -83,6 +83,10 @@ pub enum Owner<'a> {
 pub struct History {
     codes: Vec<Code>,
     placements: Vec<Placement>,
+    /// The `certain` of each again, packed so that searches stay in the processor's cache.
+    certain: Vec<u64>,
+    /// The greatest of those.
+    newest: u64,
     /// The placements that hold each block, in the order of [`Self::rank`].
     blocks: FxHashMap<u64, SmallVec<[u32; 4]>>,
     /// Bit `n` is set if any block is `1 << n` long.
@@ -150,19 +154,20 @@ impl History {
             arrival,
             gone: u64::MAX,
         });
+        self.certain.push(arrival.certain);
+        let is_newest = arrival.certain >= self.newest;
+        self.newest = self.newest.max(arrival.certain);
         let size = self.codes[code as usize].size;
         let end = start.saturating_add(size).min(ADDRESS_END);
         let mut at = start;
         while at < end {
             let bits = at.trailing_zeros().min((end - at).ilog2());
             let list = self.blocks.entry(block(at, bits)).or_default();
-            let is_before =
-                |&other: &u32| self.placements[other as usize].arrival.certain <= arrival.certain;
-            match list.last() {
-                Some(last) if !is_before(last) => {
-                    list.insert(list.partition_point(is_before), serial)
-                }
-                _ => list.push(serial),
+            if is_newest {
+                list.push(serial);
+            } else {
+                let is_before = |&other: &u32| self.certain[other as usize] <= arrival.certain;
+                list.insert(list.partition_point(is_before), serial);
             }
             self.lengths |= 1 << bits;
             at += 1 << bits;
@@ -175,7 +180,7 @@ impl History {
 
     /// Of two placements, that of the greater rank displaces the other.
     fn rank(&self, serial: u32) -> (u64, u32) {
-        (self.arrival(serial).certain, serial)
+        (self.certain[serial as usize], serial)
     }
 
     fn code(&self, serial: u32) -> &Code {
@@ -200,7 +205,7 @@ impl History {
         let lists =
             blocks.filter_map(move |rest| self.blocks.get(&block(address, rest.trailing_zeros())));
         lists.map(move |list| {
-            list.split_at(list.partition_point(|&serial| self.arrival(serial).certain <= time))
+            list.split_at(list.partition_point(|&serial| self.certain[serial as usize] <= time))
         })
     }
 

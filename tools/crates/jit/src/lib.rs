@@ -34,4 +34,5 @@ pub use history::{Found, Owner};
 pub use hold::Jit;
 pub use java::{AGENT, Agents};
 pub use locations::{AMBIGUOUS, Namer};
+pub use map::fields as map_line;
 pub use resolver::{Answer, Image, Process, Resolver};

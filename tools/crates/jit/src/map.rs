@@ -31,7 +31,8 @@ fn number(text: &[u8]) -> Option<(u64, &[u8])> {
     ))
 }
 
-fn fields(line: &[u8]) -> Option<(u64, u64, &[u8])> {
+/// The start, size and name in one line of a perf map, if it is an entry.
+pub fn fields(line: &[u8]) -> Option<(u64, u64, &[u8])> {
     let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
     let (start, rest) = number(line.trim_ascii())?;
     let (size, name) = number(rest)?;
