@@ -10,6 +10,7 @@ use crate::shadow::Shadow;
 use crate::thread::{Local, Thread};
 use crate::{arch, process, sys};
 use oxprof_counter::Counter;
+use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// A frame larger than this is not searched for its return address.
@@ -21,32 +22,37 @@ pub extern "C-unwind" fn enter(address: usize, return_address: usize, sp: usize,
         return_address,
         hook,
     };
-    if first_lane(sp, |shadow, counter| shadow.try_enter(&site, sp, counter)).is_none() {
-        enter_slowly(address, return_address, sp, hook);
+    if timed(sp, |shadow, counter| shadow.try_enter(&site, sp, counter)).is_none() {
+        enter_otherwise(address, return_address, sp, hook);
     }
 }
 
 pub extern "C-unwind" fn exit(address: usize, _: usize, sp: usize) {
-    if first_lane(sp, |shadow, counter| shadow.try_exit(address, counter)).is_none() {
-        exit_slowly(address, sp);
+    if timed(sp, |shadow, counter| shadow.try_exit(address, counter)).is_none() {
+        exit_otherwise(address, sp);
     }
 }
 
+/// The fast path for the usual case, in which it calls nothing: time, and no interrupted hook.
 #[inline(always)]
-fn first_lane(sp: usize, hook: impl FnOnce(&mut Shadow, &Counter) -> Option<()>) -> Option<()> {
-    let thread = Local::get().thread.get()?;
+fn timed(sp: usize, hook: impl FnOnce(&mut Shadow, &Counter) -> Option<()>) -> Option<()> {
+    let thread = Local::get()
+        .thread
+        .get()
+        .filter(|thread| thread.counter.is_ticks())?;
     let mut claim = thread.lanes[0].claim(sp)?;
     is_open(thread, 0)?;
-    hook(claim.shadow().as_mut()?, &thread.counter)
+    hook(claim.shadow().as_mut()?, &ManuallyDrop::new(Counter::TICKS))
 }
 
-/// The fast path of a handler that has interrupted a hook.
-fn later_lane(sp: usize, hook: impl FnOnce(&mut Shadow, &Counter) -> Option<()>) -> Option<()> {
+/// The fast path for any counter and lane.
+#[inline(always)]
+fn general(sp: usize, hook: impl FnOnce(&mut Shadow, &Counter, usize) -> Option<()>) -> Option<()> {
     let local = Local::get();
     let thread = local.thread.get().filter(|_| !local.inside.get())?;
-    let (lane, mut claim) = thread.claim(sp).filter(|&(lane, _)| lane > 0)?;
+    let (lane, mut claim) = thread.claim(sp)?;
     is_open(thread, lane)?;
-    hook(claim.shadow().as_mut()?, &thread.counter)
+    hook(claim.shadow().as_mut()?, &thread.counter, lane)
 }
 
 #[inline(always)]
@@ -54,42 +60,42 @@ fn is_open(thread: &Thread, lane: usize) -> Option<()> {
     (thread.lanes[lane].epoch.get() == thread.epoch_word.load(Relaxed)).then_some(())
 }
 
-#[cold]
 #[inline(never)]
-fn enter_slowly(address: usize, return_address: usize, sp: usize, hook: usize) {
+fn enter_otherwise(address: usize, return_address: usize, sp: usize, hook: usize) {
     let site = Site {
         address,
         return_address,
         hook,
     };
-    let counted =
-        later_lane(sp, |shadow, counter| shadow.try_enter(&site, sp, counter)).or_else(|| {
-            session::run(sp, |session| {
-                let inlined = find_caller(session, &site, sp);
-                let sp = session
-                    .shadow
-                    .frames()
-                    .last()
-                    .filter(|_| inlined)
-                    .map_or(sp, |top| top.sp);
-                session.before_call();
-                session.note_name();
-                session.shadow.enter(site, sp, inlined)
-            })
-        });
+    let counted = general(sp, |shadow, counter, _| {
+        shadow.try_enter(&site, sp, counter)
+    })
+    .or_else(|| {
+        session::run(sp, |session| {
+            let inlined = find_caller(session, &site, sp);
+            let sp = session
+                .shadow
+                .frames()
+                .last()
+                .filter(|_| inlined)
+                .map_or(sp, |top| top.sp);
+            session.before_call();
+            session.note_name();
+            session.shadow.enter(site, sp, inlined)
+        })
+    });
     if let (None, false, Some(header)) = (counted, Local::get().inside.get(), process::header()) {
         header.lost_calls.add_shared(1);
     }
 }
 
-#[cold]
 #[inline(never)]
-fn exit_slowly(address: usize, sp: usize) {
+fn exit_otherwise(address: usize, sp: usize) {
     // A handler's last return needs a session.
-    let inner = |shadow: &mut Shadow, counter: &Counter| {
-        (shadow.depth() > 1).then(|| shadow.try_exit(address, counter))?
+    let inner = |shadow: &mut Shadow, counter: &Counter, lane| {
+        (lane == 0 || shadow.depth() > 1).then(|| shadow.try_exit(address, counter))?
     };
-    later_lane(sp, inner).or_else(|| {
+    general(sp, inner).or_else(|| {
         session::run(sp, |session| {
             let header = process::header()?;
             let frames = session.shadow.frames();

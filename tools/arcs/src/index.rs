@@ -5,9 +5,11 @@
 use crate::heap;
 use crate::layout::Arc;
 use crate::table::Word;
+use rustc_hash::FxHashMap;
+use std::ptr::NonNull;
 
 /// What the compiler tells the enter hook.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Site {
     /// The function.
     pub address: usize,
@@ -40,17 +42,49 @@ impl Call {
     }
 }
 
-/// Open addressing, at most a quarter full so that nearly every search ends at its first slot.
+/// Owns one shadow stack's calls, so that its frames and slots can be mere pointers.
+#[derive(Default)]
+pub struct Calls(FxHashMap<(Site, u64, u32, bool), NonNull<Call>>);
+
+impl Calls {
+    /// The lasting copy of `call`.
+    ///
+    /// # Safety
+    ///
+    /// The reference is not used once this has been dropped.
+    pub unsafe fn keep(&mut self, call: Call) -> Option<&'static Call> {
+        self.0.try_reserve(1).ok()?;
+        let kept = self
+            .0
+            .entry((call.site, call.numbers, call.caller, call.inlined));
+        // SAFETY: It is freed only by `drop`, and never changed.
+        Some(unsafe {
+            kept.or_insert_with(|| Box::leak(Box::new(call)).into())
+                .as_ref()
+        })
+    }
+}
+
+impl Drop for Calls {
+    fn drop(&mut self) {
+        for call in self.0.values() {
+            // SAFETY: `keep` leaked it, and its callers are done with it.
+            drop(unsafe { Box::from_raw(call.as_ptr()) });
+        }
+    }
+}
+
+/// Open addressing, at most an eighth full so that nearly every search ends at its first slot.
 pub struct Index {
     /// A power of two of them.
-    slots: Box<[Option<Call>]>,
+    slots: Box<[Option<&'static Call>]>,
     used: usize,
 }
 
 impl Index {
     pub fn new() -> Option<Self> {
         Some(Self {
-            slots: heap::filled(None, 32)?,
+            slots: heap::filled(None, 128)?,
             used: 0,
         })
     }
@@ -62,13 +96,10 @@ impl Index {
     }
 
     #[inline(always)]
-    pub fn find(&self, caller: u32, site: &Site) -> Option<&Call> {
+    pub fn find(&self, caller: u32, site: &Site) -> Option<&'static Call> {
         let mut at = Self::hash(caller, site);
         loop {
-            let call = self
-                .slots
-                .get(at & self.slots.len().wrapping_sub(1))?
-                .as_ref()?;
+            let call = (*self.slots.get(at & self.slots.len().wrapping_sub(1))?)?;
             if call.site == *site && call.caller == caller {
                 return Some(call);
             }
@@ -77,9 +108,9 @@ impl Index {
     }
 
     /// Adds or replaces `call`. Returns the old slots if it has outgrown them.
-    pub fn insert(&mut self, call: Call) -> Option<Box<[Option<Call>]>> {
+    pub fn insert(&mut self, call: &'static Call) -> Option<Box<[Option<&'static Call>]>> {
         let mut outgrown = None;
-        if self.used * 4 >= self.slots.len() {
+        if self.used * 8 >= self.slots.len() {
             let larger = heap::filled(None, self.slots.len() * 2)?;
             let old = std::mem::replace(&mut self.slots, larger);
             self.used = 0;
@@ -90,7 +121,7 @@ impl Index {
         outgrown
     }
 
-    fn place(&mut self, call: Call) {
+    fn place(&mut self, call: &'static Call) {
         let mask = self.slots.len() - 1;
         let mut at = Self::hash(call.caller, &call.site) & mask;
         while self.slots[at]

@@ -83,7 +83,7 @@ fn inherit(thread: &'static Thread, parent: &Thread, sp: usize) -> Option<()> {
     let mut old = parent.lanes[0].claim(sp)?;
     let mut held = Held::claim(thread, sp)?;
     let shadow = shadow_of(&mut held)?;
-    shadow.resume(old.shadow().take()?.frames());
+    shadow.resume(&old.shadow().take()?.copy_calls());
     shadow.record.counter.set(thread.counter.read());
     Some(())
 }

@@ -8,8 +8,8 @@
 //! A switch is announced before it happens, but followed only by the first hook on the new stack,
 //! because a signal handler may run on the old one in between.
 
-use crate::shadow::{Frame, Shadow};
-use crate::{heap, process, sys};
+use crate::shadow::{Parked, Shadow};
+use crate::{process, sys};
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -48,7 +48,7 @@ impl Default for Bounds {
 }
 
 /// The stacks of a process's coroutines by their ends, each with its start and its parked calls.
-pub struct Coroutines(BTreeMap<usize, (usize, Vec<Frame>)>);
+pub struct Coroutines(BTreeMap<usize, (usize, Vec<Parked>)>);
 
 impl Coroutines {
     pub const NONE: Self = Self(BTreeMap::new());
@@ -77,7 +77,7 @@ impl Coroutines {
         above.take(MAX_NESTED).find(|stack| stack.contains(sp))
     }
 
-    fn parked(&mut self, stack: Bounds) -> Option<&mut Vec<Frame>> {
+    fn parked(&mut self, stack: Bounds) -> Option<&mut Vec<Parked>> {
         self.0.get_mut(&stack.end).map(|(_, frames)| frames)
     }
 }
@@ -98,7 +98,7 @@ pub struct Stacks {
     /// The lane that made the last announcement. A handler in a later one follows nothing.
     lane: usize,
     /// The parked calls of its own stack, and the stack pointer with which it left that.
-    home: (Vec<Frame>, usize),
+    home: (Vec<Parked>, usize),
 }
 
 impl Stacks {
@@ -180,12 +180,15 @@ impl Stacks {
         let coroutines = &mut process::lock().coroutines;
         while let Some(stack) = coroutines.find(sp) {
             // A local array that once was a coroutine's stack may be ordinary stack again.
-            let home = if self.is_home() {
-                shadow.frames()
-            } else {
-                &self.home.0
-            };
-            if !stack.contains(self.home.1) && !home.iter().any(|frame| stack.contains(frame.sp)) {
+            let running = shadow
+                .frames()
+                .iter()
+                .filter(|_| self.is_home())
+                .map(|frame| frame.sp);
+            let mut home = running
+                .chain(self.home.0.iter().map(|call| call.sp))
+                .chain([self.home.1]);
+            if !home.any(|sp| stack.contains(sp)) {
                 return stack;
             }
             coroutines.0.remove(&stack.end);
@@ -194,8 +197,7 @@ impl Stacks {
     }
 
     fn move_to(&mut self, stack: Bounds, shadow: &mut Shadow) {
-        let leaving = heap::copied(shadow.frames()).unwrap_or_default();
-        shadow.pop_while(|_| true);
+        let leaving = shadow.park();
         let mut process = process::lock();
         let mut exchange = |stack, frames| {
             let parked = match stack {

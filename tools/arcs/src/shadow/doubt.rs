@@ -70,6 +70,18 @@ impl Shadow {
         arc.kind.publish(kind::ARC);
         self.doubts.try_reserve(1).ok()?;
         self.make_room()?;
+        let site = Site {
+            address: 0,
+            hook: 0,
+            ..owner.call.site
+        };
+        let call = self.keep(Call {
+            site,
+            arc,
+            numbers: pair(stand_in, number),
+            inlined: true,
+            ..*owner.call
+        })?;
 
         let clock = self.record.clock.get();
         self.doubts.entry(stand_in).or_default().since = clock;
@@ -81,18 +93,6 @@ impl Shadow {
             frame.outermost = false;
             self.outermost[frame.call.callee_index as usize] = u32::MAX;
         }
-        let site = Site {
-            address: 0,
-            hook: 0,
-            ..owner.call.site
-        };
-        let call = Call {
-            site,
-            arc,
-            numbers: pair(stand_in, number),
-            inlined: true,
-            ..owner.call
-        };
         self.depth += 1;
         self.frames[self.depth] = Frame {
             call,

@@ -11,7 +11,7 @@
 
 mod doubt;
 
-use crate::index::{Call, Index, Site};
+use crate::index::{Call, Calls, Index, Site};
 use crate::layout::{self, Arc, kind};
 use crate::table::{Cells, Word, pair};
 use crate::{calibrate, heap, process};
@@ -32,11 +32,20 @@ pub struct Overhead {
     pub after_exit: i64,
 }
 
+/// A call in progress that is on no shadow stack.
+#[derive(Clone, Copy)]
+pub struct Parked {
+    pub sp: usize,
+    site: Site,
+    inlined: bool,
+}
+
+/// A call in progress. No copy may outlive its shadow stack.
 #[derive(Clone, Copy)]
 pub struct Frame {
     /// The function's stack pointer when it called the enter hook.
     pub sp: usize,
-    pub call: Call,
+    pub call: &'static Call,
     /// No frame below it has the same function.
     outermost: bool,
 }
@@ -73,6 +82,7 @@ pub struct Shadow {
     /// The epoch in which `index` was filled.
     epoch: u64,
     cells: Cells,
+    calls: Calls,
     arcs: FxHashMap<(u32, u32), (&'static Arc<Word>, u32)>,
     callee_indices: FxHashMap<u32, u32>,
     doubts: FxHashMap<u32, doubt::Doubt>,
@@ -87,7 +97,7 @@ impl Shadow {
     pub fn try_enter(&mut self, site: &Site, sp: usize, counter: &Counter) -> Option<()> {
         let now = counter.read();
         let [top, _] = self.frames.get(self.depth..)?.first_chunk()?;
-        let call = *self.index.find(top.call.callee(), site)?;
+        let call = self.index.find(top.call.callee(), site)?;
         let sp = match call.inlined {
             true if site.return_address == top.call.site.return_address => top.sp,
             false if sp < top.sp => sp,
@@ -140,7 +150,7 @@ impl Shadow {
 
     /// Begins the total of a call at `depth`, unless it is recursive. Returns whether it did.
     #[inline(always)]
-    fn open_total(&mut self, call: Call, depth: usize, clock: u64) -> Option<bool> {
+    fn open_total(&mut self, call: &Call, depth: usize, clock: u64) -> Option<bool> {
         let first = self.outermost.get_mut(call.callee_index as usize)?;
         let earlier = self
             .frames
@@ -155,7 +165,7 @@ impl Shadow {
     }
 
     #[inline(always)]
-    fn push(&mut self, call: Call, sp: usize, clock: u64) -> Option<()> {
+    fn push(&mut self, call: &'static Call, sp: usize, clock: u64) -> Option<()> {
         let depth = self.depth + 1;
         let outermost = self.open_total(call, depth, clock)?;
         *self.frames.get_mut(depth)? = Frame {
@@ -198,7 +208,8 @@ impl Shadow {
         record.counter.set(now);
         record.kind.publish(kind::THREAD);
         let site = Site::default();
-        let call = Call {
+        let mut calls = Calls::default();
+        let outside = Call {
             site,
             arc,
             numbers: 0,
@@ -206,6 +217,8 @@ impl Shadow {
             callee_index: 0,
             inlined: false,
         };
+        // SAFETY: As in `keep`.
+        let call = unsafe { calls.keep(outside) }?;
         Some(Self {
             frames: heap::filled(
                 Frame {
@@ -224,6 +237,7 @@ impl Shadow {
             number,
             epoch: process::epoch::NEVER,
             cells,
+            calls,
             arcs: FxHashMap::default(),
             callee_indices: FxHashMap::default(),
             doubts: FxHashMap::default(),
@@ -245,7 +259,10 @@ impl Shadow {
 
     /// Names the caller of outermost calls, and says whether the fast path may count them.
     pub fn set_outside(&mut self, caller: u32, fast: bool) {
-        self.frames[0].call.numbers = pair(doubt::real(caller), 0);
+        let (old, numbers) = (self.frames[0].call, pair(doubt::real(caller), 0));
+        if old.numbers != numbers {
+            self.frames[0].call = self.keep(Call { numbers, ..*old }).unwrap_or(old);
+        }
         self.frames[0].sp = if fast { usize::MAX } else { 0 };
     }
 
@@ -286,14 +303,43 @@ impl Shadow {
         Some(())
     }
 
+    /// Ends every call as far as costs go, and returns them.
+    pub fn park(&mut self) -> Vec<Parked> {
+        let parked = self.copy_calls();
+        self.pop_while(|_| true);
+        parked
+    }
+
+    /// The calls in progress, or none if there is no memory.
+    pub fn copy_calls(&self) -> Vec<Parked> {
+        let mut calls = Vec::new();
+        if calls.try_reserve_exact(self.depth).is_ok() {
+            let frames = self.frames().iter().filter(|frame| !frame.is_stand_in());
+            calls.extend(frames.map(|&Frame { sp, call, .. }| Parked {
+                sp,
+                site: call.site,
+                inlined: call.inlined,
+            }));
+        }
+        calls
+    }
+
     /// Takes up calls that were made, and counted, elsewhere.
-    pub fn resume(&mut self, frames: &[Frame]) {
-        for frame in frames.iter().filter(|frame| !frame.is_stand_in()) {
-            self.begin(frame.call.site, frame.sp, frame.call.inlined);
+    pub fn resume(&mut self, calls: &[Parked]) {
+        for call in calls {
+            // Each may allocate a little.
+            if heap::has_room() {
+                self.begin(call.site, call.sp, call.inlined);
+            }
         }
     }
 
-    fn begin(&mut self, site: Site, sp: usize, inlined: bool) -> Option<Call> {
+    fn keep(&mut self, call: Call) -> Option<&'static Call> {
+        // SAFETY: It goes only into our frames and our index.
+        unsafe { self.calls.keep(call) }
+    }
+
+    fn begin(&mut self, site: Site, sp: usize, inlined: bool) -> Option<&'static Call> {
         let caller = self.frames[self.depth].call.callee();
         let probe = calibrate::function(site.address);
         let callee = probe.or_else(|| process::lock().function(site.address))?;
@@ -319,6 +365,7 @@ impl Shadow {
             callee_index,
             inlined,
         };
+        let call = self.keep(call)?;
         self.push(call, sp, self.record.clock.get())?;
         Some(call)
     }

@@ -31,6 +31,15 @@ enum Way {
 }
 
 impl Counter {
+    /// The cycle clock.
+    pub const TICKS: Self = Self(Way::Ticks);
+
+    /// Whether it is the cycle clock.
+    #[inline(always)]
+    pub fn is_ticks(&self) -> bool {
+        matches!(self.0, Way::Ticks)
+    }
+
     /// Starts counting for the calling thread. Allocates nothing.
     pub fn open(event: Event) -> Result<Self, Refusal> {
         let refuse = |cause| Refusal { event, cause };
