@@ -40,10 +40,14 @@ fn x86(bits: u32, code: &Blob, intel: bool) -> Vec<Decoded> {
     options.set_hex_suffix("");
     options.set_branch_leading_zeros(false);
     options.set_show_branch_size(false);
+    options.set_rip_relative_addresses(true);
     let decoder = Decoder::with_ip(bits, &code.bytes, code.address.0, DecoderOptions::NONE);
     let decoded = decoder.into_iter().map(|instruction| {
         let mut text = String::new();
         formatter.format(&instruction, &mut text);
+        if instruction.is_ip_rel_memory_operand() {
+            text += &format!("  # {:#x}", instruction.ip_rel_memory_address());
+        }
         Decoded {
             address: instruction.ip(),
             size: instruction.len() as u64,

@@ -58,14 +58,14 @@ impl Page<'_> {
         let title = format!("{} in {}", target.function, target.file);
         self.screen.paragraph(self.out, Style::Bold, &title)?;
         let mut summary = format!("{} {}", number(own.count), view.counted());
-        if !view.is_exact() {
+        if !view.is_exact() && !own.is_zero() {
             summary += &format!(", {}", view.cost(own.cost));
         }
         let event = printable(view.event.name.as_bytes());
-        summary += &format!(": {} of {event}.", percent(own.percent_of(view.whole)));
-        summary += " Share is of that.";
+        summary += &format!(": {} of {event}", percent(own.percent_of(view.whole)));
         if !calls.is_zero() {
-            summary += " Calls is what was spent in callees, as a share of the whole profile.";
+            let share = percent(calls.percent_of(view.whole));
+            summary += &format!(", and {share} in what it calls");
         }
         self.screen.paragraph(self.out, Style::Plain, &summary)
     }

@@ -30,6 +30,7 @@ pub(crate) struct Chains {
     previous: Vec<(Frame, StackId)>,
     /// The process and the version of the mappings for which that holds.
     previous_key: (u32, u64),
+    previous_time: u64,
     found: Vec<Option<Mapping>>,
 }
 
@@ -44,14 +45,15 @@ impl Chains {
     ) -> (StackId, StackEnd) {
         let mut end = self.split(attr, misc & MODE, sample);
         let pid = sample.id.pid.unwrap_or(u32::MAX);
-        if std::mem::replace(&mut self.previous_key, (pid, tasks.version)) != self.previous_key {
+        let (key, time) = ((pid, tasks.version), sample.id.time.unwrap_or(u64::MAX));
+        if key != self.previous_key || time < self.previous_time {
             self.previous.clear();
         }
+        (self.previous_key, self.previous_time) = (key, time);
         let pairs = self.frames.iter().rev().zip(&self.previous);
         let mut shared = pairs.take_while(|(frame, old)| **frame == old.0).count();
 
         let user = tasks.space(pid);
-        let time = sample.id.time.unwrap_or(u64::MAX);
         let mut last: Option<(u16, &Mapping)> = None;
         self.found.clear();
         for (depth, frame) in self.frames[..self.frames.len() - shared].iter().enumerate() {

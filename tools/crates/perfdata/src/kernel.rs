@@ -8,39 +8,30 @@
 
 use crate::bytes::Bytes;
 use crate::objects::{Object, Objects};
-use oxprof_profile::{BString, ByteSlice, FileId, FileKind, Function, LocationId, Profile};
+use oxprof_profile::{BString, ByteSlice, FileKind, Function, LocationId, Profile};
 use oxprof_symbols::{Search, by_build_id, hex, open_regular};
-use rustc_hash::FxHashMap;
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
 const LIVE: &str = "/proc/kallsyms";
 
+/// Names the addresses that were `sampled` in each part of the kernel.
 pub(crate) fn name(
     profile: &mut Profile,
     objects: &Objects,
+    sampled: Vec<(&Object, Vec<(u64, LocationId)>)>,
     anchor: &(BString, u64),
     search: &Search,
 ) {
-    let mut locations = FxHashMap::<FileId, Vec<(u64, LocationId)>>::default();
-    for (id, location) in profile.locations.iter() {
-        if profile.files[location.file].kind.is_kernel() {
-            let list = locations.entry(location.file).or_default();
-            list.push((location.offset, id));
-        }
-    }
     let running = note_build_id("/sys/kernel/notes".as_ref());
     let is_running = |object: &Object| {
         object.file.kind == FileKind::Kernel && running.as_ref() == Some(&object.file.build_id)
     };
     let mut modules = Vec::new();
-    for object in &objects.all {
-        let Some((file, mut wanted)) = object.id.and_then(|id| locations.remove_entry(&id)) else {
-            continue;
-        };
+    for (object, mut wanted) in sampled {
         if let Some((name, size)) = object.identity.function.clone() {
-            let start = object.identity.start;
+            let (file, start) = (profile.locations[wanted[0].1].file, object.identity.start);
             let function = profile.functions.push(Function {
                 file,
                 name,

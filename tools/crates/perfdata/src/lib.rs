@@ -11,9 +11,11 @@
 mod attr;
 mod bytes;
 mod chain;
+mod clock;
 mod convert;
 mod features;
 mod file;
+mod jit;
 mod kernel;
 mod objects;
 mod order;

@@ -6,10 +6,11 @@
 //! recording ends. That says nothing about a file that was at the path earlier.
 
 use crate::PerfFile;
+use crate::clock::Clock;
 use oxprof_profile::{BString, ByteSlice, File, FileId, FileKind, Profile};
 use rustc_hash::FxHashMap;
 use std::os::unix::fs::MetadataExt;
-use std::time::SystemTime;
+use std::time::{Duration, UNIX_EPOCH};
 
 /// The name that perf gives the kernel. A mapping's name goes on with a symbol.
 pub(crate) const KERNEL: &[u8] = b"[kernel.kallsyms]";
@@ -24,6 +25,8 @@ pub struct Object {
     /// What is known of it.
     pub file: File,
     pub(crate) identity: Identity,
+    /// When it was first mapped; 0 if before the recording.
+    since: u64,
     /// Its row in the profile, once it has one.
     pub(crate) id: Option<FileId>,
 }
@@ -58,7 +61,6 @@ pub(crate) struct Objects {
     by_name: FxHashMap<(BString, u32), Vec<ObjectId>>,
     /// Empty for a path that has several.
     build_ids: FxHashMap<BString, Vec<u8>>,
-    written: Option<SystemTime>,
 }
 
 impl Objects {
@@ -69,9 +71,8 @@ impl Objects {
             all: Vec::new(),
             by_name: FxHashMap::default(),
             build_ids: FxHashMap::default(),
-            written: perf.file().metadata().and_then(|it| it.modified()).ok(),
         };
-        objects.add(FileKind::Unknown, b"[unknown]", Identity::default());
+        objects.add(FileKind::Unknown, b"[unknown]", Identity::default(), 0);
         for (path, build_id) in perf.build_ids() {
             objects.note_build_id(path, build_id);
         }
@@ -93,7 +94,7 @@ impl Objects {
     }
 
     /// The object that a mapping record calls `name`.
-    pub fn add(&mut self, kind: FileKind, name: &[u8], identity: Identity) -> ObjectId {
+    pub fn add(&mut self, kind: FileKind, name: &[u8], identity: Identity, since: u64) -> ObjectId {
         let alike = self.by_name.entry((name.into(), identity.pid)).or_default();
         let mut known = alike.iter();
         if let Some(at) = known.rposition(|id| self.all[id.0].identity.is(&identity)) {
@@ -112,6 +113,7 @@ impl Objects {
         self.all.push(Object {
             file,
             identity,
+            since,
             id: None,
         });
         ObjectId(self.all.len() - 1)
@@ -127,8 +129,8 @@ impl Objects {
         *id.get_or_insert_with(|| profile.files.push(file.clone()))
     }
 
-    /// Marks each file that is known only by a path which may now lead to another.
-    pub fn settle(&self, profile: &mut Profile) {
+    /// Marks each file that is known only by a path which may have led to another.
+    pub fn settle(&self, profile: &mut Profile, clock: &Clock) {
         for alike in self.by_name.values() {
             for &id in alike {
                 let object = self.get(id);
@@ -137,22 +139,34 @@ impl Objects {
                 };
                 file.build_id.clone_from(&object.file.build_id);
                 let by_inode = file.kind == FileKind::Elf && object.identity.inode != 0;
-                if by_inode && !self.is_trusted(id, alike) {
+                if by_inode && !self.is_trusted(id, alike, clock) {
                     (file.build_id, file.deleted) = (Vec::new(), true);
                 }
             }
         }
     }
 
-    fn is_trusted(&self, id: ObjectId, alike: &[ObjectId]) -> bool {
-        let file = &self.get(id).file;
-        let inode = |id: &ObjectId| self.get(*id).identity.inode;
+    fn is_trusted(&self, id: ObjectId, alike: &[ObjectId], clock: &Clock) -> bool {
+        let Object { file, since, .. } = self.get(id);
+        let by_build_id = !file.build_id.is_empty() && alike.len() == 1;
         let now = file.path.to_path().ok().and_then(|it| it.metadata().ok());
-        let modified = now.as_ref().and_then(|now| now.modified().ok());
-        let rebuilt_since = modified > self.written;
-        let current = now.and_then(|now| alike.iter().rfind(|id| inode(id) == now.ino()));
-        let is_current = current == Some(&id) && !rebuilt_since;
-        is_current || !file.build_id.is_empty() && alike.len() == 1
+        let Some((modified, now)) = now.and_then(|now| Some((now.modified().ok()?, now))) else {
+            return by_build_id;
+        };
+        if clock.is_after_recording(modified) {
+            return by_build_id;
+        }
+        if clock.same_host && clock.is_after(modified, *since) {
+            return false;
+        }
+        let mut alike = alike.iter();
+        if alike.rfind(|it| self.get(**it).identity.inode == now.ino()) == Some(&id) {
+            return true;
+        }
+        // Another inode took its place, or has been there all along: outside its container, say.
+        let placed = UNIX_EPOCH + Duration::from_secs(now.ctime().clamp(0, 1 << 40) as u64);
+        let meanwhile = !clock.is_before(placed, *since) && !clock.is_after_recording(placed);
+        by_build_id && !(clock.same_host && meanwhile)
     }
 }
 

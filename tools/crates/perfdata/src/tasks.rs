@@ -3,9 +3,10 @@
 //! Follows threads, their names and their mappings through a file's records.
 
 use crate::bytes::Bytes;
+use crate::clock::Clock;
 use crate::features::build_id_entry;
 use crate::objects::{Identity, KERNEL, Objects};
-use crate::{Object, ObjectId, PerfFile, Record, kernel, kind};
+use crate::{Object, ObjectId, PerfFile, Record, jit, kernel, kind};
 use oxprof_profile::{BString, FileId, FileKind, Process, ProcessId, Profile, Thread, ThreadId};
 use oxprof_symbols::Search;
 use rustc_hash::FxHashMap;
@@ -88,6 +89,8 @@ struct ProcessState {
     /// Shared with its parent until either maps something.
     space: Rc<Space>,
     parent: Option<u32>,
+    /// When it was forked, if during the recording.
+    born: Option<u64>,
     id: Option<ProcessId>,
 }
 
@@ -187,6 +190,7 @@ impl<'a> Tasks<'a> {
         if kind == FileKind::Module {
             identity.start = start;
         }
+        let since = self.time(record);
         let mapping = Mapping {
             start,
             end: start.saturating_add(size),
@@ -195,8 +199,8 @@ impl<'a> Tasks<'a> {
                 FileKind::Vdso => 0,
                 _ => start,
             },
-            object: self.objects.add(kind, name, identity),
-            since: self.time(record),
+            object: self.objects.add(kind, name, identity, since),
+            since,
         };
         if kind.is_kernel() {
             self.kernel_space.insert(mapping);
@@ -225,7 +229,7 @@ impl<'a> Tasks<'a> {
             function: Some((body.text().into(), size.into())),
             ..Identity::default()
         };
-        let object = self.objects.add(FileKind::Kernel, b"[bpf]", identity);
+        let object = self.objects.add(FileKind::Kernel, b"[bpf]", identity, 0);
         self.kernel_space.insert(Mapping {
             start,
             end: start.saturating_add(size.into()),
@@ -264,6 +268,7 @@ impl<'a> Tasks<'a> {
             let process = ProcessState {
                 space: inherited.map(|it| it.space.clone()).unwrap_or_default(),
                 parent: Some(parent),
+                born: Some(self.time(record)).filter(|&time| time != 0),
                 id: None,
             };
             self.processes.insert(pid, process);
@@ -332,8 +337,31 @@ impl<'a> Tasks<'a> {
 
     /// Names the locations of `profile`, the kernel's too, once all records have been applied.
     pub fn name(&self, profile: &mut Profile, search: &Search) {
-        self.objects.settle(profile);
-        kernel::name(profile, &self.objects, &self.anchor, search);
+        let clock = Clock::new(self.perf, &profile.about);
+        self.objects.settle(profile, &clock);
+        // Where no ELF file holds the code, offsets are addresses.
+        let mut addresses = FxHashMap::<FileId, Vec<_>>::default();
+        for (id, location) in profile.locations.iter() {
+            if profile.files[location.file].kind != FileKind::Elf {
+                let list = addresses.entry(location.file).or_default();
+                list.push((location.offset, id));
+            }
+        }
+        addresses.values_mut().for_each(|list| list.sort_unstable());
+        let mut in_kernel = Vec::new();
+        for object in &self.objects.all {
+            let Some(wanted) = object.id.and_then(|id| addresses.remove(&id)) else {
+                continue;
+            };
+            if object.file.kind.is_kernel() {
+                in_kernel.push((object, wanted));
+            } else if object.file.kind == FileKind::Anonymous {
+                let pid = object.identity.pid;
+                let born = self.processes.get(&pid).and_then(|process| process.born);
+                jit::name(profile, &clock, (pid, born), &wanted, search);
+            }
+        }
+        kernel::name(profile, &self.objects, in_kernel, &self.anchor, search);
         oxprof_symbols::name_profile(profile, search);
     }
 }

@@ -1,0 +1,178 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Files made by hand, for which the truth is known.
+
+use crate::support::{Seen, read_bytes};
+use crate::writer::*;
+use oxprof_profile::{Profile, StackEnd};
+use oxprof_symbols::Search;
+use std::fs;
+
+fn read(bytes: &[u8]) -> (Profile, Vec<Seen>) {
+    read_bytes(bytes, &Search::default()).unwrap()
+}
+
+fn in_directory(directory: &tempfile::TempDir) -> Search {
+    Search {
+        symbol_dirs: vec![directory.path().into()],
+        debuginfod: false,
+    }
+}
+
+fn functions(samples: &[Seen]) -> Vec<&str> {
+    samples.iter().map(|it| &*it.frames[0].1).collect()
+}
+
+#[test]
+fn each_sample_sees_the_mappings_and_names_of_its_time() {
+    let pipe = record(64, 0, &[attr(1, 0, 0, 0), words(&[1])].concat());
+    let pipe = [b"PERFILE2".to_vec(), words(&[16]), pipe, story().concat()].concat();
+    for bytes in [file(&story()), file(&compressed(&story())), pipe] {
+        let (profile, samples) = read(&bytes);
+        let expected = [
+            "shell: /shell+0x110 /shell+0x1120",
+            "shell: /shell+0x110 /plugin+0x20 /shell+0x2130",
+            "shell: /shell+0x110 /shell+0x1120",
+            "child: [unknown]+0x1010",
+            "child: /child+0x10",
+            "worker: /child+0x10 /child+0x20",
+        ];
+        assert_eq!(
+            samples.iter().map(Seen::summary).collect::<Vec<_>>(),
+            expected
+        );
+        assert_eq!(
+            [samples[4].end, samples[5].end],
+            [StackEnd::Whole, StackEnd::NotCode]
+        );
+        let processes = profile.processes.rows().iter();
+        let processes: Vec<_> = processes
+            .map(|it| (it.pid, it.name.to_string(), it.parent))
+            .collect();
+        let expected = [
+            (10, "shell", None),
+            (11, "shell", Some(10)),
+            (11, "child", Some(10)),
+        ];
+        assert_eq!(
+            processes,
+            expected.map(|(pid, name, parent)| (pid, name.into(), parent))
+        );
+        assert!(!profile.counts.cut);
+    }
+}
+
+#[test]
+fn a_sample_that_comes_too_late_is_unknown_rather_than_wrong() {
+    let (_, samples) = read(&file(&[
+        map(1, 7, [0x1000, 0x1000, 0], "/old"),
+        map(5, 7, [0x1000, 0x1000, 0], "/new"),
+        sample(6, 7, 7, &[USER, 0x1010]),
+        round(),
+        round(),
+        sample(3, 7, 7, &[USER, 0x1010]),
+    ]));
+    assert_eq!(samples[0].summary(), ":7: /new+0x10");
+    assert_eq!(samples[1].summary(), ":7: [unknown]+0x1010");
+}
+
+#[test]
+fn a_loss_that_perf_notes_twice_is_counted_once() {
+    let (lost, again) = (side(2, 0, 2, &[1, 40], None), side(13, 0, 0, &[40], None));
+    let (profile, _) = read(&file(&[sample(1, 7, 7, &[USER, 1]), lost, again]));
+    assert_eq!((profile.counts.taken(), profile.counts.lost()), (41, 40));
+    assert!(profile.warnings[0].contains("lost 40"));
+}
+
+#[test]
+fn a_group_is_charged_what_each_counter_moved() {
+    // READ, with ID and GROUP.
+    let attrs = [attr(0, 0, 1 << 4, 0xc), attr(0, 1, 1 << 4, 0xc)];
+    let sample = |time, cycles, instructions| {
+        let fields = [
+            1,
+            0x10,
+            pair(7, 7),
+            time,
+            1000,
+            2,
+            cycles,
+            1,
+            instructions,
+            2,
+            0,
+        ];
+        record(9, 2, &words(&fields))
+    };
+    let records = [sample(1, 100, 30), sample(2, 250, 30), sample(3, 300, 37)];
+    let (_, samples) = read(&file_of(&attrs, &records));
+    let costs = |event| {
+        samples
+            .iter()
+            .filter(|it| it.event == event)
+            .map(|it| it.cost)
+            .collect()
+    };
+    let costs: [Vec<_>; 2] = ["cycles", "instructions"].map(costs);
+    assert_eq!(costs, [vec![100, 150, 50], vec![30, 7]]);
+}
+
+#[test]
+fn kernel_names_come_only_from_the_same_build_and_follow_it_when_it_moves() {
+    const TEXT: u64 = 0xffff_ffff_9000_0000;
+    let directory = tempfile::tempdir().unwrap();
+    let place = directory.path().join(".build-id/ab/cd");
+    fs::create_dir_all(&place).unwrap();
+    let list = "ffffffff81000000 T _text\nffffffff81000100 t alias\nffffffff81000100 T first\n\
+                ffffffff81000200 T second\nffffffff81000300 D datum\nffffffff81000400 B _end\n";
+    fs::write(place.join("kallsyms"), list).unwrap();
+    let bytes = |build_id: u64| {
+        let fields = [u64::MAX, TEXT, 0x1000, TEXT, 2 | build_id << 32, 0, 0, 0];
+        let program = |time, name| side(17, 0, time, &[TEXT + 0x8000, pair(64, 1)], Some(name));
+        file(&[
+            side(10, 1 | 1 << 14, 0, &fields, Some("[kernel.kallsyms]_text")),
+            map(1, 7, [0x1000, 0x1000, 0], "/program"),
+            sample(
+                2,
+                7,
+                7,
+                &[KERNEL, TEXT + 0x200, TEXT + 0x200, USER, 0x1010, 0x1021],
+            ),
+            sample(3, 7, 7, &[KERNEL, TEXT + 0x310]),
+            program(4, "bpf_prog_a"),
+            sample(5, 7, 7, &[KERNEL, TEXT + 0x8008]),
+            program(6, "bpf_prog_b"),
+            sample(7, 7, 7, &[KERNEL, TEXT + 0x8008]),
+        ])
+    };
+    let (_, samples) = read_bytes(&bytes(0xcdab), &in_directory(&directory)).unwrap();
+    assert_eq!(
+        functions(&samples),
+        ["second", "", "bpf_prog_a", "bpf_prog_b"]
+    );
+    // The caller ends where the next function begins.
+    assert_eq!(samples[0].frames[1].1, "first");
+    assert!(
+        samples[0]
+            .summary()
+            .ends_with(" /program+0x10 /program+0x20")
+    );
+
+    let (profile, samples) = read_bytes(&bytes(0xceab), &in_directory(&directory)).unwrap();
+    assert_eq!(functions(&samples)[0], "");
+    assert!(profile.warnings[0].starts_with("the kernel has no names"));
+}
+
+#[test]
+fn a_perf_map_names_what_only_one_function_has_held() {
+    let directory = tempfile::tempdir().unwrap();
+    let lines = "1000 100 first one\n1100 100 second\n1180 80 third\n";
+    fs::write(directory.path().join("perf-7.map"), lines).unwrap();
+    let mut records = vec![map(1, 7, [0x1000, 0x1000, 0], "//anon")];
+    records.extend([0x10ff, 0x1100, 0x1180, 0x1200].map(|at| sample(2, 7, 7, &[USER, at])));
+    let (_, samples) = read_bytes(&file(&records), &in_directory(&directory)).unwrap();
+    assert_eq!(
+        functions(&samples),
+        ["first one", "second", "[ambiguous]", ""]
+    );
+}

@@ -1,0 +1,68 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Files from machines that have IBS or branch stacks, in `$OXPROF_TEST_DATA`.
+
+use crate::support::read;
+use oxprof_perfdata::{PerfFile, is_trace, kind};
+use std::path::PathBuf;
+
+fn data(name: &str) -> Option<PathBuf> {
+    let root = std::env::var_os("OXPROF_TEST_DATA");
+    if root.is_none() {
+        println!("skipped: OXPROF_TEST_DATA is not set");
+    }
+    Some(PathBuf::from(root?).join(name))
+}
+
+#[test]
+fn ibs_registers_are_those_that_perf_prints() {
+    for name in ["zen4", "pre-zen4"] {
+        let Some(path) = data(&format!("ibs/{name}.perf.data")) else {
+            return;
+        };
+        let expected = std::fs::read_to_string(path.with_file_name(format!("{name}.expected.txt")));
+        let mut controls = Vec::new();
+        for line in expected.unwrap().lines() {
+            for (label, kind) in [("ibs_fetch_ctl:\t", 13), ("ibs_op_ctl:\t", 14)] {
+                let digits = line.strip_prefix(label).map(|rest| &rest[..16]);
+                controls.extend(digits.map(|it| (kind, u64::from_str_radix(it, 16).unwrap())));
+            }
+        }
+        let (profile, samples) = read(&path);
+        assert!(profile.about.processor.starts_with("AuthenticAMD,"));
+        assert_eq!(profile.about.processor.split(',').count(), 3);
+        let records: Vec<_> = samples.into_iter().map(|it| it.record.unwrap()).collect();
+        assert!(
+            records
+                .iter()
+                .all(|(_, words)| words[0] & 1 == 1 && words[0] >> 32 == 0)
+        );
+        let found: Vec<_> = records
+            .iter()
+            .map(|(kind, words)| (*kind, words[1]))
+            .collect();
+        assert!(!found.is_empty());
+        assert_eq!(found, controls);
+    }
+}
+
+#[test]
+fn branch_stacks_and_traces() {
+    let Some(path) = data("etm/injected/perf.data.branch_stack_hw_index") else {
+        return;
+    };
+    let perf = PerfFile::open(&path).unwrap();
+    let (mut records, mut stacks) = (perf.records(), Vec::<Vec<_>>::new());
+    while let Some(record) = records.read().unwrap() {
+        if record.kind == kind::SAMPLE {
+            stacks.push(perf.sample(&record).unwrap().branches().collect());
+        }
+    }
+    assert_eq!(
+        stacks.iter().map(Vec::len).collect::<Vec<_>>(),
+        [28, 6, 28, 33, 21]
+    );
+    assert!(format!("{:x?}", stacks[0][0]).contains("1085ab3a, to: 1085b598"));
+    assert!(is_trace(&data("etm/sort/sort.perf.data").unwrap()).unwrap());
+    assert!(!is_trace(&data("ibs/zen4.perf.data").unwrap()).unwrap());
+}
