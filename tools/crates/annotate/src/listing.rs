@@ -101,14 +101,22 @@ impl<'a> Listing<'a> {
         };
         sampled.iter().for_each(|it| listing.spent.add(it.1));
 
-        let found = search.find_in(profile, first.file);
+        let mut found = search.find_in(profile, first.file);
+        listing
+            .warnings
+            .extend(found.iter_mut().flat_map(|it| it.warnings.drain(..)));
         let mut sources = Sources::new(search);
         if let Err(error) = listing.add_code(&sampled, found.as_ref(), &mut sources, options) {
             listing.add_addresses(&sampled, &mut sources);
             let has_lines = listing.instructions.iter().any(|it| !it.frames.is_empty());
             match profile.files[first.file].kind {
                 FileKind::Elf if !has_lines => {
-                    bail!("cannot annotate {}: {error}", target.function)
+                    let others = listing
+                        .warnings
+                        .iter()
+                        .map(|warning| format!(" ({warning})"));
+                    let others: String = others.collect();
+                    bail!("cannot annotate {}: {error}{others}", target.function)
                 }
                 FileKind::Jit if has_lines => {}
                 _ => listing.warnings.push(format!("no disassembly: {error}")),

@@ -1,0 +1,149 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Binaries, debug files and sources that are no longer where they were.
+
+use crate::support::{PROGRAM, Work, rows};
+use oxprof_symbols::{Cache, Image};
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::sync::mpsc::{Receiver, channel};
+
+fn rebuild(work: &Work, flags: &str) {
+    work.write(
+        "program.c",
+        &format!("\n{}", PROGRAM.replace("0x111", "0x333")),
+    );
+    work.sh(&format!(
+        "touch -d '+1 sec' program.c; gcc -O1 -g program.c -o new {flags}; cp new program"
+    ));
+}
+
+#[test]
+fn after_a_rebuild_the_old_code_is_shown_or_none() {
+    for flags in ["", "-Wl,--build-id=none"] {
+        let work = Work::with_program(flags);
+        let file = std::fs::File::open(work.path("program")).unwrap();
+        let image = Image::read(&file).unwrap();
+        Cache::at(&work.path(".cache/oxprof/binaries")).keep(b"/program", &file, &image);
+        rebuild(&work, flags);
+
+        let (text, errors) = work.run("oxprof annotate", true);
+        assert!(rows(&text, "$0x111")[0].starts_with("75.0% 30 ") && !text.contains("0x333"));
+        assert!(errors.contains("program.c has changed"), "{errors}");
+        work.sh("rm -r .cache");
+        assert!(work.refusal("oxprof annotate").contains("--symbol-dir"));
+    }
+}
+
+#[test]
+fn a_bundle_is_all_that_a_colleague_needs() {
+    for flags in ["", "-Wl,--build-id=none"] {
+        let work = Work::with_program(flags);
+        work.sh(
+            "objcopy --only-keep-debug program debug; objcopy -g --add-gnu-debuglink=debug program",
+        );
+        work.record_program(Default::default());
+        let here = work.sh("oxprof annotate");
+        assert!(here.contains("state = 0x111"));
+        work.sh("oxprof bundle --sources");
+        assert!(work.refusal("oxprof bundle").contains("exists already"));
+        assert!(
+            work.refusal("oxprof bundle -o no/such")
+                .contains("cannot write no/such")
+        );
+        work.sh("cp -r oxprof.data.bundle sent; rm -r program* debug oxprof.data*");
+        let there = work.run(
+            "oxprof annotate -i sent/oxprof.data --symbol-dir sent",
+            true,
+        );
+        assert_eq!(there, (here, String::new()));
+    }
+}
+
+/// A debuginfod server on loopback for the files in `served/`, by the last part of their URLs.
+fn serve(work: &Work) -> (String, Receiver<String>) {
+    let (listener, served) = (
+        TcpListener::bind("127.0.0.1:0").unwrap(),
+        work.path("served"),
+    );
+    let setting = format!("DEBUGINFOD_URLS=http://{}/", listener.local_addr().unwrap());
+    let (log, requests) = channel();
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().map(Result::unwrap) {
+            let lines = BufReader::new(&stream).lines().map(Result::unwrap);
+            let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+            let url = head[0].split(' ').nth(1).unwrap();
+            let file = std::fs::read(served.join(url.rsplit('/').next().unwrap()));
+            let status = if file.is_ok() {
+                "200 OK"
+            } else {
+                "404 Not Found"
+            };
+            let body = file.unwrap_or_default();
+            log.send(url.to_owned()).unwrap();
+            write!(
+                stream,
+                "HTTP/1.0 {status}\r\nContent-Length: {}\r\n\r\n",
+                body.len()
+            )
+            .unwrap();
+            stream.write_all(&body).unwrap();
+        }
+    });
+    (setting, requests)
+}
+
+#[test]
+fn debuginfod_gives_the_binary_its_debug_file_and_its_source_once() {
+    let work = Work::with_program("");
+    let (here, build_id) = (work.sh("oxprof annotate"), work.json("")["build_id"].take());
+    work.sh(
+        "mkdir served; objcopy --only-keep-debug program served/debuginfo
+             strip program -o served/executable; mv program.c served; rm program",
+    );
+    let (setting, requests) = serve(&work);
+    work.refusal(&format!("{setting} oxprof annotate --no-debuginfod"));
+    assert!(requests.try_recv().is_err());
+    for _ in 0..2 {
+        let there = work.run(&format!("{setting} oxprof annotate"), true);
+        assert_eq!(there, (here.clone(), String::new()));
+    }
+    let source = format!("source{}", work.path("program.c").display());
+    let url = |tail| format!("/buildid/{}/{tail}", build_id.as_str().unwrap());
+    let expected = ["executable", "debuginfo", &source].map(url);
+    assert_eq!(requests.try_iter().collect::<Vec<_>>(), expected);
+}
+
+#[test]
+fn a_server_is_neither_believed_nor_pestered() {
+    let work = Work::with_program("; strip -g program");
+    let (setting, requests) = serve(&work);
+    let annotate = format!("{setting} oxprof annotate");
+    work.sh(&format!("{annotate}; {annotate}"));
+    assert_eq!(requests.try_iter().count(), 1);
+
+    work.sh("rm -r .cache; mkdir served; gcc -g program.c -o served/debuginfo");
+    let (text, errors) = work.run(&annotate, true);
+    assert!(
+        errors.contains("does not have the build ID") && !text.contains("program.c"),
+        "{errors}"
+    );
+    assert_eq!(work.sh("find .cache -type f"), "");
+}
+
+#[test]
+fn a_server_that_does_not_answer_costs_one_time_out() {
+    let work = Work::with_program("; strip -g program");
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let setting = format!("DEBUGINFOD_URLS=http://{}", silent.local_addr().unwrap());
+    let (text, errors) = work.run(
+        &format!("DEBUGINFOD_TIMEOUT=1 {setting} oxprof annotate"),
+        true,
+    );
+    assert!(
+        text.contains("$0x111") && errors.contains("was given up"),
+        "{errors}"
+    );
+    silent.set_nonblocking(true).unwrap();
+    assert_eq!(silent.incoming().map_while(Result::ok).count(), 1);
+}
