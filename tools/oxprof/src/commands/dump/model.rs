@@ -1,11 +1,13 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The samples and arcs of any input, with their names.
+//! The processes, samples and arcs of any input, with their names.
 
 use super::{add_arch_record, hex};
 use crate::input::Input;
 use anyhow::Result;
-use oxprof_profile::{ArchRecord, CallArc, EventId, LocationId, Profile, Sample, ThreadId};
+use oxprof_profile::{
+    ArchRecord, CallArc, EventId, LocationId, Process, Profile, Sample, ThreadId,
+};
 use oxprof_symbols::{Search, demangle};
 use serde_json::{Value, json};
 
@@ -30,6 +32,9 @@ pub fn dump(
         Ok(())
     };
     let profile = input.read(Some(search), &mut keep)?;
+    for process in profile.processes.rows() {
+        print(&process_object(process))?;
+    }
     for (sample, record) in &samples {
         let mut object = sample_object(&profile, sample);
         if let Some((kind, words)) = record {
@@ -39,6 +44,16 @@ pub fn dump(
     }
     let mut arcs = profile.arcs.iter();
     arcs.try_for_each(|arc| print(&arc_object(&profile, arc)))
+}
+
+fn process_object(process: &Process) -> Value {
+    json!({
+        "type": "process",
+        "pid": process.pid,
+        "parent": process.parent,
+        "process": process.name.to_string(),
+        "arguments": Value::from_iter(process.arguments.iter().map(ToString::to_string)),
+    })
 }
 
 /// The fields that samples and arcs share.
