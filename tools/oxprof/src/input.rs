@@ -23,6 +23,8 @@ pub enum Format {
     Recording,
     Stream,
     Perf,
+    /// The table that an instrumented program leaves.
+    Arcs,
 }
 
 /// An input that has been recognised and not yet read.
@@ -79,6 +81,7 @@ impl<'a> Input<'a> {
         let bar = self.progress()?;
         let bytes = bar.wrap_read(self.bytes());
         let name = || path.display().to_string();
+        let search_or_default = &search.cloned().unwrap_or_default();
         let profile = match format {
             Format::Recording => {
                 let mut profile = oxprof_recording::read_from(bytes, sink).with_context(name)?;
@@ -88,9 +91,8 @@ impl<'a> Input<'a> {
                 profile
             }
             Format::Stream => oxprof_stream::read_from(bytes, search, sink).with_context(name)?,
-            Format::Perf => {
-                oxprof_perfdata::read(path, &search.cloned().unwrap_or_default(), sink)?
-            }
+            Format::Perf => oxprof_perfdata::read(path, search_or_default, sink)?,
+            Format::Arcs => oxprof_arcfile::read(path, search_or_default, sink)?,
         };
         bar.finish_and_clear();
         profile.warnings.iter().for_each(crate::tell);
@@ -125,6 +127,7 @@ fn recognise(magic: &[u8]) -> Result<Format> {
         b"PERFILE2" | b"2ELIFREP" => Format::Perf,
         _ if begins(oxprof_recording::MAGIC) => Format::Recording,
         _ if begins(oxprof_abi::MAGIC) => Format::Stream,
+        _ if begins(oxprof_arcfile::MAGIC) => Format::Arcs,
         _ if magic == oxprof_abi::classic::ESCAPE.to_ne_bytes() => {
             bail!("is a classic stream, which has no file names; capture `stream`, not `buffer`")
         }

@@ -3,6 +3,7 @@
 //! The events that `-e` names.
 
 use crate::control::Control;
+use perf_event_open_sys as perf;
 use std::str::FromStr;
 
 /// An event that most processors can count.
@@ -152,24 +153,19 @@ pub fn offered(control: &Control) -> Vec<(&'static str, &'static str)> {
 ///
 /// It asks the kernel's perf events, as the driver does, and so does not disturb a recording.
 fn can_sample(index: usize) -> bool {
-    const SIZE_VERSION_0: u64 = 64;
-    const DISABLED: u64 = 1;
-    const EXCLUDE_KERNEL: u64 = 1 << 5;
-    // `struct perf_event_attr`: type and size, config, period, two formats, flags.
-    let mut attributes = [0u64; SIZE_VERSION_0 as usize / 8];
-    attributes[..3].copy_from_slice(&[SIZE_VERSION_0 << 32, index as u64, 1_000_000]);
-    attributes[5] = DISABLED | EXCLUDE_KERNEL;
+    let mut attributes = perf::bindings::perf_event_attr {
+        type_: perf::bindings::PERF_TYPE_HARDWARE,
+        size: size_of::<perf::bindings::perf_event_attr>() as u32,
+        config: index as u64,
+        ..Default::default()
+    };
+    attributes.__bindgen_anon_1.sample_period = 1_000_000;
+    attributes.set_disabled(1);
+    attributes.set_exclude_kernel(1);
     // SAFETY: the attributes are as long as they say, and the descriptor is ours to close.
     unsafe {
-        let fd = libc::syscall(
-            libc::SYS_perf_event_open,
-            attributes.as_mut_ptr(),
-            0,
-            -1,
-            -1,
-            0,
-        );
-        fd >= 0 && libc::close(fd as libc::c_int) == 0
+        let fd = perf::perf_event_open(&mut attributes, 0, -1, -1, 0);
+        fd >= 0 && libc::close(fd) == 0
     }
 }
 

@@ -4,23 +4,34 @@
 
 use anyhow::Result;
 use oxprof_profile::{ArchRecord, Counts, Id, LocationId, ProcessId, Profile, Sample, Sink};
-use oxprof_profile::{FileId, FunctionId, StackId, Stacks, ThreadId};
+use oxprof_profile::{EventId, FileId, FunctionId, StackEnd, StackId, Stacks, ThreadId};
 use oxprof_recording::Writer;
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::time::Duration;
 
 /// How many generations a window is divided into. One more than that is kept.
 const GENERATIONS: u64 = 4;
 
-/// A sample, and the kind and the place of its architecture record.
-type Kept = (Sample<'static>, Option<(u8, Range<u32>)>);
+/// A sample of the driver, which stands for one period of its event.
+struct Kept {
+    time: u64,
+    cpu: u32,
+    event: EventId,
+    thread: ThreadId,
+    stack: StackId,
+    end: StackEnd,
+    /// The kind and the length of its architecture record.
+    record: Option<(u8, u16)>,
+}
+
+const _: () = assert!(size_of::<Kept>() == 32);
 
 /// The samples of a stretch of time. Their stacks go when they go.
 #[derive(Default)]
 struct Generation {
     samples: Vec<Kept>,
+    /// Their architecture records, one after the other.
     words: Vec<u64>,
     /// Empty in the present generation, whose stacks are the profile's.
     stacks: Stacks,
@@ -50,15 +61,19 @@ impl Flight {
     }
 
     pub fn push(&mut self, sample: &Sample<'_>) {
-        let words = &mut self.present.words;
         let record = sample.record.map(|record| {
-            let start = words.len() as u32;
-            words.extend(record.words);
-            (record.kind, start..words.len() as u32)
+            self.present.words.extend(record.words);
+            (record.kind, record.words.len() as u16)
         });
-        self.present
-            .samples
-            .push((with_record(sample, None), record));
+        self.present.samples.push(Kept {
+            time: sample.time,
+            cpu: sample.cpu.unwrap_or(0),
+            event: sample.event,
+            thread: sample.thread,
+            stack: sample.stack,
+            end: sample.end,
+            record,
+        });
     }
 
     /// Drops what has become too old. Returns whether it took the profile's stacks away.
@@ -103,16 +118,28 @@ impl Flight {
         let past = self.past.iter().map(|past| (past, &past.stacks));
         for (generation, stacks) in past.chain([(&self.present, &all.stacks)]) {
             copy.stacks.clear();
-            let samples = generation.samples.iter();
-            for (sample, record) in samples.filter(|(sample, _)| sample.time >= start) {
-                let record = record.clone().map(|(kind, at)| ArchRecord {
-                    kind,
-                    words: &generation.words[at.start as usize..at.end as usize],
+            let mut words = &generation.words[..];
+            for kept in &generation.samples {
+                let record = kept.record.map(|(kind, length)| {
+                    let own;
+                    (own, words) = words.split_at(length.into());
+                    ArchRecord { kind, words: own }
                 });
-                let mut sample = with_record(sample, record);
-                sample.thread = copy.thread(sample.thread);
-                sample.stack = copy.stack(stacks, sample.stack);
-                copy.part.counts.recorded += sample.count;
+                if kept.time < start {
+                    continue;
+                }
+                let sample = Sample {
+                    time: kept.time,
+                    cpu: Some(kept.cpu),
+                    event: kept.event,
+                    thread: copy.thread(kept.thread),
+                    stack: copy.stack(stacks, kept.stack),
+                    end: kept.end,
+                    count: 1,
+                    cost: all.events[kept.event].period,
+                    record,
+                };
+                copy.part.counts.recorded += 1;
                 writer.sample(&copy.part, &sample)?;
             }
         }
@@ -138,10 +165,6 @@ impl Flight {
         }
         counts
     }
-}
-
-fn with_record<'a>(sample: &Sample<'_>, record: Option<ArchRecord<'a>>) -> Sample<'a> {
-    Sample { record, ..*sample }
 }
 
 /// Copies rows from one profile into another as they are asked for.

@@ -82,11 +82,11 @@ pub fn record(request: &Request, tell: &dyn Fn(&str)) -> Result<Outcome> {
     Session::check()?;
     let watch = |pid| child::watch(pid).with_context(|| machine::no_such_process(pid));
     let watched = process.map(watch).transpose()?;
+    let mut store = Store::create(&request.output, request.keep_last)?;
     // With SIGXFSZ blocked, a file that is too large is an error like a full disk.
     let wanted = [libc::SIGINT, libc::SIGTERM, libc::SIGUSR2, libc::SIGXFSZ];
     let hangup = (!signals::is_ignored(libc::SIGHUP)).then_some(libc::SIGHUP);
     let signals = Signals::catch(wanted.into_iter().chain(hangup))?;
-    let mut store = Store::create(&request.output, request.keep_last)?;
 
     let (agents, command) = request.prepare_java(process);
     let start = |pid| {

@@ -14,59 +14,70 @@ use std::time::Duration;
 const MAX_STACKS: usize = 900_000;
 
 /// The [`Sink`] of a recorder. It writes only when it is told to.
-pub struct Store {
-    writer: Writer,
-    flight: Option<Flight>,
-    path: PathBuf,
+pub struct Store(Kind);
+
+// There is only one, and a box would cost each sample a step.
+#[allow(clippy::large_enum_variant)]
+enum Kind {
+    Growing(Writer),
+    Flight(Flight, PathBuf),
 }
 
 impl Store {
     /// For the recording `path`, which will hold only the `last` of the run if that is given.
     pub fn create(path: &Path, last: Option<Duration>) -> Result<Self> {
-        Ok(Self {
-            writer: Writer::create(path)?,
-            flight: last.map(Flight::new),
-            path: path.to_owned(),
-        })
+        // A flight recorder too should learn now, and not in some hours, that it cannot write.
+        let writer = Writer::create(path)?;
+        Ok(Self(match last {
+            Some(window) => Kind::Flight(Flight::new(window), path.to_owned()),
+            None => Kind::Growing(writer),
+        }))
     }
 
     /// Marks the run as begun: from here on, a killed recorder leaves what it has flushed.
     pub fn begin(&mut self, profile: &Profile) -> Result<()> {
-        if self.flight.is_some() {
-            return Ok(());
+        match &mut self.0 {
+            Kind::Growing(writer) => writer.flush(profile).and_then(|()| writer.publish()),
+            Kind::Flight(..) => Ok(()),
         }
-        self.writer.flush(profile)?;
-        self.writer.publish()
     }
 
     /// Whether samples wait for a [`Self::flush`].
     pub fn is_behind(&self) -> bool {
-        self.writer.is_behind()
+        matches!(&self.0, Kind::Growing(writer) if writer.is_behind())
     }
 
     /// Keeps the memory in bounds. Call it after each [`Pipeline::pump`].
     pub fn tidy(&mut self, pipeline: &mut Pipeline) -> Result<()> {
         let decoder = &mut pipeline.decoder;
-        if let Some(flight) = &mut self.flight {
-            let gone = decoder.take_gone();
-            if flight.age(&mut decoder.profile, gone) {
-                decoder.stacks_were_taken();
+        match &mut self.0 {
+            Kind::Growing(writer) => {
+                if writer.is_full() || decoder.profile.stacks.len() > MAX_STACKS {
+                    self.flush(pipeline)?;
+                }
             }
-        } else if self.writer.is_full() || decoder.profile.stacks.len() > MAX_STACKS {
-            self.flush(pipeline)?;
+            Kind::Flight(flight, _) => {
+                let gone = decoder.take_gone();
+                if flight.age(&mut decoder.profile, gone) {
+                    decoder.stacks_were_taken();
+                }
+            }
         }
         Ok(())
     }
 
-    /// Names and writes the samples so far.
+    /// Names and writes the samples so far, unless this is a flight recorder.
     pub fn flush(&mut self, pipeline: &mut Pipeline) -> Result<()> {
+        let Kind::Growing(writer) = &mut self.0 else {
+            return Ok(());
+        };
         pipeline.name();
         let decoder = &mut pipeline.decoder;
         if decoder.profile.stacks.len() > MAX_STACKS {
-            self.writer.forget_stacks(&mut decoder.profile)?;
+            writer.forget_stacks(&mut decoder.profile)?;
             decoder.stacks_were_taken();
         } else {
-            self.writer.flush(&decoder.profile)?;
+            writer.flush(&decoder.profile)?;
         }
         for process in decoder.take_gone() {
             decoder.profile.processes[process].arguments = Vec::new();
@@ -77,25 +88,30 @@ impl Store {
     /// Writes what the flight recorder has up to the time `end` to the first of `PATH.1`,
     /// `PATH.2` and so on that does not exist. Returns that path, or `None` in another mode.
     pub fn snapshot(&self, pipeline: &mut Pipeline, end: u64) -> Result<Option<PathBuf>> {
+        let Kind::Flight(flight, path) = &self.0 else {
+            return Ok(None);
+        };
         let numbered = |number: u32| {
-            let mut path = self.path.clone().into_os_string();
+            let mut path = path.clone().into_os_string();
             path.push(format!(".{number}"));
             PathBuf::from(path)
         };
         let is_free = |path: &PathBuf| path.symlink_metadata().is_err();
-        let (Some(flight), Some(path)) = (&self.flight, (1..).map(numbered).find(is_free)) else {
-            return Ok(None);
-        };
-        pipeline.name();
-        flight.write(&pipeline.decoder.profile, end, Writer::create(&path)?)?;
-        Ok(Some(path))
+        let free = (1..).map(numbered).find(is_free);
+        if let Some(path) = &free {
+            pipeline.name();
+            flight.write(&pipeline.decoder.profile, end, Writer::create(path)?)?;
+        }
+        Ok(free)
     }
 
     /// Completes the recording. Returns the profile that it holds, and its size in bytes.
     pub fn finish(self, profile: Profile) -> Result<(Profile, u64)> {
-        match self.flight {
-            Some(flight) => flight.write(&profile, profile.about.end, self.writer),
-            None => self.writer.finish(&profile).map(|bytes| (profile, bytes)),
+        match self.0 {
+            Kind::Growing(writer) => writer.finish(&profile).map(|bytes| (profile, bytes)),
+            Kind::Flight(flight, path) => {
+                flight.write(&profile, profile.about.end, Writer::create(&path)?)
+            }
         }
     }
 }
@@ -103,9 +119,9 @@ impl Store {
 impl Sink for Store {
     #[inline(always)]
     fn sample(&mut self, profile: &Profile, sample: &Sample<'_>) -> Result<()> {
-        match &mut self.flight {
-            Some(flight) => flight.push(sample),
-            None => self.writer.push(profile, sample),
+        match &mut self.0 {
+            Kind::Growing(writer) => writer.push(profile, sample),
+            Kind::Flight(flight, _) => flight.push(sample),
         }
         Ok(())
     }

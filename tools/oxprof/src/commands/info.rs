@@ -80,6 +80,7 @@ fn facts(profile: &Profile, tally: &Tally, format: Format, bytes: u64) -> Value 
             Format::Recording => "recording",
             Format::Stream => "stream",
             Format::Perf => "perf.data",
+            Format::Arcs => "arc table",
         },
         "origin": match about.origin {
             Origin::Driver => "driver",
