@@ -73,6 +73,42 @@ pub mod attachment {
     /// The link register, which names the caller of the innermost user frame if that function has
     /// not saved it yet. Words: a [`Frame`](super::Frame).
     pub const LINK: u8 = 33;
+    /// The registers of the last user frame, whose callers the reader is to find. Detail: a bit for
+    /// each register that is known, by its DWARF number, and [`registers`](super::registers) flags.
+    /// Words: the PC, the bits of a return address that are no signature, how many more frames the
+    /// depth limit allows, the known registers. The next three attachments come with it.
+    pub const REGISTERS: u8 = 34;
+    /// Words: the address of the copy, the end of the stack, the stack pointer with which the
+    /// program began, the copy. What could not be read is [`HOLE`](super::HOLE).
+    pub const STACK: u8 = 35;
+    /// The code that those registers and that copy point into. Words, for each range: its address,
+    /// its length, the [`Frame`](super::Frame) of its first byte.
+    pub const CODE: u8 = 36;
+    /// Words, for each such pointer into the vDSO or anonymous code: it, the 8 bytes there.
+    pub const TEXT: u8 = 37;
+}
+
+/// The flags of [`attachment::REGISTERS`].
+pub mod registers {
+    /// The PC is an instruction that was interrupted, rather than a return address.
+    pub const INTERRUPTED: u64 = 1 << 32;
+    /// The frame was reached through a frame pointer.
+    pub const BY_POINTER: u64 = 1 << 33;
+    /// They belong to the first user frame instead, and the sample already has its callers.
+    pub const REPEAT: u64 = 1 << 34;
+}
+
+/// Stands for a word of a stack that was not in memory.
+pub const HOLE: u64 = u64::MAX;
+
+/// The values of the control file `user_unwind`.
+pub mod user_unwind {
+    /// Follow frame pointers.
+    pub const FRAME_POINTERS: u64 = 0;
+    /// Use the tables that have been loaded, and copy the stack where one is missing.
+    pub const TABLES: u64 = 1;
+    /// Likewise, and copy every other stack too, so that the reader can compare.
+    pub const BOTH: u64 = 2;
 }
 
 /// The types of architecture record.
@@ -112,7 +148,7 @@ pub mod cookie {
     pub const FRESH: u64 = 2;
 }
 
-/// Requests on an open `stream` or `buffer`. The argument is a cookie.
+/// Requests on an open `stream` or `buffer`. The argument is a cookie, unless said otherwise.
 pub mod ioctl {
     const fn request(number: u32) -> u32 {
         (0xbc << 8) | number
@@ -124,6 +160,9 @@ pub mod ioctl {
     pub const CHECK_COOKIE: u32 = request(2);
     /// Lets go of the cookie's file. The cookie keeps its meaning but cannot be opened again.
     pub const RELEASE_COOKIE: u32 = request(3);
+    /// Gives a cookie its unwind table. The argument points at words: the cookie, the number of
+    /// rows, and two for each row.
+    pub const LOAD_TABLE: u32 = request(4);
 }
 
 /// The words of the classic stream, version 1.
@@ -170,6 +209,12 @@ pub mod limit {
     pub const MAX_RING_UNITS: u64 = 1 << 22;
     /// The bytes of a command line that an exec record keeps.
     pub const MAX_ARGUMENT_BYTES: usize = 4096;
+    /// The words of a stack that one sample copies.
+    pub const MAX_COPY_WORDS: usize = 1 << 15;
+    /// The unwind tables of one stream.
+    pub const MAX_TABLES: usize = 4096;
+    /// Their rows, in bytes.
+    pub const MAX_TABLE_BYTES: u64 = 512 << 20;
 }
 
 /// The first word of a record: its kind in bits 0-7, its length in bits 8-23, a detail above.

@@ -27,6 +27,7 @@ mod sys;
 #[cfg(CONFIG_KUNIT = "y")]
 mod tests;
 mod timer;
+mod unwind;
 mod walker;
 
 #[cfg_attr(CONFIG_X86_64, path = "../arch/x86/mod.rs")]

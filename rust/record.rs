@@ -39,6 +39,22 @@ impl<'a> Writer<'a> {
         words.iter().for_each(|&word| self.word(word));
     }
 
+    /// The word that was written last.
+    #[inline]
+    pub(crate) fn last(&self) -> Option<u64> {
+        self.words.get(self.len.wrapping_sub(1)).copied()
+    }
+
+    /// The words that are still free.
+    pub(crate) fn spare(&mut self) -> &mut [u64] {
+        self.words.get_mut(self.len..).unwrap_or_default()
+    }
+
+    /// Counts the first `words` of [`Self::spare`] as written.
+    pub(crate) fn skip(&mut self, words: usize) {
+        self.len += words;
+    }
+
     /// Replaces a word that was written earlier.
     #[inline]
     pub(crate) fn set(&mut self, index: usize, word: u64) {

@@ -5,7 +5,7 @@
 use crate::abi::limit::RING_UNIT_BYTES;
 use crate::ops::{BackEnds, Event};
 use crate::sampler::MIN_RING_WORDS;
-use crate::settings::{BUFFER_SIZE, BUFFER_WATERSHED, COOKIE_LIMIT, CPU_BUFFER_SIZE};
+use crate::settings::{BUFFER_SIZE, BUFFER_WATERSHED, COOKIE_LIMIT, CPU_BUFFER_SIZE, USER_UNWIND};
 use crate::stats::Stats;
 use crate::sync::cookies::{Cookies, KnownFiles};
 use crate::sync::{Feed, Format, Output};
@@ -13,6 +13,7 @@ use crate::sys::hooks::ModuleStep;
 use crate::sys::interrupt::Context;
 use crate::sys::machine;
 use crate::sys::work::Job;
+use crate::unwind::Tables;
 use kernel::fs::file::File;
 use kernel::prelude::*;
 use kernel::sync::poll::{PollCondVarBox, PollTable};
@@ -30,6 +31,8 @@ pub(crate) struct Session {
     pub(crate) ring_words: usize,
     pub(crate) known: Arc<KnownFiles>,
     pub(crate) stats: Arc<Stats>,
+    /// Only if user stacks are unwound by tables.
+    pub(crate) tables: Option<Arc<Tables>>,
     watershed: usize,
     #[pin]
     state: Mutex<State>,
@@ -75,12 +78,16 @@ impl Session {
             back_ends.clone(),
         )?;
         output.header();
+        // A classic sample has no place for a copy of the stack.
+        let by_tables = USER_UNWIND.is_set() && format == Format::Stream;
+        let tables = by_tables.then(Tables::new).transpose()?;
         let readable = PollCondVarBox::new(c"oprofile_readable", static_lock_class!())?;
         let init = pin_init!(Self {
             format,
             ring_words: ring_words as usize,
             known: output.cookies.known().clone(),
             stats: stats.clone(),
+            tables,
             watershed: watershed as usize,
             state <- new_mutex!(State { output, feeds: KVVec::new(), ready: false, ended: false }),
             readable,

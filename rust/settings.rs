@@ -2,7 +2,7 @@
 
 //! The numbers that user space sets. `Documentation/ABI/oprofilefs.rst` describes each.
 
-use crate::abi::limit;
+use crate::abi::{limit, user_unwind};
 use crate::sys::shared::Word;
 use core::ops::RangeInclusive;
 use kernel::prelude::*;
@@ -74,6 +74,8 @@ pub(crate) static CPU_BUFFER_SIZE: Setting =
     Setting::new(8192, limit::MIN_RING_UNITS..=limit::MAX_RING_UNITS).transient();
 pub(crate) static COOKIE_LIMIT: Setting = Setting::new(MAX_COOKIES, 1..=MAX_COOKIES).transient();
 pub(crate) static BACKTRACE_DEPTH: Setting = Setting::new(0, 0..=limit::MAX_DEPTH);
+pub(crate) static USER_UNWIND: Setting =
+    Setting::new(user_unwind::FRAME_POINTERS, 0..=user_unwind::BOTH).transient();
 pub(crate) static SYNC_INTERVAL: Setting = Setting::new(250, 1..=10_000);
 pub(crate) static KEEP_IDLE: Setting = Setting::flag();
 pub(crate) static ARGUMENTS: Setting = Setting::flag();

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! x86 registers and stacks: the kernel's through its own unwinder, the user's by frame pointer.
+//! x86 registers and stacks: the kernel's through its own unwinder, the user's by frame pointers
+//! or unwind tables.
 
 use crate::abi::StackEnd;
 use crate::ffi;
@@ -8,6 +9,7 @@ use crate::ops::{Interrupted, Place};
 use crate::sampler::Stack;
 use crate::sys::interrupt::Interrupt;
 use crate::sys::uaccess::UserMemory;
+use crate::unwind::{cursor::Cursor, MACHINE};
 use crate::walker::Layout;
 use core::marker::PhantomData;
 use core::ptr::from_ref;
@@ -73,12 +75,31 @@ impl<'a> Registers<'a> {
         Ok(Some(Registers(unsafe { &*saved })))
     }
 
+    #[inline]
+    fn is_64_bit(self) -> bool {
+        // SAFETY: It only reads the registers.
+        unsafe { ffi::oprofile_user_64bit_mode(self.as_ptr()) }
+    }
+
+    #[inline(never)]
+    fn unwind(self, stack: &mut Stack<'_>) -> Result<(), StackEnd> {
+        let it = self.0;
+        let by_dwarf_number = [
+            it.ax, it.dx, it.cx, it.bx, it.si, it.di, it.bp, it.sp, it.r8, it.r9, it.r10, it.r11,
+            it.r12, it.r13, it.r14, it.r15,
+        ];
+        let values = core::array::from_fn(|index| *by_dwarf_number.get(index).unwrap_or(&0) as u64);
+        stack.unwind(&mut Cursor::interrupted(MACHINE, it.ip as u64, values, u64::MAX))
+    }
+
     #[inline(always)]
     fn user_stack(self, stack: &mut Stack<'_>) -> Result<(), StackEnd> {
+        if stack.wants_tables() && self.is_64_bit() {
+            return self.unwind(stack);
+        }
         let mut memory = UserMemory::new(stack.interrupt()).ok_or(StackEnd::NoUserState)?;
         let (sp, bp) = (self.0.sp as u64, self.0.bp as u64);
-        // SAFETY: It only reads the registers.
-        if unsafe { ffi::oprofile_user_64bit_mode(self.as_ptr()) } {
+        if self.is_64_bit() {
             NATIVE.walk(&mut memory, sp, bp, |address| stack.user_caller(address))
         } else {
             let [sp, bp] = [sp, bp].map(|register| u64::from(register as u32));

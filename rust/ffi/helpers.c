@@ -29,6 +29,19 @@ unsigned long oprofile_vma_end(struct vm_area_struct *vma) { return READ_ONCE(vm
 bool oprofile_vma_exec(struct vm_area_struct *vma) { return READ_ONCE(vma->vm_flags) & VM_EXEC; }
 bool oprofile_vma_is_attached(struct vm_area_struct *vma) { return vma_is_attached(vma); }
 
+struct vm_area_struct *oprofile_vma_walk(struct mm_struct *mm, unsigned long address,
+					 unsigned long *first, unsigned long *last)
+{
+	MA_STATE(mas, &mm->mm_mt, address, address);
+	void *entry;
+
+	guard(rcu)();
+	entry = mas_walk(&mas);
+	*first = mas.index;
+	*last = mas.last;
+	return xa_is_zero(entry) ? NULL : entry;
+}
+
 /* Pages */
 struct folio *oprofile_page_folio(struct page *page) { return page_folio(page); }
 struct address_space *oprofile_folio_mapping(struct folio *f) { return READ_ONCE(f->mapping); }

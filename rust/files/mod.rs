@@ -203,6 +203,7 @@ pub(crate) fn tree(driver: &Arc<Driver>) -> Result<Directory> {
     root.setting("cpu_buffer_size", &CPU_BUFFER_SIZE)?;
     root.setting("cookie_limit", &COOKIE_LIMIT)?;
     root.setting("backtrace_depth", &BACKTRACE_DEPTH)?;
+    root.setting("user_unwind", &USER_UNWIND)?;
     root.setting("sync_interval", &SYNC_INTERVAL)?;
     root.setting("keep_idle", &KEEP_IDLE)?;
     root.setting("arguments", &ARGUMENTS)?;

@@ -62,6 +62,10 @@ impl Node for Stream {
                 let cookie = open.session.with_cookies(|cookies| cookies.release(number));
                 cookie.map(|_| 0).ok_or(ENOENT)
             }
+            ioctl::LOAD_TABLE => {
+                let tables = open.session.tables.as_ref().ok_or(EINVAL)?;
+                tables.load(UserPtr::from_addr(argument)).map(|()| 0)
+            }
             _ => Err(ENOTTY),
         }
     }

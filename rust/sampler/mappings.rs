@@ -13,6 +13,7 @@ use crate::sync::Format;
 use crate::sys::mm::{AddressSpace, Backing, Miss, Watch};
 use crate::sys::shared::read_barrier;
 use crate::sys::task::Process;
+use core::ops::Range;
 use kernel::prelude::*;
 
 const ENTRIES: usize = 16;
@@ -27,6 +28,20 @@ pub(super) struct Span {
 }
 
 impl Span {
+    /// `first` is the frame of the range's start.
+    pub(super) fn new(range: Range<u64>, first: u64) -> Self {
+        Self {
+            start: range.start,
+            len: range.end.wrapping_sub(range.start),
+            bias: first.wrapping_sub(range.start),
+        }
+    }
+
+    /// Its start, its length and its first frame.
+    pub(super) fn words(&self) -> [u64; 3] {
+        [self.start, self.len, self.start.wrapping_add(self.bias)]
+    }
+
     #[inline]
     pub(super) fn frame(&self, address: u64) -> Option<u64> {
         (address.wrapping_sub(self.start) < self.len).then_some(address.wrapping_add(self.bias))
@@ -52,6 +67,8 @@ struct Key {
 /// Each entry was found during the current sample, or while the address space was at `key`.
 pub(super) struct Mappings {
     entries: KVec<Entry>,
+    /// The mapping of a stack, which counts as an entry.
+    stack: Range<u64>,
     key: Option<Key>,
     /// The entry to replace next when all are taken.
     victim: usize,
@@ -71,6 +88,7 @@ impl Mappings {
     pub(super) fn new() -> Result<Self> {
         Ok(Self {
             entries: KVec::with_capacity(ENTRIES, GFP_KERNEL)?,
+            stack: 0..0,
             key: None,
             victim: 0,
         })
@@ -90,6 +108,7 @@ impl Mappings {
         };
         if self.key.as_ref() != Some(&key) {
             self.entries.clear();
+            self.stack.end = 0;
             self.key = (key.sequence % 2 == 0).then_some(key);
         }
         // INVARIANT: The entries are gone, or the address space is still as it was for them.
@@ -97,7 +116,22 @@ impl Mappings {
     }
 }
 
-impl Current<'_> {
+impl<'a> Current<'a> {
+    #[inline]
+    pub(super) fn space(&self) -> AddressSpace<'a> {
+        self.space
+    }
+
+    /// Where the stack that `sp` points into ends, or 0.
+    #[inline]
+    pub(super) fn stack_end(&mut self, sp: u64) -> u64 {
+        if !self.cache.stack.contains(&sp) {
+            // INVARIANT: It is found during this sample, and a change makes the key differ.
+            self.cache.stack = self.space.stack(sp).unwrap_or_default();
+        }
+        self.cache.stack.end
+    }
+
     /// The span that holds `address`.
     #[inline]
     pub(super) fn find(
@@ -159,11 +193,7 @@ impl Current<'_> {
                 Frame::File { cookie, offset }
             }
         };
-        let span = Span {
-            start,
-            len,
-            bias: first.word().wrapping_sub(start),
-        };
+        let span = Span::new(mapping.range, first.word());
 
         // INVARIANT: The entry was found during this sample, and the key stays only if it held.
         read_barrier();

@@ -21,7 +21,7 @@ use crate::ops::{ArchRecord, Event, Interrupted};
 use crate::record::Writer;
 use crate::ring::{self, Level};
 use crate::session::Session;
-use crate::settings::{ARGUMENTS, BACKTRACE_DEPTH, KEEP_IDLE, SYNC_INTERVAL, TARGET_PID};
+use crate::settings::{ARGUMENTS, BACKTRACE_DEPTH, KEEP_IDLE, SYNC_INTERVAL, TARGET_PID, USER_UNWIND};
 use crate::stats::Stats;
 use crate::sync::{cookies::KnownFiles, Feed, Format};
 use crate::sys::interrupt::{Context, Interrupt, PerContext};
@@ -36,6 +36,7 @@ use kernel::prelude::*;
 use kernel::sync::Arc;
 use mappings::Mappings;
 use notes::Notes;
+use stack::Unwinder;
 
 /// The words of an entry, apart from its callers.
 const ENTRY_WORDS: usize = Notes::WORDS + 1 + abi::Task::WORDS + 3 + 3 + ArchRecord::MAX_WORDS;
@@ -57,6 +58,8 @@ pub(crate) struct Sampler {
     module_epoch: Word,
     format: Format,
     depth: usize,
+    /// The words that an entry would like to have.
+    entry_words: usize,
     keep_idle: bool,
     arguments: bool,
 }
@@ -77,6 +80,7 @@ struct Resolver {
     mappings: Mappings,
     generated: Generated,
     notes: Notes,
+    unwinder: Option<KBox<Unwinder>>,
 }
 
 impl Sampler {
@@ -93,6 +97,9 @@ impl Sampler {
                 return Ok(None);
             }
             let (ring, consumer) = ring::new(session.ring_words)?;
+            let unwinder = session.tables.as_ref().map(|tables| -> Result<_> {
+                Ok(KBox::new(Unwinder::new(tables, USER_UNWIND.get())?, GFP_KERNEL)?)
+            });
             feeds.push(Feed::new(cpu, consumer), large())?;
             Ok(Some(Producer {
                 ring,
@@ -103,9 +110,15 @@ impl Sampler {
                     mappings: Mappings::new()?,
                     generated: Generated::new()?,
                     notes: Notes::new()?,
+                    unwinder: unwinder.transpose()?,
                 },
             }))
         })?;
+        let depth = BACKTRACE_DEPTH.get() as usize;
+        let copy_words = match session.tables {
+            Some(_) => stack::copy::WORDS.min(session.ring_words / 4),
+            None => 0,
+        };
         let this = Self {
             producers,
             worker: Worker::new(session.clone(), SYNC_INTERVAL.get() as u32)?,
@@ -117,7 +130,8 @@ impl Sampler {
                 .transpose()?,
             module_epoch: Word::new(0),
             format: session.format,
-            depth: BACKTRACE_DEPTH.get() as usize,
+            depth,
+            entry_words: ENTRY_WORDS + depth + copy_words,
             // Classic readers expect the idle task's samples.
             keep_idle: KEEP_IDLE.is_set() || session.format == Format::Classic,
             arguments: ARGUMENTS.is_set(),
@@ -196,8 +210,11 @@ impl Producer {
     ) -> Result<StackEnd, Loss> {
         // Room for the worst case comes first: once references have been taken, the entry must be
         // committed, and once it is sure to be, the task switch can count as noted.
-        let entry = self.ring.reserve(ENTRY_WORDS.wrapping_add(sampler.depth));
-        let entry = entry.ok_or(Loss::RingFull)?;
+        let entry = match self.ring.reserve(sampler.entry_words) {
+            Some(entry) => entry,
+            // A short copy of the stack is better than no sample.
+            None => (self.ring.reserve(ENTRY_WORDS.wrapping_add(sampler.depth))).ok_or(Loss::RingFull)?,
+        };
         let mut out = Writer::new(entry.words);
 
         let task = irq.task();

@@ -89,8 +89,13 @@ impl Noted {
             .ok_or(Loss::Invalid)?;
         user.iter_mut().try_for_each(|word| self.replace(word))?;
         while let Some((head, record)) = record::next(&mut rest) {
-            if let (attachment::LINK, [_, link]) = (head.kind(), record) {
-                self.replace(link)?;
+            match (head.kind(), record) {
+                (attachment::LINK, [_, link]) => self.replace(link)?,
+                (attachment::CODE, [_, ranges @ ..]) => {
+                    let mut frames = ranges.iter_mut().skip(2).step_by(3);
+                    frames.try_for_each(|word| self.replace(word))?;
+                }
+                _ => {}
             }
         }
         Ok(())

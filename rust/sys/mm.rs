@@ -57,6 +57,14 @@ pub(crate) struct Mapping<'a> {
     pub(crate) whole: bool,
 }
 
+/// A mapping or a gap between two, as it was at some moment during this interrupt.
+pub(crate) struct Region {
+    pub(crate) range: Range<u64>,
+    mapped: bool,
+    /// Only a hint: it may be that of another mapping by now.
+    pub(crate) executable: bool,
+}
+
 /// What is behind a [`Mapping`].
 pub(crate) enum Backing<'a> {
     Anonymous,
@@ -352,6 +360,42 @@ impl<'a> AddressSpace<'a> {
         }
         last.and_then(|vma| vma.mapping_by_page(address, put))
             .ok_or(Miss::Unknown)
+    }
+
+    /// The region that holds `address`.
+    pub(crate) fn region(self, address: u64) -> Region {
+        let (mut first, mut last) = (0, 0);
+        // SAFETY: The address space is alive, and its tree allows RCU readers beside a writer. VMAs
+        // are type-stable.
+        let (mapped, executable) = unsafe {
+            let vma = ffi::oprofile_vma_walk(self.0, address as usize, &mut first, &mut last);
+            (!vma.is_null(), !vma.is_null() && ffi::oprofile_vma_exec(vma))
+        };
+        Region {
+            range: first as u64..(last as u64).saturating_add(1),
+            mapped,
+            executable,
+        }
+    }
+
+    /// The mapping of the stack that `sp` points into.
+    #[inline(never)]
+    pub(crate) fn stack(self, sp: u64) -> Option<Range<u64>> {
+        let mut region = self.region(sp);
+        if !region.mapped {
+            // The first thread's stack grows only when its new frame is touched.
+            region = self.region(region.range.end);
+            let origin = self.first_stack_pointer();
+            region.mapped &= region.range.contains(&origin);
+        }
+        region.mapped.then_some(region.range)
+    }
+
+    /// The stack pointer with which its program began.
+    #[inline]
+    pub(crate) fn first_stack_pointer(self) -> u64 {
+        // SAFETY: The address space is alive.
+        unsafe { read_once!((*self.0).__bindgen_anon_1.start_stack) as u64 }
     }
 
     /// The program that it runs.

@@ -2,6 +2,11 @@
 
 //! The stack of the sample that is being taken, as a back end sees it.
 
+pub(super) mod copy;
+mod tables;
+
+pub(super) use tables::Unwinder;
+
 use super::generated::Generated;
 use super::mappings::{Current, Span};
 use super::notes::Notes;
@@ -22,6 +27,8 @@ pub(crate) struct Stack<'a> {
     /// Where they must end.
     limit: usize,
     kernel_frames: usize,
+    /// The words of attachments, which follow the last frame.
+    attached: usize,
     link: Option<u64>,
     /// The span of the latest user frame, which the next is likely to share.
     span: Span,
@@ -29,6 +36,7 @@ pub(crate) struct Stack<'a> {
     mappings: Option<Current<'a>>,
     generated: &'a mut Generated,
     notes: &'a mut Notes,
+    unwinder: Option<&'a mut Unwinder>,
     sampler: &'a Sampler,
     irq: &'a Interrupt,
 }
@@ -48,11 +56,13 @@ impl<'a> Stack<'a> {
             limit: out.len().wrapping_add(1).wrapping_add(sampler.depth),
             out,
             kernel_frames: 0,
+            attached: 0,
             link: None,
             span: Span::default(),
             mappings: space.map(|space| resolver.mappings.enter(process, space)),
             generated: &mut resolver.generated,
             notes: &mut resolver.notes,
+            unwinder: resolver.unwinder.as_deref_mut(),
             sampler,
             irq,
         }
@@ -70,6 +80,7 @@ impl<'a> Stack<'a> {
     #[inline(always)]
     pub(super) fn finish(mut self, event: u8, end: StackEnd) -> (Writer<'a>, abi::Sample) {
         let frames = self.out.len().wrapping_sub(self.start);
+        let frames = frames.wrapping_sub(self.attached);
         let sample = abi::Sample {
             event,
             end: end as u8,
@@ -86,6 +97,11 @@ impl<'a> Stack<'a> {
     #[inline]
     pub(crate) fn interrupt(&self) -> &'a Interrupt {
         self.irq
+    }
+
+    /// How many more frames the depth limit allows.
+    fn room(&self) -> usize {
+        self.limit.saturating_sub(self.out.len())
     }
 
     #[inline]
@@ -151,14 +167,19 @@ impl<'a> Stack<'a> {
     /// Adds the user call that returns to `address`.
     #[inline(always)]
     pub(crate) fn user_caller(&mut self, address: u64) -> Result<(), StackEnd> {
+        self.user_frame(address.wrapping_sub(1)).map(drop)
+    }
+
+    /// Adds the frame of `address`, if that is code, and returns it.
+    #[inline(always)]
+    fn user_frame(&mut self, address: u64) -> Result<u64, StackEnd> {
         self.need_room()?;
-        let address = address.wrapping_sub(1);
         let frame = match self.span.frame(address) {
             Some(frame) => frame,
             None => self.caller_elsewhere(address)?,
         };
         self.out.word(frame);
-        Ok(())
+        Ok(frame)
     }
 
     /// Notes the link register, which the reader may find to hold the innermost user frame's caller.

@@ -1,0 +1,115 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The tables of one stream. None is changed or freed before it closes, so readers need no lock.
+
+use super::rule::{self, Row, MAX_ROWS};
+use super::MACHINE;
+use crate::abi::{cookie, limit};
+use crate::sampler::notes::FIRST_STAND_IN;
+use crate::sys::machine;
+use crate::sys::shared::large;
+use kernel::prelude::*;
+use kernel::sync::{new_mutex, Arc, Mutex, SetOnce};
+use kernel::uaccess::{UserSlice, UserSliceReader};
+
+/// Half stay empty, so a search soon ends.
+const SLOTS: usize = 2 * limit::MAX_TABLES;
+
+/// The tables together may take one part in this many of the machine's memory.
+const MEMORY_SHARE: u64 = 16;
+
+struct Table {
+    cookie: u32,
+    rows: KVVec<Row>,
+}
+
+/// What may still be added.
+struct Room {
+    tables: usize,
+    rows: usize,
+}
+
+#[pin_data]
+pub(crate) struct Tables {
+    /// A table is in the first slot, from its cookie's on, that was empty when it came.
+    slots: KVVec<SetOnce<Table>>,
+    /// Held while a table is added, and so taken before the caller's `mmap_lock`.
+    #[pin]
+    room: Mutex<Room>,
+}
+
+impl Tables {
+    pub(crate) fn new() -> Result<Arc<Self>> {
+        let mut slots = KVVec::with_capacity(SLOTS, large())?;
+        for _ in 0..SLOTS {
+            slots.push(SetOnce::new(), large())?;
+        }
+        let bytes = limit::MAX_TABLE_BYTES.min(machine::memory() / MEMORY_SHARE);
+        let room = Room {
+            tables: limit::MAX_TABLES,
+            rows: bytes as usize / size_of::<Row>(),
+        };
+        Arc::pin_init(pin_init!(Self { slots, room <- new_mutex!(room) }), GFP_KERNEL)
+    }
+
+    /// The slot that has the table of `cookie`, or would get it.
+    fn slot(&self, cookie: u32) -> Option<&SetOnce<Table>> {
+        let first = cookie.wrapping_mul(0x9e37_79b9) as usize >> 16;
+        (first..first + SLOTS)
+            .filter_map(|index| self.slots.get(index % SLOTS))
+            .find(|slot| slot.as_ref().is_none_or(|table| table.cookie == cookie))
+    }
+
+    /// The table of `cookie`. Any context.
+    pub(crate) fn get(&self, cookie: u32) -> Option<&[Row]> {
+        let table = self.slot(cookie)?.as_ref()?;
+        // The slot may have been empty a moment ago.
+        (table.cookie == cookie).then_some(&table.rows)
+    }
+
+    /// Adds the table at `request`, which is laid out as [`LOAD_TABLE`] says.
+    ///
+    /// [`LOAD_TABLE`]: crate::abi::ioctl::LOAD_TABLE
+    pub(crate) fn load(&self, request: UserPtr) -> Result {
+        let mut head = [0u64; 2];
+        let reader = |at, bytes| UserSlice::new(request.wrapping_byte_add(at), bytes).reader();
+        reader(0, size_of_val(&head)).read_slice(head.as_mut_bytes())?;
+        let (cookie, len) = (u32::try_from(head[0])?, usize::try_from(head[1])?);
+        let is_file = (cookie::FIRST..FIRST_STAND_IN).contains(&cookie);
+        if !(is_file || cookie == cookie::VDSO) || len > MAX_ROWS {
+            return Err(EINVAL);
+        }
+
+        let mut room = self.room.lock();
+        if self.get(cookie).is_some() {
+            return Err(EEXIST);
+        }
+        if room.tables == 0 || room.rows < len {
+            return Err(ENOSPC);
+        }
+        let rows = read_rows(reader(size_of_val(&head), len * size_of::<Row>()), len)?;
+        if !rule::is_table(MACHINE, &rows) {
+            return Err(EINVAL);
+        }
+        let slot = self.slot(cookie).ok_or(ENOSPC)?;
+        slot.populate(Table { cookie, rows });
+        room.tables -= 1;
+        room.rows -= len;
+        Ok(())
+    }
+}
+
+static_assert!(size_of::<Row>() == size_of::<[u64; 2]>());
+
+fn read_rows(mut from: UserSliceReader, len: usize) -> Result<KVVec<Row>> {
+    let mut rows = KVVec::with_capacity(len, large())?;
+    let mut batch = [[0u64; 2]; 32];
+    while rows.len() < len {
+        let count = batch.len().min(len - rows.len());
+        from.read_slice(batch[..count].as_mut_bytes())?;
+        for &words in &batch[..count] {
+            rows.push_within_capacity(Row::of(words))?;
+        }
+    }
+    Ok(rows)
+}
