@@ -2,11 +2,73 @@
 
 //! `oxprof inject`.
 
+use anyhow::{Result, ensure};
+use oxprof_recording::Output;
+use oxprof_symbols::Search;
+use oxprof_trace::inject::{Spec, inject};
+use std::io::Seek;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+/// Turn an Arm CoreSight trace into samples with branch stacks
+///
+/// The result is a perf.data file for `perf script`, `llvm-profgen` and `oxprof autofdo`.
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = "Example: oxprof inject --itrace=i1000il128 --strip -o injected.data")]
+pub struct Args {
+    /// Which samples to make, as for perf
+    ///
+    /// iPERIOD: one in each period, whose unit is i (instructions), t (ticks), ns, us or ms.
+    /// lDEPTH: with that many of the last branches, up to 1024. b, c, r: one for each branch,
+    /// call or return. Z: ignore the trace's timestamps.
+    #[arg(long, value_name = "SPEC")]
+    itrace: Spec,
+    /// Leave out the input's own samples, and its records about the trace
+    #[arg(long)]
+    strip: bool,
+    /// What `perf record -e cs_etm//u` wrote
+    #[arg(short, long, value_name = "FILE", default_value = "perf.data")]
+    input: PathBuf,
+    /// The file to write; an earlier one is kept as FILE.old
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+    #[command(flatten)]
+    search: Search,
+}
 
-pub fn run(_: Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("`oxprof inject` is not built yet")
+pub fn run(args: Args) -> Result<ExitCode> {
+    keep_apart(&args.input, &args.output)?;
+    let mut output = Output::recording(&args.output)?;
+    ensure!(
+        output.stream_position().is_ok(),
+        "a perf.data file cannot be written to a pipe; name a file with -o"
+    );
+    let result = inject(
+        &args.input,
+        args.itrace,
+        args.strip,
+        &args.search,
+        &mut output,
+    );
+    let warnings = result.map_err(|error| match error.chain().count() {
+        1 => error
+            .downcast()
+            .map_or_else(|other| other, |io| output.explain(io)),
+        _ => error,
+    })?;
+    output.publish()?;
+    warnings.iter().for_each(crate::tell);
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Refuses an output that would take the place of an input.
+pub(super) fn keep_apart(input: &Path, output: &Path) -> Result<()> {
+    let identity = |path: &Path| path.metadata().ok().map(|it| (it.dev(), it.ino()));
+    ensure!(
+        identity(output).is_none_or(|output| Some(output) != identity(input)),
+        "{} is also an input; name another file with -o",
+        output.display()
+    );
+    Ok(())
 }
