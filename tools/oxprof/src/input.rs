@@ -91,6 +91,10 @@ impl<'a> Input<'a> {
                 profile
             }
             Format::Stream => oxprof_stream::read_from(bytes, search, sink).with_context(name)?,
+            // A file that cannot be told apart gets its error from the general reader.
+            Format::Perf if oxprof_perfdata::is_trace(path).unwrap_or(false) => {
+                oxprof_trace::read(path, search_or_default, sink)?
+            }
             Format::Perf => oxprof_perfdata::read(path, search_or_default, sink)?,
             Format::Arcs => oxprof_arcfile::read(path, search_or_default, sink)?,
         };

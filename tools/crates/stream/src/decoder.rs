@@ -82,8 +82,10 @@ fn arch_record(words: &[u64]) -> Option<ArchRecord<'_>> {
 impl Decoder {
     /// A decoder whose owner calls [`Self::take_strangers`] and [`Self::take_gone`].
     pub fn live() -> Self {
-        let mut decoder = Self::default();
-        decoder.live = true;
+        let mut decoder = Self {
+            live: true,
+            ..Self::default()
+        };
         decoder.tasks.gone = Some(Vec::new());
         decoder
     }
