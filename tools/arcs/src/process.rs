@@ -170,13 +170,16 @@ pub fn start() -> Option<&'static AtomicU64> {
             .compare_exchange(epoch::UNSTARTED, epoch::STARTING, SeqCst, SeqCst)
             .is_ok()
         {
-            // SAFETY: Every other thread waits in this loop before it takes a lock.
-            unsafe {
-                heap::recover();
-                PROCESS.recover(Process::EMPTY);
+            let forks = FORKS.fetch_add(1, SeqCst);
+            if forks > 0 {
+                // SAFETY: Every other thread waits in this loop before it takes a lock.
+                unsafe {
+                    heap::recover();
+                    PROCESS.recover(Process::EMPTY);
+                }
+                UNLOADING.store(Local::get().unloading.get(), SeqCst);
             }
-            UNLOADING.store(Local::get().unloading.get(), SeqCst);
-            let first = (FORKS.fetch_add(1, SeqCst) + 1) << 32;
+            let first = (forks + 1) * epoch::FIRST;
             word.store(lock().begin().map_or(epoch::OFF, |()| first), SeqCst);
         } else {
             let _ = rustix::thread::nanosleep(&rustix::time::Timespec {
@@ -197,7 +200,8 @@ pub fn unloading<T>(close: impl FnOnce() -> T) -> T {
     let result = close();
     next_epoch();
     own.set(own.get() - 1);
-    UNLOADING.fetch_sub(1, SeqCst);
+    // The child of a fork may have reset it meanwhile.
+    let _ = UNLOADING.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
     result
 }
 

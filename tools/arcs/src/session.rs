@@ -91,10 +91,10 @@ fn inherit(thread: &'static Thread, parent: &Thread, sp: usize) -> Option<()> {
 fn shadow_of(held: &mut Held) -> Option<&mut Shadow> {
     let shadow = held.claim.shadow();
     if shadow.is_none() {
-        let record = shadow.insert(Shadow::new(held.now)?).record;
+        let record = shadow.insert(Box::new(Shadow::new(held.now)?)).record;
         held.thread.lanes[held.lane].record.set(Some(record));
     }
-    shadow.as_mut()
+    shadow.as_deref_mut()
 }
 
 fn in_lane(

@@ -81,7 +81,8 @@ pub fn tid() -> i32 {
 
 pub fn thread_exists(tid: i32) -> bool {
     // SAFETY: Signal 0 sends nothing.
-    unsafe { libc::syscall(libc::SYS_tgkill, pid(), tid, 0) == 0 }
+    let found = unsafe { libc::syscall(libc::SYS_tgkill, pid(), tid, 0) } == 0;
+    found || std::io::Error::last_os_error().raw_os_error() != Some(libc::ESRCH)
 }
 
 /// The thread's name, padded with NULs.

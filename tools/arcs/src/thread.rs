@@ -68,7 +68,7 @@ pub struct Lane {
     holder: Word,
     /// The fast path is open while the process is in this epoch.
     pub epoch: Word,
-    shadow: UnsafeCell<Option<Shadow>>,
+    shadow: UnsafeCell<Option<Box<Shadow>>>,
     /// The shadow stack's record, for those without the claim.
     pub record: Cell<Option<&'static layout::Thread<Word>>>,
     pub interruption: Interruption,
@@ -119,7 +119,7 @@ pub struct Claim<'a>(&'a Lane);
 
 impl Claim<'_> {
     #[inline(always)]
-    pub fn shadow(&mut self) -> &mut Option<Shadow> {
+    pub fn shadow(&mut self) -> &mut Option<Box<Shadow>> {
         // SAFETY: By the lane's invariant.
         unsafe { &mut *self.0.shadow.get() }
     }
