@@ -18,6 +18,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 const LIBRARY: &str = "liboxprof_arcs.so";
+/// How many recordings are announced one by one.
+const MAX_LISTED: usize = 10;
 
 /// Count every call of a program that was built with -finstrument-functions
 ///
@@ -39,7 +41,11 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let inherited = || std::env::var(layout::EVENT_VARIABLE).ok().filter(|name| !name.is_empty());
+    let inherited = || {
+        std::env::var(layout::EVENT_VARIABLE)
+            .ok()
+            .filter(|name| !name.is_empty())
+    };
     let event = match args.event.or_else(inherited) {
         Some(name) => Event::parse(&name).with_context(|| format!("cannot count {name:?}"))?,
         None => Event::TIME,
@@ -51,14 +57,22 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let scratch = scratch.context("cannot make a directory for the counts; set TMPDIR")?;
 
     let mut command = Command::new(&args.command[0]);
-    command.args(&args.command[1..]).env(layout::EVENT_VARIABLE, event.to_string());
+    command
+        .args(&args.command[1..])
+        .env(layout::EVENT_VARIABLE, event.to_string());
     preload(&mut command, library, scratch.path())?;
     let program = Path::new(&args.command[0]).display();
     let (pid, status) = child::run(command).with_context(|| format!("cannot run {program}"))?;
     let (ticks, time) = oxprof_counter::moment();
 
     let saved = processes(scratch.path(), pid).and_then(|processes| {
-        save(&processes, pid, Moment { ticks, time }, writer, &args.output)?;
+        save(
+            &processes,
+            pid,
+            Moment { ticks, time },
+            writer,
+            &args.output,
+        )?;
         Ok(processes.len())
     });
     match saved {
@@ -69,19 +83,29 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Ok(_) => {}
         Err(error) => {
             let kept = scratch.keep();
-            bail!("{error:#}; `oxprof report -i` can read the counts in {}", kept.display())
+            bail!(
+                "{error:#}; `oxprof report -i` can read the counts in {}",
+                kept.display()
+            )
         }
     }
     if status.signal().is_some() {
         tell(format_args!("{program} was ended by {status}"));
     }
-    Ok(ExitCode::from(status.code().unwrap_or(128 + status.signal().unwrap_or(0)) as u8))
+    Ok(ExitCode::from(
+        status.code().unwrap_or(128 + status.signal().unwrap_or(0)) as u8,
+    ))
 }
 
 /// Has `command` load `library`, which will write in `scratch`.
 fn preload(command: &mut Command, mut library: PathBuf, scratch: &Path) -> Result<()> {
     // LD_PRELOAD has no way to quote its separators.
-    if library.as_os_str().as_bytes().iter().any(|byte| b" :".contains(byte)) {
+    if library
+        .as_os_str()
+        .as_bytes()
+        .iter()
+        .any(|byte| b" :".contains(byte))
+    {
         let link = scratch.join(LIBRARY);
         std::os::unix::fs::symlink(&library, &link)?;
         library = link;
@@ -104,7 +128,11 @@ fn processes(directory: &Path, command: u32) -> Result<Vec<Vec<Table>>> {
     let mut by_pid = BTreeMap::<u32, Vec<Table>>::new();
     for entry in std::fs::read_dir(directory)? {
         let entry = entry?;
-        if !entry.file_name().as_bytes().starts_with(layout::NAME_PREFIX.as_bytes()) {
+        if !entry
+            .file_name()
+            .as_bytes()
+            .starts_with(layout::NAME_PREFIX.as_bytes())
+        {
             continue;
         }
         match Table::open(&entry.path()) {
@@ -115,15 +143,23 @@ fn processes(directory: &Path, command: u32) -> Result<Vec<Vec<Table>>> {
         }
     }
     let mut processes: Vec<_> = by_pid.into_values().collect();
-    processes.iter_mut().for_each(|tables| tables.sort_by_key(Table::start));
+    processes
+        .iter_mut()
+        .for_each(|tables| tables.sort_by_key(Table::start));
     processes.sort_by_key(|tables| (tables[0].pid() != command, tables[0].start()));
     Ok(processes)
 }
 
 /// Writes the first process with `writer`, and each of the others beside `output`.
-fn save(processes: &[Vec<Table>], command: u32, now: Moment, writer: Writer, output: &Path) -> Result<()> {
+fn save(
+    processes: &[Vec<Table>],
+    command: u32,
+    now: Moment,
+    writer: Writer,
+    output: &Path,
+) -> Result<()> {
     let mut first = Some(writer);
-    for tables in processes {
+    for (index, tables) in processes.iter().enumerate() {
         let pid = tables[0].pid();
         let running = pid != command && child::is_running(pid);
         let ended = (pid == command || running).then_some(now);
@@ -138,7 +174,7 @@ fn save(processes: &[Vec<Table>], command: u32, now: Moment, writer: Writer, out
         let writer = match first.take() {
             Some(writer) => writer,
             // Such as /dev/null, which has no place beside it.
-            None if !output.is_file() => break,
+            None if !output.is_file() => return Ok(()),
             None => {
                 path.as_mut_os_string().push(format!(".{pid}"));
                 Writer::create(&path)?
@@ -146,6 +182,9 @@ fn save(processes: &[Vec<Table>], command: u32, now: Moment, writer: Writer, out
         };
         writer.finish(&profile)?;
         profile.warnings.iter().for_each(tell);
+        if index >= MAX_LISTED {
+            continue;
+        }
         let calls: u64 = profile.arcs.iter().map(|arc| arc.calls).sum();
         let name = profile.processes.rows().last().map(|process| &process.name);
         tell(format_args!(
@@ -153,6 +192,13 @@ fn save(processes: &[Vec<Table>], command: u32, now: Moment, writer: Writer, out
             path.display(),
             profile.arcs.len(),
             name.cloned().unwrap_or_default(),
+        ));
+    }
+    if processes.len() > MAX_LISTED {
+        let more = processes.len() - MAX_LISTED;
+        tell(format_args!(
+            "wrote {more} more, each as {}.PID",
+            output.display()
         ));
     }
     Ok(())
