@@ -9,7 +9,7 @@
 use crate::bytes::Bytes;
 use crate::objects::{Object, Objects};
 use oxprof_profile::{BString, ByteSlice, FileKind, Function, LocationId, Profile};
-use oxprof_symbols::{Search, by_build_id, hex, open_regular};
+use oxprof_symbols::{Elf, Search, by_build_id, hex, open_regular, own_vdso};
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
@@ -24,10 +24,7 @@ pub(crate) fn name(
     anchor: &(BString, u64),
     search: &Search,
 ) {
-    let running = note_build_id("/sys/kernel/notes".as_ref());
-    let is_running = |object: &Object| {
-        object.file.kind == FileKind::Kernel && running.as_ref() == Some(&object.file.build_id)
-    };
+    let running = is_running(objects);
     let mut modules = Vec::new();
     for (object, mut wanted) in sampled {
         if let Some((name, size)) = object.identity.function.clone() {
@@ -43,12 +40,12 @@ pub(crate) fn name(
             }
         } else if object.file.kind == FileKind::Kernel {
             let mut lists = saved_lists(&object.file.build_id, search);
-            lists.extend(is_running(object).then(|| LIVE.into()));
+            lists.extend(running.then(|| LIVE.into()));
             let mut lists = lists.iter();
             if !lists.any(|list| name_from(list, anchor, true, &mut wanted, profile)) {
-                profile.warn(unnamed_kernel(object, is_running(object)));
+                profile.warn(unnamed_kernel(object, running));
             }
-        } else if objects.all.iter().any(is_running) && is_still_loaded(object) {
+        } else if running && is_still_loaded(object) {
             modules.append(&mut wanted);
         } else {
             profile.warn(format!(
@@ -61,6 +58,19 @@ pub(crate) fn name(
     if !modules.is_empty() && !name_from(LIVE.as_ref(), anchor, false, &mut modules, profile) {
         profile.warn("modules have no names: /proc/kallsyms is hidden or of another boot");
     }
+}
+
+/// Whether the kernel that was recorded is the build that is running.
+pub(crate) fn is_running(objects: &Objects) -> bool {
+    let running = note_build_id("/sys/kernel/notes".as_ref());
+    let mut files = objects.all.iter().map(|object| &object.file);
+    files.any(|file| file.kind == FileKind::Kernel && running.as_ref() == Some(&file.build_id))
+}
+
+/// The build ID of the vDSO, which perf may leave out but the kernel's own decides.
+pub(crate) fn vdso_build_id(objects: &Objects) -> Option<Vec<u8>> {
+    let own = is_running(objects).then(|| own_vdso().and_then(Elf::from_bytes))?;
+    Some(own.ok()?.build_id().to_vec())
 }
 
 fn unnamed_kernel(kernel: &Object, running: bool) -> String {

@@ -16,7 +16,6 @@ struct Queue {
     bytes: Vec<u8>,
     /// Each record's time, and its start in `bytes`.
     waiting: Vec<(u64, usize)>,
-    spare: Vec<u8>,
 }
 
 impl Queue {
@@ -34,13 +33,14 @@ impl Queue {
                 visit(&record)?;
             }
         }
-        self.spare.clear();
+        self.waiting.sort_by_key(|entry| entry.1);
+        let mut packed = 0;
         for (_, start) in &mut self.waiting {
-            let record = Record::parse(&self.bytes[*start..]);
-            *start = self.spare.len();
-            self.spare.extend(record.map_or(&[][..], |it| it.bytes));
+            let size = Record::parse(&self.bytes[*start..]).map_or(0, |it| it.bytes.len());
+            self.bytes.copy_within(*start..*start + size, packed);
+            (*start, packed) = (packed, packed + size);
         }
-        std::mem::swap(&mut self.bytes, &mut self.spare);
+        self.bytes.truncate(packed);
         Ok(())
     }
 }

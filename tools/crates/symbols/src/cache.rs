@@ -12,6 +12,7 @@ use std::fs::{self, File, FileTimes};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::sync::mpsc::{self, SyncSender};
 use std::thread::{self, JoinHandle};
 use std::time::SystemTime;
@@ -148,9 +149,12 @@ fn trim(root: &Path, limit: u64) {
 
 /// Where the copies are. Under `sudo` that is in the caller's home, who will run `annotate`.
 pub(crate) fn directory() -> Option<PathBuf> {
-    let caller = || Some(home_of(sudo_caller()?.0)?.join(".cache"));
-    let base = variable("XDG_CACHE_HOME").or_else(caller);
-    Some(base.or_else(user_caches)?.join("oxprof/binaries"))
+    static DIRECTORY: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
+        let caller = || Some(home_of(sudo_caller()?.0)?.join(".cache"));
+        let base = variable("XDG_CACHE_HOME").or_else(caller);
+        Some(base.or_else(user_caches)?.join("oxprof/binaries"))
+    });
+    DIRECTORY.clone()
 }
 
 /// The directory in which programs keep this user's caches.

@@ -9,7 +9,7 @@ use crate::cache::{user_caches, variable};
 use crate::{Elf, hex};
 use anyhow::{Context, Result, anyhow, bail};
 use std::fs;
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Mutex;
@@ -138,6 +138,7 @@ fn download(url: &str, build_id: Option<&[u8]>, directory: &Path, place: &Path) 
     .arg(file.path())
     .stdin(Stdio::null());
     if io::stderr().is_terminal() {
+        let _ = writeln!(io::stderr(), "oxprof: asking for {url}");
         curl.arg("--progress-bar").stderr(Stdio::inherit());
     } else {
         curl.args(["--silent", "--show-error"]);

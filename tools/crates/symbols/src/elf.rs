@@ -360,6 +360,15 @@ impl Elf {
             .filter(|segment| segment.size > 0)
     }
 
+    /// The value of `tag` in its dynamic segment.
+    pub(crate) fn dynamic(&self, tag: u32) -> Option<u64> {
+        let (format, segment) = (self.format, self.segment(elf::PT_DYNAMIC)?);
+        let dynamic = self.read(segment.offset, segment.size).ok()?;
+        let mut entries = dynamic.chunks_exact(2 * format.word_size());
+        let entry = entries.find(|entry| format.word(entry, 0) == Some(tag.into()));
+        format.word(entry?, 1)
+    }
+
     /// Its section headers.
     pub fn sections(&self) -> &[Section] {
         &self.sections

@@ -102,6 +102,17 @@ impl Image {
         Ok(())
     }
 
+    /// Adds the symbols that `binary`, which this shows, has packed away. That is slow.
+    pub(crate) fn add_embedded(&mut self, binary: &Elf) {
+        let embedded = self.stripped.then(|| crate::embedded::unpack(binary));
+        let table = embedded
+            .flatten()
+            .and_then(|it| Table::read(&it, elf::SHT_SYMTAB).ok()?);
+        if let Some(table) = table {
+            self.symbols.extend(table);
+        }
+    }
+
     /// Its `e_machine`.
     pub fn machine(&self) -> u16 {
         self.machine
@@ -130,6 +141,11 @@ impl Image {
     /// Its `.eh_frame` and `.eh_frame_hdr`.
     pub fn unwind_tables(&self) -> &UnwindTables {
         &self.unwind
+    }
+
+    /// The addresses of its PLT stubs, sorted.
+    pub fn stubs(&self) -> impl Iterator<Item = Range<u64>> {
+        self.plt.stubs()
     }
 
     /// Whether it names only what it exports.

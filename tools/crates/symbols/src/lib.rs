@@ -15,6 +15,7 @@ mod debuginfod;
 mod demangle;
 mod dwarf;
 mod elf;
+mod embedded;
 mod frames;
 mod image;
 mod naming;

@@ -70,8 +70,10 @@ pub fn name_profile(profile: &mut Profile, search: &Search) {
             unnamed[location.file.index()].push(id);
         }
     }
-    let mut namer = Namer::default();
-    for (index, locations) in unnamed.iter().enumerate() {
+    let (mut namer, mut warnings) = (Namer::default(), Vec::new());
+    let mut unnamed: Vec<_> = unnamed.iter().enumerate().collect();
+    unnamed.sort_by_key(|(_, locations)| std::cmp::Reverse(locations.len()));
+    for (index, locations) in unnamed {
         let id = FileId::from_index(index);
         let file = &profile.files[id];
         if locations.is_empty() || !matches!(file.kind, FileKind::Elf | FileKind::Vdso) {
@@ -89,8 +91,21 @@ pub fn name_profile(profile: &mut Profile, search: &Search) {
             None if has_functions[index] => {}
             None => found.warnings.push(found.missing(file)),
         }
-        for warning in found.warnings {
-            profile.warn(warning);
-        }
+        warnings.append(&mut found.warnings);
     }
+    for warning in first_few(warnings) {
+        profile.warn(warning);
+    }
+}
+
+/// A profile from another machine may lack hundreds of files, all for the same reason.
+pub(crate) fn first_few(mut warnings: Vec<String>) -> Vec<String> {
+    const SHOWN: usize = 10;
+    if let Some(more @ 2..) = warnings.len().checked_sub(SHOWN) {
+        warnings.truncate(SHOWN);
+        warnings.push(format!(
+            "there are {more} more warnings about binaries and debug files"
+        ));
+    }
+    warnings
 }

@@ -8,7 +8,7 @@
 
 use crate::elf::Format;
 use crate::table::Table;
-use crate::{Blob, Elf};
+use crate::{Blob, Elf, FileOffset};
 use anyhow::Result;
 use object::elf;
 use std::ops::Range;
@@ -82,8 +82,20 @@ impl Plt {
             ".rel.dyn",
         ] {
             if let Some(section) = elf.section(name).filter(|_| !stubs.is_empty()) {
-                let table = elf.blob(section)?.bytes;
                 let addends = section.kind == elf::SHT_RELA;
+                // A large library has megabytes of relative relocations, which come first.
+                let count = if addends {
+                    elf::DT_RELACOUNT
+                } else {
+                    elf::DT_RELCOUNT
+                };
+                let count = name.ends_with(".dyn").then(|| elf.dynamic(count)).flatten();
+                let skip = count
+                    .unwrap_or(0)
+                    .saturating_mul(section.entry_size)
+                    .min(section.size);
+                let offset = FileOffset(section.offset.0.saturating_add(skip));
+                let table = elf.read(offset, section.size - skip)?;
                 plt.bind(elf.format, &table, addends, dynamic, &mut stubs);
             }
         }
@@ -121,6 +133,10 @@ impl Plt {
             }
         }
         stubs.retain(|stub| !stub.code.is_empty());
+    }
+
+    pub fn stubs(&self) -> impl Iterator<Item = Range<u64>> {
+        self.stubs.iter().map(|stub| stub.0.clone())
     }
 
     /// The stub at `address`, or else the code between stubs there. `None` outside their sections.

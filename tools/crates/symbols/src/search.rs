@@ -58,6 +58,7 @@ impl Found {
             if let Some((_, debug)) = &self.debug {
                 image.add_debug_file(debug)?;
             }
+            image.add_embedded(binary);
             Ok(image)
         }))
     }

@@ -49,7 +49,7 @@ impl Sources {
 
     /// What the user should know about the files opened since the last call.
     pub fn take_warnings(&mut self) -> Vec<String> {
-        std::mem::take(&mut self.warnings)
+        crate::naming::first_few(std::mem::take(&mut self.warnings))
     }
 
     fn ask<T: Default>(

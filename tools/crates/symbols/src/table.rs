@@ -9,7 +9,7 @@ use crate::elf::{Format, entries, string};
 use crate::{Elf, ElfAddress};
 use anyhow::{Context, Result};
 use object::read::elf::Sym;
-use object::{Endianness, elf};
+use object::{Endian, Endianness, elf};
 use std::cmp::Reverse;
 use std::ops::Range;
 
@@ -66,13 +66,7 @@ impl Table {
 
     /// Without section headers the table has no stated size: it ends where the next table starts.
     fn from_dynamic_segment(elf: &Elf) -> Option<Self> {
-        let (format, segment) = (elf.format, elf.segment(elf::PT_DYNAMIC)?);
-        let dynamic = elf.read(segment.offset, segment.size).ok()?;
-        let value = |tag: u32| {
-            let mut entries = dynamic.chunks_exact(2 * format.word_size());
-            let entry = entries.find(|entry| format.word(entry, 0) == Some(tag.into()));
-            format.word(entry?, 1)
-        };
+        let (format, value) = (elf.format, |tag| elf.dynamic(tag));
         let start = value(elf::DT_SYMTAB)?;
         let tables = [
             elf::DT_STRTAB,
@@ -89,6 +83,29 @@ impl Table {
             strings: read(value(elf::DT_STRTAB)?, value(elf::DT_STRSZ)?)?,
             code: Vec::new(),
         })
+    }
+
+    /// Adds the symbols of `other`, which has the same sections.
+    pub fn extend(&mut self, other: Self) {
+        let (size, endian) = (if self.format.wide { 24 } else { 16 }, self.format.endian);
+        let Some(base) = u32::try_from(self.strings.len())
+            .ok()
+            .filter(|_| other.format == self.format)
+        else {
+            return;
+        };
+        self.symbols.truncate(self.symbols.len() / size * size);
+        // In both classes a symbol begins with the offset of its name.
+        for (name, rest) in other
+            .symbols
+            .chunks_exact(size)
+            .filter_map(<[u8]>::split_first_chunk)
+        {
+            let name = endian.read_u32_bytes(*name).saturating_add(base);
+            self.symbols
+                .extend(endian.write_u32_bytes(name).iter().chain(rest));
+        }
+        self.strings.extend(other.strings);
     }
 
     /// Without the version that a linker appends to some names.

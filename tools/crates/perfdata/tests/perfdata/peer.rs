@@ -133,7 +133,10 @@ fn a_rebuilt_program_is_named_from_perfs_cache_or_not_at_all() {
     let directory = tempfile::tempdir().unwrap();
     let (directory, path) = (directory.path(), directory.path().join("perf.data"));
     spinner(directory, "program", "before");
-    run(directory, "perf record -q -e cpu-clock:u -o perf.data ./program");
+    run(
+        directory,
+        "perf record -q -e cpu-clock:u -o perf.data ./program",
+    );
     spinner(directory, "program", "after");
     let (profile, samples) = read(&path);
     assert_eq!(count(&samples, "before") + count(&samples, "after"), 0);

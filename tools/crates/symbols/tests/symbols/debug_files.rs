@@ -127,3 +127,17 @@ fn a_path_that_is_not_a_file_is_not_opened() {
         );
     }
 }
+
+#[test]
+fn symbols_packed_into_the_binary_add_to_its_exports() {
+    let work = Work::new();
+    work.run(
+        "gcc -O1 -DSEED=1 -shared -fpic program.c -o whole
+         objcopy --only-keep-debug whole mini
+         objcopy -S -K own_static -K own_second_static mini; xz mini
+         objcopy -S --add-section .gnu_debugdata=mini.xz whole program",
+    );
+    let code = work.own_instructions("whole");
+    let found = named(&work.profile("program", &code), &Search::default());
+    assert_eq!(found, (labels(&code), String::new()));
+}
