@@ -14,10 +14,11 @@ bindgen_target_arm64 := aarch64-linux-gnu
 bindgen_c_flags = -w --target=$(bindgen_target_$(SRCARCH)) -fno-builtin -D__BINDGEN__ \
 	$(subst -include@,-include ,$(filter -Wp% -I% -D% -include@% -nostdinc -std=% -fms-% \
 		-funsigned-char -fshort-wchar,$(subst -include ,-include@,$(c_flags))))
-allowlists := $(src)/rust/ffi/allowlist $(src)/arch/$(SRCARCH)/allowlist
+allowlists := $(src)/rust/ffi/allowlist $(src)/arch/perf/allowlist $(src)/arch/$(SRCARCH)/allowlist
 
 quiet_cmd_bindgen = BINDGEN $@
-      cmd_bindgen = $(BINDGEN) $< $(shell grep -h '^--' $(allowlists)) --no-recursive-allowlist \
+      cmd_bindgen = $(BINDGEN) $< $(shell sed -n "/^--/s/ \(.*\)/ '\1'/p" $(allowlists)) \
+		--no-recursive-allowlist \
 		--rust-target 1.85 --use-core --ctypes-prefix kernel::ffi --with-derive-default \
 		--default-non-copy-union-style manually_drop --no-layout-tests --no-doc-comments \
 		--no-debug '.*' -o $@ -- $(bindgen_c_flags) -DMODULE

@@ -30,7 +30,7 @@ mod timer;
 mod unwind;
 mod walker;
 
-#[cfg_attr(CONFIG_X86_64, path = "../arch/x86/mod.rs")]
+#[path = "../arch/mod.rs"]
 mod arch;
 
 use kernel::prelude::*;
