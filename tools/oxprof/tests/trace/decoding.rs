@@ -6,6 +6,9 @@ use crate::container::*;
 use crate::model::{BASE, Core, ENTRY, Program, elf};
 use crate::{Branch, Lab, Stack, assert_same};
 
+/// Debian 12's perf finds a thread's trace only if its records name no CPU.
+const NO_CPU: u32 = u32::MAX;
+
 /// A container in which process 100 runs `program`.
 pub fn session(lab: &Lab, machine: Machine, program: &Program) -> Container {
     let mut file = Container::traced(machine);
@@ -48,6 +51,7 @@ fn each_kind_of_trace_unit_gives_the_branches_that_ran() {
         };
         let (lab, program) = (Lab::new(), Program::random(seed));
         let mut file = session(&lab, machine, &program);
+        file.cpu = NO_CPU;
         let mut core = Core::new(machine, seed);
         core.interrupts = true;
         core.sync().resume(&program, 100).run(2000);
@@ -96,6 +100,7 @@ fn stacks_are_perfs_and_a_gap_empties_them() {
         };
         let (lab, program) = (Lab::new(), Program::random(2));
         let mut file = session(&lab, machine, &program);
+        file.cpu = NO_CPU;
         let mut core = Core::new(machine, 2);
         core.interrupts = true;
         core.sync().resume(&program, 100).run(900);
