@@ -153,6 +153,19 @@ fn views_count_each_instruction_exactly() {
 }
 
 #[test]
+fn a_wrong_turn_that_hides_the_hot_loop_is_an_error() {
+    let Some(lab) = Lab::with_data("sort") else {
+        return;
+    };
+    // An address in the middle of the sort, where none belongs.
+    let mut trace = lab.read("sort.perf.data");
+    trace[40_000..40_010].copy_from_slice(&[0x9d, 0x5c, 0x2c, 0x40, 0, 0, 0, 0, 0, 0xf7]);
+    lab.write("damaged", trace);
+    let autofdo = "oxprof autofdo --binary sort --format gcov -i damaged -o out";
+    lab.refuses(autofdo, "does not match the trace");
+}
+
+#[test]
 fn trace_bytes_that_were_never_stored_are_named() {
     let Some(lab) = Lab::with_data("hardware") else {
         return;

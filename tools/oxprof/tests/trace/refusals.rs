@@ -162,3 +162,17 @@ fn cut_files_are_refused_and_no_damage_crashes() {
         }
     }
 }
+
+#[test]
+fn an_exception_that_is_committed_without_its_address_is_damage() {
+    let machine = Machine {
+        speculation: 8,
+        ..Machine::default()
+    };
+    let lab = Lab::new();
+    let (mut file, mut core) = simple(&lab, machine);
+    core.packets.extend([0x06, 0x1d, 0x2d, 0x01]);
+    file.trace(UNFRAMED, &[&core.packets]);
+    lab.write("trace", file.finish());
+    lab.refuses(INJECT, "its trace is damaged");
+}

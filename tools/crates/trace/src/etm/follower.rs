@@ -31,6 +31,8 @@ enum Position {
     /// Not known, until the next address.
     #[default]
     Lost,
+    /// Likewise, as the trace and the code have disagreed.
+    Refuted,
     /// Worked out from the code, so an address packet must agree.
     Reached(u64),
     /// Given by the trace, which may yet give another.
@@ -84,6 +86,7 @@ impl Follower {
         walker.health.packets += 1;
         match (self.phase, packet) {
             (Phase::Following, Packet::Atoms { bits, count }) if self.exception.is_none() => {
+                walker.health.skipped += u64::from(self.position == Position::Refuted);
                 for n in 0..count.min(32) {
                     self.atom(walker, bits >> n & 1 != 0);
                 }
@@ -148,6 +151,7 @@ impl Follower {
     fn contradict<F: Flow>(&mut self, walker: &mut Walker<'_, F>) {
         walker.contradiction(self.lane);
         self.lose(walker);
+        self.position = Position::Refuted;
     }
 
     fn address<F: Flow>(&mut self, walker: &mut Walker<'_, F>, address: u64) {
@@ -173,7 +177,7 @@ impl Follower {
     fn here<F: Flow>(&mut self, walker: &mut Walker<'_, F>) -> Option<u64> {
         match self.position {
             Position::Reached(at) | Position::Given(at) | Position::Interrupted(at) => Some(at),
-            Position::Lost => None,
+            Position::Lost | Position::Refuted => None,
             Position::Branching if self.uses_return_stack => self.returns.pop().or_else(|| {
                 self.lose(walker);
                 None

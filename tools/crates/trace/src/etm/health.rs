@@ -22,7 +22,7 @@ pub struct Health {
     pub packets: u64,
     /// Packets and elements that could only come from a decoder that has found its place.
     pub in_sync: u64,
-    /// Packets between damage and the next alignment packet.
+    /// Packets between damage or a contradiction and the next place to start.
     pub skipped: u64,
     /// Places where the packets made no sense.
     pub damaged: u64,
@@ -46,15 +46,12 @@ impl Health {
     /// Adds to `warnings`, which hold what is known to be missing from the file.
     pub fn judge(&self, code: &Code<'_>, warnings: &mut Vec<String>) -> Result<()> {
         let (damaged, skipped, packets) = (self.damaged, self.skipped, self.packets);
-        ensure!(
-            skipped.saturating_mul(PACKETS_PER_SKIPPED) <= packets,
-            "its trace is damaged: {skipped} of {packets} packets cannot be followed; \
-             record it again"
-        );
+        let is_ruined = skipped.saturating_mul(PACKETS_PER_SKIPPED) > packets;
         for (file, image) in code.images() {
             let (path, times) = (&file.path, image.contradictions);
             ensure!(
-                times.saturating_mul(RUNS_PER_CONTRADICTION) <= image.runs,
+                times == 0
+                    || !is_ruined && times.saturating_mul(RUNS_PER_CONTRADICTION) <= image.runs,
                 "{path} does not match the trace, which takes branches that its code cannot; \
                  use the build that was traced, or record again if the trace is damaged"
             );
@@ -67,6 +64,11 @@ impl Health {
             let failure = image.failure();
             warnings.extend(failure.map(|why| format!("trace is skipped for lack of code: {why}")));
         }
+        ensure!(
+            !is_ruined,
+            "its trace is damaged: {skipped} of {packets} packets cannot be followed; \
+             record it again"
+        );
         for &(one, other) in &self.ambiguous {
             warnings.push(format!(
                 "trace is skipped where both {} and {} were mapped while it was made; \

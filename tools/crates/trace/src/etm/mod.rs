@@ -8,6 +8,7 @@
 mod a64;
 mod code;
 mod follower;
+mod guard;
 mod health;
 mod opencsd;
 mod walker;
@@ -43,12 +44,18 @@ pub fn decode<'a, F: Flow>(
         walker: Walker::new(layout, code, flow),
         followers: units.map(|(n, unit)| Follower::new(n, unit)).collect(),
     };
-    let mut trees = Trees::default();
+    let (mut trees, mut guards) = (Trees::default(), Trees::default());
     let follow = |lane: usize| aarch32 || layout.units[lane].speculates_or_summarises();
     let mut fragments = layout.fragments.iter().peekable();
     let mut decode_until = |session: &mut Session<'a, F>, record: u64| {
         while let Some(fragment) = fragments.next_if(|next| next.place.record <= record) {
             let (tree, lanes) = trees.get(layout, fragment, follow)?;
+            if lanes.iter().any(|&lane| follow(lane)) {
+                let (guard, _) = guards.get(layout, fragment, |_| false)?;
+                if !guard::admits(layout, fragment, guard, &mut session.walker.health)? {
+                    continue;
+                }
+            }
             session.decode(layout, fragment, tree, lanes, fragments.peek().is_none())?;
         }
         anyhow::Ok(())
