@@ -54,6 +54,8 @@ pub struct Record<'a> {
     pub bytes: &'a [u8],
     /// Where in the file the trace is that follows an `AUXTRACE` record.
     pub aux: Range<u64>,
+    /// Where it is in the file, if [`Records`] has just found it there uncompressed.
+    pub(crate) place: Option<u64>,
 }
 
 impl<'a> Record<'a> {
@@ -68,6 +70,7 @@ impl<'a> Record<'a> {
             misc,
             bytes,
             aux: 0..0,
+            place: None,
         })
     }
 
@@ -213,9 +216,13 @@ impl<'a> Records<'a> {
                 }
                 _ => 0,
             };
-            let aux = self.skip(payload)?;
+            let (aux, place) = (self.skip(payload)?, Some(position));
             let record = Record::parse(&self.window.bytes[record]);
-            return Ok(record.map(|record| Record { aux, ..record }));
+            return Ok(record.map(|record| Record {
+                aux,
+                place,
+                ..record
+            }));
         }
     }
 

@@ -37,7 +37,8 @@ fn cpp(name: &[u8]) -> Option<String> {
     let options = cpp_demangle::DemangleOptions::new().recursion_limit(MAX_DEPTH);
     let mut text = Bounded::default();
     symbol.structured_demangle(&mut text, &options).ok()?;
-    Some(text.0)
+    // An empty pack of template arguments leaves its comma behind.
+    Some(text.0.replace(", >", ">"))
 }
 
 #[derive(Default)]

@@ -176,3 +176,38 @@ fn a_perf_map_names_what_only_one_function_has_held() {
         ["first one", "second", "[ambiguous]", ""]
     );
 }
+
+#[test]
+fn long_runs_of_small_and_huge_records_are_merged_by_time() {
+    let (cpus, turns) = (3u64, 600u64);
+    let mut records = vec![map(1, 7, [0, 1 << 20, 0], "/program")];
+    for batch in 0..4 {
+        for cpu in 0..cpus {
+            // The later CPUs are copied later, so they reach into the next round.
+            let reach = |batch: u64| {
+                if batch == 0 {
+                    0
+                } else {
+                    batch * turns + cpu * 50
+                }
+            };
+            records.extend((reach(batch)..reach(batch + 1)).map(|turn| {
+                let time = 2 + turn * cpus + cpu;
+                let depth = if turn % 500 == 7 { 8000 } else { 1 + turn % 5 };
+                sample(
+                    time,
+                    7,
+                    7,
+                    &[vec![USER], vec![time; depth as usize]].concat(),
+                )
+            }));
+        }
+        records.push(round());
+    }
+    let count = records.len() - 5;
+    for bytes in [file(&records), file(&compressed(&records))] {
+        let (_, samples) = read(&bytes);
+        assert_eq!(samples.len(), count);
+        assert!(samples.is_sorted_by(|a, b| a.frames[0].2 < b.frames[0].2));
+    }
+}

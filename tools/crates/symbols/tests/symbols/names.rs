@@ -162,6 +162,7 @@ fn demangled_names_are_those_of_binutils_and_rustc() {
     for name in [
         "_Z1fi",
         "_Z1fd",
+        "_Z1f1AIiJEE",
         "_ZNK2ns3Map3getERKS0_",
         "_Z3maxIlET_S0_S0_",
         "main",
