@@ -88,6 +88,22 @@ impl Code {
     /// Inlining deeper than this is not shown. HotSpot stops at 15 by default, or 100 if forced.
     const MAX_INLINED: usize = 1024;
 
+    /// An estimate of the memory that it takes.
+    pub(crate) fn bytes(&self) -> usize {
+        let unwind = self.unwind.iter();
+        let unwind = unwind.map(|it| it.eh_frame.len() + it.eh_frame_hdr.len());
+        let lines = self.lines.iter().map(|lines| {
+            // A text that others have too is held by more than this and its file's `Texts`.
+            let texts = lines.functions.iter().flat_map(|(name, path)| [name, path]);
+            let own = texts.filter(|text| Arc::strong_count(text) <= 2);
+            own.map(|text| text.len()).sum::<usize>()
+                + size_of_val(&lines.functions[..])
+                + size_of_val(&lines.frames[..])
+                + size_of_val(&lines.rows[..])
+        });
+        size_of::<Self>() + self.name.len() + unwind.chain(lines).sum::<usize>()
+    }
+
     /// The source of the instruction `offset` bytes into the code, innermost first.
     pub fn source(&self, offset: u64) -> Box<[SourceFrame]> {
         let Some(lines) = &self.lines else {

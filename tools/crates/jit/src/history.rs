@@ -93,6 +93,8 @@ pub struct History {
     lengths: u64,
     /// Each says that the placements below a number are gone from a time. Both rise.
     wipes: Vec<(usize, u64)>,
+    /// An estimate of the memory in use.
+    bytes: usize,
 }
 
 /// The key of the block of length `1 << bits` that holds `address`.
@@ -101,15 +103,17 @@ fn block(address: u64, bits: u32) -> u64 {
 }
 
 impl History {
-    /// More loads and moves than this in one process are not followed.
-    pub const MAX_PLACEMENTS: usize = 1 << 23;
+    /// A process is not followed further once its history takes about this much memory, which is
+    /// millions of loads.
+    pub const MAX_BYTES: usize = 2 << 30;
 
     pub fn is_full(&self) -> bool {
-        self.placements.len() >= Self::MAX_PLACEMENTS
+        self.bytes >= Self::MAX_BYTES
     }
 
     /// Puts code at `start`. It displaces just the bytes that it covers.
     pub fn load(&mut self, code: Code, start: u64, arrival: Arrival) {
+        self.bytes += code.bytes();
         self.codes.push(code);
         self.place(self.codes.len() as u32 - 1, start, arrival);
     }
@@ -154,6 +158,7 @@ impl History {
             arrival,
             gone: u64::MAX,
         });
+        self.bytes += size_of::<Placement>();
         self.certain.push(arrival.certain);
         let is_newest = arrival.certain >= self.newest;
         self.newest = self.newest.max(arrival.certain);
@@ -163,6 +168,7 @@ impl History {
         while at < end {
             let bits = at.trailing_zeros().min((end - at).ilog2());
             let list = self.blocks.entry(block(at, bits)).or_default();
+            self.bytes += if list.is_empty() { 64 } else { 8 };
             if is_newest {
                 list.push(serial);
             } else {

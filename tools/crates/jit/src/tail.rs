@@ -12,6 +12,7 @@ use crate::history::History;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::time::SystemTime;
 
 /// stdio writes whole multiples of this until it is flushed.
 const BLOCK_BYTES: u64 = 4096;
@@ -62,6 +63,10 @@ pub struct Tail<F> {
     pub format: F,
     offset: u64,
     witness: Vec<u8>,
+    /// Its length and modification time at the last look.
+    stamp: (u64, Option<SystemTime>),
+    /// Whether it had no name then.
+    pub is_deleted: bool,
     /// The beginning of a record.
     pending: Vec<u8>,
     /// Its length was once no multiple of a block, so its writer does not wait for whole ones.
@@ -80,6 +85,8 @@ impl<F: Format> Tail<F> {
             format,
             offset: 0,
             witness: Vec::new(),
+            stamp: (0, None),
+            is_deleted: false,
             pending: Vec::new(),
             is_unbuffered: false,
             was_complete: true,
@@ -92,16 +99,14 @@ impl<F: Format> Tail<F> {
         self.format.settled(self.complete)
     }
 
-    pub fn is_deleted(&self) -> bool {
-        self.file.metadata().is_ok_and(|file| file.nlink() == 0)
-    }
-
     /// Reads what is new, and returns whether that was all. `is_over`: its writer has exited.
     pub fn look(&mut self, is_over: bool, history: &mut History) -> Result<bool, String> {
         let explain = |error: io::Error| format!("cannot be read: {error}");
         let began = clock::now();
         let stat = self.file.metadata().map_err(explain)?;
-        if self.was_rewritten() {
+        self.is_deleted = stat.nlink() == 0;
+        let stamp = (stat.len(), stat.modified().ok());
+        if std::mem::replace(&mut self.stamp, stamp) != stamp && self.was_rewritten() {
             self.format.restart(self.complete, history);
             (self.offset, self.witness, self.pending) = Default::default();
         }
@@ -109,8 +114,10 @@ impl<F: Format> Tail<F> {
         let old = self.pending.len();
         self.pending
             .resize(old + length.min(LOOK_BYTES) as usize, 0);
-        let got = self.file.read_at(&mut self.pending[old..], self.offset);
-        let got = got.map_err(explain)?;
+        let got = match &mut self.pending[old..] {
+            [] => 0,
+            room => self.file.read_at(room, self.offset).map_err(explain)?,
+        };
         self.pending.truncate(old + got);
         self.offset += got as u64;
         if got > 0 {
@@ -141,8 +148,10 @@ impl<F: Format> Tail<F> {
             return Err(format!("has over {} MiB of junk", MAX_JUNK_BYTES >> 20));
         }
         if history.is_full() {
-            let limit = History::MAX_PLACEMENTS;
-            return Err(format!("has more than the {limit} loads that are followed"));
+            let limit = History::MAX_BYTES >> 30;
+            return Err(format!(
+                "takes more than {limit} GiB to follow; record for less long"
+            ));
         }
 
         self.is_unbuffered |= is_ragged;

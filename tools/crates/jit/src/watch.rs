@@ -38,7 +38,7 @@ impl<F: Format> Source<F> {
 
     /// Whether there is no file, or another may have taken its name.
     fn is_lacking(&self) -> bool {
-        self.file.is_none() || self.tail.as_ref().is_some_and(Tail::is_deleted)
+        self.file.is_none() || self.tail.as_ref().is_some_and(|tail| tail.is_deleted)
     }
 
     fn is_behind(&self, time: u64) -> bool {
@@ -149,7 +149,7 @@ impl Watch {
         let mut is_news = false;
         if !self.needs_search() {
             self.searched = now;
-        } else if self.searched <= self.wanted && (is_due || self.searched <= self.renewed) {
+        } else if self.searched <= self.renewed || (is_due && self.searched <= self.wanted) {
             if let Some(opened) = self.finder.dump(elsewhere) {
                 self.is_heir = opened.is_inherited;
                 let process = self.finder.process.as_ref();

@@ -189,7 +189,7 @@ fn perf_reads_the_files_and_reused_addresses_get_no_wrong_name() {
         "-Xbatch",
         "-cp",
     ]);
-    let turns = output(record.arg(jvm::classes()).args(["work.Reuse", "30", "40"]));
+    let turns = output(record.arg(jvm::classes()).args(["work.Reuse", "30", "400"]));
 
     let script = output(&mut perf("script -i perf.data --ns -F pid,time,ip,sym,dso"));
     let samples: Vec<Vec<_>> = (script.lines().filter(|line| line.ends_with(".map)")))
@@ -208,7 +208,7 @@ fn perf_reads_the_files_and_reused_addresses_get_no_wrong_name() {
     );
     let report = output(&mut perf("report -i jit.data --stdio --sort sym"));
     assert!(
-        report.contains("work.Reuse$Body0030.applyAsLong(long)"),
+        report.contains("work.Reuse$Body0015.applyAsLong(long)"),
         "{report}"
     );
 

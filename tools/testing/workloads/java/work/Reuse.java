@@ -7,7 +7,7 @@ import java.util.function.LongUnaryOperator;
  * Loads a class again and again under new names, runs each, and throws its loader away, so that
  * a small code cache gives the same addresses to other methods.
  *
- * <p>Arguments: how many classes, and the milliseconds for each. For each it prints the
+ * <p>Arguments: how many classes, and how many calls of each. For each it prints the
  * CLOCK_MONOTONIC times between which the main thread ran nothing else, and the class's name.
  */
 public class Reuse {
@@ -29,12 +29,12 @@ public class Reuse {
 
     static long sink;
 
-    static void run(LongUnaryOperator body, long milliseconds) {
-        long begin = System.nanoTime(), end;
-        do {
+    static void run(LongUnaryOperator body, long calls) {
+        long begin = System.nanoTime();
+        for (long i = 0; i < calls; i++) {
             sink += body.applyAsLong(50_000);
-            end = System.nanoTime();
-        } while (end - begin < milliseconds * 1_000_000);
+        }
+        long end = System.nanoTime();
         System.out.println(begin + " " + end + " " + body.getClass().getName());
     }
 

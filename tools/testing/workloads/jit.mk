@@ -1,0 +1,11 @@
+# SPDX-License-Identifier: MIT OR Apache-2.0
+x86_64 += toy-jit hot.js classes
+
+$(OUT)/hot.js: hot.js
+	cp $< $@
+
+# The sources go beside the classes, for `oxprof annotate`.
+$(OUT)/classes: $(wildcard java/work/*.java)
+	javac -d $@ $^
+	cp $^ $@/work
+	touch $@
