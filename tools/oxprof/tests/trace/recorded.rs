@@ -85,7 +85,7 @@ fn compilers_use_the_profile_of_the_sort() {
         instructions(&lab, "./guided 500"),
     );
     eprintln!("instructions: {plain} without the profile, {guided} with it");
-    // The gain is GCC 12's. Later versions make the better loop without being told.
+    // The gain is GCC 12's. GCC 14 takes the same counts and gains nothing.
     if lab.run("gcc -dumpversion").0.starts_with("12") {
         assert!(guided < plain * 9 / 10, "{guided} against {plain}");
     }

@@ -3,7 +3,7 @@
 //! Decodes ETMv4 and ETE.
 //!
 //! OpenCSD takes frames apart and parses packets. The path through the code is followed by
-//! [`follower`] where it can, which is several times faster, and otherwise by OpenCSD too.
+//! [`follower`] where it can, which decodes each block only once, and otherwise by OpenCSD too.
 
 mod a64;
 mod code;
