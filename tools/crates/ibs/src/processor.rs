@@ -1,0 +1,59 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! What the meaning of the registers depends on: the capabilities, the family and the model.
+
+use crate::Bits;
+
+/// Bits of CPUID 0x8000001b.
+#[derive(Clone, Copy)]
+pub(crate) enum Capability {
+    BranchTarget = 5,
+    RipInvalid = 7,
+    FetchExtension = 9,
+    Data4 = 10,
+    Zen4 = 11,
+    LoadLatencyFilter = 12,
+    StreamingAndSocket = 16,
+    PageSize = 19,
+}
+
+/// The first word of a record.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Processor(Bits);
+
+impl Processor {
+    pub fn new(word: u64) -> Self {
+        Self(Bits(word))
+    }
+
+    pub fn has(self, capability: Capability) -> bool {
+        self.0.flag(capability as u32)
+    }
+
+    fn family_and_model(self) -> (u64, u64) {
+        (self.0.field(40, 8), self.0.field(32, 8))
+    }
+
+    /// Whether it has errata 1238, 1293 and 1347, as the first Zen 3 processors do.
+    pub fn has_zen3_errata(self) -> bool {
+        matches!(self.family_and_model(), (0x19, ..0x10))
+    }
+
+    /// Whether a fetch's status means nothing without its physical address.
+    pub fn fetch_needs_physical_address(self) -> bool {
+        matches!(
+            self.family_and_model(),
+            (0x1a, 0x50..=0x5f | 0x80..=0xaf | 0xc0..=0xcf) | (0x1b.., _)
+        )
+    }
+}
+
+/// The high half of a record's first word, for a processor that perf describes as
+/// `AuthenticAMD,FAMILY,MODEL`. It is 0 if the text is anything else.
+pub fn processor_code(description: &str) -> u32 {
+    let mut numbers = description.split(',').skip(1).map(str::parse::<u8>);
+    match (numbers.next(), numbers.next()) {
+        (Some(Ok(family)), Some(Ok(model))) => u16::from_be_bytes([family, model]).into(),
+        _ => 0,
+    }
+}
