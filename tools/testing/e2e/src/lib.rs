@@ -4,6 +4,7 @@
 
 pub mod driver;
 pub mod stream;
+pub mod truth;
 
 use serde_json::Value;
 use std::path::{Path, PathBuf};

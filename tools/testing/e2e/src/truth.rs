@@ -1,0 +1,200 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Judges the names in a profile by the log that `workloads/turn.h` keeps.
+
+use crate::Scratch;
+use serde_json::Value;
+
+/// A sample, as either profiler reports it.
+#[derive(Debug)]
+pub struct Sample {
+    time: u64,
+    tid: u64,
+    thread: String,
+    /// Whether each is in the kernel, and its function if it has a name. Innermost first.
+    frames: Vec<(bool, Option<String>)>,
+}
+
+/// The samples of `oxprof.data`.
+pub fn oxprof_samples(scratch: &Scratch) -> Vec<Sample> {
+    let dump = scratch.sh("oxprof dump --json");
+    let objects = dump
+        .lines()
+        .map(|line| serde_json::from_str::<Value>(line).unwrap());
+    let frame = |frame: &Value| {
+        (
+            frame["kernel"] == true,
+            frame["function"].as_str().map(str::to_owned),
+        )
+    };
+    let samples = objects
+        .filter(|object| object["type"] == "sample")
+        .map(|object| Sample {
+            time: object["time"].as_u64().unwrap(),
+            tid: object["tid"].as_u64().unwrap(),
+            thread: object["thread"].as_str().unwrap().to_owned(),
+            frames: object["frames"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(frame)
+                .collect(),
+        });
+    samples.collect()
+}
+
+/// The samples of `perf.data`.
+pub fn perf_samples(scratch: &Scratch) -> Vec<Sample> {
+    let script = scratch.sh("perf script --ns --no-inline -F comm,tid,time,ip,sym");
+    let samples = script.split("\n\n").filter_map(|sample| {
+        let mut lines = sample
+            .lines()
+            .map(|line| line.split_whitespace().collect::<Vec<_>>());
+        let [ref thread @ .., tid, time] = lines.next()?[..] else {
+            return None;
+        };
+        let thread = thread.join(" ");
+        let frames = lines.map(|words| {
+            let name = words.get(1).filter(|name| **name != "[unknown]");
+            (
+                words[0].starts_with("ffffffff"),
+                name.map(|name| name.to_string()),
+            )
+        });
+        Some(Sample {
+            time: time.replace(['.', ':'], "").parse().ok()?,
+            tid: tid.parse().ok()?,
+            thread,
+            frames: frames.collect(),
+        })
+    });
+    samples.collect()
+}
+
+/// Where the variants run, and how their samples are recognised.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Setting {
+    /// In user space.
+    User,
+    /// Likewise, but the log's thread IDs are those of another PID namespace.
+    Namespace,
+    /// In the kernel, among much other code.
+    Kernel,
+}
+
+/// What became of the samples that were taken during turns.
+#[derive(Debug, Default)]
+pub struct Verdict {
+    /// The variant's function is named, and so is its caller.
+    pub right: u64,
+    /// One of the two has no name.
+    pub unnamed: u64,
+    /// A function or the thread has a name that is not its own.
+    pub wrong: Vec<Sample>,
+}
+
+impl Verdict {
+    /// All that were judged.
+    pub fn total(&self) -> u64 {
+        self.right + self.unnamed + self.wrong.len() as u64
+    }
+
+    /// Judges `samples` by the lines of `log`.
+    pub fn of(samples: Vec<Sample>, log: &str, setting: Setting) -> Self {
+        let mut turns: Vec<_> = log.lines().map(Turn::parse).collect();
+        turns.sort_by_key(|turn| turn.start);
+        let mut this = Self::default();
+        for sample in samples {
+            let begun = &turns[..turns.partition_point(|turn| turn.start <= sample.time)];
+            let ours = |turn: &&Turn| match setting {
+                Setting::Namespace => turn.thread == sample.thread,
+                _ => turn.tid == sample.tid,
+            };
+            let Some(turn) = begun
+                .last()
+                .filter(ours)
+                .filter(|turn| sample.time <= turn.end)
+            else {
+                continue;
+            };
+            match turn.judge(&sample, setting) {
+                Some(Mark::Right) => this.right += 1,
+                Some(Mark::Unnamed) => this.unnamed += 1,
+                Some(Mark::Wrong) => this.wrong.push(sample),
+                None => {}
+            }
+        }
+        this
+    }
+}
+
+/// The functions that call a variant, and that they call to time it.
+const AROUND: [&str; 5] = ["run", "run_mapped", "reopen", "now", "nanoseconds"];
+
+enum Mark {
+    Right,
+    Unnamed,
+    Wrong,
+}
+
+struct Turn {
+    variant: String,
+    tid: u64,
+    thread: String,
+    start: u64,
+    end: u64,
+}
+
+impl Turn {
+    fn parse(line: &str) -> Self {
+        let words: Vec<_> = line.split(' ').collect();
+        let [variant, tid, ref thread @ .., start, end] = words[..] else {
+            panic!("bad turn: {line}")
+        };
+        Self {
+            variant: variant.into(),
+            tid: tid.parse().unwrap(),
+            thread: thread.join(" "),
+            start: start.parse().unwrap(),
+            end: end.parse().unwrap(),
+        }
+    }
+
+    /// `None` if the sample is rightly elsewhere.
+    fn judge(&self, sample: &Sample, setting: Setting) -> Option<Mark> {
+        let other = if self.variant == "alpha" {
+            "omega_"
+        } else {
+            "alpha_"
+        };
+        let mut all = sample.frames.iter().filter_map(|(_, name)| name.as_deref());
+        if sample.thread != self.thread || all.clone().any(|name| name.contains(other)) {
+            return Some(Mark::Wrong);
+        }
+        let [inner, outer] = ["inner", "outer"].map(|part| format!("{}_{part}", self.variant));
+        let in_kernel = setting == Setting::Kernel;
+        let frames = sample
+            .frames
+            .iter()
+            .filter(|(kernel, _)| *kernel == in_kernel);
+        let names: Vec<_> = frames.map(|(_, name)| name.as_deref()).collect();
+        if in_kernel {
+            return match names.first()? {
+                None => Some(Mark::Unnamed),
+                Some(name) if name.ends_with(&inner) || *name == outer => Some(Mark::Right),
+                Some(_) => None,
+            };
+        }
+        match names[..] {
+            [Some(leaf), Some(caller), ..] if leaf == inner && caller == outer => Some(Mark::Right),
+            // A turn begins and ends by reading the clock, and may fault its code in.
+            _ if all.any(|name| name.contains("clock_gettime")) => None,
+            [Some(leaf), ..] if leaf == outer || AROUND.contains(&leaf) => None,
+            // Frame pointers miss the caller of a function that has no frame yet.
+            [Some(leaf), Some(caller), ..] if leaf == inner && AROUND.contains(&caller) => None,
+            [Some(leaf), None, ..] | [Some(leaf)] if leaf == inner => Some(Mark::Unnamed),
+            [Some(_), ..] => Some(Mark::Wrong),
+            _ => Some(Mark::Unnamed),
+        }
+    }
+}
