@@ -21,10 +21,15 @@ static noinline void INNER(void)
 	spin();
 }
 
-static int __init OUTER(void)
+static noinline void __init OUTER(void)
 {
 	INNER();
 	spin();
+}
+
+static int __init enter(void)
+{
+	OUTER();
 	return 0;
 }
 
@@ -32,7 +37,7 @@ static void __exit leave(void)
 {
 }
 
-module_init(OUTER);
+module_init(enter);
 module_exit(leave);
 MODULE_DESCRIPTION("Code that comes and goes, for oxprof's tests");
 MODULE_LICENSE("GPL");
