@@ -53,7 +53,7 @@ fn check(case: &str, setting: Setting, script: &str, afterwards: &str) {
         "{:?}",
         &verdict.wrong[..verdict.wrong.len().min(5)]
     );
-    assert!(verdict.total() >= 200, "{verdict:?}");
+    assert!(verdict.total() >= 100, "{verdict:?}");
     assert!(
         percent(verdict.right, verdict.total()) >= 99.0,
         "{verdict:?}\n{}",

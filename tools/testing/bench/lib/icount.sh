@@ -1,0 +1,53 @@
+# SPDX-License-Identifier: MIT OR Apache-2.0
+# shellcheck shell=bash
+#
+# The whole cost of a sample, in a guest of `vm --icount`, where a nanosecond is an instruction.
+# `Documentation/figures/cost.rst` explains the method. Work in a folder on tmpfs.
+
+RATE=10000
+PERIOD=$((1000000000 / RATE))
+
+# The nanoseconds for which any task has run, with the interrupts that it suffered.
+busy() { awk '/^cpu/ { sum += $8 } END { printf "%.0f\n", sum }' /proc/schedstat; }
+
+# instructions COMMAND...: what the whole machine executes while COMMAND runs.
+instructions() {
+	local before
+	before=$(busy)
+	"$@" >/dev/null 2>command.log || { cat command.log >&2 && return 1; }
+	echo $(($(busy) - before))
+}
+
+# Both take the profiler's own options, `--` and a command.
+with_oxprof() { rm -f oxprof.data && oxprof record -e timer -c $PERIOD "$@"; }
+with_perf() { rm -f perf.data && perf record -q -e cpu-clock -c $PERIOD "$@"; }
+
+oxprof_samples() { oxprof info --json | sed -E 's/.*"recorded": ?([0-9]+).*/\1/;t;d'; }
+perf_samples() { perf report --stats 2>/dev/null | awk '/SAMPLE events/ { print $3; exit }'; }
+
+# floor BARE COMMAND...: the instructions of an empty timer's interrupt. BARE is what COMMAND takes alone.
+floor() {
+	local bare=$1 total
+	shift
+	insmod "$OXPROF_MODULES/test/floor/floor.ko" period=$PERIOD
+	total=$(instructions "$@")
+	rmmod floor
+	echo $(((total - bare) * PERIOD / total))
+}
+
+# sample_cost oxprof|perf BARE 'OPTIONS' COMMAND...: instructions a sample, less starting and stopping.
+sample_cost() {
+	local profiler=$1 bare=$2 options fixed few total
+	read -ra options <<<"$3"
+	shift 3
+	fixed=$(($(instructions "with_$profiler" "${options[@]}" -- true) - $(instructions env true)))
+	few=$("${profiler}_samples")
+	total=$(instructions "with_$profiler" "${options[@]}" -- "$@")
+	echo $(((total - fixed - bare) / ($("${profiler}_samples") - ${few:-0})))
+}
+
+# Brings both profilers into the page cache.
+warm_up() { with_oxprof -g -- true 2>/dev/null && with_perf -g -- true && perf_samples >/dev/null; }
+
+# row WHAT UNIT OURS PEERS PEER TARGET
+row() { printf '%s\t%s\t%s\t%s\t%s\t%s\n' "$@"; }

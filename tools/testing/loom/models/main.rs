@@ -1,0 +1,67 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! The driver's own lockless source, run by loom under every order that its barriers allow.
+
+#[rustfmt::skip] // The kernel has its own style.
+#[path = "../../../../rust/known.rs"]
+mod known;
+#[rustfmt::skip]
+#[path = "../../../../rust/ring.rs"]
+mod ring;
+mod sys;
+
+use loom::thread;
+
+/// Commits `entries` to a ring of four words while another thread drains it.
+fn ring_delivers_what_it_accepted(entries: &'static [&'static [u64]]) {
+    loom::model(move || {
+        let (mut producer, mut consumer) = ring::new(4).unwrap();
+        let writer = thread::spawn(move || {
+            let mut put = |words: &&[u64]| {
+                let entry = producer.reserve(words.len())?;
+                // Scribbling past the entry must harm nothing.
+                entry.words.fill(99);
+                entry.words[..words.len()].copy_from_slice(words);
+                Some(entry.commit(words.len()))
+            };
+            entries.iter().copied().filter(|words| put(words).is_some()).collect::<Vec<_>>()
+        });
+        let mut runs = Vec::new();
+        for _ in 0..2 {
+            consumer.drain(|run| runs.push(run.to_vec()));
+        }
+        let accepted = writer.join().unwrap();
+        consumer.drain(|run| runs.push(run.to_vec()));
+
+        assert_eq!(runs.concat(), accepted.concat());
+        let is_start = |word: &u64| entries.iter().any(|entry| entry[0] == *word);
+        assert!(runs.iter().filter_map(|run| run.first()).all(is_start), "torn: {runs:?}");
+    });
+}
+
+#[test]
+fn a_ring_reuses_words_only_after_they_were_read() {
+    ring_delivers_what_it_accepted(&[&[1, 2], &[3, 4], &[5, 6], &[7]]);
+}
+
+#[test]
+fn a_ring_skips_its_gaps_lap_after_lap() {
+    ring_delivers_what_it_accepted(&[&[1, 2, 3], &[4, 5], &[6], &[7, 8]]);
+}
+
+#[test]
+fn a_cookie_is_never_found_under_another_files_key() {
+    loom::model(|| {
+        let mut publisher = known::Publisher::<2>::new(4).unwrap();
+        for cookie in 1..=4 {
+            publisher.publish(&[cookie.into(); 2], cookie);
+        }
+        let known = publisher.known().clone();
+        // This takes the slot of cookie 1.
+        let writer = thread::spawn(move || publisher.publish(&[5, 5], 5));
+        assert!(matches!(known.get(&[1, 1]), None | Some(1)));
+        assert_eq!(known.get(&[5, 1]), None);
+        writer.join().unwrap();
+        assert_eq!(known.get(&[5, 5]), Some(5));
+    });
+}

@@ -1,0 +1,49 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+/*
+ * cost deep|mmap ROUNDS [PROCESSES]: a fixed amount of work in about 20 frames, spread over eight
+ * leaves and two call sites a level. With `mmap` it maps and unmaps memory all the while.
+ * Prints the nanoseconds that it took.
+ */
+
+#include "workload.h"
+#include <sys/mman.h>
+#include <sys/wait.h>
+
+static int maps;
+
+#define LEAF(name) FUNCTION void name(void) { SPIN(10000); }
+LEAF(a) LEAF(b) LEAF(c) LEAF(d) LEAF(e) LEAF(f) LEAF(g) LEAF(h)
+
+static void (*const leaves[])(void) = { a, b, c, d, e, f, g, h };
+
+FUNCTION void descend(int levels, unsigned int path)
+{
+	if (levels == 0) {
+		leaves[path % 8]();
+		if (maps)
+			munmap(mmap(NULL, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 4096);
+	} else if (levels <= 6 && path & 1) {
+		descend(levels - 1, path >> 1);
+		__asm__ volatile("nop");
+	} else {
+		descend(levels - 1, levels <= 6 ? path >> 1 : path);
+	}
+}
+
+int main(int argc, char **argv)
+{
+	int processes = argc > 3 ? atoi(argv[3]) : 1, child = 0;
+	uint64_t start = now();
+
+	CHECK(argc >= 3);
+	maps = !strcmp(argv[1], "mmap");
+	for (int others = 1; others < processes && !child; others++)
+		child = fork() == 0;
+	for (long rounds = atol(argv[2]) / processes; rounds > 0; rounds--)
+		descend(16, random());
+	while (wait(NULL) > 0)
+		;
+	if (!child)
+		printf("%lu\n", now() - start);
+	return 0;
+}
