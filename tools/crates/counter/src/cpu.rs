@@ -13,6 +13,11 @@ mod arch {
     /// The `config1` of an event that user space will read.
     pub const USER_READS: u64 = 0;
 
+    /// Whether the system forbids reads that an event's page offers.
+    pub fn reads_are_forbidden() -> bool {
+        false
+    }
+
     /// The cycle clock, which runs at a fixed rate and is the same on all CPUs.
     #[inline(always)]
     pub fn ticks() -> u64 {
@@ -44,6 +49,18 @@ mod arch {
     pub const ALLOW_READS: &str = "run `sysctl kernel.perf_user_access=1` as root";
     /// The `config1` of an event that user space will read.
     pub const USER_READS: u64 = 1 << 1;
+
+    /// Whether the system forbids reads that an event's page offers. The page then shows no
+    /// register, just as it does while the event waits for its turn.
+    pub fn reads_are_forbidden() -> bool {
+        use rustix::fs::{Mode, OFlags, open};
+        let mut setting = [0];
+        let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+        let file = open(c"/proc/sys/kernel/perf_user_access", flags, Mode::empty());
+        file.and_then(|file| rustix::io::read(file, &mut setting))
+            .is_ok()
+            && setting == *b"0"
+    }
 
     /// The cycle clock, which runs at a fixed rate and is the same on all CPUs.
     #[inline(always)]

@@ -48,7 +48,7 @@ impl Counter {
             Source::ThreadTime => Way::ThreadTime,
             Source::Hardware { kind, config } => {
                 let page = Page::hardware(kind, config).map_err(|errno| refuse(Some(errno)))?;
-                if !page.allows_user_reads() {
+                if !page.allows_user_reads() || cpu::reads_are_forbidden() {
                     return Err(refuse(None));
                 }
                 Way::Register(page)

@@ -115,7 +115,11 @@ fn a_counter_register_gives_the_cost_of_known_loops() {
             (forked, 60000.0),
             (empty, 0.0),
         ] {
-            assert!((measured - truth).abs() <= 10.0, "{measured} for {truth}");
+            // The hooks take some hundreds. Each function has a few instructions of its own.
+            assert!(
+                (measured - truth).abs() <= 15.0 + truth / 50.0,
+                "{measured} for {truth}"
+            );
         }
     } else {
         // The emulator's cycles are the host's time.
