@@ -2,9 +2,9 @@
 
 //! Reads a trace as a profile in which each instruction's count is how often it ran.
 
-use crate::etm;
 use crate::flow::{Flow, Lane, Moment, Run, Site, Task};
 use crate::layout::{self, Layout};
+use crate::{EM_AARCH64, etm};
 use anyhow::{Context, Result};
 use oxprof_profile::{
     Event, Location, Origin, Process, Profile, Sample, Sink, StackEnd, Thread, ThreadId, Unit,
@@ -13,8 +13,6 @@ use oxprof_symbols::Search;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::path::Path;
-
-const EM_AARCH64: u16 = 183;
 
 /// Decodes the trace at `path`, and sends `sink` a sample for each instruction, thread and CPU.
 /// The samples have no callers and no times of their own.

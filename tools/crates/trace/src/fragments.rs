@@ -70,7 +70,7 @@ pub fn pair(
     end: Moment,
     warnings: &mut Vec<String>,
 ) -> Vec<Fragment> {
-    let repeated: u64 = stored.values_mut().map(trim).sum();
+    let repeated: u64 = stored.values_mut().map(|parts| trim(parts)).sum();
     let (mut fragments, mut missing) = (Vec::new(), 0u64);
     let mut claims = BTreeMap::<Buffer, Vec<(Range<u64>, Fragment)>>::new();
     for session in sessions.iter().filter(|session| session.size > 0) {
@@ -153,7 +153,7 @@ pub fn pair(
 }
 
 /// Sorts a buffer's parts and cuts each where the next begins. Returns what was more than padding.
-fn trim(stored: &mut Vec<Stored>) -> u64 {
+fn trim(stored: &mut [Stored]) -> u64 {
     stored.sort_by_key(|part| part.offset);
     let (mut limit, mut repeated) = (u64::MAX, 0);
     for part in stored.iter_mut().rev() {

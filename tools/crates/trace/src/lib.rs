@@ -27,6 +27,11 @@ pub use exact::read;
 use oxprof_profile::FileId;
 use oxprof_symbols::Elf;
 
+const EM_386: u16 = 3;
+const EM_ARM: u16 = 40;
+const EM_X86_64: u16 = 62;
+const EM_AARCH64: u16 = 183;
+
 /// A binary that the user has named, and the files of the trace that it stands for.
 #[derive(Clone, Copy)]
 struct Given<'a> {

@@ -2,7 +2,9 @@
 
 //! Branch stacks of a native program, from valgrind, against llvm-profgen and the compilers.
 
-use crate::container::Container;
+use crate::container::{Container, Machine, UNFRAMED};
+use crate::decoding::session;
+use crate::model::{Core, Program};
 use crate::{Branch, Lab, assert_same, hex};
 use std::collections::BTreeMap;
 
@@ -249,6 +251,23 @@ fn gccs_program_gets_the_same_profile_from_each_kind_of_dwarf() {
         );
     }
     assert_same(&profiles[1], &profiles[0]);
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn stacks_from_another_kind_of_machine_are_refused() {
+    let (lab, machine, program) = (Lab::new(), Machine::default(), Program::random(40));
+    let mut file = session(&lab, machine, &program);
+    let mut core = Core::new(machine, 40);
+    core.sync().resume(&program, 100).run(500);
+    file.trace(UNFRAMED, &[&core.packets]);
+    lab.write("trace", file.finish());
+    lab.run("oxprof inject --itrace=i100il -i trace -o stacks");
+    lab.write("calls.c", include_str!("calls.c"));
+    lab.run("gcc -g calls.c -o one");
+    let autofdo = "oxprof autofdo --format llvm --binary one -o out -i";
+    lab.refuses(&format!("{autofdo} stacks"), "cannot run one");
+    lab.refuses(&format!("{autofdo} trace"), "not an Arm binary");
 }
 
 #[test]

@@ -5,7 +5,7 @@
 use super::counts::Counts;
 use crate::flow::{Exit, Flow, Lane, Run, Site};
 use crate::layout::{self, Layout};
-use crate::{Given, etm};
+use crate::{EM_386, EM_AARCH64, EM_ARM, EM_X86_64, Given, etm};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use oxprof_perfdata::{PerfFile, Tasks, kind};
 use oxprof_profile::{ByteSlice, File, FileId, FileKind};
@@ -173,11 +173,21 @@ fn from_stacks(perf: &PerfFile, binary: &Binary<'_>, counts: &mut Counts) -> Res
     const SOME_BRANCHES: u64 = 0x3c70;
     const ANY_BRANCH: u64 = 1 << 3;
     // The length of x86's last instruction is not known, and its first byte is on the same line.
-    let last_size = if binary.elf.machine() == super::EM_AARCH64 {
+    let last_size = if binary.elf.machine() == EM_AARCH64 {
         4
     } else {
         1
     };
+    let machines = (perf.about().machine, binary.elf.machine());
+    ensure!(
+        machines.0 == machines.1
+            || matches!(
+                machines,
+                (0, _) | (EM_X86_64, EM_386) | (EM_AARCH64, EM_ARM)
+            ),
+        "it is from a machine that cannot run {}; give --binary the file that ran",
+        binary.path.display()
+    );
     let mut tasks = Tasks::new(perf);
     let mut own = FxHashMap::default();
     let (mut stacks, mut runs, mut impossible) = (0u64, 0u64, 0u64);

@@ -13,6 +13,7 @@ mod gcov;
 mod llvm;
 mod source;
 
+use crate::{EM_386, EM_AARCH64, EM_X86_64};
 use anyhow::{Context, Result, ensure};
 use collect::{Binary, Input};
 use counts::{Counts, Coverage};
@@ -21,10 +22,6 @@ use oxprof_profile::{ByteSlice, File};
 use oxprof_symbols::{Elf, ElfAddress, FileOffset, Found, Search};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-
-const EM_386: u16 = 3;
-const EM_X86_64: u16 = 62;
-const EM_AARCH64: u16 = 183;
 
 /// Whom a profile is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,15 +3,15 @@
 //! The code of the traced files, read when the trace first enters each.
 
 use super::a64::{self, Block};
-use crate::Given;
 use crate::flow::Site;
+use crate::{EM_AARCH64, EM_ARM, Given};
 use anyhow::{Result, anyhow, bail, ensure};
 use oxprof_profile::{File, FileId, FileKind, Id, Table};
 use oxprof_symbols::{Elf, Search};
 use rustc_hash::FxHashMap;
 
-const EM_ARM: u16 = 40;
-const EM_AARCH64: u16 = 183;
+/// Executable segments, each with its file offset.
+type Segments = Vec<(u64, Vec<u8>)>;
 
 pub struct Code<'a> {
     files: &'a Table<FileId, File>,
@@ -22,8 +22,8 @@ pub struct Code<'a> {
 
 #[derive(Default)]
 pub struct Image {
-    /// Executable segments by file offset, or why there are none. `None` until they are needed.
-    segments: Option<Result<Vec<(u64, Vec<u8>)>, String>>,
+    /// Its code, or why there is none. `None` until it is needed.
+    segments: Option<Result<Segments, String>>,
     /// By offset, plus one if waits have atoms.
     blocks: FxHashMap<u64, Block>,
     pub runs: u64,
@@ -120,7 +120,7 @@ impl<'a> Code<'a> {
     }
 }
 
-fn load(file: &File, elf: &Elf) -> Result<Vec<(u64, Vec<u8>)>> {
+fn load(file: &File, elf: &Elf) -> Result<Segments> {
     ensure!(
         [EM_ARM, EM_AARCH64].contains(&elf.machine()),
         "what was found for {} is not an Arm binary; use the file that was traced",

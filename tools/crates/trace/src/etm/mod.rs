@@ -101,8 +101,11 @@ pub fn has_timestamps(layout: &Layout) -> Result<bool> {
     Ok(watch.moved)
 }
 
-/// A tree and its lanes for each kind of fragment: framed or not, and from which source.
-struct Trees<R>(FxHashMap<(bool, Option<u32>), (Tree<R>, Vec<usize>)>);
+/// A tree and its lanes.
+type Decoders<R> = (Tree<R>, Vec<usize>);
+
+/// The decoders for each kind of fragment: framed or not, and from which source.
+struct Trees<R>(FxHashMap<(bool, Option<u32>), Decoders<R>>);
 
 impl<R> Default for Trees<R> {
     fn default() -> Self {
@@ -116,7 +119,7 @@ impl<R: Receiver> Trees<R> {
         layout: &Layout,
         fragment: &Fragment,
         follow: impl Fn(usize) -> bool,
-    ) -> Result<&mut (Tree<R>, Vec<usize>)> {
+    ) -> Result<&mut Decoders<R>> {
         let source = match fragment.framed {
             true => layout.sink(fragment),
             false => fragment.cpu,
