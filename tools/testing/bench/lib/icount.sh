@@ -20,10 +20,10 @@ instructions() {
 
 # Both take the profiler's own options, `--` and a command.
 with_oxprof() { rm -f oxprof.data && oxprof record -e timer -c $PERIOD "$@"; }
-with_perf() { rm -f perf.data && perf record -q -e cpu-clock -c $PERIOD "$@"; }
+with_perf() { rm -f perf.data && perf record -q -o perf.data -e cpu-clock -c $PERIOD "$@"; }
 
 oxprof_samples() { oxprof info --json | sed -E 's/.*"recorded": ?([0-9]+).*/\1/;t;d'; }
-perf_samples() { perf report --stats 2>/dev/null | awk '/SAMPLE events/ { print $3; exit }'; }
+perf_samples() { perf report -i perf.data --stats 2>/dev/null | awk '/SAMPLE events/ { print $3; exit }'; }
 
 # floor BARE COMMAND...: the instructions of an empty timer's interrupt. BARE is what COMMAND takes alone.
 floor() {

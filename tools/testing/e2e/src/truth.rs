@@ -45,7 +45,7 @@ pub fn oxprof_samples(scratch: &Scratch) -> Vec<Sample> {
 
 /// The samples of `perf.data`.
 pub fn perf_samples(scratch: &Scratch) -> Vec<Sample> {
-    let script = scratch.sh("perf script --ns --no-inline -F comm,tid,time,ip,sym");
+    let script = scratch.sh("perf script -i perf.data --ns --no-inline -F comm,tid,time,ip,sym");
     let samples = script.split("\n\n").filter_map(|sample| {
         let mut lines = sample
             .lines()

@@ -42,7 +42,7 @@ fn check(case: &str, setting: Setting, script: &str, afterwards: &str) {
         verdict
     };
     if std::env::var_os("OXPROF_PEER").is_some() {
-        let record = "perf record -q -e cpu-clock -k CLOCK_MONOTONIC";
+        let record = "perf record -q -o perf.data -e cpu-clock -k CLOCK_MONOTONIC";
         let scratch = profile(record, script, afterwards);
         judge("perf", &scratch, perf_samples(&scratch));
     }
