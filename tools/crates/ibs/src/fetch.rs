@@ -20,7 +20,13 @@ impl<'a> Fetch<'a> {
     pub(crate) fn new(processor: Processor, registers: &'a [u64]) -> Option<Self> {
         let (&[control, linear, physical], rest) = registers.split_first_chunk()?;
         let control = Bits(control);
-        Some(Self { processor, control, linear, physical, rest })
+        Some(Self {
+            processor,
+            control,
+            linear,
+            physical,
+            rest,
+        })
     }
 
     fn has_physical(&self) -> bool {
@@ -47,7 +53,8 @@ impl<'a> Fetch<'a> {
 
     /// Whether it missed the instruction cache.
     pub fn l1_miss(&self) -> Option<bool> {
-        self.status(51).filter(|_| !self.processor.has_zen3_errata())
+        self.status(51)
+            .filter(|_| !self.processor.has_zen3_errata())
     }
 
     /// Whether it missed the L2 cache.
@@ -74,7 +81,13 @@ impl<'a> Fetch<'a> {
         out.number("MaxCnt", control.field(0, 16) << 4);
         out.number("Cnt", control.field(16, 16) << 4);
         out.number("Lat", self.latency());
-        let always = [("En", 48), ("Val", 49), ("Comp", 50), ("PhyAddrValid", 52), ("RandEn", 57)];
+        let always = [
+            ("En", 48),
+            ("Val", 49),
+            ("Comp", 50),
+            ("PhyAddrValid", 52),
+            ("RandEn", 57),
+        ];
         out.flags(control, &always);
         out.flag("IcMiss", self.l1_miss());
         out.number("L1TlbPgSz", self.page_kib());
@@ -87,7 +100,10 @@ impl<'a> Fetch<'a> {
             out.flag("FetchL3Miss", self.status(61));
         }
         out.address("IbsFetchLinAd", Some(self.linear));
-        out.address("IbsFetchPhysAd", self.has_physical().then_some(self.physical));
+        out.address(
+            "IbsFetchPhysAd",
+            self.has_physical().then_some(self.physical),
+        );
 
         let extension = self.rest.first().copied();
         let extension = extension.filter(|_| self.processor.has(Capability::FetchExtension));

@@ -82,7 +82,8 @@ struct Fields(Map<String, Value>);
 
 impl Fields {
     fn number(&mut self, name: &str, value: impl Into<Option<u64>>) {
-        self.0.extend(value.into().map(|it| (name.into(), it.into())));
+        self.0
+            .extend(value.into().map(|it| (name.into(), it.into())));
     }
 
     fn flag(&mut self, name: &str, value: impl Into<Option<bool>>) {
@@ -98,6 +99,7 @@ impl Fields {
 
     /// Addresses are texts, as many readers of JSON round numbers above 2^53.
     fn address(&mut self, name: &str, value: Option<u64>) {
-        self.0.extend(value.map(|it| (name.into(), format!("{it:#x}").into())));
+        self.0
+            .extend(value.map(|it| (name.into(), format!("{it:#x}").into())));
     }
 }

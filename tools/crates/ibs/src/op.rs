@@ -67,7 +67,17 @@ impl<'a> Op<'a> {
         let (&[control, address, data, data2, data3, linear, physical], rest) =
             registers.split_first_chunk()?;
         let [control, data, data2, data3] = [control, data, data2, data3].map(Bits);
-        Some(Self { processor, control, address, data, data2, data3, linear, physical, rest })
+        Some(Self {
+            processor,
+            control,
+            address,
+            data,
+            data2,
+            data3,
+            linear,
+            physical,
+            rest,
+        })
     }
 
     /// The address of its instruction, if that was captured.
@@ -78,7 +88,9 @@ impl<'a> Op<'a> {
 
     /// For a branch, whether it was taken and whether it was mispredicted.
     pub fn branch(&self) -> Option<(bool, bool)> {
-        self.data.flag(37).then(|| (self.data.flag(35), self.data.flag(36)))
+        self.data
+            .flag(37)
+            .then(|| (self.data.flag(35), self.data.flag(36)))
     }
 
     /// Whether it reads memory, and waits for that as a prefetch does not.
@@ -185,7 +197,10 @@ impl<'a> Op<'a> {
 
     fn describe_control(&self, out: &mut Fields) {
         let control = self.control;
-        out.number("MaxCnt", (control.field(20, 7) << 20) | (control.field(0, 16) << 4));
+        out.number(
+            "MaxCnt",
+            (control.field(20, 7) << 20) | (control.field(0, 16) << 4),
+        );
         out.flags(control, &[("En", 17), ("Val", 18), ("CntCtl", 19)]);
         out.number("CurCnt", control.field(32, 27));
         if self.processor.has(Capability::Zen4) {
@@ -202,10 +217,18 @@ impl<'a> Op<'a> {
         out.address("IbsOpRip", self.address());
         out.number("CompToRetCtr", data.field(0, 16));
         out.number("TagToRetCtr", data.field(16, 16));
-        let always = [("BrnRet", 37), ("RipInvalid", 38), ("BrnFuse", 39), ("Microcode", 40)];
+        let always = [
+            ("BrnRet", 37),
+            ("RipInvalid", 38),
+            ("BrnFuse", 39),
+            ("Microcode", 40),
+        ];
         out.flags(data, &always);
         if self.branch().is_some() {
-            out.flags(data, &[("OpReturn", 34), ("OpBrnTaken", 35), ("OpBrnMisp", 36)]);
+            out.flags(
+                data,
+                &[("OpReturn", 34), ("OpBrnTaken", 35), ("OpBrnMisp", 36)],
+            );
             out.address("IbsBrTarget", target.filter(|&it| it != 0));
         }
     }
@@ -216,7 +239,10 @@ impl<'a> Op<'a> {
         };
         out.number("DataSrc", code);
         out.flag("RmtNode", self.data2.flag(4));
-        if matches!((code, self.processor.has(Capability::Zen4)), (2, _) | (1 | 5, true)) {
+        if matches!(
+            (code, self.processor.has(Capability::Zen4)),
+            (2, _) | (1 | 5, true)
+        ) {
             out.flag("CacheHitSt", self.data2.flag(5));
         }
         if self.processor.has(Capability::StreamingAndSocket) {
@@ -239,8 +265,14 @@ impl<'a> Op<'a> {
         ];
         out.flags(data3, &always);
         out.flag("L2Miss", self.l2_miss());
-        out.number("OpMemWidth", data3.field(22, 4).checked_sub(1).map(|power| 1 << power));
-        out.number("OpDcMissOpenMemReqs", (!self.is_spoilt()).then(|| data3.field(26, 6)));
+        out.number(
+            "OpMemWidth",
+            data3.field(22, 4).checked_sub(1).map(|power| 1 << power),
+        );
+        out.number(
+            "OpDcMissOpenMemReqs",
+            (!self.is_spoilt()).then(|| data3.field(26, 6)),
+        );
         out.number("DcMissLat", data3.field(32, 16));
     }
 
