@@ -129,7 +129,8 @@ impl<'a> Reader<'a> {
         let mut raw = Bytes(parsed.raw);
         let record = self.events[id.attr].1.and_then(|kind| {
             self.words.clear();
-            self.words.push(raw.u32()?.into());
+            let processor = oxprof_ibs::processor_code(&profile.about.processor);
+            self.words.push(oxprof_abi::pair(raw.u32()?, processor));
             self.words.extend(raw.words());
             let words = &self.words;
             Some(ArchRecord { kind, words })
