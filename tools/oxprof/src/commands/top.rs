@@ -5,13 +5,18 @@
 use super::report::name;
 use crate::input;
 use anyhow::Result;
+use oxprof_jit::{AGENT, Agents};
 use oxprof_profile::{CallGraph, Profile, Sink, Stacks};
-use oxprof_record::{Sampling, Session};
+use oxprof_record::{Sampling, Session, library, machine};
 use oxprof_symbols::Search;
 use oxprof_views::top::{self, Feed, Pace};
 use oxprof_views::{Detail, Tally};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
+
+/// How long a sample in JIT code may wait for its name.
+const JIT_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Watch where the time goes, live, or browse a profile
 ///
@@ -28,6 +33,9 @@ pub struct Args {
     /// Sample only this process, and those that it starts
     #[arg(short, long)]
     pid: Option<u32>,
+    /// Do not load the JVMTI agent into the Java program that -p names
+    #[arg(long, requires = "pid")]
+    no_java_agent: bool,
     #[command(flatten)]
     pace: Pace,
     #[command(flatten)]
@@ -68,10 +76,17 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         args.sampling
             .call_graph
             .get_or_insert(CallGraph::FramePointers);
-        top::live(
-            &mut Live(Session::start(&args.sampling, args.pid)?),
-            args.pace,
-        )?;
+        let pid = args.pid.map(machine::process_of).transpose()?;
+        Session::check()?;
+        let wants_callers = args.sampling.method() != CallGraph::None;
+        let mut agents = Agents::new(library(AGENT), wants_callers);
+        if let Some(pid) = pid.filter(|_| !args.no_java_agent) {
+            agents.attach(pid);
+        }
+        let mut session = Session::start(&args.sampling, pid)?;
+        session.pipeline.jit.set_agents(agents);
+        session.pipeline.jit.set_patience(JIT_PATIENCE);
+        top::live(&mut Live(session), args.pace)?;
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -14,7 +14,7 @@ const [head, search, status, matched] = ["head", "search", "status", "matched"].
 const path = [];
 const boxes = new Map();
 for (const node of document.getElementById("frames").children) {
-  const [title, rect, label] = node.children;
+  const [title, rect, label, brief] = node.children;
   const row = Number(node.dataset.row);
   path[row] = {
     node,
@@ -23,6 +23,7 @@ for (const node of document.getElementById("frames").children) {
     caller: path[row - 1],
     tip: title.textContent,
     name: title.textContent.slice(0, Number(node.dataset.length)),
+    brief: brief.textContent,
     left: parseFloat(rect.getAttribute("x")),
     width: parseFloat(rect.getAttribute("width")),
   };
@@ -31,9 +32,10 @@ for (const node of document.getElementById("frames").children) {
 const all = path[0];
 let zoomed = all;
 
-function fit(name, pixels) {
+function fit(name, pixels, brief) {
   const room = Math.floor((pixels - 4) / CHARACTER);
   if (name.length <= room) return name;
+  if (brief) return fit(brief, pixels);
   return room < 3 ? "" : name.slice(0, room - 1) + "…";
 }
 
@@ -51,7 +53,7 @@ function draw() {
     box.rect.setAttribute("x", left + "%");
     box.rect.setAttribute("width", width + "%");
     box.label.setAttribute("x", left + "%");
-    box.label.textContent = fit(box.name, width * pixels);
+    box.label.textContent = fit(box.name, width * pixels, box.brief);
   }
 }
 
@@ -108,5 +110,3 @@ addEventListener("scroll", () => head.setAttribute("transform", `translate(0 ${s
 picture.setAttribute("width", "100%");
 status.textContent = HINT;
 draw();
-// A tall graph is read from its base.
-addEventListener("load", () => scrollTo(0, picture.getBoundingClientRect().height));

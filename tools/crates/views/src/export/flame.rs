@@ -24,6 +24,12 @@ const ROW: usize = 17;
 const HEAD: usize = 72;
 const CHARACTER: f64 = 7.25;
 
+/// A graph with more rows than a window holds hangs from the top, so that its base is seen first.
+const MOST_RISING: usize = 36;
+
+/// The script labels a frame that is too narrow for its name with one shortened to this.
+const BRIEF: usize = 36;
+
 /// A hue in degrees, then saturation and lightness in per cent.
 pub(crate) type Colour = (u32, u32, u32);
 
@@ -98,7 +104,7 @@ fn colour(kind: FileKind, name: &str) -> Colour {
     }
 }
 
-/// Draws `tree` with nodes as wide as their `widths`. Node 0 is the bottom row.
+/// Draws `tree` with nodes as wide as their `widths`. Node 0 is its base.
 pub(crate) fn draw<'a>(
     picture: &Picture,
     tree: &Tree,
@@ -142,19 +148,27 @@ pub(crate) fn draw<'a>(
             detail,
             colour: (hue, saturation, lightness),
         } = look(index);
-        let top = HEAD + (rows - 1 - row) * ROW;
+        let top = HEAD
+            + ROW
+                * if rows > MOST_RISING {
+                    row
+                } else {
+                    rows - 1 - row
+                };
+        let brief = Some(shorten(name, BRIEF)).filter(|brief| brief != name);
         writeln!(
             out,
             "<g data-row=\"{row}\" data-length=\"{}\"><title>{} ({})</title>\
              <rect x=\"{left:.5}%\" y=\"{top}\" width=\"{share:.5}%\" height=\"{}\" \
              fill=\"hsl({hue},{saturation}%,{lightness}%)\"/>\
-             <text x=\"{left:.5}%\" dx=\"3\" y=\"{}\">{}</text></g>",
+             <text x=\"{left:.5}%\" dx=\"3\" y=\"{}\">{}</text><desc>{}</desc></g>",
             name.encode_utf16().count(),
             Xml(name),
             Xml(&detail),
             ROW - 1,
             top + 12,
             Xml(&label(name, share)),
+            Xml(&brief.unwrap_or_default()),
         )?;
     }
     write!(

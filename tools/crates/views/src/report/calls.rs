@@ -55,19 +55,21 @@ fn guides(branches: &[Branch]) -> Vec<String> {
         seen.resize(branch.depth + 1, false);
         *followed = std::mem::replace(&mut seen[branch.depth], true);
     }
-    // For each depth, what the descendants of the latest branch there inherit.
-    let mut inherited: Vec<&str> = Vec::new();
+    // What the latest branch passes on to its descendants, and how much of it each depth gave.
+    let (mut inherited, mut ends) = (String::new(), Vec::new());
     let guide = |(branch, followed): (&Branch, bool)| {
-        let preceded = inherited.len() > branch.depth;
-        inherited.truncate(branch.depth);
+        let preceded = ends.len() > branch.depth;
+        ends.truncate(branch.depth);
+        inherited.truncate(ends.last().copied().unwrap_or(0));
         let (own, passed_on) = match (preceded, followed) {
             _ if branch.depth == 0 => ("", "  "),
             (_, true) => ("├ ", "│ "),
             (true, false) => ("└ ", "  "),
             (false, false) => ("", ""),
         };
-        let guide = inherited.concat() + own;
-        inherited.push(passed_on);
+        let guide = inherited.clone() + own;
+        inherited += passed_on;
+        ends.push(inherited.len());
         guide
     };
     branches.iter().zip(followed).map(guide).collect()

@@ -134,16 +134,17 @@ impl Listing {
 
 fn body(view: &View<'_>, options: &Options) -> Result<Body> {
     let grouping = options.grouping();
-    let kept = |weight: Weight| view.share(weight) >= options.threshold();
+    // Every call arc is exact, so a cheap one is no noise to hide.
+    let all = view.has_arcs() && options.threshold.is_none();
+    let least = if all { 0.0 } else { options.threshold() };
+    let kept = |weight: Weight| view.share(weight) >= least;
     let limit = options.limit.unwrap_or(usize::MAX);
     if let Some(name) = &options.callers {
         let mut found = graph::neighbours(view, &view.code.find(name)?);
-        // Every call arc is exact, so a cheap one is no noise to hide.
-        let all = view.has_arcs() && options.threshold.is_none();
         for it in &mut found {
             let whole = it.row.total;
             for edges in [&mut it.callers, &mut it.callees] {
-                edges.retain(|edge| all || edge.weight.percent_of(whole) >= options.threshold());
+                edges.retain(|edge| edge.weight.percent_of(whole) >= least);
                 edges.truncate(limit);
             }
         }

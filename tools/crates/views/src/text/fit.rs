@@ -15,7 +15,7 @@ fn char_width(c: char) -> usize {
 }
 
 /// `name` in at most `limit` columns. Template arguments go first, the deepest before the others,
-/// and then the middle.
+/// then outer scopes and parameters, and then the middle.
 pub fn shorten(name: &str, limit: usize) -> Cow<'_, str> {
     if width(name) <= limit {
         return name.into();
@@ -27,15 +27,50 @@ pub fn shorten(name: &str, limit: usize) -> Cow<'_, str> {
             return short.into();
         }
     }
-    let Some(room) = limit.checked_sub(1) else {
-        return "".into();
+    match parameters_at(&short) {
+        Some(at) if limit >= 12 => fit_signature(&short[..at], &short[at..], limit).into(),
+        _ => cut_middle(&short, limit).into(),
+    }
+}
+
+/// Where the qualified name of a function ends, if `name` looks like one.
+fn parameters_at(name: &str) -> Option<usize> {
+    let is_name = |&at: &usize| {
+        name[at..].starts_with("(anonymous namespace)") || name[..at].ends_with("operator")
     };
-    let head: String = take(short.chars(), room - room / 3).into_iter().collect();
-    let tail: String = take(short.chars().rev(), room / 3)
+    let mut openings = name.match_indices('(').map(|(at, _)| at);
+    let at = openings.find(|at| !is_name(at)).unwrap_or(name.len());
+    let head = name[..at].trim_end();
+    let is_function = at < name.len() && !head.contains(' ');
+    (is_function || head.contains("::") || head.contains("<…>")).then_some(head.len())
+}
+
+/// Gives up the return type and the outer scopes, and some of the parameters.
+fn fit_signature(head: &str, parameters: &str, limit: usize) -> String {
+    let room = limit - width(parameters).min((limit / 4).max(3));
+    let ends = head
+        .match_indices([' ', '.', ':'])
+        .map(|(at, _)| &head[at + 1..]);
+    let mut ends = ends.filter(|end| !end.is_empty() && !end.starts_with(':'));
+    let head = match ends.clone().find(|end| width(end) < room) {
+        _ if width(head) <= room => head.to_owned(),
+        Some(end) => format!("…{end}"),
+        None => cut_middle(ends.next_back().unwrap_or(head), room),
+    };
+    let parameters = cut_middle(parameters, limit - width(&head));
+    head + &parameters
+}
+
+fn cut_middle(text: &str, limit: usize) -> String {
+    let Some(room) = limit.checked_sub(1).filter(|_| width(text) > limit) else {
+        return take(text.chars(), limit).into_iter().collect();
+    };
+    let head: String = take(text.chars(), room - room / 2).into_iter().collect();
+    let tail: String = take(text.chars().rev(), room / 2)
         .into_iter()
         .rev()
         .collect();
-    format!("{head}…{tail}").into()
+    format!("{head}…{tail}")
 }
 
 fn take(chars: impl Iterator<Item = char>, mut room: usize) -> Vec<char> {
@@ -88,7 +123,11 @@ mod tests {
             shorten("<Vec<Thing> as Drop>::drop", 22),
             "<Vec<…> as Drop>::drop"
         );
-        assert_eq!(shorten("operator<<(stream&, int)", 13), "operator…int)");
+        assert_eq!(shorten("operator<<(stream&, int)", 13), "operator<<(…)");
+        let name = "Iterator<A, B> std::detail::Tree<C>::insert(Mode, Position, long)";
+        assert_eq!(shorten(name, 32), "…detail::Tree<…>::insert(Mod…ng)");
+        assert_eq!(shorten(name, 14), "…insert(Mo…ng)");
+        assert_eq!(shorten("make -j4 all install", 9), "make…tall");
     }
 
     #[test]
@@ -97,6 +136,7 @@ mod tests {
             "関数の名前<型>::長い",
             "a<b<c<d<e>>>>",
             ">><<",
+            "名前::名前::関数(引数, 引数, 引数)",
             "e\u{301}e\u{301}e\u{301}",
         ] {
             for limit in 0..20 {

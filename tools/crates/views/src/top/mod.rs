@@ -212,3 +212,77 @@ impl Window {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use oxprof_profile::{Event, EventId, File, Location, Process, Sample, StackEnd, Thread};
+
+    /// Gives one sample for each call of `pump`, which stands for as many as there have been calls.
+    #[derive(Default)]
+    struct Counter(Profile, u64);
+
+    impl Feed for Counter {
+        fn pump(&mut self, sink: &mut dyn Sink) -> Result<bool> {
+            let Self(profile, calls) = self;
+            *calls += 1;
+            profile.events.push(Event::default());
+            let process = profile.processes.push(Process::default());
+            let file = profile.files.push(File::default());
+            let location = profile.locations.push(Location::new(file, 0));
+            let sample = Sample {
+                time: 0,
+                cpu: None,
+                event: EventId(0),
+                thread: profile.threads.push(Thread {
+                    process,
+                    tid: 1,
+                    name: "".into(),
+                }),
+                stack: profile.stacks.intern(None, location),
+                end: StackEnd::Whole,
+                count: *calls,
+                cost: 1,
+                record: None,
+            };
+            sink.sample(profile, &sample).map(|()| true)
+        }
+
+        fn hurry(&mut self) -> Result<()> {
+            Ok(())
+        }
+
+        fn forget_stacks(&mut self) {
+            self.0.stacks = Default::default();
+        }
+
+        fn profile(&mut self) -> &Profile {
+            &self.0
+        }
+    }
+
+    #[test]
+    fn the_window_slides_pauses_and_begins_afresh() {
+        let interval = Duration::from_millis(1);
+        let mut window = Window::new(Pace {
+            interval,
+            window: 2 * interval,
+        });
+        let mut feed = Counter::default();
+        let mut step = |window: &mut Window| {
+            std::thread::sleep(interval);
+            window.fill(&mut feed).unwrap();
+            let mut browser = Browser::new(true);
+            window.show(&feed.0, &mut browser).unwrap();
+            let total = &browser.render_once(&Screen::default())[1];
+            total.rsplit(' ').nth(1).unwrap().parse::<u64>().unwrap()
+        };
+        assert_eq!([(); 3].map(|()| step(&mut window)), [1, 1 + 2, 2 + 3]);
+        window.paused = true;
+        assert_eq!(step(&mut window), 2 + 3);
+        window.paused = false;
+        assert_eq!(step(&mut window), 3 + 5);
+        window.overfull = true;
+        assert_eq!(step(&mut window), 6);
+    }
+}

@@ -1,0 +1,24 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! `oxprof top` on the live driver.
+
+use oxprof_e2e::Scratch;
+
+#[test]
+fn it_ranks_a_running_program_and_frees_the_driver() {
+    let scratch = Scratch::new();
+    let pages = scratch.sh("$W/split 60 >/dev/null & trap 'kill $!' EXIT
+        oxprof top --interval 2s
+        echo next
+        oxprof top --interval 2s -p $!");
+    for page in pages.split("next\n") {
+        let rows = page.lines().filter(|line| line.contains(" split "));
+        let names = rows.filter_map(|row| row.rsplit(' ').next());
+        assert_eq!(
+            names.take(3).collect::<Vec<_>>(),
+            ["heavy", "medium", "light"],
+            "{page}"
+        );
+        assert!(page.contains(", 0 samples lost"), "{page}");
+    }
+}
