@@ -43,10 +43,15 @@ struct Written {
 }
 
 impl Ring {
+    #[inline]
+    fn index(&self, position: u64) -> u64 {
+        position & self.size.wrapping_sub(1)
+    }
+
     /// The words from `position` to the end of its lap.
     #[inline]
     fn rest_of_lap(&self, position: u64) -> u64 {
-        self.size - (position & (self.size - 1))
+        self.size.wrapping_sub(self.index(position))
     }
 
     /// # Safety
@@ -55,7 +60,7 @@ impl Ring {
     #[inline]
     #[allow(clippy::mut_from_ref)]
     unsafe fn lend(&self, position: u64, len: u64) -> &mut [u64] {
-        let start = (position & (self.size - 1)) as usize;
+        let start = self.index(position) as usize;
         // SAFETY: They are the caller's, and changed hands through (B) and (C), or (D) and (A).
         unsafe { self.slots.lend(start..start.wrapping_add(len as usize)) }
     }

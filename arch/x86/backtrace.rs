@@ -89,7 +89,12 @@ impl<'a> Registers<'a> {
             it.r12, it.r13, it.r14, it.r15,
         ];
         let values = core::array::from_fn(|index| *by_dwarf_number.get(index).unwrap_or(&0) as u64);
-        stack.unwind(&mut Cursor::interrupted(MACHINE, it.ip as u64, values, u64::MAX))
+        stack.unwind(&mut Cursor::interrupted(
+            MACHINE,
+            it.ip as u64,
+            values,
+            u64::MAX,
+        ))
     }
 
     #[inline(always)]

@@ -62,6 +62,17 @@ struct Key {
     sequence: u32,
 }
 
+impl Key {
+    #[inline(always)]
+    fn of(process: &Process, space: AddressSpace<'_>) -> Self {
+        Self {
+            sequence: space.sequence(),
+            process: *process,
+            space: space.address(),
+        }
+    }
+}
+
 /// # Invariants
 ///
 /// Each entry was found during the current sample, or while the address space was at `key`.
@@ -94,6 +105,22 @@ impl Mappings {
         })
     }
 
+    /// The frame of `address`, if the cache has it and still holds.
+    #[inline(always)]
+    pub(super) fn cached(
+        &mut self,
+        process: &Process,
+        space: AddressSpace<'_>,
+        address: u64,
+    ) -> Option<u64> {
+        let key = Key::of(process, space);
+        self.key.as_ref().filter(|held| **held == key)?;
+        // INVARIANT: The address space is still as it was for the entries.
+        Current { cache: self, space }
+            .cached(address)?
+            .frame(address)
+    }
+
     /// Begins a sample of `process`, whose address space is `space`.
     #[inline]
     pub(super) fn enter<'a>(
@@ -101,11 +128,7 @@ impl Mappings {
         process: &Process,
         space: AddressSpace<'a>,
     ) -> Current<'a> {
-        let key = Key {
-            process: *process,
-            space: space.address(),
-            sequence: space.sequence(),
-        };
+        let key = Key::of(process, space);
         if self.key.as_ref() != Some(&key) {
             self.entries.clear();
             self.stack.end = 0;
@@ -141,18 +164,25 @@ impl<'a> Current<'a> {
         known: &KnownFiles,
         notes: &mut Notes,
     ) -> Result<Span, Miss> {
-        let mut entries = self.cache.entries.iter();
-        if let Some(entry) = entries.find(|entry| entry.span.frame(address).is_some()) {
-            // SAFETY: By the invariant, the file was mapped during this interrupt.
-            if entry
-                .watch
-                .is_none_or(|watch| unsafe { watch.unchanged(self.space) })
-            {
-                return Ok(entry.span);
-            }
-            self.cache.entries.clear();
+        match self.cached(address) {
+            Some(span) => Ok(span),
+            None => self.fill(address, format, known, notes),
         }
-        self.fill(address, format, known, notes)
+    }
+
+    #[inline(always)]
+    fn cached(&mut self, address: u64) -> Option<Span> {
+        let mut entries = self.cache.entries.iter();
+        let entry = entries.find(|entry| entry.span.frame(address).is_some())?;
+        // SAFETY: By the invariant, the file was mapped during this interrupt.
+        if entry
+            .watch
+            .is_none_or(|watch| unsafe { watch.unchanged(self.space) })
+        {
+            return Some(entry.span);
+        }
+        self.cache.entries.clear();
+        None
     }
 
     #[inline(never)]

@@ -17,11 +17,13 @@ mod stack;
 pub(crate) use stack::Stack;
 
 use crate::abi::{self, attachment, kind, Head, Loss, StackEnd};
-use crate::ops::{ArchRecord, Event, Interrupted};
+use crate::ops::{ArchRecord, Event, Interrupted, Place};
 use crate::record::Writer;
 use crate::ring::{self, Level};
 use crate::session::Session;
-use crate::settings::{ARGUMENTS, BACKTRACE_DEPTH, KEEP_IDLE, SYNC_INTERVAL, TARGET_PID, USER_UNWIND};
+use crate::settings::{
+    ARGUMENTS, BACKTRACE_DEPTH, KEEP_IDLE, SYNC_INTERVAL, TARGET_PID, USER_UNWIND,
+};
 use crate::stats::Stats;
 use crate::sync::{cookies::KnownFiles, Feed, Format};
 use crate::sys::interrupt::{Context, Interrupt, PerContext};
@@ -98,7 +100,10 @@ impl Sampler {
             }
             let (ring, consumer) = ring::new(session.ring_words)?;
             let unwinder = session.tables.as_ref().map(|tables| -> Result<_> {
-                Ok(KBox::new(Unwinder::new(tables, USER_UNWIND.get())?, GFP_KERNEL)?)
+                Ok(KBox::new(
+                    Unwinder::new(tables, USER_UNWIND.get())?,
+                    GFP_KERNEL,
+                )?)
             });
             feeds.push(Feed::new(cpu, consumer), large())?;
             Ok(Some(Producer {
@@ -167,16 +172,24 @@ impl Sampler {
             return stats.unrelated.count(1);
         }
         stats.taken.count(1);
-        let outcome = self.producers.with(irq, |producer| {
-            let at = at.filter(|_| {
-                record.is_none_or(|record| record.words.len() <= ArchRecord::MAX_WORDS)
-            });
-            let at = at.ok_or(Loss::Invalid)?;
-            producer.budget.admit(now)?;
-            let outcome = producer.write(self, irq, event, now, at, record);
-            producer.budget.charge(machine::now);
-            outcome
-        });
+        let outcome = self.producers.with(
+            irq,
+            #[inline(always)]
+            |producer| {
+                let at = at.filter(|_| {
+                    record.is_none_or(|record| record.words.len() <= ArchRecord::MAX_WORDS)
+                });
+                let at = at.ok_or(Loss::Invalid)?;
+                producer.budget.admit(now)?;
+                let plain = self.depth == 0 && record.is_none();
+                let outcome = match plain.then(|| producer.write_plain(self, irq, event, now, at)) {
+                    Some(Some(())) => Ok(StackEnd::NotWalked),
+                    _ => producer.write(self, irq, event, now, at, record),
+                };
+                producer.budget.charge(machine::now);
+                outcome
+            },
+        );
         match outcome.unwrap_or(Err(Loss::Invalid)) {
             Ok(StackEnd::NotWalked | StackEnd::Whole) => {}
             Ok(_) => stats.cut_stacks.count(1),
@@ -198,7 +211,44 @@ impl Sampler {
 }
 
 impl Producer {
+    /// Writes the commonest sample without callers, at half the cost of [`Self::write`]: the same
+    /// task as last time, in user code that is cached. Does nothing for any other.
     #[inline(always)]
+    fn write_plain(
+        &mut self,
+        sampler: &Sampler,
+        irq: &Interrupt,
+        event: u8,
+        now: u64,
+        at: &impl Interrupted,
+    ) -> Option<()> {
+        let Place::User(address) = at.place() else {
+            return None;
+        };
+        let task = irq.task();
+        let noted = self
+            .task
+            .as_ref()
+            .filter(|noted| task.identity() == **noted)?;
+        let frame =
+            self.resolver
+                .mappings
+                .cached(&noted.process, task.address_space()?, address)?;
+        let sample = abi::Sample {
+            event,
+            end: StackEnd::NotWalked as u8,
+            kernel_frames: 0,
+            user_frames: 1,
+        };
+        let words = [Head::new(kind::SAMPLE, 3, sample.detail()).0, now, frame];
+        let entry = self.ring.reserve(words.len())?;
+        *entry.words.first_chunk_mut()? = words;
+        let level = entry.commit(words.len());
+        self.committed(sampler, irq, level);
+        Some(())
+    }
+
+    #[inline(never)]
     fn write(
         &mut self,
         sampler: &Sampler,
@@ -213,7 +263,8 @@ impl Producer {
         let entry = match self.ring.reserve(sampler.entry_words) {
             Some(entry) => entry,
             // A short copy of the stack is better than no sample.
-            None => (self.ring.reserve(ENTRY_WORDS.wrapping_add(sampler.depth))).ok_or(Loss::RingFull)?,
+            None => (self.ring.reserve(ENTRY_WORDS.wrapping_add(sampler.depth)))
+                .ok_or(Loss::RingFull)?,
         };
         let mut out = Writer::new(entry.words);
 

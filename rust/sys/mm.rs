@@ -369,7 +369,10 @@ impl<'a> AddressSpace<'a> {
         // are type-stable.
         let (mapped, executable) = unsafe {
             let vma = ffi::oprofile_vma_walk(self.0, address as usize, &mut first, &mut last);
-            (!vma.is_null(), !vma.is_null() && ffi::oprofile_vma_exec(vma))
+            (
+                !vma.is_null(),
+                !vma.is_null() && ffi::oprofile_vma_exec(vma),
+            )
         };
         Region {
             range: first as u64..(last as u64).saturating_add(1),

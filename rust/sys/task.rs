@@ -137,6 +137,7 @@ impl<'a> Task<'a> {
     }
 
     #[inline]
+    #[allow(dead_code)] // Not every architecture's unwinder wants it.
     pub(crate) fn as_ptr(self) -> *mut ffi::task_struct {
         self.0
     }

@@ -49,7 +49,13 @@ fn words_from(address: u64, words: i8) -> u64 {
 impl Cursor {
     /// A frame in which the registers that have a bit in `known` hold `values`.
     #[inline(always)]
-    pub fn new(machine: Machine, pc: u64, known: u64, values: [u64; 32], address_mask: u64) -> Self {
+    pub fn new(
+        machine: Machine,
+        pc: u64,
+        known: u64,
+        values: [u64; 32],
+        address_mask: u64,
+    ) -> Self {
         let place = |register: u8| match known & (1 << register) {
             0 => LOST,
             _ => IN_REGISTER,
@@ -212,7 +218,8 @@ impl Cursor {
         let pointer = machine.followed()[0];
         let sum = if rule.base == machine.sp() && self.sp_is_a_floor(machine) {
             // A function that saves the two side by side points its frame pointer at them.
-            if (rule.shape(), rule.meaning(0), rule.slots[0]) != (form::PLAIN, slot::NEAR_LINK, -1) {
+            if (rule.shape(), rule.meaning(0), rule.slots[0]) != (form::PLAIN, slot::NEAR_LINK, -1)
+            {
                 return Err(StackEnd::NoRule);
             }
             let record = self.value(machine, pointer, memory)?;
@@ -251,7 +258,11 @@ impl Cursor {
         Ok(())
     }
 
-    fn follow_pointer(&mut self, machine: Machine, memory: &mut impl Memory) -> Result<(), StackEnd> {
+    fn follow_pointer(
+        &mut self,
+        machine: Machine,
+        memory: &mut impl Memory,
+    ) -> Result<(), StackEnd> {
         let frame = self.value(machine, machine.followed()[0], memory)?;
         // A zero ends a chain of frame pointers. Elsewhere it is just a number in a register.
         let at_zero = match self.known & registers::BY_POINTER {
@@ -270,7 +281,11 @@ impl Cursor {
     }
 
     /// Takes the registers from the `struct rt_sigframe` at the stack pointer.
-    fn leave_handler(&mut self, machine: Machine, memory: &mut impl Memory) -> Result<(), StackEnd> {
+    fn leave_handler(
+        &mut self,
+        machine: Machine,
+        memory: &mut impl Memory,
+    ) -> Result<(), StackEnd> {
         const X86_ORDER: [u8; 16] = [13, 12, 14, 11, 9, 8, 10, 15, 0, 1, 2, 3, 4, 5, 6, 7];
         const ARM64_REGISTERS: u64 = 312;
         let first = self.sp.wrapping_add(match machine {

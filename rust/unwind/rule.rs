@@ -160,7 +160,9 @@ impl Rule {
                 // pop %rbp; ret
                 [0x5d, 0xc3, ..] => Some(plain(16, -1)),
                 // add $bytes, %rsp; ret
-                [0x48, 0x83, 0xc4, bytes @ ..0x80, 0xc3, ..] => Some(plain(8 + i32::from(bytes), 0)),
+                [0x48, 0x83, 0xc4, bytes @ ..0x80, 0xc3, ..] => {
+                    Some(plain(8 + i32::from(bytes), 0))
+                }
                 _ => None,
             },
             Machine::Arm64 => match [text as u32, (text >> 32) as u32] {

@@ -49,7 +49,10 @@ impl Tables {
             tables: limit::MAX_TABLES,
             rows: bytes as usize / size_of::<Row>(),
         };
-        Arc::pin_init(pin_init!(Self { slots, room <- new_mutex!(room) }), GFP_KERNEL)
+        Arc::pin_init(
+            pin_init!(Self { slots, room <- new_mutex!(room) }),
+            GFP_KERNEL,
+        )
     }
 
     /// The slot that has the table of `cookie`, or would get it.

@@ -72,7 +72,12 @@ impl Pointers {
 
     /// Takes `address` for a return address. Returns false if there was no room.
     #[inline]
-    fn note(&mut self, address: u64, lookup: &mut Lookup<'_, '_>, memory: &mut UserMemory<'_>) -> bool {
+    fn note(
+        &mut self,
+        address: u64,
+        lookup: &mut Lookup<'_, '_>,
+        memory: &mut UserMemory<'_>,
+    ) -> bool {
         // No architecture maps anything that low, or that high for user space.
         if !(PAGE_SIZE as u64..1 << 56).contains(&address) {
             return true;

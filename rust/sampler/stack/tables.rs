@@ -50,14 +50,16 @@ fn find_rule(
 ) -> Result<Option<(Rule, bool)>, StackEnd> {
     let mut of_text = || Rule::of_text(MACHINE, memory.word(pc)?);
     Ok(match Frame::of(frame) {
-        Frame::File { cookie, offset } => tables.get(cookie).map(|rows| {
-            match rule::look_up(rows, offset) {
-                rule if rule.form == form::NONE && cookie == cookie::VDSO => {
-                    (of_text().unwrap_or(rule), false)
-                }
-                rule => (rule, true),
-            }
-        }),
+        Frame::File { cookie, offset } => {
+            tables
+                .get(cookie)
+                .map(|rows| match rule::look_up(rows, offset) {
+                    rule if rule.form == form::NONE && cookie == cookie::VDSO => {
+                        (of_text().unwrap_or(rule), false)
+                    }
+                    rule => (rule, true),
+                })
+        }
         Frame::Anonymous(_) => of_text().map(|rule| (rule, false)),
         Frame::Unknown(_) => return Err(StackEnd::UnknownMapping),
     })

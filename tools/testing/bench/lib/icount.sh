@@ -18,9 +18,10 @@ instructions() {
 	echo $(($(busy) - before))
 }
 
+# Without --no-buildid perf would read its whole file again at the end, and cost far more.
 # Both take the profiler's own options, `--` and a command.
 with_oxprof() { rm -f oxprof.data && oxprof record -e timer -c $PERIOD "$@"; }
-with_perf() { rm -f perf.data && perf record -q -o perf.data -e cpu-clock -c $PERIOD "$@"; }
+with_perf() { rm -f perf.data && perf record -q --no-buildid -o perf.data -e cpu-clock -c $PERIOD "$@"; }
 
 oxprof_samples() { oxprof info --json | sed -E 's/.*"recorded": ?([0-9]+).*/\1/;t;d'; }
 perf_samples() { perf report -i perf.data --stats 2>/dev/null | awk '/SAMPLE events/ { print $3; exit }'; }
@@ -35,12 +36,14 @@ floor() {
 	echo $(((total - bare) * PERIOD / total))
 }
 
-# sample_cost oxprof|perf BARE 'OPTIONS' COMMAND...: instructions a sample, less starting and stopping.
+# sample_cost oxprof|perf BARE 'OPTIONS' COMMAND...: the instructions of one more sample.
+# What happens only once is taken out by a run of the command in $SHORT.
 sample_cost() {
-	local profiler=$1 bare=$2 options fixed few total
+	local profiler=$1 bare=$2 options short fixed few total
 	read -ra options <<<"$3"
 	shift 3
-	fixed=$(($(instructions "with_$profiler" "${options[@]}" -- true) - $(instructions env true)))
+	read -ra short <<<"${SHORT:-true}"
+	fixed=$(($(instructions "with_$profiler" "${options[@]}" -- "${short[@]}") - $(instructions env "${short[@]}")))
 	few=$("${profiler}_samples")
 	total=$(instructions "with_$profiler" "${options[@]}" -- "$@")
 	echo $(((total - fixed - bare) / ($("${profiler}_samples") - ${few:-0})))
