@@ -93,13 +93,12 @@ pub(crate) struct Reservation<'a> {
     len: u64,
     start: u64,
     head: u64,
-    tail: u64,
 }
 
 /// What a commit has done to the ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Level {
-    /// It was empty.
+    /// It is all that the ring holds.
     First,
     /// It is less than half full.
     Low,
@@ -127,7 +126,6 @@ impl Producer {
             len,
             start,
             head,
-            tail,
         })
     }
 }
@@ -143,9 +141,12 @@ impl Reservation<'_> {
         // INVARIANT: The reservation ended at or before `tail + size`.
         let end = self.start.wrapping_add(self.len.min(len as u64));
         head.store_release(end); // (B)
-        if end.wrapping_sub(self.tail) >= self.ring.size / 2 {
-            Level::High(self.tail)
-        } else if self.head == self.tail {
+                                 // The consumer may have come and gone while the entry was written. This is only a hint, so
+                                 // it needs no ordering.
+        let tail = self.ring.tail.0.load();
+        if end.wrapping_sub(tail) >= self.ring.size / 2 {
+            Level::High(tail)
+        } else if self.head == tail {
             Level::First
         } else {
             Level::Low

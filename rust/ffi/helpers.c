@@ -27,6 +27,7 @@ unsigned long oprofile_mm_vdso(struct mm_struct *mm) { return (unsigned long)mm-
 unsigned long oprofile_vma_start(struct vm_area_struct *vma) { return READ_ONCE(vma->vm_start); }
 unsigned long oprofile_vma_end(struct vm_area_struct *vma) { return READ_ONCE(vma->vm_end); }
 bool oprofile_vma_exec(struct vm_area_struct *vma) { return READ_ONCE(vma->vm_flags) & VM_EXEC; }
+bool oprofile_vma_is_anonymous(struct vm_area_struct *vma) { return vma_is_anonymous(vma); }
 bool oprofile_vma_is_attached(struct vm_area_struct *vma) { return vma_is_attached(vma); }
 
 struct vm_area_struct *oprofile_vma_walk(struct mm_struct *mm, unsigned long address,
@@ -55,17 +56,21 @@ void oprofile_pagefault_disable(void) { pagefault_disable(); }
 void oprofile_pagefault_enable(void) { pagefault_enable(); }
 int oprofile_get_user(u64 *to, unsigned long from) { return get_user(*to, (u64 __user *)from); }
 
-bool oprofile_get_user_pair(u64 *to, unsigned long from)
+/* Returned in registers, since this runs for every frame. */
+struct oprofile_pair { u64 first, second; };
+
+notrace struct oprofile_pair oprofile_get_user_pair(unsigned long from)
 {
 	u64 __user *words = (u64 __user *)from;
+	struct oprofile_pair pair;
 
 	scoped_user_read_access_size(words, 2 * sizeof(u64), fault) {
-		unsafe_get_user(to[0], words, fault);
-		unsafe_get_user(to[1], words + 1, fault);
+		unsafe_get_user(pair.first, words, fault);
+		unsafe_get_user(pair.second, words + 1, fault);
 	}
-	return true;
+	return pair;
 fault:
-	return false;
+	return (struct oprofile_pair){ U64_MAX, U64_MAX };
 }
 
 /* Files */
@@ -93,11 +98,12 @@ const char *oprofile_uts_nodename(void) { return init_utsname()->nodename; }
 void oprofile_init_irq_work(struct irq_work *work, void (*func)(struct irq_work *)) { init_irq_work(work, func); }
 void oprofile_init_work(struct work_struct *work, work_func_t func) { INIT_WORK(work, func); }
 void oprofile_init_delayed_work(struct delayed_work *work, work_func_t func) { INIT_DELAYED_WORK(work, func); }
-bool oprofile_queue_work(struct work_struct *work) { return queue_work(system_highpri_wq, work); }
+bool oprofile_queue_work(struct workqueue_struct *queue, struct work_struct *work) { return queue_work(queue, work); }
+struct workqueue_struct *oprofile_alloc_workqueue(const char *name, unsigned int flags) { return alloc_workqueue("%s", flags, 0, name); }
 
-bool oprofile_queue_delayed_work(struct delayed_work *work, unsigned int ms)
+bool oprofile_queue_delayed_work(struct workqueue_struct *queue, struct delayed_work *work, unsigned int ms)
 {
-	return queue_delayed_work(system_highpri_wq, work, msecs_to_jiffies(ms));
+	return queue_delayed_work(queue, work, msecs_to_jiffies(ms));
 }
 
 /* The other half of tracepoint_synchronize_unregister() serves only system-call tracepoints. */

@@ -21,7 +21,14 @@ pub(super) struct Generated {
 }
 
 fn is_generated(symbol: &Symbol<'_>) -> bool {
-    let prefixes: [&[u8]; 3] = [b"bpf_prog_", b"bpf_trampoline_", b"bpf_dispatcher_"];
+    // Programs, their CFI preambles, and the trampolines of tracing, XDP and `struct_ops`.
+    let prefixes: [&[u8]; 5] = [
+        b"bpf_prog_",
+        b"__cfi_bpf_",
+        b"bpf_trampoline_",
+        b"bpf_dispatcher_",
+        b"bpf__",
+    ];
     symbol.name.is_empty()
         || symbol.module.starts_with(b"__builtin__")
         || prefixes

@@ -81,6 +81,8 @@ pub(super) struct Mappings {
     /// The mapping of a stack, which counts as an entry.
     stack: Range<u64>,
     key: Option<Key>,
+    /// The second, roughly, of the latest sample.
+    second: u64,
     /// The entry to replace next when all are taken.
     victim: usize,
 }
@@ -101,8 +103,17 @@ impl Mappings {
             entries: KVec::with_capacity(ENTRIES, GFP_KERNEL)?,
             stack: 0..0,
             key: None,
+            second: 0,
             victim: 0,
         })
+    }
+
+    /// Must be called for each sample. The sequence has 32 bits, and comes round in minutes.
+    #[inline(always)]
+    pub(super) fn age(&mut self, now: u64) {
+        if self.second != now >> 30 {
+            (self.second, self.key) = (now >> 30, None);
+        }
     }
 
     /// The frame of `address`, if the cache has it and still holds.

@@ -126,7 +126,7 @@ impl Sampler {
         };
         let this = Self {
             producers,
-            worker: Worker::new(session.clone(), SYNC_INTERVAL.get() as u32)?,
+            worker: Worker::new(c"oprofile", session.clone(), SYNC_INTERVAL.get() as u32)?,
             stats: session.stats.clone(),
             known: session.known.clone(),
             family: TARGET_PID
@@ -181,6 +181,7 @@ impl Sampler {
                 });
                 let at = at.ok_or(Loss::Invalid)?;
                 producer.budget.admit(now)?;
+                producer.resolver.mappings.age(now);
                 let plain = self.depth == 0 && record.is_none();
                 let outcome = match plain.then(|| producer.write_plain(self, irq, event, now, at)) {
                     Some(Some(())) => Ok(StackEnd::NotWalked),

@@ -110,27 +110,54 @@ impl<T: ProcessWatcher> ProcessHooks<T> {
         Ok(this)
     }
 
-    extern "C" fn fork(watcher: &T, _parent: *mut ffi::task_struct, child: *mut ffi::task_struct) {
+    /// Tells the watcher something, with interrupts off.
+    ///
+    /// # Safety
+    ///
+    /// `data` must be what a probe of ours is called with.
+    unsafe fn tell(data: *mut c_void, news: impl FnOnce(&T, &Interrupt)) {
+        // SAFETY: It is the watcher, which outlives every call of a probe.
+        let watcher = unsafe { &*data.cast::<T>() };
+        Interrupt::masked(|irq| news(watcher, irq));
+    }
+
+    /// # Safety
+    ///
+    /// Only its tracepoint may call it.
+    unsafe extern "C" fn fork(
+        data: *mut c_void,
+        _parent: *mut ffi::task_struct,
+        child: *mut ffi::task_struct,
+    ) {
         // SAFETY: The child has not been woken yet, so it is alive and nothing changes it.
         let process =
             unsafe { ((*child).group_leader == child).then(|| Process::of(child, child)) };
         if let Some(process) = process {
-            Interrupt::masked(|irq| watcher.forked(irq, process));
+            // SAFETY: We are a probe.
+            unsafe { Self::tell(data, |watcher, irq| watcher.forked(irq, process)) };
         }
     }
 
-    extern "C" fn exec(
-        watcher: &T,
+    /// # Safety
+    ///
+    /// As for [`Self::fork`].
+    unsafe extern "C" fn exec(
+        data: *mut c_void,
         _: *mut ffi::task_struct,
         _: ffi::pid_t,
         _: *mut ffi::linux_binprm,
     ) {
-        Interrupt::masked(|irq| watcher.executed(irq));
+        // SAFETY: We are a probe.
+        unsafe { Self::tell(data, T::executed) };
     }
 
-    extern "C" fn exit(watcher: &T, _: *mut ffi::task_struct, group_dead: bool) {
+    /// # Safety
+    ///
+    /// As for [`Self::fork`].
+    unsafe extern "C" fn exit(data: *mut c_void, _: *mut ffi::task_struct, group_dead: bool) {
         if group_dead {
-            Interrupt::masked(|irq| watcher.exited(irq));
+            // SAFETY: We are a probe.
+            unsafe { Self::tell(data, T::exited) };
         }
     }
 }

@@ -18,8 +18,9 @@
 //!                                           attached, ours, `lock` and the fields the same?
 //! ```
 //!
-//! A writer that began after (A) changes `vm_lock_seq` first, so (B) sees it. One that began before
-//! is either seen as `locked`, or has finished. An inode is followed only after (B) has shown that
+//! A writer that began after (A) changes `vm_lock_seq` first, so (B) sees it: it takes the file's
+//! `i_mmap` lock, which orders the two, before it moves a file's range. One that began before is
+//! either seen as `locked`, or has finished. An inode is followed only after (B) has shown that
 //! it was mapped during this interrupt, and inodes are freed a grace period later.
 
 use super::file::{FileId, Folio, Reference};
@@ -101,7 +102,12 @@ impl MappedFile<'_> {
     ) -> Option<Self> {
         // SAFETY: As the caller says.
         let id = unsafe { FileId::of(file, inode) }?;
-        let stamp = (id.version.counter, id.version.modified_nanoseconds);
+        let version = &id.version;
+        let stamp = (
+            version.counter,
+            version.modified_seconds,
+            version.modified_nanoseconds,
+        );
         Some(Self {
             id,
             watch: Watch { inode, stamp },
@@ -134,8 +140,8 @@ impl MappedFile<'_> {
 #[derive(Clone, Copy)]
 pub(crate) struct Watch {
     inode: *const ffi::inode,
-    /// The counter and the nanoseconds of a [`Version`](super::file::Version).
-    stamp: (u64, u32),
+    /// The counter and the modification time of a [`Version`](super::file::Version).
+    stamp: (u64, i64, u32),
 }
 
 // SAFETY: It is only an address, which `unchanged` follows on its caller's word.
@@ -148,13 +154,12 @@ impl Watch {
     #[inline]
     pub(crate) unsafe fn unchanged(&self, _: AddressSpace<'_>) -> bool {
         // SAFETY: The mapping held the inode, which RCU keeps until the interrupt ends.
-        let (counter, nanoseconds) = unsafe {
-            (
-                read_once!((*self.inode).i_version.counter),
-                read_once!((*self.inode).i_mtime_nsec),
-            )
-        };
-        nanoseconds == self.stamp.1 && (self.stamp.0 == 0 || counter as u64 == self.stamp.0)
+        unsafe {
+            let (counter, seconds, nanoseconds) = self.stamp;
+            read_once!((*self.inode).i_mtime_nsec) == nanoseconds
+                && read_once!((*self.inode).i_mtime_sec) == seconds
+                && (counter == 0 || read_once!((*self.inode).i_version.counter) as u64 == counter)
+        }
     }
 }
 
@@ -250,8 +255,13 @@ impl<'a> Vma<'a> {
             }));
         }
         let backing = if file.is_null() {
-            // SAFETY: The address space is alive.
-            match range.start == unsafe { ffi::oprofile_mm_vdso(self.space.0) } as u64 {
+            // The kernel remembers where the vDSO was even after it has been unmapped.
+            // SAFETY: The address space is alive, and by the invariant the VMA is readable.
+            let is_vdso = unsafe {
+                range.start == ffi::oprofile_mm_vdso(self.space.0) as u64
+                    && !ffi::oprofile_vma_is_anonymous(self.vma)
+            };
+            match is_vdso {
                 true => Backing::Vdso,
                 false => Backing::Anonymous,
             }
@@ -286,7 +296,7 @@ impl<'a> Vma<'a> {
         }
         let start = address & !(PAGE_SIZE as u64 - 1);
         let mut page = null_mut();
-        // SAFETY: It takes no lock and faults nothing in; perf calls it from NMIs too.
+        // SAFETY: It neither sleeps nor faults anything in, and perf calls it from NMIs too.
         if unsafe { ffi::get_user_pages_fast_only(start as usize, 1, 0, &mut page) } != 1 {
             return None;
         }

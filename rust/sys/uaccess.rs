@@ -33,13 +33,15 @@ impl<'a> UserMemory<'a> {
     }
 
     /// Fills `to` from `address`, or returns false.
+    #[inline]
     pub(crate) fn copy(&mut self, address: u64, to: &mut [u8]) -> bool {
         let from = address as usize as *const c_void;
-        // SAFETY: `to` is writable for its length. The function checks the user's range and the
-        // page tables, and may be called in any context.
+        // SAFETY: `to` is writable for its length. The function checks the user's range, and may
+        // be called in any context.
         let copied =
             unsafe { ffi::copy_from_user_nofault(to.as_mut_ptr().cast(), from, to.len()) } == 0;
-        // INVARIANT: It has just checked the page tables.
+        // INVARIANT: It has checked the page tables, where the architecture can. One that cannot
+        // must not ask for user memory in an NMI that interrupted the kernel.
         self.loaded |= copied && !to.is_empty();
         copied
     }
@@ -58,17 +60,16 @@ impl<'a> UserMemory<'a> {
         read.then_some(word)
     }
 
-    /// The two words at `address`.
+    /// The two words at `address`. A second word of all ones may be taken for a fault.
     #[inline]
     pub(crate) fn pair(&mut self, address: u64) -> Option<[u64; 2]> {
-        let mut pair = [0; 2];
-        let read = if self.loaded {
-            // SAFETY: As in `word`; `pair` has room for both.
-            unsafe { ffi::oprofile_get_user_pair(pair.as_mut_ptr(), address as usize) }
-        } else {
-            self.copy(address, pair.as_mut_bytes())
-        };
-        read.then_some(pair)
+        if !self.loaded {
+            let mut pair = [0; 2];
+            return self.copy(address, pair.as_mut_bytes()).then_some(pair);
+        }
+        // SAFETY: As in `word`.
+        let pair = unsafe { ffi::oprofile_get_user_pair(address as usize) };
+        (pair.second != u64::MAX).then_some([pair.first, pair.second])
     }
 }
 

@@ -4,6 +4,7 @@
 
 use super::interrupt::Interrupt;
 use crate::ffi;
+use core::ptr::NonNull;
 use kernel::container_of;
 use kernel::prelude::*;
 use kernel::sync::Arc;
@@ -13,6 +14,29 @@ use kernel::types::Opaque;
 pub(crate) trait Job: Send + Sync {
     /// Process context; two calls may overlap. Returns whether to run again after the delay.
     fn run(&self) -> bool;
+}
+
+/// A workqueue of high priority that is bound to no CPU, so one real-time task cannot starve it.
+///
+/// # Invariants
+///
+/// It owns the queue.
+struct Queue(NonNull<ffi::workqueue_struct>);
+
+impl Queue {
+    fn new(name: &CStr) -> Result<Self> {
+        let flags = ffi::wq_flags_WQ_UNBOUND | ffi::wq_flags_WQ_HIGHPRI;
+        // SAFETY: The name is a string, and is copied.
+        let queue = unsafe { ffi::oprofile_alloc_workqueue(name.as_char_ptr(), flags) };
+        NonNull::new(queue).map(Self).ok_or(ENOMEM)
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        // SAFETY: The queue is ours, and its worker has cancelled every item.
+        unsafe { ffi::destroy_workqueue(self.0.as_ptr()) };
+    }
 }
 
 /// Runs a [`Job`] at once or after a delay. An NMI cannot queue work, and goes through `irq_work`.
@@ -30,6 +54,7 @@ pub(crate) struct Worker<T: Job> {
     relay_now: Opaque<ffi::irq_work>,
     #[pin]
     relay_later: Opaque<ffi::irq_work>,
+    queue: Queue,
     delay_ms: u32,
     job: Arc<T>,
 }
@@ -40,7 +65,8 @@ unsafe impl<T: Job> Send for Worker<T> {}
 unsafe impl<T: Job> Sync for Worker<T> {}
 
 impl<T: Job> Worker<T> {
-    pub(crate) fn new(job: Arc<T>, delay_ms: u32) -> Result<Pin<KBox<Self>>> {
+    pub(crate) fn new(name: &CStr, job: Arc<T>, delay_ms: u32) -> Result<Pin<KBox<Self>>> {
+        let queue = Queue::new(name)?;
         let init = pin_init!(Self {
             // SAFETY: The item is ours to initialise, and is pinned.
             now <- Opaque::ffi_init(|w| unsafe { ffi::oprofile_init_work(w, Some(Self::now)) }),
@@ -56,6 +82,7 @@ impl<T: Job> Worker<T> {
             relay_later <- Opaque::ffi_init(|w| unsafe {
                 ffi::oprofile_init_irq_work(w, Some(Self::relay_later))
             }),
+            queue,
             delay_ms,
             job,
         });
@@ -85,12 +112,14 @@ impl<T: Job> Worker<T> {
 
     fn queue_now(&self) {
         // SAFETY: The item is initialised, and `drop` cancels it.
-        unsafe { ffi::oprofile_queue_work(self.now.get()) };
+        unsafe { ffi::oprofile_queue_work(self.queue.0.as_ptr(), self.now.get()) };
     }
 
     fn queue_later(&self) {
         // SAFETY: The item is initialised, and `drop` cancels it.
-        unsafe { ffi::oprofile_queue_delayed_work(self.later.get(), self.delay_ms) };
+        unsafe {
+            ffi::oprofile_queue_delayed_work(self.queue.0.as_ptr(), self.later.get(), self.delay_ms)
+        };
     }
 
     fn run(&self) {

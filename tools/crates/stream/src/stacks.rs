@@ -26,8 +26,7 @@ const KERNEL: u32 = 2 << 30;
 pub const ANONYMOUS: StackId = StackId(USER - 2);
 
 pub struct Interner {
-    /// Each slot is a frame, and `tag:stack`, where the tag is the frame's kind and its caller.
-    slots: Box<[[u64; 2]; SLOTS]>,
+    slots: Slots,
     /// The user frames of the last deep sample, outermost first, each with the stack up to it.
     last: Vec<(u64, Handle)>,
 }
@@ -36,7 +35,7 @@ impl Default for Interner {
     fn default() -> Self {
         let slots = vec![[0; 2]; SLOTS].try_into();
         Self {
-            slots: slots.unwrap_or_else(|_| unreachable!("the lengths are equal")),
+            slots: Slots(slots.unwrap_or_else(|_| unreachable!("the lengths are equal"))),
             last: Vec::new(),
         }
     }
@@ -45,7 +44,7 @@ impl Default for Interner {
 impl Interner {
     /// Must be called when a frame or a stack's ID changes its meaning.
     pub fn clear(&mut self) {
-        self.slots.fill([0; 2]);
+        self.slots.0.fill([0; 2]);
         self.last.clear();
     }
 
@@ -59,30 +58,40 @@ impl Interner {
         user: &[u64],
     ) -> StackId {
         let mut top = match *user {
-            [] if kernel.is_empty() => self.push(code, profile, USER, 0, Frame::Unknown(0).word()),
+            [] if kernel.is_empty() => {
+                self.slots
+                    .push(code, profile, USER, 0, Frame::Unknown(0).word())
+            }
             [] => 0,
-            [frame] => self.push(code, profile, USER, 0, frame),
+            [frame] => self.slots.push(code, profile, USER, 0, frame),
             _ => self.deep(code, profile, user),
         };
         for &frame in kernel.iter().rev() {
-            top = self.push(code, profile, KERNEL, top, frame);
+            top = self.slots.push(code, profile, KERNEL, top, frame);
         }
         StackId(top - 1)
     }
 
     #[inline(never)]
     fn deep(&mut self, code: &mut Code, profile: &mut Profile, user: &[u64]) -> Handle {
-        let pairs = self.last.iter().zip(user.iter().rev());
-        let shared = pairs.take_while(|(last, frame)| last.0 == **frame).count();
-        self.last.truncate(shared);
-        let mut top = self.last.last().map_or(0, |last| last.1);
-        for &frame in user[..user.len() - shared].iter().rev() {
-            top = self.push(code, profile, USER, top, frame);
-            self.last.push((frame, top));
+        let mut pairs = self.last.iter().zip(user.iter().rev());
+        let shared = pairs.position(|(last, frame)| last.0 != *frame);
+        let shared = shared.unwrap_or(self.last.len().min(user.len()));
+        self.last.resize(user.len(), (0, 0));
+        let (kept, new) = self.last.split_at_mut(shared);
+        let mut top = kept.last().map_or(0, |last| last.1);
+        for (last, &frame) in new.iter_mut().zip(user[..user.len() - shared].iter().rev()) {
+            top = self.slots.push(code, profile, USER, top, frame);
+            *last = (frame, top);
         }
         top
     }
+}
 
+/// Each slot is a frame, and `tag:stack`, where the tag is the frame's kind and its caller.
+struct Slots(Box<[[u64; 2]; SLOTS]>);
+
+impl Slots {
     #[inline(always)]
     fn push(
         &mut self,
@@ -94,7 +103,7 @@ impl Interner {
     ) -> Handle {
         let tag = kind | caller;
         let mixed = (frame ^ (u64::from(caller) << 20)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let slot = &mut self.slots[(mixed >> (64 - SLOT_BITS)) as usize];
+        let slot = &mut self.0[(mixed >> (64 - SLOT_BITS)) as usize];
         if slot[0] != frame || slot[1] as u32 != tag {
             let top = look_up(code, profile, kind, caller, frame);
             *slot = [frame, oxprof_abi::pair(tag, top)];
@@ -103,6 +112,7 @@ impl Interner {
     }
 }
 
+#[cold]
 #[inline(never)]
 fn look_up(
     code: &mut Code,

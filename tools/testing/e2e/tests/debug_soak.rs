@@ -77,16 +77,14 @@ fn failing<T>(nth: u64, work: impl FnOnce() -> T) -> (T, bool) {
     (result, left[0] == b'0')
 }
 
-/// Makes `per_cent` of the allocations of the high-priority workers fail, the driver's among them.
+/// Makes `per_cent` of the allocations of the unbound high-priority workers fail: the driver's.
 fn fail_in_workers(per_cent: u32) {
     for process in fs::read_dir("/proc")
         .unwrap()
         .map(|entry| entry.unwrap().path())
     {
-        let name = fs::read_to_string(process.join("comm")).unwrap_or_default();
-        if name.starts_with("kworker/")
-            && name.split(['-', '+', '\n']).next().unwrap().ends_with('H')
-        {
+        let stat = fs::read_to_string(process.join("stat")).unwrap_or_default();
+        if stat.contains(" (kworker/u") && stat.split(' ').nth(18) == Some("-20") {
             let _ = fs::write(process.join("make-it-fail"), "1");
         }
     }

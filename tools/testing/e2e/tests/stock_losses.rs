@@ -70,7 +70,7 @@ fn a_reader_that_keeps_stopping_loses_counted_samples_and_no_names() {
 fn a_starved_worker_loses_counted_samples_and_no_names() {
     fresh(&SMALLEST);
     set("buffer_size", 1 << 20);
-    // A real-time task keeps the worker of its CPU from running.
+    // Real-time tasks on both CPUs keep the worker from running.
     let stream = capture(|| drop(Scratch::new().sh(&TWO_PROGRAMS.replace("./", "chrt -f 1 ./"))));
     assert!(stream.lost_to(RING_FULL) > 100, "{:?}", stream.lost);
     assert_eq!(stream.lost_to(RING_FULL), over_cpus("sample_lost_overflow"));
