@@ -18,10 +18,10 @@ instructions() {
 	echo $(($(busy) - before))
 }
 
-# Without --no-buildid perf would read its whole file again at the end, and cost far more.
+# Without its two --no options perf would cost far more: it would read its whole file again.
 # Both take the profiler's own options, `--` and a command.
 with_oxprof() { rm -f oxprof.data && oxprof record -e timer -c $PERIOD "$@"; }
-with_perf() { rm -f perf.data && perf record -q --no-buildid -o perf.data -e cpu-clock -c $PERIOD "$@"; }
+with_perf() { rm -f perf.data && perf record -q --no-buildid --no-bpf-event -o perf.data -e cpu-clock -c $PERIOD "$@"; }
 
 oxprof_samples() { oxprof info --json | sed -E 's/.*"recorded": ?([0-9]+).*/\1/;t;d'; }
 perf_samples() { perf report -i perf.data --stats 2>/dev/null | awk '/SAMPLE events/ { print $3; exit }'; }
@@ -49,8 +49,12 @@ sample_cost() {
 	echo $(((total - fixed - bare) / ($("${profiler}_samples") - ${few:-0})))
 }
 
-# Brings both profilers into the page cache.
-warm_up() { with_oxprof -g -- true 2>/dev/null && with_perf -g -- true && perf_samples >/dev/null; }
+# Brings both profilers into the page cache. Debug files are hidden: whether one is read, once,
+# depends on where a stray sample lands, and that would drown the cost of the samples.
+warm_up() {
+	[ ! -d /usr/lib/debug ] || mount -t tmpfs none /usr/lib/debug
+	with_oxprof -g -- true 2>/dev/null && with_perf -g -- true && perf_samples >/dev/null
+}
 
 # row WHAT UNIT OURS PEERS PEER TARGET
 row() { printf '%s\t%s\t%s\t%s\t%s\t%s\n' "$@"; }
