@@ -4,7 +4,7 @@
 
 use crate::code::{Code, Detail, Lookup, Site};
 use crate::filter::Absent;
-use crate::tally::{Context, Entry, Moment};
+use crate::tally::{Context, Entry, IbsSums, Moment};
 use crate::{Tally, Weight, text};
 use anyhow::{Error, Result, anyhow, bail};
 use oxprof_profile::{CallArc, Event, EventId, Id, Origin, Profile, StackId, Unit};
@@ -27,6 +27,7 @@ pub struct Data<'a> {
     /// Its names.
     pub code: Code,
     contexts: Vec<Context>,
+    ibs: IbsSums,
     timeline: Vec<Moment>,
     selections: Vec<Selection>,
     /// Says which of the filter's values stand for nothing. One side of a comparison may lack some.
@@ -84,6 +85,7 @@ impl<'a> Data<'a> {
             profile,
             code,
             contexts: tally.contexts,
+            ibs: tally.ibs,
             timeline,
             selections,
             absent: chosen.absent,
@@ -107,6 +109,7 @@ impl<'a> Data<'a> {
             entries: &selection.entries,
             arcs: &selection.arcs,
             contexts: &self.contexts,
+            ibs: &self.ibs,
             timeline: &self.timeline,
         })
     }
@@ -171,6 +174,7 @@ pub struct View<'a> {
     pub(crate) entries: &'a [Entry],
     pub(crate) arcs: &'a [CallArc],
     pub(crate) contexts: &'a [Context],
+    pub(crate) ibs: &'a IbsSums,
     event_id: EventId,
     timeline: &'a [Moment],
 }

@@ -38,6 +38,9 @@ pub(crate) struct Period {
     offered: Vec<Weight>,
 }
 
+/// What the IBS registers of an [`Entry`]'s samples say, by its context and stack.
+pub(crate) type IbsSums = FxHashMap<(u32, StackId), oxprof_ibs::Sums>;
+
 /// The [`Sink`] of every view.
 #[derive(Clone, Debug, Default)]
 pub struct Tally {
@@ -45,6 +48,7 @@ pub struct Tally {
     pub(crate) contexts: Vec<Context>,
     context_index: FxHashMap<Context, u32>,
     sums: FxHashMap<(u32, StackId), Weight>,
+    pub(crate) ibs: IbsSums,
     /// For each event, before any filter.
     offered: Vec<Weight>,
     pub(crate) timeline: Option<Vec<Moment>>,
@@ -145,6 +149,11 @@ impl Sink for Tally {
             self.contexts.len() as u32 - 1
         });
         *self.sums.entry((context, sample.stack)).or_default() += weight;
+        let record = sample.record;
+        if let Some(record) = record.and_then(|it| oxprof_ibs::Record::new(it.kind, it.words)) {
+            let sums = self.ibs.entry((context, sample.stack)).or_default();
+            sums.add(&record);
+        }
         if let Some(timeline) = &mut self.timeline {
             timeline.push(Moment {
                 time: sample.time.saturating_sub(start),

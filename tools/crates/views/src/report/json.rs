@@ -138,7 +138,7 @@ fn event(view: &View<'_>, body: &Body, grouping: Grouping) -> Value {
     event
 }
 
-fn place(view: &View<'_>, grouping: Grouping, place: u32) -> Value {
+pub(super) fn place(view: &View<'_>, grouping: Grouping, place: u32) -> Value {
     let mut value = json!({});
     let Some(place) = grouping.place(view, place) else {
         return value;

@@ -4,6 +4,7 @@
 
 pub(crate) mod calls;
 mod json;
+mod memory;
 mod overview;
 pub(crate) mod rows;
 pub(crate) mod summary;
@@ -40,6 +41,9 @@ pub struct Options {
     )]
     #[arg(conflicts_with = "by")]
     pub callers: Option<String>,
+    /// Show cache and TLB misses, mispredicted branches and slow fetches, from AMD IBS
+    #[arg(long, group = "shape", conflicts_with = "threshold")]
+    pub memory: bool,
     /// Sort a flat report by this [default: self]
     #[arg(short, long, value_name = "ORDER", conflicts_with = "shape")]
     pub sort: Option<Order>,
@@ -197,6 +201,9 @@ pub fn write(
     out: &mut dyn Write,
 ) -> Result<()> {
     data.first_view()?;
+    if options.memory {
+        return memory::write(data, options, screen, out);
+    }
     if options.is_overview() {
         return Ok(overview::write(data, screen, out)?);
     }

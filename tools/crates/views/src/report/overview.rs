@@ -22,6 +22,9 @@ pub(super) fn write(data: &Data<'_>, screen: &Screen, out: &mut dyn Write) -> io
     let (mut head, mut foot) = (Vec::new(), Vec::new());
     summary::write_run(data.profile, screen, &mut head)?;
     let hint = match data.profile.arcs[..] {
+        [] if data.views().any(|view| super::memory::applies(&view)) => {
+            "More: --memory, --by function|process|line"
+        }
         [] => "More: --by function|process|line, --tree, --bottom-up, --callers FUNCTION",
         _ => "More: --by function, --sort count, --callers FUNCTION",
     };
