@@ -111,6 +111,13 @@ pub(crate) struct Overflow<'a> {
     pub(crate) throttled: bool,
 }
 
+/// Whether the task is running a guest, so that a PMU which cannot exclude guests may have seen one.
+#[cfg_attr(not(CONFIG_X86), allow(dead_code))]
+pub(crate) fn is_running_guest(irq: &Interrupt) -> bool {
+    // SAFETY: The current task is alive, and only it changes its flags.
+    unsafe { (*irq.task().as_ptr()).flags & ffi::PF_VCPU != 0 }
+}
+
 /// What a [`PerfEvent`] calls.
 pub(crate) trait Handler: Send + Sync {
     /// Hard interrupt or NMI context.

@@ -8,7 +8,7 @@
 use super::counters::{cpu_type, processor};
 use super::Registers;
 use crate::abi::{self, arch_record, classic, event, StackEnd};
-use crate::arch::perf::event::{find_pmu, Overflow, Request};
+use crate::arch::perf::event::{find_pmu, is_running_guest, Overflow, Request};
 use crate::arch::perf::source::{Sampling, Source, Sources};
 use crate::ffi;
 use crate::files::Files;
@@ -243,6 +243,8 @@ impl Sampling for Ibs {
             words: unpack(overflow.raw, &mut room),
         };
         let tagged = Tagged::of(unit, record.words, overflow.registers);
+        // A guest's address would be given the name of the host's code.
+        let tagged = tagged.filter(|_| !is_running_guest(irq));
         sampler.sample(irq, event, now, tagged.as_ref(), Some(&record));
     }
 }
