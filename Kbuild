@@ -7,6 +7,11 @@ ccflags-y := -I$(src)/arch/$(SRCARCH)
 CFLAGS_rust/ffi/helpers.o := -Wno-missing-prototypes -Wno-missing-declarations
 RUSTFLAGS_rust/lib.o := --crate-name oprofile
 
+# For tests only: the AVR32 back end, on a model of its hardware, in place of the machine's own.
+ifdef OPROFILE_AVR32_MODEL
+RUSTFLAGS_rust/lib.o += --cfg oprofile_avr32_model
+endif
+
 # Kbuild keeps its own bindgen rule private. libclang rejects many of GCC's flags, so it gets only
 # those that decide what the headers mean.
 bindgen_target_x86 := x86_64-linux-gnu

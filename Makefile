@@ -95,6 +95,14 @@ $(modules-dir)/test/%/built: $(driver-sources) $(modules-dir)/kernel
 	@$(call kbuild,$(KERNEL),$(GUEST_ARCH),tools/testing/modules/$*,$(@D)) modules
 	@touch $@
 
+# A second oprofile.ko, which drives a model of an AVR32.
+ifeq ($(KERNEL),debug)
+fixtures: $(modules-dir)/test/avr32/built
+$(modules-dir)/test/avr32/built: $(driver-sources) $(modules-dir)/kernel
+	@$(call kbuild,$(KERNEL),x86_64,.,$(@D)) OPROFILE_AVR32_MODEL=y modules
+	@touch $@
+endif
+
 run: all
 	@tools/testing/demo/run
 
@@ -109,8 +117,11 @@ test-guests: all
 	tools/testing/guest-tests stock
 	tools/testing/guest-tests stock profile --cpus 1
 	tools/testing/guest-tests stock profile --cpus 4
-	tools/testing/guest-tests debug
+	tools/testing/guest-tests stock safety -- --ignored
+	tools/testing/guest-tests debug --append kmemleak=on
 	tools/testing/guest-tests arm64
+	tools/testing/guest-tests arm64 arcs --icount -- known_loops
+	tools/testing/guest-tests arm64 arch --cpu-model max,pauth-impdef=on,sve=off -- signed
 
 # KUnit tests are compiled only for the debug kernel, and each architecture only for its own.
 lint:
@@ -119,6 +130,9 @@ lint:
 	cargo clippy --quiet --workspace --all-targets $(manifest) -- -D warnings
 	$(setup)/toolchain rustfmt --check --edition 2021 rust/lib.rs
 	$(call kbuild,debug,x86_64,.,build/lint/x86_64) CLIPPY=1 KRUSTFLAGS=-Dwarnings rust/lib.o
+	$(call kbuild,debug,x86_64,.,build/lint/avr32) CLIPPY=1 KRUSTFLAGS=-Dwarnings rust/lib.o \
+		OPROFILE_AVR32_MODEL=y
+	$(call kbuild,stock,arm64,.,build/lint/arm64) CLIPPY=1 KRUSTFLAGS=-Dwarnings rust/lib.o
 	$(setup)/toolchain shellcheck -x $(scripts)
 	sphinx-build -q -W --keep-going -C -D project=oxprof Documentation build/manual
 
@@ -128,7 +142,7 @@ bench: all
 
 soak: all
 	@$(setup)/host test
-	OXPROF_SOAK=full tools/testing/guest-tests debug soak -- --nocapture
+	OXPROF_SOAK=full tools/testing/guest-tests debug soak --append kmemleak=on -- --nocapture
 
 clean:
 	rm -rf build tools/target
