@@ -81,4 +81,7 @@ fn hex(number: u64) -> Value {
 fn add_arch_record(sample: &mut Value, record: ArchRecord<'_>) {
     let words: Vec<_> = record.words.iter().copied().map(hex).collect();
     sample["arch"] = json!({ "kind": record.kind, "words": words });
+    if let Some(ibs) = oxprof_ibs::Record::new(record.kind, record.words) {
+        sample["ibs"] = ibs.to_json();
+    }
 }
