@@ -6,20 +6,32 @@ use crate::ids::Tables;
 use crate::rows::get_event;
 use crate::wire::{Column, Cursor};
 use anyhow::{Context, Result};
-use oxprof_profile::{ArchRecord, EventId, Profile, Sample, Sink, StackEnd, ThreadId, Unit};
+use oxprof_profile::{ArchRecord, EventId, Profile, Sample, Sink, StackEnd, Unit};
 
 /// The unit of stored times, in nanoseconds.
 const TICK: u64 = 1000;
 
-/// What the samples of a run have in common.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// What the samples of a run have in common, packed so that it is quick to compare. No sample's
+/// is all zeros.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 struct Run {
-    cpu: Option<u32>,
-    event: EventId,
-    thread: ThreadId,
+    cpu_and_record: u64,
+    event_and_thread: u64,
     count: u64,
     cost: u64,
-    has_record: bool,
+}
+
+impl Run {
+    #[inline(always)]
+    fn of(sample: &Sample<'_>) -> Self {
+        let cpu = sample.cpu.map_or(1, |cpu| u64::from(cpu) + 2);
+        Self {
+            cpu_and_record: (cpu << 1) | u64::from(sample.record.is_some()),
+            event_and_thread: (u64::from(sample.event.0) << 32) | u64::from(sample.thread.0),
+            count: sample.count,
+            cost: sample.cost,
+        }
+    }
 }
 
 /// The samples that wait for the next chunk.
@@ -31,7 +43,7 @@ pub struct Batch {
     stacks: Column,
     ends: Column,
     records: Column,
-    run: Option<Run>,
+    run: Run,
     /// How many samples came before the present run.
     run_start: usize,
     /// The sum of the counts of the runs before it.
@@ -45,7 +57,7 @@ pub struct Batch {
 
 impl Batch {
     pub fn is_empty(&self) -> bool {
-        self.run.is_none()
+        self.ends.0.is_empty()
     }
 
     /// Whether it is time for a chunk.
@@ -57,15 +69,8 @@ impl Batch {
     /// `stack` is the row of the sample's stack.
     #[inline(always)]
     pub fn push(&mut self, profile: &Profile, sample: &Sample<'_>, stack: u64) {
-        let run = Run {
-            cpu: sample.cpu,
-            event: sample.event,
-            thread: sample.thread,
-            count: sample.count,
-            cost: sample.cost,
-            has_record: sample.record.is_some(),
-        };
-        if self.run != Some(run) {
+        let run = Run::of(sample);
+        if self.run != run {
             self.begin(profile, run);
         }
         let time = sample.time / TICK;
@@ -96,26 +101,27 @@ impl Batch {
     #[inline(never)]
     fn begin(&mut self, profile: &Profile, run: Run) {
         self.end_run();
-        self.step = match profile.events[run.event].unit {
+        let event = EventId((run.event_and_thread >> 32) as u32);
+        self.step = match profile.events[event].unit {
             Unit::Nanoseconds => run.cost / TICK,
             Unit::Count => 0,
         };
-        self.runs.optional(run.cpu);
-        self.runs.number(run.event.0);
-        self.runs.number(run.thread.0);
+        self.runs.number((run.cpu_and_record >> 1) - 1);
+        self.runs.number(event.0);
+        self.runs.number(run.event_and_thread as u32);
         self.runs.number(run.count);
         self.runs.number(run.cost);
         self.runs
-            .number((self.step << 1) | u64::from(run.has_record));
-        self.run = Some(run);
+            .number((self.step << 1) | (run.cpu_and_record & 1));
+        self.run = run;
     }
 
     fn end_run(&mut self) {
-        if let Some(run) = self.run {
-            let length = self.ends.0.len() - self.run_start;
+        let length = self.ends.0.len() - self.run_start;
+        if length > 0 {
             self.lengths.count(length);
             self.run_start += length;
-            let counts = run.count.saturating_mul(length as u64);
+            let counts = self.run.count.saturating_mul(length as u64);
             self.total = self.total.saturating_add(counts);
         }
     }

@@ -13,7 +13,17 @@ impl Column {
     /// Appends an unsigned LEB128 number.
     #[inline(always)]
     pub fn number(&mut self, number: impl Into<u64>) {
-        let mut number = number.into();
+        match number.into() {
+            number @ ..0x80 => self.0.push(number as u8),
+            number @ ..0x4000 => self
+                .0
+                .extend_from_slice(&[number as u8 | 0x80, (number >> 7) as u8]),
+            number => self.long_number(number),
+        }
+    }
+
+    #[inline(never)]
+    fn long_number(&mut self, mut number: u64) {
         while number >= 0x80 {
             self.0.push(number as u8 | 0x80);
             number >>= 7;

@@ -70,6 +70,16 @@ impl Buffer {
         Ok(Some((head, body)))
     }
 
+    /// The words that have been read and not taken. They begin with a record's head.
+    pub(crate) fn unused(&self) -> &[u64] {
+        &self.words[self.used..self.filled / 8]
+    }
+
+    /// Takes whole records of [`Self::unused`].
+    pub(crate) fn skip(&mut self, words: usize) {
+        self.used += words;
+    }
+
     /// How many bytes of the stream have been taken.
     pub fn position(&self) -> u64 {
         self.base + 8 * self.used as u64

@@ -7,7 +7,7 @@ use oxprof_abi::{Frame, cookie};
 use oxprof_profile::{BStr, File, FileId, FileKind, FileStamp, Function, FunctionId};
 use oxprof_profile::{Location, LocationId, Profile};
 use rustc_hash::FxHashMap;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// The stamp of a file whose size and time prove nothing about its contents. No file has it.
 pub const UNVERIFIABLE: FileStamp = FileStamp {
@@ -20,6 +20,8 @@ struct Symbol {
     end: u64,
     file: FileId,
     function: Option<FunctionId>,
+    /// Its addresses that have been met.
+    met: Vec<u64>,
 }
 
 #[derive(Default)]
@@ -31,7 +33,9 @@ pub struct Code {
     symbols: BTreeMap<u64, Symbol>,
     user: FxHashMap<(FileId, u64), LocationId>,
     /// What each kernel address that has been met means at present.
-    kernel: BTreeMap<u64, LocationId>,
+    kernel: FxHashMap<u64, LocationId>,
+    /// Those of them that no symbol covers.
+    gaps: BTreeSet<u64>,
 }
 
 impl Code {
@@ -74,12 +78,12 @@ impl Code {
         if is_repeat {
             return false;
         }
-        let mut stale = self.forget(start, end);
+        let mut stale: Vec<u64> = self.gaps.range(start..end).copied().collect();
         while let Some((&at, old)) = self.symbols.range(..end).next_back() {
             if old.end <= start {
                 break;
             }
-            stale |= self.forget(at, old.end);
+            stale.extend(&old.met);
             self.symbols.remove(&at);
         }
         let function = (!name.is_empty()).then(|| {
@@ -94,27 +98,30 @@ impl Code {
             end,
             file,
             function,
+            met: Vec::new(),
         };
         self.symbols.insert(start, symbol);
-        stale
-    }
-
-    /// Forgets the kernel locations from `start` up to `end`. Returns whether there were any.
-    fn forget(&mut self, start: u64, end: u64) -> bool {
-        let before = self.kernel.len();
-        while let Some((&address, _)) = self.kernel.range(start..end).next() {
-            self.kernel.remove(&address);
+        for address in &stale {
+            self.kernel.remove(address);
+            self.gaps.remove(address);
         }
-        self.kernel.len() != before
+        !stale.is_empty()
     }
 
     pub fn kernel_location(&mut self, profile: &mut Profile, address: u64) -> LocationId {
         if let Some(&location) = self.kernel.get(&address) {
             return location;
         }
-        let (file, function) = match covering(&self.symbols, address) {
-            Some(symbol) => (symbol.file, symbol.function),
-            None => (self.label(profile, FileKind::Kernel, b"[kernel]"), None),
+        let below = self.symbols.range_mut(..=address).next_back();
+        let (file, function) = match below.filter(|(_, symbol)| address < symbol.end) {
+            Some((_, symbol)) => {
+                symbol.met.push(address);
+                (symbol.file, symbol.function)
+            }
+            None => {
+                self.gaps.insert(address);
+                (self.label(profile, FileKind::Kernel, b"[kernel]"), None)
+            }
         };
         let location = profile.locations.push(Location {
             function,
@@ -167,9 +174,4 @@ impl Code {
         labels.insert(label.into(), file);
         file
     }
-}
-
-fn covering(symbols: &BTreeMap<u64, Symbol>, address: u64) -> Option<&Symbol> {
-    let (_, symbol) = symbols.range(..=address).next_back()?;
-    (address < symbol.end).then_some(symbol)
 }

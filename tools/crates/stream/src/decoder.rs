@@ -100,7 +100,11 @@ impl Decoder {
     ) -> Result<()> {
         while let Some((head, body)) = buffer.record()? {
             if head.kind() == kind::SAMPLE {
-                self.sample(&RawSample::parse(head, body)?, sink)?;
+                let Some(last) = self.sample(&RawSample::parse(head, body)?, sink)? else {
+                    continue;
+                };
+                let taken = self.more_like(last, head, buffer.unused(), sink)?;
+                buffer.skip(taken);
             } else {
                 self.other(head, body, watch)?;
             }
@@ -108,8 +112,59 @@ impl Decoder {
         Ok(())
     }
 
-    #[inline(always)]
-    fn sample<S: Sink + ?Sized>(&mut self, raw: &RawSample<'_>, sink: &mut S) -> Result<()> {
+    /// The fast path. Takes the samples at the start of `words` that have the event of `last`,
+    /// whose head was `model`, and need nothing special. Returns how many words they had.
+    #[inline(never)]
+    fn more_like<S: Sink + ?Sized>(
+        &mut self,
+        last: Sample<'static>,
+        model: Head,
+        words: &[u64],
+        sink: &mut S,
+    ) -> Result<usize> {
+        const KIND_AND_EVENT: u64 = Head::new(u8::MAX, 0, u8::MAX as u64).0;
+        let (code, profile) = (&mut self.code, &mut self.profile);
+        let (mut rest, mut latest, before) = (words, last.time, profile.counts.recorded);
+        while let [head, time, ref frames @ ..] = *rest {
+            let detail = oxprof_abi::Sample::of(Head(head));
+            let length = detail.kernel_frames + detail.user_frames;
+            if (head ^ model.0) & KIND_AND_EVENT != 0 || Head(head).words() != 2 + length {
+                break;
+            }
+            let (Some((frames, after)), Some(end)) = (
+                frames.split_at_checked(length),
+                StackEnd::from_code(detail.end),
+            ) else {
+                break;
+            };
+            let (kernel, user) = frames.split_at(detail.kernel_frames);
+            let stack = self.interner.intern(code, profile, kernel, user);
+            if stack == ANONYMOUS {
+                break;
+            }
+            profile.counts.recorded += 1;
+            let sample = Sample {
+                time,
+                stack,
+                end,
+                count: 1,
+                record: None,
+                ..last
+            };
+            sink.sample(profile, &sample)?;
+            (rest, latest) = (after, latest.max(time));
+        }
+        self.samples += profile.counts.recorded - before;
+        profile.about.end = profile.about.end.max(latest);
+        Ok(words.len() - rest.len())
+    }
+
+    /// Takes any sample. Returns it, without its architecture record, unless it was special.
+    fn sample<S: Sink + ?Sized>(
+        &mut self,
+        raw: &RawSample<'_>,
+        sink: &mut S,
+    ) -> Result<Option<Sample<'static>>> {
         let Some(&Some((event, cost))) = self.events.get(usize::from(raw.event)) else {
             return Err(Malformed("a sample's event has not been described").into());
         };
@@ -130,7 +185,7 @@ impl Decoder {
             if self.hold.attachments && kinds.any(|kind| kind != attachment::ARCH) {
                 let held = self.keep(raw, thread, (event, cost), end);
                 self.held.push_back(held);
-                return Ok(());
+                return Ok(None);
             }
             record = arch_record(raw.attachments);
         }
@@ -139,10 +194,10 @@ impl Decoder {
         if stack == ANONYMOUS {
             let held = self.keep(raw, thread, (event, cost), end);
             if !self.hold.anonymous {
-                return self.release(&held, |_, _| None, sink);
+                return self.release(&held, |_, _| None, sink).map(|()| None);
             }
             self.held.push_back(held);
-            return Ok(());
+            return Ok(None);
         }
         let sample = Sample {
             time: raw.time,
@@ -153,10 +208,11 @@ impl Decoder {
             end,
             count: 1,
             cost,
-            record,
+            record: None,
         };
         profile.counts.recorded += 1;
-        sink.sample(profile, &sample)
+        sink.sample(profile, &Sample { record, ..sample })?;
+        Ok(Some(sample))
     }
 
     #[inline(never)]

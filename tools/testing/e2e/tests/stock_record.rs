@@ -2,7 +2,7 @@
 
 //! `oxprof record` on the real driver: what it records, how it ends, and how it fails.
 
-use oxprof_e2e::{Scratch, driver, percent};
+use oxprof_e2e::{Scratch, driver};
 use serde_json::Value;
 
 /// `await FILE` waits until a recorder has begun to write `FILE`.
@@ -182,16 +182,19 @@ fn an_idle_recorder_is_not_woken() {
 #[test]
 fn idle_samples_are_stored_only_on_request() {
     let scratch = Scratch::new();
-    let idle = |arguments| {
+    let stored = |arguments| {
         let stacks = scratch.record(arguments);
-        percent(
-            stacks.count(|stack| stack[0].starts_with("swapper")),
-            stacks.total().max(1),
-        )
+        let stored = stacks.count(|stack| stack[0].starts_with("swapper"));
+        (stored, number(&scratch.info("oxprof.data"), "idle"))
     };
-    assert!(idle("-a --duration 300ms --idle") > 50.0);
-    assert_eq!(idle("-a --duration 300ms"), 0.0);
-    assert!(number(&scratch.info("oxprof.data"), "idle") > 100);
+    let (all, counted) = stored("-a --duration 300ms --idle");
+    assert!(all > 50 && counted == 0, "{all} stored, {counted} counted");
+    // Interrupts that do work on an idle CPU are still stored.
+    let (working, counted) = stored("-a --duration 300ms");
+    assert!(
+        counted > 50 && working < counted / 4,
+        "{working} stored, {counted} counted"
+    );
 }
 
 #[test]

@@ -86,6 +86,19 @@ fn bytes_written_from_the_manual_are_understood() {
     assert!(!profile.counts.cut && profile.warnings.is_empty());
 }
 
+/// `oprofile.ko` recorded the 70/20/10 program, with callers, at 200 Hz.
+#[test]
+fn a_recording_of_the_first_release_is_understood() {
+    let (profile, samples) = read(include_bytes!("version-1.data")).unwrap();
+    assert_eq!((samples.len(), profile.counts.taken()), (94, 94));
+    assert!(!profile.counts.cut && profile.warnings.is_empty());
+    assert_eq!(profile.about.command, ["./split", "0.5"]);
+    let chain = ["heavy", "heavy_caller", "round_", "main"];
+    let chain = chain.map(|name| ("/dev/shm/split".into(), Some(name.into())));
+    let stacks = samples.iter().map(|it| frames(&profile, it.0.stack));
+    assert_eq!(stacks.filter(|it| it.starts_with(&chain)).count(), 61);
+}
+
 #[test]
 fn a_later_version_is_refused_by_its_number() {
     let error = read(b"OXPROF\0\x02").unwrap_err().to_string();
