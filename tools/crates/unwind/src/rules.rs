@@ -1,0 +1,201 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! The rules of one file, by file offset.
+
+use crate::cfi::Section;
+use crate::rule::{MAX_ROWS, Machine, Row, Rule, form};
+use oxprof_symbols::{ElfAddress, Image};
+use std::ops::Range;
+use std::sync::Arc;
+
+/// A stretch of this many bytes without an entry is not a few routines in assembly. It is the work
+/// of a compiler that keeps frame pointers instead, such as Go's or the one for V8's builtins.
+const WIDE_GAP: u64 = 512 << 10;
+
+/// The byte of an x86 lazy stub at which it has pushed its number. Other stubs have jumped by then.
+const STUB_HAS_PUSHED: u64 = 11;
+
+/// The architecture whose ELF `e_machine` is `number`.
+pub fn machine(number: u16) -> Option<Machine> {
+    match number {
+        62 => Some(Machine::X86_64),
+        183 => Some(Machine::Arm64),
+        _ => None,
+    }
+}
+
+/// The rule for `address` in a JIT's `.eh_frame`, which is taken to lie at `section`.
+pub fn jit_rule(machine: Machine, eh_frame: &[u8], section: u64, address: u64) -> Rule {
+    let section = Section::new(machine, eh_frame, section);
+    let entry = section.entries().find(|entry| entry.contains(address));
+    let rule = entry.map(|entry| section.rule(&entry, address - entry.initial_address()));
+    rule.unwrap_or_default()
+}
+
+/// Finds the rules of a file. One at a time or as a table, they are the same.
+#[derive(Debug)]
+pub struct Rules {
+    image: Arc<Image>,
+    machine: Machine,
+    /// Where each function starts, and where in `.eh_frame` its entry is. Sorted.
+    functions: Vec<(u64, usize)>,
+    /// Sorted.
+    stubs: Vec<Range<u64>>,
+}
+
+impl Rules {
+    /// Indexes the functions of `image`. `None` if it is for no machine that we can unwind.
+    pub fn new(image: Arc<Image>) -> Option<Self> {
+        let machine = machine(image.machine()).filter(|_| image.is_64_bit())?;
+        let mut rules = Self {
+            image,
+            machine,
+            functions: Vec::new(),
+            stubs: Vec::new(),
+        };
+        let listed = rules.listed().unwrap_or_else(|| {
+            let section = rules.section();
+            let entries = section.entries();
+            entries.map(|it| (it.initial_address(), it.offset())).collect()
+        });
+        let offset = |address| Some(rules.image.segments().offset(ElfAddress(address))?.0);
+        let functions = listed.into_iter();
+        let functions = functions.filter_map(|(start, entry)| Some((offset(start)?, entry)));
+        let stubs = rules.image.stubs().filter_map(|stub| {
+            let start = offset(stub.start)?;
+            Some(start..start.checked_add(stub.end - stub.start)?)
+        });
+        (rules.functions, rules.stubs) = (functions.collect(), stubs.collect());
+        rules.functions.sort_by_key(|function| function.0);
+        rules.stubs.sort_by_key(|stub| stub.start);
+        Some(rules)
+    }
+
+    /// The functions that `.eh_frame_hdr` lists, if it has the encoding that linkers use.
+    fn listed(&self) -> Option<Vec<(u64, usize)>> {
+        let tables = self.image.unwind_tables();
+        let (&[1, 0x1b, 0x03, 0x3b, _, _, _, _, ref count @ ..], pairs) =
+            tables.eh_frame_hdr.bytes.split_first_chunk::<12>()?
+        else {
+            return None;
+        };
+        let field = |bytes: &[u8]| {
+            let distance = i32::from_le_bytes(*bytes.first_chunk()?);
+            Some((tables.eh_frame_hdr.address.0).wrapping_add_signed(distance.into()))
+        };
+        let pairs = pairs.chunks_exact(8).take(u32::from_le_bytes(*count) as usize);
+        let functions = pairs.map(|pair| {
+            let entry = field(&pair[4..])?.checked_sub(tables.eh_frame.address.0)?;
+            Some((field(pair)?, entry as usize))
+        });
+        functions.collect()
+    }
+
+    fn section(&self) -> Section<'_> {
+        let eh_frame = &self.image.unwind_tables().eh_frame;
+        Section::new(self.machine, &eh_frame.bytes, eh_frame.address.0)
+    }
+
+    /// The size of its `.eh_frame`, which tells how much work [`Self::table`] is.
+    pub fn bytes(&self) -> usize {
+        self.image.unwind_tables().eh_frame.bytes.len()
+    }
+
+    /// The rule for the byte at `offset`.
+    pub fn at(&self, offset: u64) -> Rule {
+        let piece = self.functions.partition_point(|it| it.0 <= offset);
+        let mut found = Rule::default();
+        self.piece(&mut self.section(), piece, |start, rule| {
+            if start <= offset {
+                found = rule;
+            }
+        });
+        found
+    }
+
+    /// All rules. `None` if they are more, or reach further, than a table can hold.
+    pub fn table(&self) -> Option<Vec<Row>> {
+        let (mut section, mut rows) = (self.section(), Vec::<Row>::new());
+        let mut fits = true;
+        for piece in 0..=self.functions.len() {
+            self.piece(&mut section, piece, |start, rule| {
+                fits &= start <= u32::MAX.into();
+                let start = start as u32;
+                if rows.last().is_some_and(|last| last.start == start) {
+                    rows.pop();
+                }
+                if rows.last().is_none_or(|last| last.rule != rule) {
+                    rows.push(Row { start, rule });
+                }
+            });
+            if !fits || rows.len() > MAX_ROWS {
+                return None;
+            }
+        }
+        Some(rows)
+    }
+
+    /// Gives `emit` each rule, with its start, from the function before `index` up to the function
+    /// `index`. No start is below an earlier one.
+    fn piece<'a>(&self, section: &mut Section<'a>, index: usize, mut emit: impl FnMut(u64, Rule)) {
+        let next = self.functions.get(index).map_or(u64::MAX, |it| it.0);
+        let mut end = 0;
+        if let Some(&(start, entry)) = self.functions[..index].last() {
+            end = start;
+            if let Some(entry) = section.entry(entry) {
+                section.rules(&entry, next - start, |range, rule| {
+                    emit(start + range.start, rule);
+                    end = start + range.end;
+                });
+            }
+        }
+        if end < next {
+            self.gap(end..next, emit);
+        }
+    }
+
+    /// Likewise for code that no entry covers.
+    fn gap(&self, gap: Range<u64>, mut emit: impl FnMut(u64, Rule)) {
+        let code = self.image.segments().iter().filter(|it| it.executable);
+        let width = |segment: &oxprof_symbols::Segment| {
+            let end = segment.offset.0.saturating_add(segment.size);
+            end.min(gap.end).saturating_sub(segment.offset.0.max(gap.start))
+        };
+        let is_wide = || gap.end - gap.start >= WIDE_GAP && code.map(width).max() >= Some(WIDE_GAP);
+        let around = match is_wide() {
+            true => Rule::bare(form::FRAME_POINTER),
+            false => Rule::default(),
+        };
+        emit(gap.start, around);
+
+        let mut end = gap.start;
+        let first = self.stubs.partition_point(|stub| stub.start < gap.start);
+        for stub in self.stubs[first..].iter().take_while(|it| it.end <= gap.end) {
+            if stub.start < end {
+                continue;
+            }
+            emit(stub.start, self.stub_rule(0));
+            if self.machine == Machine::X86_64 && stub.end - stub.start > STUB_HAS_PUSHED {
+                emit(stub.start + STUB_HAS_PUSHED, self.stub_rule(8));
+            }
+            end = stub.end;
+            if end < gap.end {
+                emit(end, around);
+            }
+        }
+    }
+
+    /// The rule for code that has been called, and has done nothing but push `bytes`.
+    fn stub_rule(&self, bytes: i32) -> Rule {
+        let (form, offset, link) = match self.machine {
+            Machine::X86_64 => (form::PLAIN, 8 + bytes, -8),
+            Machine::Arm64 => (form::IN_REGISTER, bytes, 30),
+        };
+        Rule {
+            offset,
+            link,
+            base: self.machine.sp(),
+            ..Rule::bare(form)
+        }
+    }
+}

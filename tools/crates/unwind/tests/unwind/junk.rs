@@ -1,0 +1,185 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Random tables, stacks and `.eh_frame`s. The check and the step here are the driver's own code.
+
+use oxprof_abi::{Head, StackEnd, attachment};
+use oxprof_symbols::{Elf, Image};
+use oxprof_unwind::cursor::{Cursor, Memory};
+use oxprof_unwind::rule::{self, Machine, Row, Rule};
+use oxprof_unwind::{Code, Rules, Snapshot};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use std::sync::{Arc, LazyLock};
+
+const START: u64 = 0x7000;
+const WORDS: usize = 96;
+
+fn config(cases: u32) -> ProptestConfig {
+    ProptestConfig {
+        cases,
+        rng_seed: RngSeed::Fixed(9),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    }
+}
+
+fn machine() -> impl Strategy<Value = Machine> {
+    prop_oneof![Just(Machine::X86_64), Just(Machine::Arm64)]
+}
+
+/// Mostly rules that get somewhere.
+fn rule() -> impl Strategy<Value = Rule> {
+    let small = || prop_oneof![9 => (-4..6).prop_map(|words| 8 * words), 1 => any::<i32>()];
+    let base = prop_oneof![Just(7), Just(31), Just(6), Just(29), 0..34u8];
+    let form = prop_oneof![4 => 2..5u8, 1 => any::<u8>()];
+    let fields = (small(), small(), [-2..2i8, -2..2i8], base, form);
+    prop_oneof![
+        3 => fields.prop_map(|(offset, link, slots, base, form)| Rule { offset, link, slots, base, form }),
+        1 => (0..8u8).prop_map(Rule::bare),
+    ]
+}
+
+/// Mostly pointers into the stack.
+fn word() -> impl Strategy<Value = u64> {
+    prop_oneof![
+        20 => (0..WORDS as u64).prop_map(|index| START + 8 * index),
+        1 => any::<u64>(),
+        1 => (0..32u64).prop_map(|less| less.wrapping_neg()),
+    ]
+}
+
+/// The manual's conditions on the last eight bytes of a row.
+fn manual_allows(machine: Machine, row: &Row) -> bool {
+    let [first, second] = row.words();
+    let registers = if machine == Machine::Arm64 { 32 } else { 16 };
+    let (link, base, form) = (second as u32, (second >> 48) & 0xff, second >> 56);
+    let has_fields = base < registers && form & 0x30 != 0x30 && form & 0xc0 != 0xc0;
+    match form & 15 {
+        0 | 1 | 5 | 6 => first >> 32 == 0 && second == (form & 15) << 56,
+        2 | 4 => has_fields && link & 7 == 0,
+        3 => has_fields && u64::from(link) < registers,
+        _ => false,
+    }
+}
+
+struct Stack(Vec<u64>);
+
+impl Memory for Stack {
+    fn word(&mut self, address: u64) -> Result<u64, StackEnd> {
+        let word = self.0.get((address.wrapping_sub(START) / 8) as usize);
+        word.copied().ok_or(StackEnd::BadPointer)
+    }
+
+    fn enter(&mut self, _: u64) -> Result<(), StackEnd> {
+        Ok(())
+    }
+
+    fn is_origin(&self, _: u64) -> bool {
+        false
+    }
+}
+
+struct Always(Rule);
+
+impl Code for Always {
+    fn in_file(&mut self, _: u32, _: u64) -> Rule {
+        self.0
+    }
+
+    fn anonymous(&mut self, _: u64) -> Rule {
+        self.0
+    }
+}
+
+/// A program, and where its two unwind sections lie.
+static PROGRAM: LazyLock<(Vec<u8>, std::ops::Range<usize>)> = LazyLock::new(|| {
+    let folder = tempfile::tempdir().unwrap();
+    let bytes = std::fs::read(crate::shapes(folder.path(), &[])).unwrap();
+    let image = Image::of(&Elf::from_bytes(bytes.clone()).unwrap()).unwrap();
+    let tables = image.unwind_tables();
+    let offset = |address| image.segments().offset(address).unwrap().0 as usize;
+    let end = offset(tables.eh_frame.address) + tables.eh_frame.bytes.len();
+    (bytes, offset(tables.eh_frame_hdr.address)..end)
+});
+
+proptest! {
+    #![proptest_config(config(10_000))]
+
+    #[test]
+    fn the_check_is_that_of_the_manual(machine in machine(), rows in vec((0..40u32, rule()), 0..4)) {
+        let rows: Vec<_> = rows.into_iter().map(|(start, rule)| Row { start, rule }).collect();
+        let allowed = !rows.is_empty()
+            && rows.is_sorted_by(|a, b| a.start < b.start)
+            && rows.iter().all(|row| manual_allows(machine, row));
+        prop_assert_eq!(rule::is_table(machine, &rows), allowed);
+        for offset in (0..41).filter(|_| allowed) {
+            let row = rows.iter().rfind(|row| row.start <= offset);
+            prop_assert_eq!(rule::look_up(&rows, offset.into()), row.map(|it| it.rule).unwrap_or_default());
+        }
+    }
+
+    /// Not even rules that the check would refuse.
+    #[test]
+    fn no_rules_make_a_walk_loop(
+        machine in machine(),
+        rules in vec(rule(), 1..4),
+        mut values in prop::array::uniform32(word()),
+        stack in vec(word(), WORDS),
+    ) {
+        values[usize::from(machine.sp())] = START;
+        let mut cursor = Cursor::interrupted(machine, 1, values, u64::MAX);
+        let (mut stack, mut descents, mut stayed) = (Stack(stack), 0, false);
+        for rule in rules.iter().cycle().take(1024) {
+            let before = cursor.sp();
+            if cursor.step(machine, rule, &mut stack).is_err() {
+                break;
+            }
+            let is_signal = rule.shape() == rule::form::SIGNAL;
+            let stays = !is_signal && cursor.sp() == before;
+            descents += u32::from(is_signal && cursor.sp() <= before);
+            prop_assert!((is_signal || cursor.sp() >= before) && descents <= 1 && !(stays && stayed));
+            stayed = stays;
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(config(1000))]
+
+    #[test]
+    fn any_attachments_end_within_their_depth(
+        machine in machine(),
+        rule in rule(),
+        known in any::<u64>(),
+        parts in [vec(word(), 0..40), vec(word(), 0..WORDS), vec(word(), 0..12), vec(word(), 0..5)],
+    ) {
+        let mut parts = parts;
+        parts[0].splice(..0, [START, u64::MAX, 5]);
+        let heads = (attachment::REGISTERS..).map(|kind| Head::new(kind, 0, known));
+        if let Some(snapshot) = Snapshot::of(machine, heads.zip(parts.iter().map(Vec::as_slice))) {
+            let mut frames = vec![START];
+            snapshot.unwind(&mut Always(rule), &mut frames);
+            prop_assert!(frames.len() <= 6);
+        }
+    }
+
+    #[test]
+    fn a_damaged_file_gives_a_valid_table_and_the_same_rules_without(
+        damage in vec((any::<prop::sample::Index>(), any::<u8>()), 1..12),
+    ) {
+        let (mut bytes, sections) = PROGRAM.clone();
+        for (index, byte) in damage {
+            bytes[sections.start + index.index(sections.len())] = byte;
+        }
+        let rules = Rules::new(Arc::new(Image::from_bytes(&bytes).unwrap())).unwrap();
+        // A function may now claim to be gigabytes long.
+        let table = rules.table();
+        prop_assume!(table.is_some());
+        let table = table.unwrap();
+        prop_assert!(rule::is_table(Machine::X86_64, &table));
+        for offset in table.iter().step_by(3).map(|row| u64::from(row.start)) {
+            prop_assert_eq!(rules.at(offset), rule::look_up(&table, offset));
+        }
+    }
+}

@@ -1,0 +1,183 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Runs a program one instruction at a time, from the dynamic linker's first, and unwinds at each.
+//! The truth is a list of the calls that have been seen to happen and not to return.
+
+use oxprof_abi::{Frame, Head, StackEnd, attachment, registers};
+use oxprof_symbols::{Image, own_vdso};
+use oxprof_unwind::rule::{self, Machine, Row, Rule};
+use oxprof_unwind::{Code, Rules, Snapshot};
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::os::unix::{fs::FileExt, process::CommandExt};
+use std::process::Command;
+use std::sync::Arc;
+
+/// The files of the process. A cookie is an index.
+#[derive(Default)]
+struct Files(Vec<(String, Arc<Image>, Vec<Row>)>);
+
+impl Code for Files {
+    fn in_file(&mut self, cookie: u32, offset: u64) -> Rule {
+        rule::look_up(&self.0[cookie as usize].2, offset)
+    }
+
+    fn anonymous(&mut self, _: u64) -> Rule {
+        Rule::default()
+    }
+}
+
+impl Files {
+    /// The ranges of code in a process, as a sample has them.
+    fn code(&mut self, pid: i32) -> Vec<u64> {
+        let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+        let mut code = Vec::new();
+        for line in maps.lines().filter(|line| line.contains("r-xp")) {
+            let fields: Vec<_> = line.split_whitespace().collect();
+            let hex = |text| u64::from_str_radix(text, 16).unwrap();
+            let (start, end) = fields[0].split_once('-').unwrap();
+            let (cookie, offset) = (self.cookie(fields[5]), hex(fields[2]));
+            code.extend([hex(start), hex(end) - hex(start), Frame::File { cookie, offset }.word()]);
+        }
+        code
+    }
+
+    fn cookie(&mut self, path: &str) -> u32 {
+        let known = self.0.iter().position(|file| file.0 == path);
+        known.unwrap_or_else(|| {
+            let image = match path {
+                "[vdso]" => Arc::new(Image::from_bytes(&own_vdso().unwrap()).unwrap()),
+                _ => crate::image(path),
+            };
+            let table = Rules::new(image.clone()).unwrap().table().unwrap();
+            self.0.push((path.into(), image, table));
+            self.0.len() - 1
+        }) as u32
+    }
+}
+
+struct Tracee {
+    pid: i32,
+    memory: File,
+}
+
+impl Tracee {
+    #[allow(clippy::zombie_processes)] // `wait` reaps it.
+    fn start(mut command: Command) -> Self {
+        // SAFETY: between fork and exec it makes one system call, which touches no memory.
+        unsafe { command.pre_exec(|| Ok(_ = libc::ptrace(libc::PTRACE_TRACEME, 0, 0, 0))) };
+        let pid = command.env_clear().spawn().unwrap().id() as i32;
+        assert_eq!(Self::wait(pid), Some(libc::SIGTRAP));
+        let memory = File::open(format!("/proc/{pid}/mem")).unwrap();
+        Self { pid, memory }
+    }
+
+    /// The signal that stops it, or `None` once it has exited.
+    fn wait(pid: i32) -> Option<i32> {
+        let mut status = 0;
+        // SAFETY: it writes only the status.
+        assert_eq!(unsafe { libc::waitpid(pid, &mut status, 0) }, pid);
+        assert!(libc::WIFSTOPPED(status) || status == 0);
+        libc::WIFSTOPPED(status).then(|| libc::WSTOPSIG(status))
+    }
+
+    fn step(&self, signal: i32) -> Option<i32> {
+        // SAFETY: this request touches no memory.
+        unsafe { libc::ptrace(libc::PTRACE_SINGLESTEP, self.pid, 0usize, signal as usize) };
+        Self::wait(self.pid)
+    }
+
+    fn registers(&self) -> libc::user_regs_struct {
+        let mut registers = std::mem::MaybeUninit::uninit();
+        // SAFETY: the request fills in the whole structure if it succeeds.
+        unsafe {
+            let filled = libc::ptrace(libc::PTRACE_GETREGS, self.pid, 0usize, registers.as_mut_ptr());
+            assert_eq!(filled, 0);
+            registers.assume_init()
+        }
+    }
+
+    fn words(&self, start: u64, end: u64) -> Vec<u64> {
+        let mut words = vec![0; (end - start) as usize / 8];
+        // What the stack has not grown into yet stays zero.
+        let skipped = (0..words.len()).find(|&skip| {
+            let bytes = bytemuck::cast_slice_mut(&mut words[skip..]);
+            self.memory.read_exact_at(bytes, start + 8 * skip as u64).is_ok()
+        });
+        assert!(skipped.is_some());
+        words
+    }
+}
+
+/// Returns how many instructions had a whole stack, and the functions of those that had not.
+fn step_through(flags: &[&str]) -> (u64, BTreeMap<String, u64>) {
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = Command::new(crate::shapes(folder.path(), flags));
+    command.args(["0", "variable", "realigned", "signalled", "vdso", "stubs"]);
+    let tracee = Tracee::start(command);
+    let (mut files, mut at) = (Files::default(), tracee.registers());
+    let (origin, mut code) = (at.rsp, files.code(tracee.pid));
+    // The stack pointer above which each call is over, and an address in its instruction.
+    let mut calls: Vec<(u64, u64)> = Vec::new();
+    let (mut whole, mut cut, mut signal) = (0, BTreeMap::new(), 0);
+    loop {
+        let frame = |address: u64| {
+            let range = code.chunks(3).find(|it| (it[0]..it[0] + it[1]).contains(&address));
+            range.map(|range| range[2] + (address - range[0])).unwrap()
+        };
+        let callers = calls.iter().rev().map(|call| call.1);
+        let truth: Vec<_> = [at.rip].into_iter().chain(callers).map(frame).collect();
+
+        let values = [
+            at.rip, u64::MAX, 256, at.rax, at.rdx, at.rcx, at.rbx, at.rsi, at.rdi, at.rbp, at.rsp,
+            at.r8, at.r9, at.r10, at.r11, at.r12, at.r13, at.r14, at.r15,
+        ];
+        let start = at.rsp.min(origin) - 128;
+        let stack = [vec![start, origin, origin], tracee.words(start, origin)].concat();
+        let heads = (attachment::REGISTERS..).map(|kind| Head::new(kind, 0, 0xffff | registers::INTERRUPTED));
+        let parts = heads.zip([&values[..], &stack, &code, &[]]);
+        let mut frames = vec![truth[0]];
+        let end = Snapshot::of(Machine::X86_64, parts).unwrap().unwind(&mut files, &mut frames);
+        if end == StackEnd::Whole {
+            assert_eq!(frames, truth, "{:x?}", (&frames, &truth));
+            whole += 1;
+        } else {
+            assert!(truth.starts_with(&frames), "{end:?} {:x?}", (&frames, &truth));
+            let Frame::File { cookie, offset } = Frame::of(frames[frames.len() - 1]) else {
+                unreachable!();
+            };
+            let (path, image, _) = &files.0[cookie as usize];
+            let symbol = image.symbol(oxprof_symbols::FileOffset(offset));
+            let name = symbol.map_or(format!("{path}+{offset:x}"), |it| it.name.to_string());
+            assert_eq!(end, StackEnd::NoRule, "{name} {offset:x}");
+            *cut.entry(name).or_default() += 1;
+        }
+
+        let Some(stop) = tracee.step(signal) else {
+            return (whole, cut);
+        };
+        let before = std::mem::replace(&mut at, tracee.registers());
+        calls.retain(|call| call.0 >= at.rsp);
+        let top = || tracee.words(at.rsp, at.rsp + 8)[0];
+        if signal != 0 {
+            calls.extend([(before.rsp - 1, before.rip), (at.rsp, top() - 1)]);
+        } else if at.rsp == before.rsp - 8 && (2..=8).contains(&top().wrapping_sub(before.rip)) {
+            calls.push((at.rsp, top() - 1));
+        }
+        signal = if stop == libc::SIGTRAP { 0 } else { stop };
+        if at.orig_rax == libc::SYS_mmap as u64 {
+            code = files.code(tracee.pid);
+        }
+    }
+}
+
+#[test]
+fn the_stack_is_exact_or_marked_at_every_instruction() {
+    // lld gives its stubs no unwind entries, and a static program has no `.eh_frame_hdr`.
+    for flags in [&["-Wl,-z,lazy"][..], &["-Wl,-z,now", "-fuse-ld=lld"], &["-static"]] {
+        let (whole, cut) = step_through(flags);
+        println!("{flags:?}: {whole} whole; cut: {cut:?}");
+        assert!(cut.keys().all(|name| !name.ends_with("@plt")), "{cut:?}");
+        assert!(whole > 50 * cut.values().sum::<u64>());
+    }
+}

@@ -1,0 +1,183 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+/*
+ * Usage: shapes MILLISECONDS SHAPE...
+ *
+ * Spends that long, but at least one round, under each of some frames that are hard to unwind.
+ */
+
+#include "workload.h"
+#include <alloca.h>
+#include <pthread.h>
+#include <signal.h>
+#include <sys/mman.h>
+
+#define KEEP(value) __asm__ volatile("" : : "r"(value) : "memory")
+
+/* Under a name that the compiler does not know, it is really called. */
+long library_labs(long) __asm__("labs");
+
+static long rounds;
+
+/* A leaf without a frame. */
+FUNCTION static void spin(void)
+{
+	for (long left = rounds; left > 0; left--)
+		__asm__ volatile("");
+}
+
+FUNCTION static void descend(int levels)
+{
+	char frame[1024];
+
+	KEEP(frame);
+	levels > 1 ? descend(levels - 1) : spin();
+	KEEP(frame);
+}
+
+FUNCTION static void deep(void)
+{
+	descend(100);
+}
+
+/* Most of its pages are never touched. */
+FUNCTION static void allocate(size_t bytes)
+{
+	KEEP(alloca(bytes));
+	descend(1);
+}
+
+FUNCTION static void variable(void)
+{
+	allocate(40000);
+}
+
+/* With both, x86 keeps the address of the caller's frame in memory. */
+FUNCTION static void realign(size_t bytes)
+{
+	_Alignas(256) char aligned[256];
+
+	KEEP(aligned);
+	KEEP(alloca(bytes));
+	allocate(bytes);
+}
+
+FUNCTION static void realigned(void)
+{
+	realign(100);
+}
+
+FUNCTION static void handler(int number)
+{
+	KEEP(number);
+	spin();
+}
+
+FUNCTION static void provoke(int number, int flags)
+{
+	struct sigaction action = { .sa_handler = handler, .sa_flags = flags };
+
+	CHECK(sigaction(number, &action, NULL) == 0 && raise(number) == 0);
+}
+
+FUNCTION static void signalled(void)
+{
+	provoke(SIGUSR1, 0);
+}
+
+FUNCTION static void other_stack(void)
+{
+	static char memory[1 << 16];
+	stack_t stack = { .ss_sp = memory, .ss_size = sizeof(memory) };
+
+	CHECK(sigaltstack(&stack, NULL) == 0);
+	provoke(SIGUSR2, SA_ONSTACK);
+}
+
+FUNCTION static void vdso(void)
+{
+	for (long left = rounds / 20; left >= 0; left--)
+		KEEP(nanoseconds(CLOCK_MONOTONIC_COARSE));
+}
+
+FUNCTION static void stubs(void)
+{
+	for (long left = rounds / 20; left >= 0; left--)
+		KEEP(library_labs(left));
+}
+
+FUNCTION static void *thread_main(void *unused)
+{
+	descend(2);
+	return unused;
+}
+
+FUNCTION static void thread(void)
+{
+	pthread_t id;
+
+	CHECK(pthread_create(&id, NULL, thread_main, NULL) == 0 && pthread_join(id, NULL) == 0);
+}
+
+/* Calls its argument from a frame that only its frame pointer describes. */
+#ifdef __x86_64__
+static const uint8_t generated[] = {
+	0x55,			/* push %rbp */
+	0x48, 0x89, 0xe5,	/* mov %rsp, %rbp */
+	0x48, 0x83, 0xec, 0x40,	/* sub $64, %rsp */
+	0xff, 0xd7,		/* call *%rdi */
+	0xc9, 0xc3,		/* leave; ret */
+};
+#else
+static const uint32_t generated[] = {
+	0xa9bc7bfd,		/* stp x29, x30, [sp, #-64]! */
+	0x910003fd,		/* mov x29, sp */
+	0xd63f0000,		/* blr x0 */
+	0xa8c47bfd,		/* ldp x29, x30, [sp], #64 */
+	0xd65f03c0,		/* ret */
+};
+#endif
+
+FUNCTION static void jit(void)
+{
+	static char *code;
+
+	if (!code) {
+		code = mmap(NULL, 4096, PROT_READ | PROT_WRITE | PROT_EXEC,
+			    MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+		CHECK(code != MAP_FAILED);
+		memcpy(code, generated, sizeof(generated));
+		__builtin___clear_cache(code, code + sizeof(generated));
+	}
+	/* Gives this function a frame pointer, as every caller of such code has. */
+	KEEP(__builtin_frame_address(0));
+	((void (*)(void (*)(void)))code)(spin);
+}
+
+#define SHAPE(name) { #name, name }
+
+static const struct {
+	const char *name;
+	void (*run)(void);
+} shapes[] = {
+	SHAPE(deep), SHAPE(variable), SHAPE(realigned), SHAPE(signalled), SHAPE(other_stack),
+	SHAPE(vdso), SHAPE(stubs), SHAPE(thread), SHAPE(jit),
+};
+
+int main(int argc, char **argv)
+{
+	CHECK(argc > 2);
+	uint64_t each = atol(argv[1]) * 1000000ull;
+
+	rounds = each ? 1000000 : 1;
+	for (char **name = argv + 2; *name; name++) {
+		uint64_t end = now() + each;
+		size_t index = 0;
+
+		while (strcmp(shapes[index].name, *name) != 0)
+			CHECK(++index < sizeof(shapes) / sizeof(*shapes));
+		do
+			shapes[index].run();
+		while (now() < end);
+	}
+	return 0;
+}

@@ -1,0 +1,13 @@
+# SPDX-License-Identifier: MIT OR Apache-2.0
+all-archs += shapes
+x86_64 += recorded-jit
+
+# As distributions build programs.
+$(OUT)/shapes $(OUT)/recorded-jit: CFLAGS += -O2 -fomit-frame-pointer -Wl,-z,lazy
+ifeq ($(GUEST_ARCH),arm64)
+$(OUT)/shapes: CFLAGS += -mbranch-protection=standard
+endif
+
+x86_64 += stock-program
+$(OUT)/stock-program: stock-program
+	cp $< $@
