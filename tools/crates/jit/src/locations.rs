@@ -110,6 +110,14 @@ pub struct Namer<'a> {
 }
 
 impl Namer<'_> {
+    /// The code that lay at `address` when the sample was taken, if that is certain.
+    pub fn code(&self, address: u64) -> Option<Found<'_>> {
+        match self.resolver.resolve(self.image, address, self.time)?.owner {
+            Owner::Code(found) => Some(found),
+            _ => None,
+        }
+    }
+
     /// The location of `address` when the sample was taken.
     pub fn locate(&mut self, profile: &mut Profile, address: u64) -> LocationId {
         let (shared, program, time) = (&mut *self.shared, &mut *self.program, self.time);

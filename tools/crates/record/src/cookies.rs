@@ -29,6 +29,10 @@ pub trait Lender: Send + Sync {
     fn check(&self, cookie: u32) -> io::Result<()>;
     /// Lets go of the file.
     fn release(&self, cookie: u32);
+    /// Takes an unwind table, laid out as [`ioctl::LOAD_TABLE`] says.
+    fn load_table(&self, _words: &[u64]) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 }
 
 fn request(stream: &File, request: u32, cookie: u32) -> io::Result<libc::c_int> {
@@ -59,6 +63,14 @@ impl Lender for File {
     fn release(&self, cookie: u32) {
         // It fails only if there is nothing to let go of.
         let _ = request(self, ioctl::RELEASE_COOKIE, cookie);
+    }
+
+    fn load_table(&self, words: &[u64]) -> io::Result<()> {
+        // SAFETY: the request only reads our memory, and fails where it cannot.
+        match unsafe { libc::ioctl(self.as_raw_fd(), ioctl::LOAD_TABLE as _, words.as_ptr()) } {
+            -1 => Err(io::Error::last_os_error()),
+            _ => Ok(()),
+        }
     }
 }
 

@@ -132,6 +132,21 @@ impl Files {
         }
     }
 
+    /// Whether the file of `cookie` is still being read.
+    pub fn is_opening(&self, decoder: &Decoder, cookie: u32) -> bool {
+        let mut state = decoder.file(cookie).and_then(|file| self.states.get(&file));
+        if let Some(State::Same(first)) = state {
+            state = self.states.get(first);
+        }
+        matches!(state, Some(State::Opening))
+    }
+
+    /// Whether the file of `cookie` has turned out to be no ELF file.
+    pub fn is_plain_code(&self, decoder: &Decoder, cookie: u32) -> bool {
+        let file = decoder.file(cookie);
+        file.is_some_and(|file| decoder.profile.files[file].kind == FileKind::Anonymous)
+    }
+
     /// Names the new locations of the files that have been read.
     pub fn name(&mut self, decoder: &mut Decoder) {
         self.collect(decoder);
@@ -178,7 +193,7 @@ impl Files {
     }
 
     /// Every 64-bit process has the vDSO that we have.
-    fn read_vdso(&mut self, decoder: &mut Decoder) {
+    pub fn read_vdso(&mut self, decoder: &mut Decoder) {
         let vdso = decoder.file(cookie::VDSO);
         let Some(vdso) = vdso.filter(|vdso| !self.states.contains_key(vdso)) else {
             return;

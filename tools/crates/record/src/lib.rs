@@ -21,6 +21,8 @@ mod sampling;
 mod session;
 mod signals;
 mod store;
+mod tables;
+mod unwinding;
 
 pub use advice::losses;
 pub use cookies::Lender;
@@ -30,3 +32,4 @@ pub use recorder::{Outcome, Request, Scope, record};
 pub use sampling::Sampling;
 pub use session::Session;
 pub use store::Store;
+pub use unwinding::Route;

@@ -5,7 +5,9 @@
 use crate::cookies::Lender;
 use crate::files::Files;
 use crate::machine::{Running, command_line};
+use crate::unwinding::Unwinding;
 use anyhow::{Context, Result};
+use oxprof_abi::Frame;
 use oxprof_jit::{Jit, Process};
 use oxprof_profile::{Profile, Sink};
 use oxprof_stream::{Buffer, Decoder, Held, Malformed, Record, Stranger};
@@ -13,9 +15,12 @@ use oxprof_symbols::{Cache, Image};
 use rustix::time::{ClockId, clock_gettime};
 use std::io::{ErrorKind, Read};
 use std::sync::Arc;
+use std::time::Duration;
 
 /// How many reads one call makes, so that its caller gets a turn however fast samples come.
 const MAX_READS: usize = 8;
+/// How soon to look again for the files that samples wait for.
+const FILE_PAUSE: Duration = Duration::from_millis(50);
 
 /// Decodes a live stream, and finds the names and command lines that it lacks.
 pub struct Pipeline {
@@ -27,6 +32,7 @@ pub struct Pipeline {
     pub arguments: bool,
     /// Holds the samples that have anonymous frames, until their JIT has named those.
     pub jit: Jit<Held>,
+    pub(crate) unwinding: Unwinding,
     buffer: Buffer,
     files: Files,
     /// When it was made, in nanoseconds of `CLOCK_BOOTTIME`.
@@ -39,12 +45,13 @@ impl Pipeline {
     pub fn new(lender: Arc<dyn Lender>, cache: Option<Cache>) -> Self {
         let now = clock_gettime(ClockId::Boottime);
         let mut decoder = Decoder::live();
-        decoder.hold.anonymous = true;
+        (decoder.hold.anonymous, decoder.hold.attachments) = (true, true);
         Self {
             decoder,
             jit: Jit::default(),
             event_names: Vec::new(),
             arguments: true,
+            unwinding: Unwinding::new(Arc::downgrade(&lender)),
             buffer: Buffer::default(),
             files: Files::new(lender, cache),
             made: now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64,
@@ -70,22 +77,41 @@ impl Pipeline {
         for stranger in self.decoder.take_strangers() {
             self.introduce(&stranger);
         }
-        while let Some(held) = self.decoder.held.pop_front() {
-            self.jit.hold(&{ held.task }, held.time, held.bytes(), held);
-        }
+        self.unwind(sink, false)?;
         self.jit.poll(&mut self.decoder.profile);
         self.release(sink)?;
         Ok(open)
     }
 
-    /// Hands `sink` the samples that wait for a JIT as well, named as far as they can be now.
+    /// How soon [`Self::pump`] should be called again, even if the stream has nothing new.
+    pub fn pause(&self) -> Option<Duration> {
+        let for_files = self.unwinding.is_waiting().then_some(FILE_PAUSE);
+        for_files.into_iter().chain(self.jit.pause()).min()
+    }
+
+    /// Passes on the samples that were held back, to `sink` or to their JIT.
+    fn unwind<S: Sink + ?Sized>(&mut self, sink: &mut S, hurry: bool) -> Result<()> {
+        let is_anonymous = |&frame: &u64| matches!(Frame::of(frame), Frame::Anonymous(_));
+        while let Some(held) = (self.unwinding).next(&mut self.decoder, &mut self.files, hurry) {
+            if held.attachments.is_empty() && !held.user.iter().any(is_anonymous) {
+                self.decoder.release(&held, |_, _| None, sink)?;
+            } else {
+                self.jit.hold(&{ held.task }, held.time, held.bytes(), held);
+            }
+        }
+        Ok(())
+    }
+
+    /// Hands `sink` the samples that wait for a file or a JIT as well, as far as they are known now.
     pub fn hurry<S: Sink + ?Sized>(&mut self, sink: &mut S) -> Result<()> {
+        self.unwind(sink, true)?;
         self.jit.hurry();
         self.release(sink)
     }
 
     fn release<S: Sink + ?Sized>(&mut self, sink: &mut S) -> Result<()> {
-        while let Some((held, mut namer)) = self.jit.take() {
+        while let Some((mut held, mut namer)) = self.jit.take() {
+            (self.unwinding).finish_with(&mut held, &self.decoder, &self.files, &namer);
             let name = |profile: &mut Profile, address| Some(namer.locate(profile, address));
             self.decoder.release(&held, name, sink)?;
         }
@@ -174,6 +200,7 @@ impl Pipeline {
         self.files.wait(&mut self.decoder);
         self.hurry(sink)?;
         self.name();
+        self.unwinding.finish(&mut self.decoder.profile);
         self.jit.finish(&mut self.decoder.profile);
         self.decoder.profile.counts.cut = !self.decoder.has_ended();
         Ok(self.decoder.profile)

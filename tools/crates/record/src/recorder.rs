@@ -211,7 +211,7 @@ fn run(
             flush_at = None;
         }
         // With nothing to write, no JIT to follow and no deadline, there is no timer.
-        let follow_at = session.pipeline.jit.pause().map(|it| Instant::now() + it);
+        let follow_at = session.pipeline.pause().map(|it| Instant::now() + it);
         let wake_at = [deadline, flush_at, follow_at].into_iter().flatten().min();
         let timeout = wake_at.map(|at| at.saturating_duration_since(Instant::now()));
         let timeout = timeout.map(Timespec::try_from).transpose()?;

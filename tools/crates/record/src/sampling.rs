@@ -2,12 +2,13 @@
 
 //! What to sample and how, and the control files' values for that.
 
+use crate::Route;
 use crate::control::Control;
 use crate::events::{EventSpec, Source};
 use crate::machine::{self, Processor};
 use anyhow::{Context, Result, bail, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use oxprof_abi::{event, limit};
+use oxprof_abi::{event, limit, user_unwind};
 use oxprof_profile::CallGraph;
 
 /// Not a multiple of any usual tick, so that sampling does not fall into step with one.
@@ -15,6 +16,8 @@ const DEFAULT_HERTZ: u64 = 1999;
 const MAX_HERTZ: u64 = 1_000_000_000 / limit::MIN_TIMER_PERIOD;
 const DEFAULT_DEPTH: u64 = 256;
 const DEFAULT_RING_BYTES: u64 = 512 << 10;
+/// Stacks are copied until their tables are in the driver.
+const TABLE_RING_BYTES: u64 = 2 << 20;
 /// The most that the driver allows.
 const MAX_COOKIES: u64 = 1 << 16;
 /// The longest time that a sample waits in a ring, in milliseconds.
@@ -40,6 +43,9 @@ pub struct Sampling {
     /// How to find callers: not at all, by frame pointers, or by unwind tables
     #[arg(long, value_name = "METHOD", value_parser = call_graph())]
     pub call_graph: Option<CallGraph>,
+    /// Who unwinds stacks with `--call-graph table`
+    #[arg(long, value_name = "ROUTE", value_enum, default_value_t, hide_short_help = true)]
+    pub unwind_route: Route,
     /// Record at most this many callers of a sample [default: 256]
     #[arg(long, value_name = "FRAMES",
           value_parser = clap::value_parser!(u64).range(1..=limit::MAX_DEPTH))]
@@ -47,7 +53,7 @@ pub struct Sampling {
     /// Also record the samples of idle CPUs, which are otherwise only counted
     #[arg(long)]
     pub idle: bool,
-    /// The size of each CPU's buffer, such as 4M [default: 512K]
+    /// The size of each CPU's buffer, such as 4M [default: 512K, or 2M with tables]
     #[arg(long, value_name = "SIZE", value_parser = ring_bytes)]
     pub buffer_size: Option<u64>,
     /// Leave out the arguments of commands, which can be secret
@@ -102,7 +108,13 @@ impl Sampling {
     /// Every setting that a run depends on, as the files keep their values between runs.
     pub(crate) fn settings(&self, control: &Control, events: &[EventSpec]) -> Result<Settings> {
         let mut settings = Settings::default();
-        let ring_bytes = self.buffer_size.unwrap_or(DEFAULT_RING_BYTES);
+        let (ring_bytes, unwind) = match (self.method(), self.unwind_route) {
+            (CallGraph::Table, Route::Both) => (TABLE_RING_BYTES, user_unwind::BOTH),
+            (CallGraph::Table, _) => (TABLE_RING_BYTES, user_unwind::TABLES),
+            (_, Route::Auto) => (DEFAULT_RING_BYTES, user_unwind::FRAME_POINTERS),
+            _ => bail!("--unwind-route is about unwind tables; give --call-graph table too"),
+        };
+        let ring_bytes = self.buffer_size.unwrap_or(ring_bytes);
         // Room for every ring twice over.
         let words = (2 * ring_bytes / 8).saturating_mul(machine::cpus());
         let words = words.clamp(limit::MIN_BUFFER_WORDS, limit::MAX_BUFFER_WORDS);
@@ -118,16 +130,11 @@ impl Sampling {
             ("sync_interval", SYNC_INTERVAL),
             ("cookie_limit", MAX_COOKIES),
             ("backtrace_depth", depth),
+            ("user_unwind", unwind),
             ("keep_idle", self.idle.into()),
             ("arguments", (!self.no_arguments).into()),
         ];
         settings.set("", common);
-        let tables = self.method() == CallGraph::Table;
-        if control.has("user_unwind") {
-            settings.set("", [("user_unwind", tables.into())]);
-        } else if tables {
-            bail!("this driver cannot unwind by tables; use -g, or load a newer oprofile.ko");
-        }
         self.select(control, events, &mut settings)?;
         Ok(settings)
     }

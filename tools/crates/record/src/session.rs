@@ -101,6 +101,7 @@ impl Session {
         let cache = (!sampling.no_cache).then(Cache::default);
         let mut pipeline = Pipeline::new(stream.clone(), cache);
         pipeline.event_names = settings.names;
+        pipeline.unwinding.route = sampling.unwind_route;
         pipeline.arguments = !sampling.no_arguments;
         let about = &mut pipeline.decoder.profile.about;
         (about.call_graph, about.processor) = (sampling.method(), processor);

@@ -146,7 +146,7 @@ impl Code {
     }
 
     #[cold]
-    fn undefined(&mut self, profile: &mut Profile, cookie: u32) -> FileId {
+    pub fn undefined(&mut self, profile: &mut Profile, cookie: u32) -> FileId {
         let file = match cookie {
             cookie::VDSO => self.label(profile, FileKind::Vdso, b"[vdso]"),
             cookie::VDSO32 => self.label(profile, FileKind::Vdso, b"[vdso32]"),

@@ -451,6 +451,11 @@ impl Decoder {
         self.code.file(cookie)
     }
 
+    /// Gives the vDSO its file, even if no frame has been in it yet.
+    pub fn use_vdso(&mut self) {
+        self.code.undefined(&mut self.profile, oxprof_abi::cookie::VDSO);
+    }
+
     /// Charges the new frames of `cookie` to `file`, which has the same contents as its own.
     pub fn alias(&mut self, cookie: u32, file: FileId) {
         self.code.alias(cookie, file);
