@@ -113,7 +113,8 @@ pub mod user_unwind {
 
 /// The types of architecture record.
 pub mod arch_record {
-    /// AMD IBS fetch: the capability word, then the registers in the order that perf stores them.
+    /// AMD IBS fetch: `capabilities:processor`, then the registers in the order that perf stores
+    /// them. The processor is its family times 256 plus its model.
     pub const IBS_FETCH: u8 = 13;
     /// AMD IBS op, laid out likewise.
     pub const IBS_OP: u8 = 14;

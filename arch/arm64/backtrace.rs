@@ -1,12 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! arm64 registers and stacks: the kernel's through its own unwinder, the user's by frame pointer.
+//! arm64 registers and stacks: the kernel's through its own unwinder, the user's by frame pointers
+//! or unwind tables.
 
 use crate::abi::StackEnd;
 use crate::ffi;
 use crate::ops::{Interrupted, Place};
 use crate::sampler::Stack;
 use crate::sys::uaccess::UserMemory;
+use crate::unwind::{cursor::Cursor, MACHINE};
 use crate::walker::Layout;
 
 const FRAME_RECORD: Layout = Layout {
@@ -68,12 +70,24 @@ impl<'a> Registers<'a> {
         found.then_some(()).ok_or(StackEnd::KernelUnwinder)
     }
 
+    #[inline(never)]
+    fn unwind(self, stack: &mut Stack<'_>) -> Result<(), StackEnd> {
+        let it = self.general();
+        let values = core::array::from_fn(|index| *it.regs.get(index).unwrap_or(&it.sp));
+        // Bit 55 tells the kernel's addresses from the user's, and a signature lies below it.
+        let address_mask = strip((1 << 55) - 1);
+        stack.unwind(&mut Cursor::interrupted(MACHINE, it.pc, values, address_mask))
+    }
+
     #[inline(always)]
     fn user_stack(self, stack: &mut Stack<'_>) -> Result<(), StackEnd> {
         // 32-bit code has no one layout of frames.
         // SAFETY: It only reads the registers.
         if unsafe { ffi::oprofile_compat_user_mode(self.0) } {
             return Err(StackEnd::BadPointer);
+        }
+        if stack.wants_tables() {
+            return self.unwind(stack);
         }
         let mut memory = UserMemory::new(stack.interrupt()).ok_or(StackEnd::NoUserState)?;
         let (sp, fp) = (self.general().sp, self.general().regs[FRAME_POINTER]);

@@ -1,0 +1,25 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! `--call-graph table` and the link register on arm64.
+
+mod unwinding;
+
+use oxprof_e2e::Scratch;
+use unwinding::{assert_routes_agree, check_shapes};
+
+#[test]
+fn known_chains_are_exact_from_copies() {
+    check_shapes("copy");
+}
+
+#[test]
+fn known_chains_are_exact_from_tables() {
+    assert_routes_agree(&check_shapes("both"), 100);
+}
+
+#[test]
+fn the_link_register_gives_a_frameless_leaf_its_caller() {
+    let stacks = Scratch::new().record("-g -e timer -F 499 -- $W/shapes 300 variable");
+    let spinning = stacks.through(&["spin"]);
+    assert!(spinning > 30 && stacks.through(&["descend", "spin"]) == spinning, "{stacks:?}");
+}

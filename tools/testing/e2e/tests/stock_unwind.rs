@@ -1,0 +1,93 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! `--call-graph table` on programs whose calls are known, and on Debian's own.
+
+mod unwinding;
+
+use oxprof_e2e::{Scratch, percent};
+use std::collections::BTreeMap;
+use unwinding::{assert_routes_agree, check_shapes, record};
+
+#[test]
+fn known_chains_are_exact_from_copies() {
+    check_shapes("copy");
+}
+
+#[test]
+fn known_chains_are_exact_from_tables() {
+    assert_routes_agree(&check_shapes("both"), 100);
+}
+
+#[test]
+fn stock_programs_have_whole_stacks() {
+    for program in ["xz 1", "python3 1", "sqlite3 1", "gcc 3"] {
+        let (stacks, _) = record(&format!("-F 499 -- $W/stock-program {program}"));
+        let mut cut = BTreeMap::<_, u64>::new();
+        for stack in stacks.iter().filter(|stack| stack.end != "whole") {
+            *cut.entry((&stack.end, &stack.frames[0])).or_default() += 1;
+        }
+        let share = percent(cut.values().sum(), stacks.len() as u64);
+        println!("{share:.2}% of {} are cut: {cut:?}", stacks.len());
+        // So few samples allow no tighter bound; the benchmark takes more.
+        assert!(stacks.len() > 100 && share < 4.0);
+    }
+}
+
+#[test]
+fn the_routes_agree_on_a_stock_program() {
+    let (_, said) = record("-F 499 --unwind-route both -- $W/stock-program sqlite3 3");
+    assert_routes_agree(&said, 100);
+}
+
+#[test]
+fn a_jitdump_unwind_record_leads_through_generated_code() {
+    let (stacks, _) = record("-F 499 -- $W/recorded-jit 500");
+    let spinning: Vec<_> = stacks.iter().filter(|it| it.frames.last().unwrap().0 == "spin").collect();
+    assert!(spinning.len() > 50, "{stacks:?}");
+    for stack in spinning {
+        let names: Vec<_> = stack.frames.iter().map(|frame| &frame.0[..]).collect();
+        assert!(stack.end == "whole" && names.ends_with(&["main", "generated", "spin"]), "{stack:?}");
+    }
+}
+
+#[test]
+fn python_shows_its_functions() {
+    let program = "
+def inner(n): return sum(range(n))
+def middle(): return [inner(2000) for _ in range(100)]
+def outer():
+    for _ in range(10): middle()
+outer()";
+    let libraries = "$OXPROF_TOOLCHAIN/usr/lib/x86_64-linux-gnu";
+    let (stacks, _) = record(&format!(
+        "-F 499 -- {libraries}/ld-linux-x86-64.so.2 --library-path {libraries} \
+         $OXPROF_TOOLCHAIN/usr/bin/python3 -S -X perf_jit -c '{program}'"
+    ));
+    let mut inside = 0;
+    for stack in &stacks {
+        let names = stack.frames.iter().filter_map(|frame| frame.0.strip_prefix("py::"));
+        let names: Vec<_> = names.map(|name| name.split(':').next().unwrap()).collect();
+        if names.last() == Some(&"inner") && stack.end == "whole" {
+            assert_eq!(names, ["<module>", "outer", "middle", "inner"]);
+            inside += 1;
+        }
+    }
+    let whole = stacks.iter().filter(|stack| stack.end == "whole").count();
+    println!("of {} stacks, {whole} are whole and {inside} in inner", stacks.len());
+    assert!(inside > 50 && percent(whole as u64, stacks.len() as u64) > 96.0, "{stacks:?}");
+}
+
+#[test]
+fn the_depth_limit_holds_for_copies() {
+    let (stacks, _) = record("-F 199 --unwind-route copy --depth 9 -- $W/shapes 200 deep");
+    let deep: Vec<_> = stacks.iter().filter(|it| it.frames.last().unwrap().0 == "spin").collect();
+    assert!(stacks.iter().all(|stack| stack.frames.len() <= 10));
+    assert!(deep.iter().all(|stack| stack.end == "depth_limit"));
+    assert!(deep.iter().any(|stack| stack.frames.len() == 10));
+}
+
+#[test]
+fn a_report_of_broken_stacks_suggests_tables() {
+    let report = Scratch::new().sh("oxprof record -g -F 499 -- $W/shapes 200 deep; oxprof report 2>&1");
+    assert!(report.contains("--call-graph table"), "{report}");
+}
