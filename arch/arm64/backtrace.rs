@@ -76,7 +76,12 @@ impl<'a> Registers<'a> {
         let values = core::array::from_fn(|index| *it.regs.get(index).unwrap_or(&it.sp));
         // Bit 55 tells the kernel's addresses from the user's, and a signature lies below it.
         let address_mask = strip((1 << 55) - 1);
-        stack.unwind(&mut Cursor::interrupted(MACHINE, it.pc, values, address_mask))
+        stack.unwind(&mut Cursor::interrupted(
+            MACHINE,
+            it.pc,
+            values,
+            address_mask,
+        ))
     }
 
     #[inline(always)]
@@ -113,6 +118,11 @@ impl Interrupted for Registers<'_> {
             self.kernel_stack(stack)?;
             if !stack.goes_on_in_user()? {
                 return Ok(());
+            }
+            // In the middle of a context switch, nothing would show that the page tables are
+            // already those of the next task.
+            if stack.interrupt().is_nmi() {
+                return Err(StackEnd::NoUserState);
             }
             // SAFETY: They are on the task's stack, and the task cannot run until the interrupt
             // ends. Even a pseudo-NMI is masked while they are saved and restored.

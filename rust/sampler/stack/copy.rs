@@ -24,6 +24,10 @@ const MAX_REGIONS: usize = 128;
 /// The most places whose instructions one copy shows.
 const MAX_TEXTS: usize = 128;
 
+/// The most comparisons of words with regions and texts in one copy, which a program could
+/// otherwise drive into the millions. Real stacks need a few for each word.
+const MAX_EFFORT: usize = 1 << 17;
+
 /// The words of all attachments, other than those of the stack itself.
 const OTHER_WORDS: usize = (4 + 32) + 4 + (1 + 3 * MAX_REGIONS) + (1 + 2 * MAX_TEXTS);
 
@@ -38,6 +42,7 @@ pub(super) struct Pointers {
     regions: KVec<(Span, bool)>,
     /// Addresses, and the bytes there.
     texts: KVec<[u64; 2]>,
+    effort: usize,
 }
 
 /// What it takes to resolve an address.
@@ -67,10 +72,11 @@ impl Pointers {
         Ok(Self {
             regions: KVec::with_capacity(MAX_REGIONS, GFP_KERNEL)?,
             texts: KVec::with_capacity(MAX_TEXTS, GFP_KERNEL)?,
+            effort: 0,
         })
     }
 
-    /// Takes `address` for a return address. Returns false if there was no room.
+    /// Takes `address` for a return address. Returns false if the copy must end before it.
     #[inline]
     fn note(
         &mut self,
@@ -84,7 +90,10 @@ impl Pointers {
         }
         let call = address - 1;
         let mut regions = self.regions.iter();
-        let (span, is_code) = match regions.find(|(span, _)| span.frame(call).is_some()) {
+        let found = regions.find(|(span, _)| span.frame(call).is_some());
+        self.effort += self.regions.len() - regions.len();
+        let (span, is_code) = match found {
+            _ if self.effort > MAX_EFFORT => return false,
             Some(&region) => region,
             None if self.regions.len() == MAX_REGIONS => return false,
             None => {
@@ -104,10 +113,14 @@ impl Pointers {
             Some(Frame::File { cookie, .. }) => cookie == cookie::VDSO,
             frame => matches!(frame, Some(Frame::Anonymous(_))),
         };
-        if wanted && self.texts.len() < MAX_TEXTS && self.texts.iter().all(|it| it[0] != address) {
-            if let Some(text) = memory.word(address) {
-                let _ = self.texts.push_within_capacity([address, text]);
-            }
+        if !wanted || self.texts.len() == MAX_TEXTS {
+            return;
+        }
+        self.effort += self.texts.len();
+        if self.texts.iter().all(|it| it[0] != address) {
+            // A read that faults is slow, so it takes up a place too.
+            let text = memory.word(address).unwrap_or(HOLE);
+            let _ = self.texts.push_within_capacity([address, text]);
         }
     }
 
@@ -122,6 +135,7 @@ impl Pointers {
         });
         self.regions.clear();
         self.texts.clear();
+        self.effort = 0;
     }
 }
 

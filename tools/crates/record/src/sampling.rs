@@ -44,7 +44,13 @@ pub struct Sampling {
     #[arg(long, value_name = "METHOD", value_parser = call_graph())]
     pub call_graph: Option<CallGraph>,
     /// Who unwinds stacks with `--call-graph table`
-    #[arg(long, value_name = "ROUTE", value_enum, default_value_t, hide_short_help = true)]
+    #[arg(
+        long,
+        value_name = "ROUTE",
+        value_enum,
+        default_value_t,
+        hide_short_help = true
+    )]
     pub unwind_route: Route,
     /// Record at most this many callers of a sample [default: 256]
     #[arg(long, value_name = "FRAMES",

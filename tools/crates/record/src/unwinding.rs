@@ -66,7 +66,9 @@ impl Code for Finder<'_> {
         let rule = found.and_then(|found| {
             let record = found.code.unwind.as_ref();
             let record = record.filter(|it| !it.eh_frame.is_empty())?;
-            let section = found.start.wrapping_add(found.code.size.checked_next_multiple_of(8)?);
+            let section = found
+                .start
+                .wrapping_add(found.code.size.checked_next_multiple_of(8)?);
             Some(jit_rule(self.machine, &record.eh_frame, section, address))
         });
         rule.unwrap_or(Rule::bare(form::FRAME_POINTER))
@@ -145,11 +147,23 @@ impl Unwinding {
     }
 
     /// Unwinds what is left of a sample whose JIT has had its say.
-    pub fn finish_with(&mut self, held: &mut Held, decoder: &Decoder, files: &Files, jit: &Namer<'_>) {
+    pub fn finish_with(
+        &mut self,
+        held: &mut Held,
+        decoder: &Decoder,
+        files: &Files,
+        jit: &Namer<'_>,
+    ) {
         self.unwind(held, decoder, files, Some(jit));
     }
 
-    fn unwind(&mut self, held: &mut Held, decoder: &Decoder, files: &Files, jit: Option<&Namer<'_>>) {
+    fn unwind(
+        &mut self,
+        held: &mut Held,
+        decoder: &Decoder,
+        files: &Files,
+        jit: Option<&Namer<'_>>,
+    ) {
         let Some(machine) = machine(decoder).filter(|_| !held.attachments.is_empty()) else {
             return;
         };

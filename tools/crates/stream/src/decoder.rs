@@ -453,7 +453,8 @@ impl Decoder {
 
     /// Gives the vDSO its file, even if no frame has been in it yet.
     pub fn use_vdso(&mut self) {
-        self.code.undefined(&mut self.profile, oxprof_abi::cookie::VDSO);
+        self.code
+            .undefined(&mut self.profile, oxprof_abi::cookie::VDSO);
     }
 
     /// Charges the new frames of `cookie` to `file`, which has the same contents as its own.

@@ -122,7 +122,12 @@ impl<'a> Section<'a> {
     pub fn entry(&mut self, offset: usize) -> Option<Entry<'a>> {
         let common = |section: &EhFrame<_>, bases: &_, at: gimli::EhFrameOffset| {
             let known = self.common.clone().filter(|it| it.offset() == at.0);
-            let new = || Ok(self.common.insert(section.cie_from_offset(bases, at)?).clone());
+            let new = || {
+                Ok(self
+                    .common
+                    .insert(section.cie_from_offset(bases, at)?)
+                    .clone())
+            };
             known.map_or_else(new, Ok)
         };
         let entry = (self.section).fde_from_offset(&self.bases, offset.into(), common);
@@ -184,12 +189,20 @@ impl<'a> Section<'a> {
     fn is_kernels_frame(&self, entry: &Entry<'a>) -> bool {
         let mut found = false;
         self.run(entry, 1, |_, state| {
-            found = matches!((state.cfa, state.base, state.offset), (Cfa::Loaded(0), 7, 160));
+            found = matches!(
+                (state.cfa, state.base, state.offset),
+                (Cfa::Loaded(0), 7, 160)
+            );
         });
         found && self.machine == Machine::X86_64
     }
 
-    fn run(&self, entry: &Entry<'a>, len: u64, mut emit: impl FnMut(Range<u64>, &State)) -> Option<()> {
+    fn run(
+        &self,
+        entry: &Entry<'a>,
+        len: u64,
+        mut emit: impl FnMut(Range<u64>, &State),
+    ) -> Option<()> {
         let common = entry.cie();
         let [pointer, other] = self.machine.followed().map(u16::from);
         let link = common.return_address_register().0;
@@ -270,10 +283,16 @@ impl<'a> Program<'a, '_> {
     }
 
     fn set_cfa_expression(&mut self, expression: UnwindExpression<usize>) {
-        use Operation::{And, Deref, Ge, Plus, PlusConstant, RegisterOffset, Shl};
         use Operation::UnsignedConstant as Number;
+        use Operation::{And, Deref, Ge, Plus, PlusConstant, RegisterOffset, Shl};
         let operations = self.operations(expression);
-        let [RegisterOffset { register, offset, .. }, ref rest @ ..] = operations[..] else {
+        let [
+            RegisterOffset {
+                register, offset, ..
+            },
+            ref rest @ ..,
+        ] = operations[..]
+        else {
             self.state.cfa = Cfa::Unknown;
             return;
         };
@@ -282,10 +301,16 @@ impl<'a> Program<'a, '_> {
             [Deref { size: 8, .. }] => Cfa::Loaded(0),
             [Deref { size: 8, .. }, PlusConstant { value }] => Cfa::Loaded(value as i64),
             [
-                RegisterOffset { register: gimli::X86_64::RA, offset: 0, .. },
+                RegisterOffset {
+                    register: gimli::X86_64::RA,
+                    offset: 0,
+                    ..
+                },
                 Number { value: 15 },
                 And,
-                Number { value: pushed @ ..16 },
+                Number {
+                    value: pushed @ ..16,
+                },
                 Ge,
                 Number { value: 3 },
                 Shl,
@@ -301,40 +326,67 @@ impl<'a> Program<'a, '_> {
     fn apply(&mut self, instruction: Instruction<usize>) -> Option<()> {
         let scaled = |factored: i64| factored.wrapping_mul(self.common.data_alignment_factor());
         match instruction {
-            Instruction::DefCfa { register, offset } => self.set_cfa(Cfa::Sum, register, offset as i64),
-            Instruction::DefCfaSf { register, factored_offset } => {
+            Instruction::DefCfa { register, offset } => {
+                self.set_cfa(Cfa::Sum, register, offset as i64)
+            }
+            Instruction::DefCfaSf {
+                register,
+                factored_offset,
+            } => {
                 self.set_cfa(Cfa::Sum, register, scaled(factored_offset));
             }
             // After an expression, these three have nothing to amend.
             Instruction::DefCfaRegister { .. }
             | Instruction::DefCfaOffset { .. }
             | Instruction::DefCfaOffsetSf { .. }
-                if !matches!(self.state.cfa, Cfa::Sum) => self.state.cfa = Cfa::Unknown,
+                if !matches!(self.state.cfa, Cfa::Sum) =>
+            {
+                self.state.cfa = Cfa::Unknown
+            }
             Instruction::DefCfaRegister { register } => self.state.base = register.0,
             Instruction::DefCfaOffset { offset } => self.state.offset = offset as i64,
-            Instruction::DefCfaOffsetSf { factored_offset } => self.state.offset = scaled(factored_offset),
+            Instruction::DefCfaOffsetSf { factored_offset } => {
+                self.state.offset = scaled(factored_offset)
+            }
             Instruction::DefCfaExpression { expression } => self.set_cfa_expression(expression),
             Instruction::Undefined { register } => self.set(register, Place::Undefined),
             Instruction::SameValue { register } => self.set(register, Place::Same),
-            Instruction::Offset { register, factored_offset } => {
+            Instruction::Offset {
+                register,
+                factored_offset,
+            } => {
                 self.set(register, Place::NearCfa(scaled(factored_offset as i64)));
             }
-            Instruction::OffsetExtendedSf { register, factored_offset } => {
+            Instruction::OffsetExtendedSf {
+                register,
+                factored_offset,
+            } => {
                 self.set(register, Place::NearCfa(scaled(factored_offset)));
             }
-            Instruction::Register { dest_register, src_register } => {
+            Instruction::Register {
+                dest_register,
+                src_register,
+            } => {
                 self.set(dest_register, Place::Register(src_register.0));
             }
-            Instruction::Expression { register, expression } => {
+            Instruction::Expression {
+                register,
+                expression,
+            } => {
                 let place = match self.operations(expression)[..] {
-                    [Operation::RegisterOffset { register, offset, .. }]
-                        if register.0 == self.registers[0] => Place::NearPointer(offset),
+                    [
+                        Operation::RegisterOffset {
+                            register, offset, ..
+                        },
+                    ] if register.0 == self.registers[0] => Place::NearPointer(offset),
                     _ => Place::Elsewhere,
                 };
                 self.set(register, place);
             }
-            Instruction::ValOffset { register, factored_offset: 0 }
-                if register.0 == self.registers[SP] => self.set(register, Place::Same),
+            Instruction::ValOffset {
+                register,
+                factored_offset: 0,
+            } if register.0 == self.registers[SP] => self.set(register, Place::Same),
             Instruction::ValOffset { register, .. }
             | Instruction::ValOffsetSf { register, .. }
             | Instruction::ValExpression { register, .. } => self.set(register, Place::Elsewhere),

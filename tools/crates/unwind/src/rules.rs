@@ -56,7 +56,9 @@ impl Rules {
         let listed = rules.listed().unwrap_or_else(|| {
             let section = rules.section();
             let entries = section.entries();
-            entries.map(|it| (it.initial_address(), it.offset())).collect()
+            entries
+                .map(|it| (it.initial_address(), it.offset()))
+                .collect()
         });
         let offset = |address| Some(rules.image.segments().offset(ElfAddress(address))?.0);
         let functions = listed.into_iter();
@@ -83,7 +85,9 @@ impl Rules {
             let distance = i32::from_le_bytes(*bytes.first_chunk()?);
             Some((tables.eh_frame_hdr.address.0).wrapping_add_signed(distance.into()))
         };
-        let pairs = pairs.chunks_exact(8).take(u32::from_le_bytes(*count) as usize);
+        let pairs = pairs
+            .chunks_exact(8)
+            .take(u32::from_le_bytes(*count) as usize);
         let functions = pairs.map(|pair| {
             let entry = field(&pair[4..])?.checked_sub(tables.eh_frame.address.0)?;
             Some((field(pair)?, entry as usize))
@@ -159,7 +163,8 @@ impl Rules {
         let code = self.image.segments().iter().filter(|it| it.executable);
         let width = |segment: &oxprof_symbols::Segment| {
             let end = segment.offset.0.saturating_add(segment.size);
-            end.min(gap.end).saturating_sub(segment.offset.0.max(gap.start))
+            end.min(gap.end)
+                .saturating_sub(segment.offset.0.max(gap.start))
         };
         let is_wide = || gap.end - gap.start >= WIDE_GAP && code.map(width).max() >= Some(WIDE_GAP);
         let around = match is_wide() {
@@ -170,7 +175,10 @@ impl Rules {
 
         let mut end = gap.start;
         let first = self.stubs.partition_point(|stub| stub.start < gap.start);
-        for stub in self.stubs[first..].iter().take_while(|it| it.end <= gap.end) {
+        for stub in self.stubs[first..]
+            .iter()
+            .take_while(|it| it.end <= gap.end)
+        {
             if stub.start < end {
                 continue;
             }

@@ -21,5 +21,8 @@ fn known_chains_are_exact_from_tables() {
 fn the_link_register_gives_a_frameless_leaf_its_caller() {
     let stacks = Scratch::new().record("-g -e timer -F 499 -- $W/shapes 300 variable");
     let spinning = stacks.through(&["spin"]);
-    assert!(spinning > 30 && stacks.through(&["descend", "spin"]) == spinning, "{stacks:?}");
+    assert!(
+        spinning > 30 && stacks.through(&["descend", "spin"]) == spinning,
+        "{stacks:?}"
+    );
 }

@@ -27,7 +27,10 @@ fn load(stream: &File, cookie: u64, rows: &[[u64; 2]]) -> Result<(), i32> {
 #[test]
 fn tables_are_checked_and_counted() {
     driver::fresh(&[]);
-    assert_eq!(load(&File::open(driver::path("stream")).unwrap(), 16, &[LEAF]), Err(libc::EINVAL));
+    assert_eq!(
+        load(&File::open(driver::path("stream")).unwrap(), 16, &[LEAF]),
+        Err(libc::EINVAL)
+    );
 
     driver::set("user_unwind", 1);
     let stream = File::open(driver::path("stream")).unwrap();
@@ -55,11 +58,17 @@ fn random_table(seed: &mut u64) -> Vec<[u64; 2]> {
         *seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
         (*seed >> 32) % bound
     };
-    let starts = (0..1 << 14).step_by(3).chain((1 << 14..1 << 21).step_by(1000));
+    let starts = (0..1 << 14)
+        .step_by(3)
+        .chain((1 << 14..1 << 21).step_by(1000));
     let rows = starts.map(|start| {
         let form = [2, 2, 2, 2, 2, 3, 4, 5, 6][below(9) as usize];
         let words = [below(6), below(6), below(6), below(1 << 29)][below(4) as usize];
-        let link = if form == 3 { below(16) } else { (8 * below(4)).wrapping_sub(16) & 0xffff_ffff };
+        let link = if form == 3 {
+            below(16)
+        } else {
+            (8 * below(4)).wrapping_sub(16) & 0xffff_ffff
+        };
         let base = [7, 7, 7, 6, below(16)][below(5) as usize];
         let rest = (below(1 << 16) << 32) | (base << 48) | (below(3) << 60) | (below(3) << 62);
         match form {
@@ -73,7 +82,11 @@ fn random_table(seed: &mut u64) -> Vec<[u64; 2]> {
 #[test]
 fn random_rules_do_no_harm() {
     // With 2, each stack is copied as well.
-    let settings = [("user_unwind", 2), ("backtrace_depth", 1024), ("timer_period", 4_000_000)];
+    let settings = [
+        ("user_unwind", 2),
+        ("backtrace_depth", 1024),
+        ("timer_period", 4_000_000),
+    ];
     driver::fresh(&settings);
     driver::set("buffer_size", 1 << 22);
     let (stream, mut seed) = (File::open(driver::path("stream")).unwrap(), 9);
@@ -81,10 +94,14 @@ fn random_rules_do_no_harm() {
         assert_eq!(load(&stream, cookie, &random_table(&mut seed)), Ok(()));
     }
     driver::set("enable", 1);
-    Scratch::new().sh("$W/shapes 300 variable realigned signalled other_stack vdso stubs thread jit");
+    Scratch::new()
+        .sh("$W/shapes 300 variable realigned signalled other_stack vdso stubs thread jit");
     let stream = driver::finish(&stream, Vec::new());
 
-    let in_files = stream.samples.iter().filter(|it| matches!(it.user[..], [Frame::File(..), ..]));
+    let in_files = stream
+        .samples
+        .iter()
+        .filter(|it| matches!(it.user[..], [Frame::File(..), ..]));
     let mut ends: Vec<_> = in_files.map(|sample| sample.end).collect();
     assert!(ends.len() > 100);
     ends.sort_unstable();

@@ -42,11 +42,17 @@ fn the_routes_agree_on_a_stock_program() {
 #[test]
 fn a_jitdump_unwind_record_leads_through_generated_code() {
     let (stacks, _) = record("-F 499 -- $W/recorded-jit 500");
-    let spinning: Vec<_> = stacks.iter().filter(|it| it.frames.last().unwrap().0 == "spin").collect();
+    let spinning: Vec<_> = stacks
+        .iter()
+        .filter(|it| it.frames.last().unwrap().0 == "spin")
+        .collect();
     assert!(spinning.len() > 50, "{stacks:?}");
     for stack in spinning {
         let names: Vec<_> = stack.frames.iter().map(|frame| &frame.0[..]).collect();
-        assert!(stack.end == "whole" && names.ends_with(&["main", "generated", "spin"]), "{stack:?}");
+        assert!(
+            stack.end == "whole" && names.ends_with(&["main", "generated", "spin"]),
+            "{stack:?}"
+        );
     }
 }
 
@@ -65,7 +71,10 @@ outer()";
     ));
     let mut inside = 0;
     for stack in &stacks {
-        let names = stack.frames.iter().filter_map(|frame| frame.0.strip_prefix("py::"));
+        let names = stack
+            .frames
+            .iter()
+            .filter_map(|frame| frame.0.strip_prefix("py::"));
         let names: Vec<_> = names.map(|name| name.split(':').next().unwrap()).collect();
         if names.last() == Some(&"inner") && stack.end == "whole" {
             assert_eq!(names, ["<module>", "outer", "middle", "inner"]);
@@ -73,14 +82,23 @@ outer()";
         }
     }
     let whole = stacks.iter().filter(|stack| stack.end == "whole").count();
-    println!("of {} stacks, {whole} are whole and {inside} in inner", stacks.len());
-    assert!(inside > 50 && percent(whole as u64, stacks.len() as u64) > 96.0, "{stacks:?}");
+    println!(
+        "of {} stacks, {whole} are whole and {inside} in inner",
+        stacks.len()
+    );
+    assert!(
+        inside > 50 && percent(whole as u64, stacks.len() as u64) > 96.0,
+        "{stacks:?}"
+    );
 }
 
 #[test]
 fn the_depth_limit_holds_for_copies() {
     let (stacks, _) = record("-F 199 --unwind-route copy --depth 9 -- $W/shapes 200 deep");
-    let deep: Vec<_> = stacks.iter().filter(|it| it.frames.last().unwrap().0 == "spin").collect();
+    let deep: Vec<_> = stacks
+        .iter()
+        .filter(|it| it.frames.last().unwrap().0 == "spin")
+        .collect();
     assert!(stacks.iter().all(|stack| stack.frames.len() <= 10));
     assert!(deep.iter().all(|stack| stack.end == "depth_limit"));
     assert!(deep.iter().any(|stack| stack.frames.len() == 10));
@@ -88,6 +106,7 @@ fn the_depth_limit_holds_for_copies() {
 
 #[test]
 fn a_report_of_broken_stacks_suggests_tables() {
-    let report = Scratch::new().sh("oxprof record -g -F 499 -- $W/shapes 200 deep; oxprof report 2>&1");
+    let report =
+        Scratch::new().sh("oxprof record -g -F 499 -- $W/shapes 200 deep; oxprof report 2>&1");
     assert!(report.contains("--call-graph table"), "{report}");
 }

@@ -34,7 +34,11 @@ impl Columns<'_> {
     fn agree_with(&self, machine: Machine, rule: Rule) -> bool {
         let (cfa, link) = (self.get("CFA"), self.get("ra"));
         let same_cfa = cfa == format!("{}{:+}", name(machine, rule.base), rule.offset);
-        let anchor = if rule.shape() == form::PLAIN { rule.link } else { 0 };
+        let anchor = if rule.shape() == form::PLAIN {
+            rule.link
+        } else {
+            0
+        };
         let same_slots = (0..2).all(|index| {
             let theirs = self.get(&name(machine, machine.followed()[index]));
             match (rule.meaning(index), i32::from(rule.slots[index])) {
@@ -49,7 +53,9 @@ impl Columns<'_> {
             }
         });
         match rule.shape() {
-            form::PLAIN => (same_cfa || cfa == "exp") && link == format!("c{anchor:+}") && same_slots,
+            form::PLAIN => {
+                (same_cfa || cfa == "exp") && link == format!("c{anchor:+}") && same_slots
+            }
             form::IN_REGISTER if link == "u" || link == "s" => {
                 machine == Machine::Arm64 && same_cfa && same_slots
             }
@@ -71,7 +77,10 @@ fn rows_are_those_of_readelf() {
         let table = rules.table().unwrap();
         assert!(rule::is_table(machine, &table));
 
-        let dump = Command::new("readelf").args(["-wNF", path]).output().unwrap();
+        let dump = Command::new("readelf")
+            .args(["-wNF", path])
+            .output()
+            .unwrap();
         let dump = String::from_utf8(dump.stdout).unwrap();
         let mut checked = 0;
         for entry in dump.split("\n\n").filter(|it| it.contains(" FDE ")) {
@@ -84,10 +93,17 @@ fn rows_are_those_of_readelf() {
             for (index, row) in rows.iter().enumerate() {
                 let next = rows.get(index + 1).map_or(end, |next| hex(next.1[0]));
                 let range = hex(row.1[0])..next;
-                for address in [range.clone().next(), range.clone().next_back()].into_iter().flatten() {
+                for address in [range.clone().next(), range.clone().next_back()]
+                    .into_iter()
+                    .flatten()
+                {
                     let offset = image.segments().offset(ElfAddress(address)).unwrap().0;
                     let rule = rule::look_up(&table, offset);
-                    assert!(row.agree_with(machine, rule), "{path} {names:?} {:?} {rule:?}", row.1);
+                    assert!(
+                        row.agree_with(machine, rule),
+                        "{path} {names:?} {:?} {rule:?}",
+                        row.1
+                    );
                     assert_eq!(rules.at(offset), rule, "{path} {address:x}");
                     checked += 1;
                 }
@@ -109,6 +125,9 @@ fn a_row_has_the_bytes_that_the_manual_gives() {
         base: 6,
         form: form::PLAIN,
     };
-    let row = Row { start: 0x1004, rule };
+    let row = Row {
+        start: 0x1004,
+        rule,
+    };
     assert_eq!((row.words(), Row::of(words)), (words, row));
 }

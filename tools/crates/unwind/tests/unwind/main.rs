@@ -25,10 +25,26 @@ fn image(path: impl AsRef<Path>) -> Arc<Image> {
 
 /// Builds the workload `shapes` in `folder`, without frame pointers.
 fn shapes(folder: &Path, flags: &[&str]) -> PathBuf {
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/../../testing/workloads/shapes.c");
+    let source = concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../../testing/workloads/shapes.c"
+    );
     let program = folder.join("shapes");
     let mut cc = Command::new("gcc");
-    cc.args(["-O2", "-fomit-frame-pointer", "-fno-optimize-sibling-calls", "-pthread", source]);
-    assert!(cc.args(flags).arg("-o").arg(&program).status().unwrap().success());
+    cc.args([
+        "-O2",
+        "-fomit-frame-pointer",
+        "-fno-optimize-sibling-calls",
+        "-pthread",
+        source,
+    ]);
+    assert!(
+        cc.args(flags)
+            .arg("-o")
+            .arg(&program)
+            .status()
+            .unwrap()
+            .success()
+    );
     program
 }

@@ -37,7 +37,11 @@ impl Files {
             let hex = |text| u64::from_str_radix(text, 16).unwrap();
             let (start, end) = fields[0].split_once('-').unwrap();
             let (cookie, offset) = (self.cookie(fields[5]), hex(fields[2]));
-            code.extend([hex(start), hex(end) - hex(start), Frame::File { cookie, offset }.word()]);
+            code.extend([
+                hex(start),
+                hex(end) - hex(start),
+                Frame::File { cookie, offset }.word(),
+            ]);
         }
         code
     }
@@ -91,7 +95,12 @@ impl Tracee {
         let mut registers = std::mem::MaybeUninit::uninit();
         // SAFETY: the request fills in the whole structure if it succeeds.
         unsafe {
-            let filled = libc::ptrace(libc::PTRACE_GETREGS, self.pid, 0usize, registers.as_mut_ptr());
+            let filled = libc::ptrace(
+                libc::PTRACE_GETREGS,
+                self.pid,
+                0usize,
+                registers.as_mut_ptr(),
+            );
             assert_eq!(filled, 0);
             registers.assume_init()
         }
@@ -102,7 +111,9 @@ impl Tracee {
         // What the stack has not grown into yet stays zero.
         let skipped = (0..words.len()).find(|&skip| {
             let bytes = bytemuck::cast_slice_mut(&mut words[skip..]);
-            self.memory.read_exact_at(bytes, start + 8 * skip as u64).is_ok()
+            self.memory
+                .read_exact_at(bytes, start + 8 * skip as u64)
+                .is_ok()
         });
         assert!(skipped.is_some());
         words
@@ -122,27 +133,53 @@ fn step_through(flags: &[&str]) -> (u64, BTreeMap<String, u64>) {
     let (mut whole, mut cut, mut signal) = (0, BTreeMap::new(), 0);
     loop {
         let frame = |address: u64| {
-            let range = code.chunks(3).find(|it| (it[0]..it[0] + it[1]).contains(&address));
+            let range = code
+                .chunks(3)
+                .find(|it| (it[0]..it[0] + it[1]).contains(&address));
             range.map(|range| range[2] + (address - range[0])).unwrap()
         };
         let callers = calls.iter().rev().map(|call| call.1);
         let truth: Vec<_> = [at.rip].into_iter().chain(callers).map(frame).collect();
 
         let values = [
-            at.rip, u64::MAX, 256, at.rax, at.rdx, at.rcx, at.rbx, at.rsi, at.rdi, at.rbp, at.rsp,
-            at.r8, at.r9, at.r10, at.r11, at.r12, at.r13, at.r14, at.r15,
+            at.rip,
+            u64::MAX,
+            256,
+            at.rax,
+            at.rdx,
+            at.rcx,
+            at.rbx,
+            at.rsi,
+            at.rdi,
+            at.rbp,
+            at.rsp,
+            at.r8,
+            at.r9,
+            at.r10,
+            at.r11,
+            at.r12,
+            at.r13,
+            at.r14,
+            at.r15,
         ];
         let start = at.rsp.min(origin) - 128;
         let stack = [vec![start, origin, origin], tracee.words(start, origin)].concat();
-        let heads = (attachment::REGISTERS..).map(|kind| Head::new(kind, 0, 0xffff | registers::INTERRUPTED));
+        let heads = (attachment::REGISTERS..)
+            .map(|kind| Head::new(kind, 0, 0xffff | registers::INTERRUPTED));
         let parts = heads.zip([&values[..], &stack, &code, &[]]);
         let mut frames = vec![truth[0]];
-        let end = Snapshot::of(Machine::X86_64, parts).unwrap().unwind(&mut files, &mut frames);
+        let end = Snapshot::of(Machine::X86_64, parts)
+            .unwrap()
+            .unwind(&mut files, &mut frames);
         if end == StackEnd::Whole {
             assert_eq!(frames, truth, "{:x?}", (&frames, &truth));
             whole += 1;
         } else {
-            assert!(truth.starts_with(&frames), "{end:?} {:x?}", (&frames, &truth));
+            assert!(
+                truth.starts_with(&frames),
+                "{end:?} {:x?}",
+                (&frames, &truth)
+            );
             let Frame::File { cookie, offset } = Frame::of(frames[frames.len() - 1]) else {
                 unreachable!();
             };
@@ -174,7 +211,11 @@ fn step_through(flags: &[&str]) -> (u64, BTreeMap<String, u64>) {
 #[test]
 fn the_stack_is_exact_or_marked_at_every_instruction() {
     // lld gives its stubs no unwind entries, and a static program has no `.eh_frame_hdr`.
-    for flags in [&["-Wl,-z,lazy"][..], &["-Wl,-z,now", "-fuse-ld=lld"], &["-static"]] {
+    for flags in [
+        &["-Wl,-z,lazy"][..],
+        &["-Wl,-z,now", "-fuse-ld=lld"],
+        &["-static"],
+    ] {
         let (whole, cut) = step_through(flags);
         println!("{flags:?}: {whole} whole; cut: {cut:?}");
         assert!(cut.keys().all(|name| !name.ends_with("@plt")), "{cut:?}");

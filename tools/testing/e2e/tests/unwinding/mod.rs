@@ -17,16 +17,33 @@ pub struct Stack {
 /// Runs `oxprof record --call-graph table ARGUMENTS`. Returns the user stacks, and its messages.
 pub fn record(arguments: &str) -> (Vec<Stack>, String) {
     let scratch = Scratch::new();
-    let said = scratch.sh(&format!("oxprof record --call-graph table {arguments} 2>&1"));
+    let said = scratch.sh(&format!(
+        "oxprof record --call-graph table {arguments} 2>&1"
+    ));
     let info = scratch.info("oxprof.data");
-    println!("{arguments}: {} recorded, {} lost", info["recorded"], info["lost"]);
+    println!(
+        "{arguments}: {} recorded, {} lost",
+        info["recorded"], info["lost"]
+    );
     let dump = scratch.sh("oxprof dump --json");
-    let records = dump.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    let records = dump
+        .lines()
+        .map(|line| serde_json::from_str::<Value>(line).unwrap());
     let stacks = records.filter_map(|sample| {
-        let text = |value: &Value| value.as_str().unwrap_or("").rsplit('/').next().unwrap().into();
+        let text = |value: &Value| {
+            value
+                .as_str()
+                .unwrap_or("")
+                .rsplit('/')
+                .next()
+                .unwrap()
+                .into()
+        };
         let frames = sample["frames"].as_array()?.iter().rev();
         let frames = frames.filter(|frame| frame["kernel"] == false);
-        let frames: Vec<_> = frames.map(|it| (text(&it["function"]), text(&it["file"]))).collect();
+        let frames: Vec<_> = frames
+            .map(|it| (text(&it["function"]), text(&it["file"])))
+            .collect();
         let end = text(&sample["stack_end"]);
         (!frames.is_empty()).then_some(Stack { frames, end })
     });
@@ -35,9 +52,15 @@ pub fn record(arguments: &str) -> (Vec<Stack>, String) {
 
 /// Asserts that the recorder's `messages` tell of `least` comparisons, and of no difference.
 pub fn assert_routes_agree(messages: &str, least: u64) {
-    let line = messages.lines().find(|line| line.contains("both routes")).expect(messages);
+    let line = messages
+        .lines()
+        .find(|line| line.contains("both routes"))
+        .expect(messages);
     println!("{line}");
-    let numbers: Vec<u64> = line.split(' ').filter_map(|word| word.parse().ok()).collect();
+    let numbers: Vec<u64> = line
+        .split(' ')
+        .filter_map(|word| word.parse().ok())
+        .collect();
     assert!(numbers[0] >= least && numbers[1] == 0, "{line}");
 }
 
@@ -45,18 +68,30 @@ pub fn assert_routes_agree(messages: &str, least: u64) {
 /// workload itself, that each chain occurs, and that no other stack is cut that has to be whole.
 fn assert_chains(stacks: &[Stack], chains: &[String], may_be_cut: &str) {
     let mut counts = BTreeMap::<_, u64>::new();
-    for stack in stacks.iter().filter(|it| it.frames.last().unwrap().0 == "spin") {
-        let names = stack.frames.iter().filter_map(|(function, file)| match &file[..] {
-            "shapes" => Some(&function[..]),
-            "[anon]" => Some("generated"),
-            _ => None,
-        });
+    for stack in stacks
+        .iter()
+        .filter(|it| it.frames.last().unwrap().0 == "spin")
+    {
+        let names = stack
+            .frames
+            .iter()
+            .filter_map(|(function, file)| match &file[..] {
+                "shapes" => Some(&function[..]),
+                "[anon]" => Some("generated"),
+                _ => None,
+            });
         let chain = names.collect::<Vec<_>>().join(" ");
         let excused = stack.end == "copy_exhausted" && chain == may_be_cut;
-        assert!(excused || (stack.end == "whole" && chains.contains(&chain)), "{stack:?}");
+        assert!(
+            excused || (stack.end == "whole" && chains.contains(&chain)),
+            "{stack:?}"
+        );
         *counts.entry(chain).or_default() += 1;
     }
-    assert!(chains.iter().all(|chain| counts.contains_key(chain)), "{counts:#?}");
+    assert!(
+        chains.iter().all(|chain| counts.contains_key(chain)),
+        "{counts:#?}"
+    );
 }
 
 /// Runs every shape of the workload by `route`, and checks it against the source.
@@ -75,7 +110,9 @@ pub fn check_shapes(route: &str) -> String {
         shapes += " other_stack";
         chains.push("_start main other_stack provoke handler spin".into());
     }
-    let (stacks, said) = record(&format!("-e timer -F 199 --unwind-route {route} -- $W/shapes 300 {shapes}"));
+    let (stacks, said) = record(&format!(
+        "-e timer -F 199 --unwind-route {route} -- $W/shapes 300 {shapes}"
+    ));
     assert_chains(&stacks, &chains, "handler spin");
 
     for (shape, leaf) in [("vdso", "[vdso]"), ("stubs", "labs@plt")] {
@@ -85,7 +122,10 @@ pub fn check_shapes(route: &str) -> String {
         });
         let mut under_shape = 0;
         for stack in inside {
-            assert!(stack.end == "whole" && stack.frames[0].0 == "_start", "{stack:?}");
+            assert!(
+                stack.end == "whole" && stack.frames[0].0 == "_start",
+                "{stack:?}"
+            );
             under_shape += stack.frames.iter().filter(|it| it.0 == shape).count();
         }
         assert!(under_shape > 0, "no sample was in {leaf}");
