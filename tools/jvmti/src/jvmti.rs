@@ -18,6 +18,12 @@ pub type Interface = *const *const *const c_void;
 #[derive(Debug)]
 pub struct Error(&'static str, i32);
 
+impl Error {
+    pub fn code(&self) -> i32 {
+        self.1
+    }
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} failed with JVMTI error {}", self.0, self.1)

@@ -32,6 +32,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 const JNI_OK: i32 = 0;
 const JNI_ERR: i32 = -1;
+const JNI_EDETACHED: i32 = -2;
 const CODE_EVENTS: [Event; 3] = [Event::MethodUnload, Event::DynamicCode, Event::MethodLoad];
 
 /// From a start until the file is deleted. Each has its own environment, so that a callback left
@@ -80,7 +81,7 @@ pub unsafe extern "C" fn Agent_OnLoad(vm: Interface, text: *const c_char, _: *mu
         let options = Options::parse(&unsafe { jvmti::copy_text(text) })?;
         guarded(|| {
             // SAFETY: The caller's promise.
-            match unsafe { start(vm, &options) }? {
+            match start(unsafe { Env::new(vm) }?, &options)? {
                 Some(env) => Ok(env.notify(Event::VmInit, true)?),
                 None => Ok(()),
             }
@@ -96,11 +97,19 @@ pub unsafe extern "C" fn Agent_OnLoad(vm: Interface, text: *const c_char, _: *mu
 /// The arguments are as the JVMTI specification says.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn Agent_OnAttach(vm: Interface, text: *const c_char, _: *mut c_void) -> i32 {
+    // SAFETY: The caller's promise.
+    let env = unsafe { Env::new(vm) };
+    // The JVM listens before it has finished starting. oxprof asks again on seeing this code.
+    if env
+        .as_ref()
+        .is_err_and(|error| error.code() == JNI_EDETACHED)
+    {
+        return JNI_EDETACHED;
+    }
     guarded(|| {
         // SAFETY: The caller's promise.
         let options = Options::parse(&unsafe { jvmti::copy_text(text) })?;
-        // SAFETY: The caller's promise.
-        if let Some(env) = unsafe { start(vm, &options) }? {
+        if let Some(env) = start(env?, &options)? {
             env.replay(Event::DynamicCode)?;
             env.replay(Event::MethodLoad)?;
         }
@@ -108,17 +117,11 @@ pub unsafe extern "C" fn Agent_OnAttach(vm: Interface, text: *const c_char, _: *
     })
 }
 
-/// Begins a session, unless one is under way.
-///
-/// # Safety
-///
-/// `vm` is a `JavaVM *`.
-unsafe fn start(vm: Interface, options: &Options) -> Result<Option<Env>, Box<dyn Error>> {
+/// Begins a session in `env`, unless one is under way.
+fn start(env: Env, options: &Options) -> Result<Option<Env>, Box<dyn Error>> {
     if session().as_ref().is_some_and(|old| old.output.is_wanted()) {
         return Ok(None);
     }
-    // SAFETY: The caller's promise.
-    let env = unsafe { Env::new(vm) }?;
     env.add_capability(Capability::MethodLoadEvents)?;
     for capability in [Capability::SourceFileName, Capability::LineNumbers] {
         if let Err(error) = env.add_capability(capability) {

@@ -37,6 +37,8 @@ pub struct Finder {
     pub runtime: Runtime,
     /// Why a file was last refused.
     pub refusal: Option<String>,
+    /// It had exited before it was looked for, and its container with it.
+    pub is_out_of_reach: bool,
     start_time: u64,
     /// It is in our PID namespace, so a file under our root that has its ID is not another's.
     is_local: bool,
@@ -49,13 +51,15 @@ impl Finder {
         let process = Proc::open_exactly(pid, start_time);
         let status = process.as_ref().and_then(Proc::status);
         let inner_pid = inner_pid.or(status.as_ref().map(|status| status.inner_pid));
+        let is_local = inner_pid.is_none_or(|inner| inner == pid);
         Self {
+            is_out_of_reach: process.is_none() && !is_local,
             process,
             inner_pid: inner_pid.unwrap_or(pid),
             runtime: Runtime::of_name(name),
             refusal: None,
             start_time,
-            is_local: inner_pid.is_none_or(|inner| inner == pid),
+            is_local,
             users: status.map_or(vec![rustix::process::geteuid().as_raw()], |it| it.uids),
         }
     }

@@ -231,6 +231,7 @@ impl Resolver {
             let execs = self.lives.get(&image.process).map(|life| &life.execs);
             let exec = execs.and_then(|execs| execs.iter().find(|it| it.0 == image.exec_count));
             let since = exec.map_or(image.process.start_time, |exec| exec.1);
+            let is_replaced = execs.is_some_and(|all| all.iter().any(|it| it.0 > image.exec_count));
             let Some(watch) = self.watches.get(&image.process) else {
                 break;
             };
@@ -240,6 +241,10 @@ impl Resolver {
                 witness: (image.process, is_map),
             };
             match &mut answer.owner {
+                // Its parent's names hold only if its own cannot have been missed.
+                Owner::Never | Owner::NotYet if watch.may_have_missed(is_replaced) => {
+                    return own.or(Some(answer));
+                }
                 Owner::Never | Owner::NotYet => _ = own.get_or_insert(answer),
                 Owner::Code(found) if own.is_some() => {
                     // Those are times in the parent's life.

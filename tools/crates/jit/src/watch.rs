@@ -195,6 +195,14 @@ impl Watch {
         ));
     }
 
+    /// Whether it may have reported code that we never read. `is_replaced`: it has since begun
+    /// another program, which may have emptied the files.
+    pub fn may_have_missed(&self, is_replaced: bool) -> bool {
+        let has_file = self.own_files().next().is_some();
+        let is_faulty = self.trouble.is_some() || self.finder.refusal.is_some();
+        (has_file && is_replaced) || is_faulty || self.dump.has_junk || self.finder.is_out_of_reach
+    }
+
     /// Whether waiting could change what is known about `time`.
     pub fn may_learn(&self, time: u64) -> bool {
         let is_behind = self.dump.is_behind(time) || self.map.is_behind(time);

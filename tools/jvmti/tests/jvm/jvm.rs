@@ -62,11 +62,16 @@ pub fn task(pid: u32, start_time: u64) -> Task {
 pub struct Jvm(Child);
 
 impl Jvm {
-    pub fn warm(options: &[impl AsRef<OsStr>]) -> Self {
+    /// One that has only just been started.
+    pub fn cold(options: &[impl AsRef<OsStr>]) -> Self {
         let mut java = Command::new("java");
         java.args(options).args(["-Xbatch", "-cp"]).arg(classes());
         java.args(["work.Hot", "0"]).stdin(Stdio::piped());
-        let mut jvm = Self(java.stdout(Stdio::piped()).spawn().unwrap());
+        Self(java.stdout(Stdio::piped()).spawn().unwrap())
+    }
+
+    pub fn warm(options: &[impl AsRef<OsStr>]) -> Self {
+        let mut jvm = Self::cold(options);
         let mut line = String::new();
         let mut lines = BufReader::new(jvm.0.stdout.as_mut().unwrap());
         lines.read_line(&mut line).unwrap();

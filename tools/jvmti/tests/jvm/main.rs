@@ -105,6 +105,24 @@ fn attaching_reports_the_code_so_far_and_can_be_done_again() {
 }
 
 #[test]
+fn a_jvm_that_is_still_starting_is_waited_for() {
+    // Without its archive of classes it starts slowly.
+    let jvm = Jvm::cold(&["-Xshare:off"]);
+    let pid = jvm.task().pid;
+    while !fs::read_to_string(format!("/proc/{pid}/maps"))
+        .unwrap()
+        .contains("/libjvm.so")
+    {
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+    let mut agents = Agents::new(Ok(agent()), false);
+    agents.attach(pid);
+    let dump = jvm.dump();
+    assert_eq!(agents.finish(), [""; 0]);
+    assert!(dump.is_some());
+}
+
+#[test]
 fn what_cannot_be_attached_to_is_left_unharmed() {
     let mut agents = Agents::new(Ok(agent()), true);
     let mut sleep = Command::new("sleep").arg("60").spawn().unwrap();

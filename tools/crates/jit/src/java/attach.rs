@@ -23,6 +23,10 @@ use std::time::{Duration, Instant};
 const LISTEN_TIME: Duration = Duration::from_secs(10);
 /// How long it may take to report all of its code.
 const LOAD_TIME: Duration = Duration::from_secs(60);
+/// A JVM that is starting may drop a signal, so another is sent after this long.
+const SIGNAL_PAUSE: Duration = Duration::from_secs(3);
+/// The agent's `JNI_EDETACHED`.
+const STILL_STARTING: &str = "return code: -2";
 const MAX_REPLY_BYTES: u64 = 4096;
 
 /// Refuses a JVM to which SIGQUIT would only mean "dump your threads".
@@ -52,11 +56,11 @@ pub fn load(
     let theirs = locate_inside(root, library).ok();
     if theirs.as_ref().and_then(identity) == identity(&ours) {
         // It may still be closed to the JVM's user.
-        if request(jvm.connect()?, library, &options)?.is_none() {
+        if jvm.load(library, &options)?.is_none() {
             return Ok(());
         }
     }
-    match request(jvm.connect()?, &scratch.copy_agent(library)?, &options)? {
+    match jvm.load(&scratch.copy_agent(library)?, &options)? {
         Some(refusal) => bail!("it says: {refusal}"),
         None => Ok(()),
     }
@@ -95,10 +99,22 @@ impl Drop for Trigger {
 }
 
 impl Jvm<'_> {
+    /// Like [`request`], but waits for a JVM that is still starting.
+    fn load(&self, library: &Path, options: &str) -> Result<Option<String>> {
+        let deadline = Instant::now() + LISTEN_TIME;
+        loop {
+            let refusal = request(self.connect()?, library, options)?;
+            if refusal.as_deref() != Some(STILL_STARTING) || deadline < Instant::now() {
+                return Ok(refusal);
+            }
+            thread::sleep(Duration::from_millis(100));
+        }
+    }
+
     fn connect(&self) -> Result<UnixStream> {
         let pidfd = pidfd_open(self.pid, PidfdFlags::empty())?;
         let deadline = Instant::now() + LISTEN_TIME;
-        let mut trigger = None;
+        let (mut trigger, mut signal_at) = (None, Instant::now());
         loop {
             if let Ok(socket) = self.try_connect() {
                 return Ok(socket);
@@ -107,8 +123,11 @@ impl Jvm<'_> {
             let status = self.process.status().filter(|_| self.process.is_alive());
             let caught = status.context("it has exited")?.caught;
             // Without a handler the signal would kill it. One that is starting soon has one.
-            if trigger.is_none() && caught & (1 << (Signal::QUIT.as_raw() - 1)) != 0 {
-                trigger = Some(self.trigger().context("cannot write to its /tmp")?);
+            if signal_at <= Instant::now() && caught & (1 << (Signal::QUIT.as_raw() - 1)) != 0 {
+                signal_at = Instant::now() + SIGNAL_PAUSE;
+                if trigger.is_none() {
+                    trigger = Some(self.trigger().context("cannot write to its /tmp")?);
+                }
                 pidfd_send_signal(&pidfd, Signal::QUIT).context("cannot signal it")?;
             }
             let seconds = LISTEN_TIME.as_secs();

@@ -89,6 +89,16 @@ fn a_child_inherits_names_and_an_exec_ends_them() {
 }
 
 #[test]
+fn a_child_whose_file_was_emptied_does_not_get_its_parents_name() {
+    let mut toy = Toy::start("dump", &["f:20", "fork", "g:20", "exec", "h:20"]);
+    toy.wait();
+    assert_eq!(
+        record(&mut [toy]).pairs(),
+        [("f", "f"), ("g", ""), ("h", "h")]
+    );
+}
+
+#[test]
 fn two_containers_never_mix() {
     for mode in ["dump", "map"] {
         let mut toys =

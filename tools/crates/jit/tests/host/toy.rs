@@ -43,7 +43,7 @@ pub struct Toy {
     /// When its last run ended.
     ended: u64,
     pids: Vec<u32>,
-    _directory: TempDir,
+    directory: TempDir,
     /// Its samples are taken back at once.
     pub is_hurried: bool,
 }
@@ -106,13 +106,21 @@ impl Toy {
             steps: steps.iter().rev().map(|&step| step.into()).collect(),
             ended: 0,
             pids: vec![pid],
-            _directory: directory,
+            directory,
             is_hurried: false,
         }
     }
 
     pub fn task(&self) -> Task {
         self.task
+    }
+
+    /// Lets it run to its end unwatched, and puts its files where they are looked for then.
+    pub fn wait(&mut self) {
+        assert!(self.child.wait().unwrap().success());
+        for file in fs::read_dir(&self.directory).unwrap().map(Result::unwrap) {
+            fs::copy(file.path(), Path::new("/tmp").join(file.file_name())).unwrap();
+        }
     }
 
     /// Ends a `wait` step.
@@ -122,14 +130,23 @@ impl Toy {
 
     /// Acts on what it has printed. Returns whether it has more runs to come, or has yet to exit.
     fn advance(&mut self, jit: &mut Jit<String>) -> bool {
-        let line = match self.lines.try_recv() {
-            Ok(line) => line,
+        if self.child.try_wait().unwrap().is_some() {
+            while let Ok(line) = self.lines.recv() {
+                self.act(&line, jit);
+            }
+        }
+        match self.lines.try_recv() {
+            Ok(line) => self.act(&line, jit),
             Err(TryRecvError::Empty) => return self.began > 0 || self.steps != ["wait"],
             Err(TryRecvError::Disconnected) => {
                 jit.resolver.exit(now(), Image::of(&self.task).process);
                 return false;
             }
-        };
+        }
+        true
+    }
+
+    fn act(&mut self, line: &str, jit: &mut Jit<String>) {
         let words: Vec<_> = line.split(' ').collect();
         let (pid, time): (u32, u64) = (words[1].parse().unwrap(), words[2].parse().unwrap());
         if words[0] == "end" {
@@ -140,7 +157,7 @@ impl Toy {
             if self.is_hurried {
                 jit.hurry();
             }
-            return true;
+            return;
         }
         self.began = time;
         // The driver would give the times of these; just after the last run is near enough.
@@ -159,7 +176,6 @@ impl Toy {
             }
         }
         jit.resolver.want(&self.task, time);
-        true
     }
 }
 
@@ -169,6 +185,7 @@ impl Drop for Toy {
         let _ = self.child.wait();
         for pid in &self.pids {
             let _ = fs::remove_file(format!("/tmp/perf-{pid}.map"));
+            let _ = fs::remove_file(format!("/tmp/jit-{pid}.dump"));
         }
     }
 }
