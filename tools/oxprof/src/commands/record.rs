@@ -84,7 +84,8 @@ fn summarise(request: &Request, outcome: &Outcome) {
             let share = 100.0 * event.running as f64 / event.enabled as f64;
             let name = &event.name;
             tell(format_args!(
-                "{name} had a counter only {share:.0}% of the time; sample fewer events at once"
+                "{name} had a counter only {share:.0}% of the time; lower -F, or sample fewer \
+                 events at once"
             ));
         }
     }
