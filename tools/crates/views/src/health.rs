@@ -99,7 +99,7 @@ pub fn losses(profile: &Profile) -> Vec<Note> {
                     "{name} had a counter for only {} of the time",
                     percent(share)
                 ),
-                remedy: "record fewer events at once".to_owned(),
+                remedy: "lower -F, or record fewer events at once".to_owned(),
             });
         }
     }
