@@ -1,0 +1,124 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! What the tests of the architectures' back ends share.
+
+#![allow(dead_code)] // Each kind of guest uses a part.
+
+use oxprof_e2e::{Scratch, driver};
+use serde_json::Value;
+use std::collections::BTreeMap;
+
+/// The files of the model in `modules/pmu`.
+pub const MODEL: &str = "/sys/kernel/debug/pmu_model";
+
+/// The driver, reloaded after a test-only module or in another build. Dropping it restores both.
+pub struct Loaded;
+
+impl Loaded {
+    fn new(script: &str) -> Self {
+        Scratch::new().sh(&format!(
+            r#"cd "$OXPROF_MODULES"; umount /dev/oprofile; rmmod oprofile
+            ! test -e {MODEL} || rmmod pmu_model
+            {script}; mount -t oprofilefs nodev /dev/oprofile"#
+        ));
+        Self
+    }
+
+    /// With the model of x86's PMUs, whose NMIs come by themselves unless `interval_us` is 0.
+    pub fn pmu_model(interval_us: u32) -> Self {
+        Self::new(&format!(
+            "insmod test/pmu/pmu_model.ko interval_us={interval_us}; insmod oprofile.ko"
+        ))
+    }
+
+    pub fn avr32_model() -> Self {
+        Self::new("insmod test/avr32/oprofile.ko")
+    }
+}
+
+impl Drop for Loaded {
+    fn drop(&mut self) {
+        std::mem::forget(Self::new("insmod oprofile.ko"));
+    }
+}
+
+/// Whether a hypervisor passes counters through, which then come before the model's.
+pub fn has_real_counters() -> bool {
+    let real = std::fs::exists("/sys/bus/event_source/devices/cpu").unwrap();
+    if real {
+        println!("skipped: this guest has counters of its own");
+    }
+    real
+}
+
+/// Enables a counter directory for both modes.
+pub fn set_counter(number: u8, generic: u64, event: u64, count: u64) {
+    let files = [("generic", generic), ("event", event), ("count", count)];
+    for (name, value) in files
+        .into_iter()
+        .chain(["enabled", "user", "kernel"].map(|it| (it, 1)))
+    {
+        driver::set(&format!("{number}/{name}"), value);
+    }
+}
+
+/// The samples that `oxprof dump` prints.
+pub fn dump(scratch: &Scratch) -> Vec<Value> {
+    let text = scratch.sh("oxprof dump --json");
+    text.lines()
+        .map(|line| serde_json::from_str::<Value>(line).unwrap())
+        .filter(|record| record["type"] == "sample")
+        .collect()
+}
+
+/// A sample's functions, or else addresses, innermost first; and then why the stack ends.
+pub fn chain(sample: &Value) -> String {
+    let frames = sample["frames"].as_array().unwrap().iter();
+    let names = frames.map(|it| it["function"].as_str().or(it["offset"].as_str()).unwrap());
+    let words = Vec::from_iter(names.chain(sample["stack_end"].as_str()));
+    words.join(" ")
+}
+
+/// Asserts that nearly all samples in the first function of each of `expected` have that chain.
+#[track_caller]
+pub fn assert_chains(samples: &[Value], expected: &[&str]) {
+    let mut counts = BTreeMap::<String, usize>::new();
+    samples
+        .iter()
+        .for_each(|sample| *counts.entry(chain(sample)).or_default() += 1);
+    for &wanted in expected {
+        let leaf = |chain: &str| chain.split(' ').next() == wanted.split(' ').next();
+        let all: usize = counts.iter().filter(|it| leaf(it.0)).map(|it| it.1).sum();
+        let right = counts.get(wanted).copied().unwrap_or(0);
+        // The odd sample falls into a prologue.
+        assert!(right >= 5 && all - right <= 2, "{wanted}: {counts:#?}");
+    }
+}
+
+/// Records a build of the workload `frames`, and checks its stacks and the count of cut ones.
+#[track_caller]
+pub fn assert_frames(program: &str) {
+    let scratch = Scratch::new();
+    scratch.sh(&format!("oxprof record --depth 4 -- $W/{program}"));
+    let samples = dump(&scratch);
+    // Where there is a link register, it may name the caller that the frame pointer does not.
+    let linked = |leaf: &str| {
+        let has = |sample: &Value| chain(sample).starts_with(&format!("{leaf} outer "));
+        let linked = cfg!(target_arch = "aarch64") && samples.iter().any(has);
+        format!("{leaf}{}", if linked { " outer" } else { "" })
+    };
+    let expected = [
+        "whole outer run _start whole",
+        &(linked("missing") + " bad_pointer"),
+        &(linked("misaligned") + " bad_pointer"),
+        &(linked("unreadable") + " unreadable"),
+        "looped outer loop",
+        "deep deep deep deep deep depth_limit",
+    ];
+    assert_chains(&samples, &expected);
+    let cut = samples
+        .iter()
+        .filter(|it| it["stack_end"] != "whole")
+        .count();
+    assert_eq!(driver::over_cpus("backtrace_aborted"), cut as u64);
+}

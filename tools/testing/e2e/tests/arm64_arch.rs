@@ -1,0 +1,151 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! arm64: the timer, the cycle counter that QEMU emulates, and stacks.
+
+mod arch;
+
+use oxprof_e2e::stream::{Sample, Stream};
+use oxprof_e2e::{Scratch, assert_split, driver, percent};
+
+/// The nanoseconds for which counter 0 was enabled, and was running.
+fn times(stream: &Stream) -> (u64, u64) {
+    let (_, _, words) = stream
+        .others
+        .iter()
+        .find(|it| (it.0, it.1) == (14, 0))
+        .unwrap();
+    (words[0], words[1])
+}
+
+/// Records until there are enough samples, however slowly the emulator runs.
+fn record_split(scratch: &Scratch, options: &str, program: &str) {
+    let runs = [3, 12]
+        .iter()
+        .map(|seconds| scratch.record(&format!("{options} -g -- $W/{program} {seconds}")));
+    assert_split(
+        &runs
+            .into_iter()
+            .find(|stacks| stacks.total() > 2500)
+            .unwrap(),
+    );
+}
+
+#[test]
+fn cycles_find_70_20_10() {
+    let scratch = Scratch::new();
+    record_split(&scratch, "-e cycles", "split");
+    // The PMU's interrupt has really been raised that often.
+    let interrupts = scratch.sh("grep arm-pmu /proc/interrupts");
+    let interrupts: u64 = interrupts
+        .split_whitespace()
+        .filter_map(|it| it.parse::<u64>().ok())
+        .sum();
+    assert!(interrupts >= scratch.info("oxprof.data")["taken"].as_u64().unwrap());
+}
+
+/// `make test` runs this once more on a processor that really signs them.
+#[test]
+fn signed_return_addresses_are_stripped() {
+    let scratch = Scratch::new();
+    print!(
+        "signs: {}",
+        scratch.sh("grep -c paca /proc/cpuinfo || true")
+    );
+    record_split(&scratch, "-e timer", "split-signed");
+}
+
+#[test]
+fn broken_stacks_are_cut_and_counted() {
+    arch::assert_frames("frames");
+}
+
+#[test]
+fn kernel_stacks_lead_into_user_stacks_and_events_stay_apart() {
+    let scratch = Scratch::new();
+    // QEMU often notices an overflow only as the mode changes, so where samples land proves little.
+    let record = |command: &str| {
+        scratch.sh(&format!(
+            "oxprof record -e cycles:u,cycles:k -F 400 -g -- {command}"
+        ));
+        let samples = arch::dump(&scratch);
+        let kernel = samples.iter().filter(|it| it["event"] == "cycles:k");
+        let share = percent(kernel.count() as u64, samples.len() as u64);
+        println!("{command}: {share:.1}% cycles:k");
+        (samples, share)
+    };
+    assert!(record("$W/split 1").1 < 40.0);
+    let (samples, share) = record("sh -c 'timeout 2 dd if=/dev/zero of=/dev/null bs=256k; true'");
+    assert!(share > 70.0);
+
+    let chains = Vec::from_iter(
+        samples
+            .iter()
+            .map(arch::chain)
+            .filter(|it| it.contains(" vfs_read ")),
+    );
+    let is_right = |chain: &&String| {
+        let (_, user) = chain
+            .split_once(" el0_svc el0t_64_sync_handler el0t_64_sync ")
+            .unwrap_or_default();
+        user.split(' ').count() > 3 && !chain.contains("armpmu_dispatch_irq")
+    };
+    let right = chains.iter().filter(is_right).count();
+    assert!(
+        right > 50 && percent(right as u64, chains.len() as u64) > 95.0,
+        "{chains:#?}"
+    );
+}
+
+#[test]
+fn the_default_is_cycles_and_a_missing_event_is_named() {
+    let scratch = Scratch::new();
+    scratch.sh("oxprof record -- $W/split 0.1");
+    assert_eq!(scratch.info("oxprof.data")["events"][0]["name"], "cycles");
+    let list = scratch.sh("oxprof list");
+    assert!(
+        list.contains("cycles") && !list.contains("cache-misses"),
+        "{list}"
+    );
+    let output = scratch.output("oxprof record -e cache-misses -- true");
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(message.contains("cannot sample cache-misses"), "{message}");
+}
+
+#[test]
+fn a_counter_comes_back_with_its_cpu() {
+    driver::fresh(&[]);
+    arch::set_counter(0, 1, 0, 1_000_000);
+    let stream = driver::capture(|| {
+        Scratch::new().sh("cd /sys/devices/system/cpu/cpu1; echo 0 >online; echo 1 >online; taskset 2 $W/split 0.5");
+    });
+    let is_after = |it: &&Sample| (it.cpu, it.event, &it.process_name[..]) == (1, 0, "split");
+    assert!(stream.samples.iter().filter(is_after).count() > 20);
+    let (enabled, running) = times(&stream);
+    assert!(
+        enabled > 1_000_000_000 && running <= enabled,
+        "{running} of {enabled}"
+    );
+}
+
+#[test]
+fn throttled_time_does_not_count_as_running() {
+    let scratch = Scratch::new();
+    // The limit can be set only while the kernel is allowed to adjust it.
+    let limit = |rate: u32| {
+        scratch.sh(&format!(
+            "cd /proc/sys/kernel; echo 25 >perf_cpu_time_max_percent
+            echo {rate} >perf_event_max_sample_rate; echo 0 >perf_cpu_time_max_percent"
+        ))
+    };
+    limit(500);
+    driver::fresh(&[]);
+    arch::set_counter(0, 1, 0, 200_000);
+    let stream = driver::capture(|| drop(scratch.sh("$W/split 1 2")));
+    limit(100_000);
+    let (enabled, running) = times(&stream);
+    println!(
+        "running for {:.1}% of {enabled} ns",
+        percent(running, enabled)
+    );
+    assert!(percent(running, enabled) < 75.0);
+}
