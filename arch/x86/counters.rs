@@ -43,6 +43,6 @@ pub(super) fn pmu() -> Pmu {
 /// The event-select register, without the bits that the perf core sets.
 fn raw_config(counter: &Counter) -> Option<u64> {
     let (event, unit_mask) = (counter.event, counter.unit_mask);
-    (event <= 0xfff && unit_mask <= 0xff)
-        .then(|| (event & 0xff) | ((event >> 8) << 32) | (unit_mask << 8) | (counter.extra & EXTRA))
+    let config = (event & 0xff) | ((event >> 8) << 32) | (unit_mask << 8) | (counter.extra & EXTRA);
+    (event <= 0xfff && unit_mask <= 0xff).then_some(config)
 }

@@ -7,7 +7,7 @@
 //! is the AVR32's memory. The numbers here are those of the hardware, and not the back end's.
 
 #[cfg(CONFIG_KUNIT = "y")]
-mod tests;
+mod kunit;
 
 use super::avr32::hardware::{Exception, Processor, Register, SAVED_BYTES};
 use super::avr32::{self, Overflows};
