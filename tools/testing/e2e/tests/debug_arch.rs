@@ -120,9 +120,9 @@ fn avr32_stacks_and_counters_on_the_model() {
     let suite =
         scratch.sh("cat /sys/kernel/debug/kunit/oprofile_avr32/results 2>/dev/null || dmesg");
     assert!(
-        suite
-            .lines()
-            .any(|it| it.contains("ok ") && it.ends_with(" oprofile_avr32")),
+        suite.lines().any(|it| !it.contains("not ok ")
+            && it.contains("ok ")
+            && it.ends_with(" oprofile_avr32")),
         "{suite}"
     );
     assert_eq!(

@@ -13,6 +13,7 @@
  */
 
 #include <linux/debugfs.h>
+#include <linux/hash.h>
 #include <linux/hrtimer.h>
 #include <linux/module.h>
 #include <linux/perf_event.h>
@@ -137,7 +138,7 @@ static enum hrtimer_restart tick(struct hrtimer *timer)
 	WRITE_ONCE(per_cpu(models, next).ticked, true);
 	__apic_send_IPI_mask(cpumask_of(next), NMI_VECTOR);
 	/* An uneven pace keeps it out of step with the driver's timer. */
-	hrtimer_forward_now(timer, interval_us * (500ull + get_random_u32_below(1000)));
+	hrtimer_forward_now(timer, interval_us * (500ull + hash_64(ktime_get_ns(), 10)));
 	return HRTIMER_RESTART;
 }
 
