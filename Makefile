@@ -12,6 +12,8 @@ libraries := liboxprof_arcs.so liboxprof_jvmti.so
 driver-sources := Kbuild $(shell find rust arch tools/testing/modules -type f 2>/dev/null)
 scripts = $(shell grep -rlE '^(\#!/bin/(ba)?sh|\# shellcheck shell=)' .ci tools --exclude-dir=target)
 
+MAKEFLAGS += --no-print-directory
+
 # $(call kbuild,KERNEL,ARCH,SOURCE,OUTPUT): Kbuild, in the toolchain. Always with MO=: without it,
 # cleaning would delete object files all over the checkout.
 cross-arm64 := ARCH=arm64 CROSS_COMPILE=aarch64-linux-gnu-
@@ -20,7 +22,7 @@ kbuild = linux=$$($(setup)/kernel $1 $2) && mkdir -p $4 && MAKEFLAGS= $(setup)/t
 	make -s -C "$$linux/build" $(compiler-$1) $(cross-$2) M="$(CURDIR)/$3" MO="$(CURDIR)/$4" \
 	CONFIG_DEBUG_INFO_BTF_MODULES=
 
-.PHONY: all help module tools guest fixtures run test test-host test-guests lint bench soak clean FORCE
+.PHONY: all help module debian-module install deb tools guest fixtures run test test-host test-guests lint bench soak clean FORCE
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -30,20 +32,38 @@ help:
 	@echo 'make                  build/oprofile.ko for the stock kernel, and build/bin/oxprof'
 	@echo 'make run              profile a compiler in a guest; print a report, write a flame graph'
 	@echo 'make module KDIR=DIR  only the module, for your own kernel tree'
+	@echo 'make debian-module    only the module, for the running Debian kernel or RELEASE='
+	@echo 'make install          what has been built, under PREFIX and DESTDIR'
+	@echo 'make deb              the same as a Debian package'
 	@echo 'make test             every test'
 	@echo 'make lint             rustfmt, clippy, shellcheck and Sphinx'
 	@echo 'make bench [B=NAME]   the benchmarks beside their peers'
 	@echo 'make soak             twenty minutes of abuse on the debug kernel'
 
 ifdef KDIR
+own := build/module/own-$(shell realpath -m "$(KDIR)" | cksum | cut -d' ' -f1)
 module:
-	@mkdir -p build/module/own
-	$(MAKE) -C "$(KDIR)" M="$(CURDIR)" MO="$(CURDIR)/build/module/own" modules
-	cp build/module/own/oprofile.ko build/
+	@tools/packaging/check-kernel "$(KDIR)"
+	@mkdir -p $(own)
+	@$(MAKE) -s -C "$(KDIR)" M="$(CURDIR)" MO="$(CURDIR)/$(own)" modules
+	@cp $(own)/oprofile.ko build/
 else
 module: build/module/stock-x86_64/oprofile.ko
 	@cp $< build/
 endif
+
+RELEASE ?= $(shell uname -r)
+
+debian-module:
+	@tree=$$(tools/packaging/debian-tree "$(RELEASE)") && PATH=/usr/bin:$$PATH $(MAKE) -s module KDIR="$$tree"
+
+# It builds nothing, as it is run with sudo.
+install:
+	@tools/packaging/install
+
+deb: tools $(if $(wildcard build/oprofile.ko),,module)
+	@$(setup)/host deb
+	@tools/packaging/deb
 
 flavour = $(firstword $(subst -, ,$*))
 machine = $(lastword $(subst -, ,$*))
@@ -112,12 +132,13 @@ test-host: tools
 	@$(setup)/host test
 	cargo test --release --workspace --exclude oxprof-e2e $(manifest)
 
-test-guests: all
+test-guests: all deb
 	@$(setup)/host test
+	tools/testing/package-test
 	tools/testing/guest-tests stock
 	tools/testing/guest-tests stock profile --cpus 1
 	tools/testing/guest-tests stock profile --cpus 4
-	tools/testing/guest-tests stock safety -- --ignored
+	tools/testing/guest-tests stock safety --suspendable -- --ignored
 	tools/testing/guest-tests debug --append kmemleak=on
 	tools/testing/guest-tests arm64
 	tools/testing/guest-tests arm64 arcs --icount -- known_loops

@@ -50,3 +50,16 @@ need_space() {
 	[ "$free" -ge "$1" ] ||
 		die "$CACHE has $free GB free and needs $1; make room, or set XDG_CACHE_HOME"
 }
+
+# The URL and the release that the host's apt takes Debian from, with a space between them.
+debian_mirror() {
+	if [ -n "${DEBIAN_MIRROR-}" ]; then
+		echo "$DEBIAN_MIRROR stable"
+		return
+	fi
+	# shellcheck disable=SC2016 # apt expands these.
+	apt-get indextargets --no-release-info --format '$(REPO_URI) $(RELEASE) $(COMPONENT)' |
+		awk '$2 ~ /^(bookworm|trixie|forky|sid|stable|oldstable|testing|unstable)$/ &&
+		     $3 == "main" && !found++ { print $1, $2 } END { exit !found }' ||
+		die "apt lists no Debian mirror; set DEBIAN_MIRROR to the URL of one"
+}

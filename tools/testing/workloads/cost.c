@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 /*
  * cost deep|mmap ROUNDS [PROCESSES]: a fixed amount of work in about 20 frames, spread over eight
- * leaves and two call sites a level. With `mmap` it maps and unmaps memory all the while.
+ * leaves and 16,384 stacks. With `mmap` it maps and unmaps memory all the while.
  * Prints the nanoseconds that it took.
  */
 
@@ -11,7 +11,14 @@
 
 static int maps;
 
-#define LEAF(name) FUNCTION void name(void) { SPIN(10000); }
+/* An emulator counts a nop without spending time on it, so long runs stay quick. */
+#define LEAF(name) \
+	FUNCTION void name(void) \
+	{ \
+		SPIN(0); \
+		for (int left = 3125; left > 0; left--) \
+			__asm__ volatile(".rept 30; nop; .endr"); \
+	}
 LEAF(a) LEAF(b) LEAF(c) LEAF(d) LEAF(e) LEAF(f) LEAF(g) LEAF(h)
 
 static void (*const leaves[])(void) = { a, b, c, d, e, f, g, h };

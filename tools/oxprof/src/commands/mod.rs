@@ -6,6 +6,7 @@ mod annotate;
 mod arcs;
 mod autofdo;
 mod bundle;
+mod completions;
 mod diff;
 mod doctor;
 mod dump;
@@ -13,6 +14,7 @@ mod export;
 mod info;
 mod inject;
 mod list;
+mod manual;
 mod record;
 mod report;
 mod top;
@@ -35,6 +37,8 @@ pub enum Command {
     Inject(inject::Args),
     Autofdo(autofdo::Args),
     Doctor(doctor::Args),
+    Completions(completions::Args),
+    Manual(manual::Args),
 }
 
 impl Command {
@@ -54,6 +58,8 @@ impl Command {
             Self::Inject(args) => inject::run(args),
             Self::Autofdo(args) => autofdo::run(args),
             Self::Doctor(args) => doctor::run(args),
+            Self::Completions(args) => completions::run(args),
+            Self::Manual(args) => manual::run(args),
         }
     }
 }

@@ -42,7 +42,9 @@ fn check(case: &str, setting: Setting, script: &str, afterwards: &str) {
         verdict
     };
     if std::env::var_os("OXPROF_PEER").is_some() {
-        let record = "perf record -q -o perf.data -e cpu-clock -k CLOCK_MONOTONIC";
+        // Following BPF programs takes perf many seconds to set up, so it does so only where it helps.
+        let bpf = if case.contains("bpf") { "" } else { "--no-bpf-event" };
+        let record = &format!("perf record -q {bpf} -o perf.data -e cpu-clock -k CLOCK_MONOTONIC");
         let scratch = profile(record, script, afterwards);
         judge("perf", &scratch, perf_samples(&scratch));
     }

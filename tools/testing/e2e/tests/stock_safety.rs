@@ -115,6 +115,22 @@ fn sampling_goes_on_when_a_cpu_comes_back() {
 }
 
 #[test]
+#[ignore = "it needs `vm --suspendable`, so `make test` runs it in another guest"]
+fn after_a_suspend_sampling_goes_on_everywhere() {
+    fresh(&[("timer_period", 1_000_000)]);
+    // The kernel goes all the way down, with the other CPUs off and its clock stopped, and turns
+    // round before the firmware.
+    let suspend = r#"echo core >/sys/power/pm_test; echo 1 >/sys/module/suspend/parameters/pm_test_delay
+        echo deep >/sys/power/mem_sleep; echo mem >/sys/power/state; dmesg | grep -q 'CPU 1 is now offline'
+        cp "$W/split" after; taskset 1 ./after 0.5; taskset 2 ./after 0.5"#;
+    let stream = capture(|| drop(Scratch::new().sh(suspend)));
+    for cpu in 0..2 {
+        let samples = stream.samples.iter().filter(|sample| sample.process_name == "after" && sample.cpu == cpu);
+        assert!((100..700).contains(&samples.count()), "CPU {cpu}");
+    }
+}
+
+#[test]
 fn the_module_stays_while_its_stream_is_open_and_goes_when_the_reader_is_killed() {
     fresh(&[]);
     Scratch::new().sh(r#"exec 3</dev/oprofile/stream; cat <&3 >raw & exec 3<&-
