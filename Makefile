@@ -22,7 +22,7 @@ kbuild = linux=$$($(setup)/kernel $1 $2) && mkdir -p $4 && MAKEFLAGS= $(setup)/t
 	make -s -C "$$linux/build" $(compiler-$1) $(cross-$2) M="$(CURDIR)/$3" MO="$(CURDIR)/$4" \
 	CONFIG_DEBUG_INFO_BTF_MODULES=
 
-.PHONY: all help module debian-module install deb tools guest fixtures run test test-host test-guests lint bench soak clean FORCE
+.PHONY: all help module debian-module install deb tools guest fixtures run test test-host test-guests lint bench soak fuzz clean FORCE
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -148,6 +148,7 @@ test-guests: all deb
 lint:
 	@$(setup)/host base lint
 	cargo fmt --all --check $(manifest)
+	rustfmt --check --edition 2024 tools/testing/fuzz/*.rs
 	cargo clippy --quiet --workspace --all-targets $(manifest) -- -D warnings
 	$(setup)/toolchain rustfmt --check --edition 2021 rust/lib.rs
 	$(call kbuild,debug,x86_64,.,build/lint/x86_64) CLIPPY=1 KRUSTFLAGS=-Dwarnings rust/lib.o
@@ -164,6 +165,11 @@ bench: all
 soak: all
 	@$(setup)/host test
 	OXPROF_SOAK=full tools/testing/guest-tests debug soak --append kmemleak=on -- --nocapture
+
+fuzz:
+	for target in stream recording; do \
+		mkdir -p build/fuzz/$$target && cargo +nightly fuzz run --fuzz-dir tools/testing/fuzz/.cargo-fuzz \
+			$$target build/fuzz/$$target -- -max_total_time=60 || exit; done
 
 clean:
 	rm -rf build tools/target

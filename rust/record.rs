@@ -101,6 +101,7 @@ impl<'a> Writer<'a> {
 
 /// Splits the first record off `words`, and gives it with its head.
 #[inline]
+#[allow(clippy::mut_mut)] // It moves the slice's start.
 pub(crate) fn next<'a>(words: &mut &'a mut [u64]) -> Option<(Head, &'a mut [u64])> {
     let head = Head(*words.first()?);
     let (record, rest) = core::mem::take(words).split_at_mut_checked(head.words().max(1))?;

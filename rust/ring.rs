@@ -43,13 +43,13 @@ struct Written {
 }
 
 impl Ring {
-    #[inline]
+    #[inline(always)]
     fn index(&self, position: u64) -> u64 {
         position & self.size.wrapping_sub(1)
     }
 
     /// The words from `position` to the end of its lap.
-    #[inline]
+    #[inline(always)]
     fn rest_of_lap(&self, position: u64) -> u64 {
         self.size.wrapping_sub(self.index(position))
     }
@@ -57,7 +57,7 @@ impl Ring {
     /// # Safety
     ///
     /// The words must belong to the caller, and lie within one lap.
-    #[inline]
+    #[inline(always)]
     #[allow(clippy::mut_from_ref)]
     unsafe fn lend(&self, position: u64, len: u64) -> &mut [u64] {
         let start = self.index(position) as usize;
@@ -108,7 +108,7 @@ pub(crate) enum Level {
 
 impl Producer {
     /// `None` unless `at_least` contiguous words are free.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn reserve(&mut self, at_least: usize) -> Option<Reservation<'_>> {
         let ring = &*self.0;
         let tail = ring.tail.0.load_acquire(); // (A)
@@ -118,7 +118,10 @@ impl Producer {
             (start, lap) = (head.wrapping_add(lap), ring.size);
         }
         let len = lap.min(ring.size.saturating_sub(start.wrapping_sub(tail)));
-        (len >= at_least as u64).then(|| Reservation {
+        if len < at_least as u64 {
+            return None;
+        }
+        Some(Reservation {
             // SAFETY: The words lie in one lap, between `head` and `tail + size`, and the borrow of
             // the only producer keeps it from lending them twice.
             words: unsafe { ring.lend(start, len) },
@@ -132,7 +135,7 @@ impl Producer {
 
 impl Reservation<'_> {
     /// Hands the first `len` words to the consumer.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn commit(self, len: usize) -> Level {
         let Written { head, gap } = &self.ring.written.0;
         if self.start != self.head {

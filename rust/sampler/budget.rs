@@ -38,7 +38,7 @@ impl Budget {
     }
 
     /// Whether a sample may begin `now`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn admit(&mut self, now: u64) -> Result<(), Loss> {
         let earned = now.saturating_sub(self.began).wrapping_shr(self.share) as i64;
         self.credit = self.credit.wrapping_add(earned).min(BURST);
@@ -50,7 +50,7 @@ impl Budget {
     }
 
     /// Pays for the sample that was admitted.
-    #[inline]
+    #[inline(always)]
     pub(super) fn charge(&mut self, clock: impl FnOnce() -> u64) {
         self.untimed = self.untimed.wrapping_add(1);
         if self.untimed % TIMED_EVERY == 1 || self.credit < BURST / 2 {

@@ -42,7 +42,7 @@ impl Span {
         [self.start, self.len, self.start.wrapping_add(self.bias)]
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn frame(&self, address: u64) -> Option<u64> {
         (address.wrapping_sub(self.start) < self.len).then_some(address.wrapping_add(self.bias))
     }
@@ -124,8 +124,9 @@ impl Mappings {
         space: AddressSpace<'_>,
         address: u64,
     ) -> Option<u64> {
-        let key = Key::of(process, space);
-        self.key.as_ref().filter(|held| **held == key)?;
+        if self.key != Some(Key::of(process, space)) {
+            return None;
+        }
         // INVARIANT: The address space is still as it was for the entries.
         Current { cache: self, space }
             .cached(address)?
@@ -133,7 +134,7 @@ impl Mappings {
     }
 
     /// Begins a sample of `process`, whose address space is `space`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn enter<'a>(
         &'a mut self,
         process: &Process,
@@ -151,13 +152,13 @@ impl Mappings {
 }
 
 impl<'a> Current<'a> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn space(&self) -> AddressSpace<'a> {
         self.space
     }
 
     /// Where the stack that `sp` points into ends, or 0.
-    #[inline]
+    #[inline(always)]
     pub(super) fn stack_end(&mut self, sp: u64) -> u64 {
         if !self.cache.stack.contains(&sp) {
             // INVARIANT: It is found during this sample, and a change makes the key differ.
@@ -167,7 +168,7 @@ impl<'a> Current<'a> {
     }
 
     /// The span that holds `address`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(
         &mut self,
         address: u64,
@@ -185,11 +186,12 @@ impl<'a> Current<'a> {
     fn cached(&mut self, address: u64) -> Option<Span> {
         let mut entries = self.cache.entries.iter();
         let entry = entries.find(|entry| entry.span.frame(address).is_some())?;
-        // SAFETY: By the invariant, the file was mapped during this interrupt.
-        if entry
-            .watch
-            .is_none_or(|watch| unsafe { watch.unchanged(self.space) })
-        {
+        let unchanged = match &entry.watch {
+            // SAFETY: By the invariant, the file was mapped during this interrupt.
+            Some(watch) => unsafe { watch.unchanged(self.space) },
+            None => true,
+        };
+        if unchanged {
             return Some(entry.span);
         }
         self.cache.entries.clear();

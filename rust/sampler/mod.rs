@@ -5,6 +5,9 @@
 //! A ring entry is a few records in the format of the version 2 stream: [`notes`] for the worker,
 //! a task record if the task has changed, and the sample. The sample itself says which mode it was
 //! taken in, so there is no state to get wrong for that.
+//!
+//! The path of a sample has so many early exits that the compiler takes its end for cold, and would
+//! not inline there unless it is told to.
 
 mod budget;
 mod family;
@@ -144,7 +147,7 @@ impl Sampler {
         Ok((Arc::new(this, GFP_KERNEL)?, feeds))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn stats(&self) -> &Stats {
         &self.stats
     }
@@ -198,7 +201,7 @@ impl Sampler {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn follows(&self, pid: u32) -> bool {
         self.family
             .as_ref()
@@ -227,14 +230,14 @@ impl Producer {
             return None;
         };
         let task = irq.task();
-        let noted = self
-            .task
-            .as_ref()
-            .filter(|noted| task.identity() == **noted)?;
+        let identity = task.identity();
+        if self.task != Some(identity) {
+            return None;
+        }
         let frame =
             self.resolver
                 .mappings
-                .cached(&noted.process, task.address_space()?, address)?;
+                .cached(&identity.process, task.address_space()?, address)?;
         let sample = abi::Sample {
             event,
             end: StackEnd::NotWalked as u8,
@@ -311,7 +314,7 @@ impl Producer {
     ///
     /// An entry that is not the first needs nothing: either a run is due for the first, or one has
     /// just found that, and the worker always comes again after a run that found anything.
-    #[inline]
+    #[inline(always)]
     fn committed(&mut self, sampler: &Sampler, irq: &Interrupt, level: Level) {
         match level {
             Level::Low => {}

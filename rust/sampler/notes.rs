@@ -127,7 +127,7 @@ impl Notes {
 
     /// Moves the notes in front of the first `len` words of `entry`, which has room for them.
     /// Returns the new length, and whether the worker should come at once.
-    #[inline]
+    #[inline(always)]
     pub(super) fn prepend(&mut self, entry: &mut [u64], len: usize) -> (usize, bool) {
         match self.len {
             0 => (len, false),

@@ -128,7 +128,7 @@ impl MappedFile<'_> {
                 return None;
             }
             let right = self.slot.read_volatile() == self.file
-                && read_once!((*self.file).f_mode) & ffi::OPROFILE_FMODE_OPENED as u32 != 0
+                && read_once!((*self.file).f_mode) & ffi::OPROFILE_FMODE_OPENED != 0
                 && read_once!((*self.file).f_inode) == self.inode;
             let file = ARef::from_raw(NonNull::new_unchecked(self.file.cast()));
             Some((Reference::File(file), right))
@@ -151,7 +151,7 @@ impl Watch {
     /// # Safety
     ///
     /// The file must have been mapped at some moment during the caller's interrupt.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn unchanged(&self, _: AddressSpace<'_>) -> bool {
         // SAFETY: The mapping held the inode, which RCU keeps until the interrupt ends.
         unsafe {
@@ -208,7 +208,7 @@ impl<'a> Vma<'a> {
     /// # Safety
     ///
     /// `vma` must be readable.
-    #[inline]
+    #[inline(always)]
     unsafe fn fields(vma: *mut ffi::vm_area_struct) -> Fields {
         // SAFETY: As the caller says.
         unsafe {
@@ -331,20 +331,20 @@ impl<'a> AddressSpace<'a> {
     /// # Safety
     ///
     /// `mm` must be `current->mm`, and interrupts must be off for `'a`.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn current(mm: *mut ffi::mm_struct) -> Self {
         Self(mm, PhantomData)
     }
 
     /// Tells it from any other that exists at the same time.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn address(self) -> usize {
         self.0 as usize
     }
 
     /// Rises when a writer takes or drops the lock, so it is odd while mappings may be changing.
     /// Later reads are ordered after this one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn sequence(self) -> u32 {
         // SAFETY: The address space is alive.
         unsafe { ffi::oprofile_mm_seq(self.0) }
@@ -405,7 +405,7 @@ impl<'a> AddressSpace<'a> {
     }
 
     /// The stack pointer with which its program began.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn first_stack_pointer(self) -> u64 {
         // SAFETY: The address space is alive.
         unsafe { read_once!((*self.0).__bindgen_anon_1.start_stack) as u64 }

@@ -31,7 +31,7 @@ impl Process {
     /// # Safety
     ///
     /// Both tasks must be readable, and `leader` must lead the thread group of `task`.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn of(
         task: *const ffi::task_struct,
         leader: *const ffi::task_struct,
@@ -60,13 +60,13 @@ impl<'a> Task<'a> {
     /// # Safety
     ///
     /// `task` must be `current`, and interrupts must be off for `'a`.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn current(task: *mut ffi::task_struct) -> Self {
         Self(task, PhantomData)
     }
 
     /// The ID of its process; 0 for the idle task.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn pid(self) -> u32 {
         // SAFETY: The current task is alive.
         unsafe { read_once!((*self.0).tgid) as u32 }
@@ -85,14 +85,14 @@ impl<'a> Task<'a> {
     }
 
     /// Whether it has been reaped, and only has to leave the CPU.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_reaped(self) -> bool {
         // SAFETY: The current task is alive.
         unsafe { read_once!((*self.0).thread_pid) }.is_null()
     }
 
     /// A task that has been reaped may have outlived its leader, and is described as its own.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn identity(self) -> Identity {
         // SAFETY: The current task is alive. A leader is reaped after its threads and freed a grace
         // period later, and we are an RCU reader. A name is 16 bytes, any value of which will do.
@@ -115,14 +115,14 @@ impl<'a> Task<'a> {
     }
 
     /// Whether it is between two programs: its registers and its address space may not match.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn in_exec(self) -> bool {
         // SAFETY: The current task is alive.
         unsafe { ffi::oprofile_in_execve(self.0) }
     }
 
     /// Its address space, if it ever runs in user mode and has not let go of that yet.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn address_space(self) -> Option<AddressSpace<'a>> {
         // SAFETY: The current task is alive, and only it changes its `mm`, which is then not null.
         // It cannot run for `'a`.
@@ -130,13 +130,13 @@ impl<'a> Task<'a> {
     }
 
     /// Where it saves its user registers when it enters the kernel, on its own stack.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn user_registers(self) -> *mut ffi::pt_regs {
         // SAFETY: The current task has a stack.
         unsafe { ffi::oprofile_task_pt_regs(self.0) }
     }
 
-    #[inline]
+    #[inline(always)]
     #[allow(dead_code)] // Not every architecture's unwinder wants it.
     pub(crate) fn as_ptr(self) -> *mut ffi::task_struct {
         self.0

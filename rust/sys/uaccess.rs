@@ -19,7 +19,7 @@ pub(crate) struct UserMemory<'a> {
 
 impl<'a> UserMemory<'a> {
     /// `None` if the task has no user memory.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(irq: &'a Interrupt) -> Option<Self> {
         irq.task().address_space()?;
         // SAFETY: It only counts; `drop` counts back.
@@ -33,13 +33,13 @@ impl<'a> UserMemory<'a> {
     }
 
     /// Fills `to` from `address`, or returns false.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn copy(&mut self, address: u64, to: &mut [u8]) -> bool {
         let from = address as usize as *const c_void;
         // SAFETY: `to` is writable for its length. The function checks the user's range, and may
         // be called in any context.
-        let copied =
-            unsafe { ffi::copy_from_user_nofault(to.as_mut_ptr().cast(), from, to.len()) } == 0;
+        let error = unsafe { ffi::copy_from_user_nofault(to.as_mut_ptr().cast(), from, to.len()) };
+        let copied = error == 0;
         // INVARIANT: It has checked the page tables, where the architecture can. One that cannot
         // must not ask for user memory in an NMI that interrupted the kernel.
         self.loaded |= copied && !to.is_empty();
@@ -47,7 +47,7 @@ impl<'a> UserMemory<'a> {
     }
 
     /// The word at `address`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn word(&mut self, address: u64) -> Option<u64> {
         let mut word = 0;
         let read = if self.loaded {
@@ -61,7 +61,7 @@ impl<'a> UserMemory<'a> {
     }
 
     /// The two words at `address`. A second word of all ones may be taken for a fault.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn pair(&mut self, address: u64) -> Option<[u64; 2]> {
         if !self.loaded {
             let mut pair = [0; 2];
@@ -74,7 +74,7 @@ impl<'a> UserMemory<'a> {
 }
 
 impl Drop for UserMemory<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: `new` disabled them, in this same task.
         unsafe { ffi::oprofile_pagefault_enable() };

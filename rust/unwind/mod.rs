@@ -17,7 +17,7 @@ use crate::ffi;
 use rule::Machine;
 
 /// Whose registers the rules name.
-pub(crate) const MACHINE: Machine = match ffi::OPROFILE_ELF_MACHINE as u32 {
+pub(crate) const MACHINE: Machine = match ffi::OPROFILE_ELF_MACHINE {
     kernel::uapi::EM_X86_64 => Machine::X86_64,
     kernel::uapi::EM_AARCH64 => Machine::Arm64,
     _ => panic!("there are no unwind rules for this architecture"),

@@ -94,7 +94,7 @@ impl<'a> Stack<'a> {
     }
 
     /// The interrupt that is taking the sample.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn interrupt(&self) -> &'a Interrupt {
         self.irq
     }
@@ -104,7 +104,7 @@ impl<'a> Stack<'a> {
         self.limit.saturating_sub(self.out.len())
     }
 
-    #[inline]
+    #[inline(always)]
     fn need_room(&self) -> Result<(), StackEnd> {
         match self.out.len() < self.limit {
             true => Ok(()),
@@ -127,13 +127,13 @@ impl<'a> Stack<'a> {
     }
 
     /// Adds the kernel call that returns to `address`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn kernel_caller(&mut self, address: u64) -> Result<(), StackEnd> {
         self.kernel(address.wrapping_sub(1))
     }
 
     /// Whether the kernel frames so far are to be followed by user frames.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn goes_on_in_user(&self) -> Result<bool, StackEnd> {
         match self.mappings {
             // A classic trace stays in the mode of its sample.

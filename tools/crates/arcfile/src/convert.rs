@@ -36,7 +36,9 @@ pub fn profile(tables: &[Table], ended: Option<Moment>, search: &Search) -> Resu
         builder.add(table, Moment::of(table.header.end).or(next).or(ended))?;
     }
     let mut profile = builder.profile;
-profile.arcs.retain(|arc| (arc.calls, arc.self_cost, arc.total_cost) != (0, 0, 0));
+    profile
+        .arcs
+        .retain(|arc| (arc.calls, arc.self_cost, arc.total_cost) != (0, 0, 0));
     oxprof_symbols::name_profile(&mut profile, search);
     Ok(profile)
 }

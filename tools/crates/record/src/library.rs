@@ -3,12 +3,30 @@
 //! Finds the shared libraries that come with the command.
 
 use anyhow::{Context, Result};
+use rustix::fs::{MemfdFlags, memfd_create};
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::IntoRawFd;
 use std::path::PathBuf;
+
+/// The libraries that the command carries, which it does only when `cargo install` built it.
+const CARRIED: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/carried.rs"));
+
+/// A path to `contents` that other processes can open for as long as this one lives.
+fn in_memory(name: &str, contents: &[u8]) -> io::Result<PathBuf> {
+    let mut file = File::from(memfd_create(name, MemfdFlags::CLOEXEC)?);
+    file.write_all(contents)?;
+    Ok(format!("/proc/{}/fd/{}", std::process::id(), file.into_raw_fd()).into())
+}
 
 /// The absolute path of the library `name`, such as `liboxprof_arcs.so`.
 ///
 /// It lies beside the command in a build, and in `../lib/oxprof/` from there once installed.
 pub fn library(name: &str) -> Result<PathBuf> {
+    if let Some((_, contents)) = CARRIED.iter().find(|(carried, _)| *carried == name) {
+        return in_memory(name, contents)
+            .with_context(|| format!("cannot unpack {name}; free some memory"));
+    }
     let command = std::env::current_exe().context("cannot find oxprof itself; mount /proc")?;
     let beside = command.with_file_name(name);
     let installed = command.with_file_name("../lib/oxprof").join(name);

@@ -19,7 +19,7 @@ use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
 
 /// How long samples wait to be written: an eighth of the run so far, within these bounds. Each
-/// flush costs a pass over the symbol tables, and a kill loses what has not been flushed.
+/// flush costs a set of compression tables, and a kill loses what has not been flushed.
 const FLUSH_DELAY: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(4)];
 /// How long a command that has been told to end is waited for.
 const GRACE: Duration = Duration::from_secs(5);

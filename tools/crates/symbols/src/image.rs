@@ -155,7 +155,7 @@ impl Image {
 
     /// The functions that hold `offsets`, and for each offset the index of its function.
     ///
-    /// Each call passes over the whole symbol table, so ask for many at once, in any order.
+    /// The first call passes over the symbol table, and the second sorts it.
     pub fn lookup(&self, offsets: &[FileOffset]) -> (Vec<Symbol>, Vec<Option<usize>>) {
         let wanted = offsets.iter().enumerate();
         let wanted =

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! A symbol table as the file stores it, matched against sorted addresses in one pass.
+//! A symbol table as the file stores it, matched against sorted addresses: first in one pass, and
+//! from then on through an index.
 //!
 //! A program has tens of thousands of symbols and a profile meets hundreds, so the table is never
 //! sorted, and a name is looked at only when its symbol is a candidate.
@@ -12,6 +13,7 @@ use object::read::elf::Sym;
 use object::{Endian, Endianness, elf};
 use std::cmp::Reverse;
 use std::ops::Range;
+use std::sync::OnceLock;
 
 /// A symbol that may name code.
 #[derive(Clone, Copy, Debug)]
@@ -42,6 +44,10 @@ pub(crate) struct Table {
     strings: Vec<u8>,
     /// Whether each section holds code. Empty if the file has no section headers.
     code: Vec<bool>,
+    /// Set once it has been searched.
+    searched: OnceLock<()>,
+    /// The entries by start, each with the furthest end up to it. One search is cheaper without.
+    sorted: OnceLock<Vec<(Entry, u64)>>,
 }
 
 impl Table {
@@ -61,6 +67,7 @@ impl Table {
             symbols: elf.blob(symbols)?.bytes,
             strings: elf.blob(strings)?.bytes,
             code: sections.iter().map(|section| section.is_code()).collect(),
+            ..Self::default()
         }))
     }
 
@@ -81,7 +88,7 @@ impl Table {
             format,
             symbols: read(start, end - start)?,
             strings: read(value(elf::DT_STRTAB)?, value(elf::DT_STRSZ)?)?,
-            code: Vec::new(),
+            ..Self::default()
         })
     }
 
@@ -165,6 +172,51 @@ impl Table {
 
     /// What the symbols say about each of `addresses`, which are sorted.
     pub fn matches(&self, addresses: &[u64]) -> Vec<Match> {
+        let again = self.searched.set(()).is_err();
+        let searched = again.then(|| self.search_sorted(addresses)).flatten();
+        searched.unwrap_or_else(|| self.search_all(addresses))
+    }
+
+    /// `None` if symbols overlap so much that one pass over all of them is quicker.
+    fn search_sorted(&self, addresses: &[u64]) -> Option<Vec<Match>> {
+        let sorted = self.sorted.get_or_init(|| {
+            let mut sorted = Vec::new();
+            self.each(|entry| sorted.push((entry, 0)));
+            sorted.sort_by_key(|(entry, _)| entry.start);
+            sorted.iter_mut().fold(0, |reach, (entry, own)| {
+                *own = entry.range().end.max(reach);
+                *own
+            });
+            sorted
+        });
+        let mut steps = sorted.len() + 4 * addresses.len();
+        let search = |&address: &u64| {
+            let (below, above) =
+                sorted.split_at(sorted.partition_point(|(entry, _)| entry.start <= address));
+            let (nearest, covered) = below
+                .last()
+                .map_or((0, 0), |(entry, reach)| (entry.start, *reach));
+            let first =
+                below.partition_point(|(entry, reach)| *reach <= address && entry.start < nearest);
+            steps = steps.checked_sub(below.len() - first)?;
+            let mut found = Match {
+                within: None,
+                before: None,
+                covered,
+                next: above.first().map_or(u64::MAX, |(entry, _)| entry.start),
+            };
+            for &(entry, _) in &below[first..] {
+                self.offer(&mut found.before, entry);
+                if address - entry.start < entry.size {
+                    self.offer(&mut found.within, entry);
+                }
+            }
+            Some(found)
+        };
+        addresses.iter().map(search).collect()
+    }
+
+    fn search_all(&self, addresses: &[u64]) -> Vec<Match> {
         let none = Match {
             within: None,
             before: None,

@@ -16,7 +16,12 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     // The generator panics if it cannot write.
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut crate::Cli::command(), "oxprof", &mut script);
+    clap_complete::generate(
+        args.shell,
+        &mut crate::Cli::command(),
+        "oxprof",
+        &mut script,
+    );
     io::stdout().write_all(&script)?;
     Ok(ExitCode::SUCCESS)
 }

@@ -17,6 +17,11 @@ pub struct Args {
 pub fn run(Args { directory }: Args) -> anyhow::Result<ExitCode> {
     std::fs::create_dir_all(&directory)
         .and_then(|()| clap_mangen::generate_to(crate::Cli::command(), &directory))
-        .with_context(|| format!("cannot write into {}; choose a folder of yours", directory.display()))?;
+        .with_context(|| {
+            format!(
+                "cannot write into {}; choose a folder of yours",
+                directory.display()
+            )
+        })?;
     Ok(ExitCode::SUCCESS)
 }

@@ -39,13 +39,13 @@ floor() {
 # sample_cost oxprof|perf BARE 'OPTIONS' COMMAND...: the instructions of one more sample.
 # What happens only once is taken out by a run of the command in $SHORT.
 sample_cost() {
-	local profiler=$1 bare=$2 options short fixed few total
-	read -ra options <<<"$3"
+	local profiler=$1 bare=$2 flags short fixed few total
+	read -ra flags <<<"$3"
 	shift 3
 	read -ra short <<<"${SHORT:-true}"
-	fixed=$(($(instructions "with_$profiler" "${options[@]}" -- "${short[@]}") - $(instructions env "${short[@]}")))
+	fixed=$(($(instructions "with_$profiler" "${flags[@]}" -- "${short[@]}") - $(instructions env "${short[@]}")))
 	few=$("${profiler}_samples")
-	total=$(instructions "with_$profiler" "${options[@]}" -- "$@")
+	total=$(instructions "with_$profiler" "${flags[@]}" -- "$@")
 	echo $(((total - fixed - bare) / ($("${profiler}_samples") - ${few:-0})))
 }
 

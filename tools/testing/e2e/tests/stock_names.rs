@@ -43,7 +43,11 @@ fn check(case: &str, setting: Setting, script: &str, afterwards: &str) {
     };
     if std::env::var_os("OXPROF_PEER").is_some() {
         // Following BPF programs takes perf many seconds to set up, so it does so only where it helps.
-        let bpf = if case.contains("bpf") { "" } else { "--no-bpf-event" };
+        let bpf = if case.contains("bpf") {
+            ""
+        } else {
+            "--no-bpf-event"
+        };
         let record = &format!("perf record -q {bpf} -o perf.data -e cpu-clock -k CLOCK_MONOTONIC");
         let scratch = profile(record, script, afterwards);
         judge("perf", &scratch, perf_samples(&scratch));

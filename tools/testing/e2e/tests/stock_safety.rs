@@ -125,7 +125,10 @@ fn after_a_suspend_sampling_goes_on_everywhere() {
         cp "$W/split" after; taskset 1 ./after 0.5; taskset 2 ./after 0.5"#;
     let stream = capture(|| drop(Scratch::new().sh(suspend)));
     for cpu in 0..2 {
-        let samples = stream.samples.iter().filter(|sample| sample.process_name == "after" && sample.cpu == cpu);
+        let samples = stream
+            .samples
+            .iter()
+            .filter(|sample| sample.process_name == "after" && sample.cpu == cpu);
         assert!((100..700).contains(&samples.count()), "CPU {cpu}");
     }
 }

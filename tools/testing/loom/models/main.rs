@@ -24,7 +24,11 @@ fn ring_delivers_what_it_accepted(entries: &'static [&'static [u64]]) {
                 entry.words[..words.len()].copy_from_slice(words);
                 Some(entry.commit(words.len()))
             };
-            entries.iter().copied().filter(|words| put(words).is_some()).collect::<Vec<_>>()
+            entries
+                .iter()
+                .copied()
+                .filter(|words| put(words).is_some())
+                .collect::<Vec<_>>()
         });
         let mut runs = Vec::new();
         for _ in 0..2 {
@@ -35,7 +39,10 @@ fn ring_delivers_what_it_accepted(entries: &'static [&'static [u64]]) {
 
         assert_eq!(runs.concat(), accepted.concat());
         let is_start = |word: &u64| entries.iter().any(|entry| entry[0] == *word);
-        assert!(runs.iter().filter_map(|run| run.first()).all(is_start), "torn: {runs:?}");
+        assert!(
+            runs.iter().filter_map(|run| run.first()).all(is_start),
+            "torn: {runs:?}"
+        );
     });
 }
 

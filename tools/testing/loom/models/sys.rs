@@ -81,10 +81,14 @@ pub(crate) mod shared {
         /// As in the driver.
         #[allow(clippy::mut_from_ref)]
         pub(crate) unsafe fn lend(&self, range: Range<usize>) -> &mut [u64] {
-            self.shadows[range.clone()].iter().for_each(|shadow| shadow.with_mut(|_| ()));
+            self.shadows[range.clone()]
+                .iter()
+                .for_each(|shadow| shadow.with_mut(|_| ()));
             let cells = &self.words[range];
             // SAFETY: The caller has the words to itself.
-            unsafe { std::slice::from_raw_parts_mut(UnsafeCell::raw_get(cells.as_ptr()), cells.len()) }
+            unsafe {
+                std::slice::from_raw_parts_mut(UnsafeCell::raw_get(cells.as_ptr()), cells.len())
+            }
         }
     }
 }

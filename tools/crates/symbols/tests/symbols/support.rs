@@ -118,6 +118,8 @@ impl Work {
 pub fn symbols(image: &Image, code: &[Instruction]) -> Vec<Option<Symbol>> {
     let offsets: Vec<_> = code.iter().map(|it| FileOffset(it.offset)).collect();
     let (symbols, indices) = image.lookup(&offsets);
+    // A second search goes through an index, which must agree with the first.
+    assert_eq!(image.lookup(&offsets), (symbols.clone(), indices.clone()));
     let symbol = |index: Option<usize>| Some(symbols[index?].clone());
     indices.into_iter().map(symbol).collect()
 }
