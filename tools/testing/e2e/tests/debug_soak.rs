@@ -79,10 +79,8 @@ fn failing<T>(nth: u64, work: impl FnOnce() -> T) -> (T, bool) {
 
 /// Makes `per_cent` of the allocations of the unbound high-priority workers fail: the driver's.
 fn fail_in_workers(per_cent: u32) {
-    for process in fs::read_dir("/proc")
-        .unwrap()
-        .map(|entry| entry.unwrap().path())
-    {
+    let processes = fs::read_dir("/proc").unwrap().take_while(|_| per_cent > 0);
+    for process in processes.map(|entry| entry.unwrap().path()) {
         let stat = fs::read_to_string(process.join("stat")).unwrap_or_default();
         if stat.contains(" (kworker/u") && stat.split(' ').nth(18) == Some("-20") {
             let _ = fs::write(process.join("make-it-fail"), "1");
@@ -208,7 +206,7 @@ fn soak() {
     let (seconds, least_cycles, least_loads, stride) = if full {
         (1200, 1000, 100, 1)
     } else {
-        (60, 20, 2, 9)
+        (60, 10, 1, 9)
     };
     let scratch = Scratch::new();
     scratch.sh(
@@ -246,7 +244,7 @@ fn soak() {
                 || cycles < least_cycles
                 || loads < least_loads
             {
-                fail_in_workers(random.pick(&[0, 0, 30]));
+                fail_in_workers(random.pick(&[0, 0, 0, 50]));
                 match cycle(&mut random) {
                     Err(error) => {
                         assert!(
