@@ -99,6 +99,11 @@ impl Notes {
         self.add(reference, 0, &[]);
     }
 
+    /// Has the worker come at once. Without a reference, the note says nothing else.
+    pub(super) fn hurry(&mut self) {
+        self.urgent |= self.write(|out| out.record(REFERENCE, 0, |_| {}));
+    }
+
     /// The cookie of `file`, or a stand-in.
     pub(super) fn cookie(&mut self, file: &MappedFile<'_>, known: &KnownFiles) -> Option<u32> {
         let id = file.id.words();

@@ -15,6 +15,11 @@ pub trait Memory {
     /// The word at `address`, which must be aligned and lie in the stack.
     fn word(&mut self, address: u64) -> Result<u64, StackEnd>;
 
+    /// Likewise, that word and the next.
+    fn pair(&mut self, address: u64) -> Result<[u64; 2], StackEnd> {
+        Ok([self.word(address)?, self.word(address.wrapping_add(8))?])
+    }
+
     /// Goes on in the stack that `sp` points into, which may be another.
     fn enter(&mut self, sp: u64) -> Result<(), StackEnd>;
 
@@ -131,21 +136,28 @@ impl Cursor {
         }
     }
 
-    /// Moves to the caller. The error is [`StackEnd::Whole`] if there is none.
+    /// Moves to the caller, and returns its [`Self::place`]. The error is [`StackEnd::Whole`] if
+    /// there is none.
     #[inline(always)]
     pub fn step(
         &mut self,
         machine: Machine,
         rule: &Rule,
         memory: &mut impl Memory,
-    ) -> Result<(), StackEnd> {
-        let stepped = if rule.form == form::PLAIN && !self.sp_is_a_floor(machine) {
-            self.step_plainly(machine, rule, memory)
+    ) -> Result<u64, StackEnd> {
+        let end = if rule.form == form::PLAIN && !self.sp_is_a_floor(machine) {
+            match self.step_plainly(machine, rule, memory) {
+                Ok(()) => return Ok(self.place()),
+                Err(end) => end,
+            }
         } else {
-            self.step_otherwise(machine, rule, memory)
+            match self.step_otherwise(machine, rule, memory) {
+                Ok(()) => return Ok(self.place()),
+                Err(end) => end,
+            }
         };
         // The dynamic linker's entry has no rule that says so.
-        stepped.map_err(|end| match memory.is_origin(self.sp) {
+        Err(match memory.is_origin(self.sp) {
             true => StackEnd::Whole,
             false => end,
         })
@@ -171,13 +183,24 @@ impl Cursor {
             return Err(StackEnd::Loop);
         }
         let link = cfa.wrapping_add_signed(rule.link.into());
-        self.arrive(machine, memory.word(link)?, cfa)?;
-        for (saved, words) in self.saved.iter_mut().zip(rule.slots) {
-            if words != 0 {
-                *saved = words_from(link, words);
-            }
+        if rule.slots[1] != 0 {
+            self.saved[1] = words_from(link, rule.slots[1]);
         }
-        Ok(())
+        let return_address = match rule.slots[0] {
+            0 => memory.word(link)?,
+            // A frame record. The caller is likely to need its pointer, which comes almost free.
+            -1 => {
+                let [pointer, return_address] = memory.pair(link.wrapping_sub(8))?;
+                self.values[usize::from(machine.followed()[0])] = pointer;
+                self.saved[0] = IN_REGISTER;
+                return_address
+            }
+            words => {
+                self.saved[0] = words_from(link, words);
+                memory.word(link)?
+            }
+        };
+        self.arrive(machine, return_address, cfa)
     }
 
     #[inline(always)]

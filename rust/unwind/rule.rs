@@ -126,6 +126,7 @@ impl Rule {
     }
 
     /// Whether the format allows it.
+    #[inline(always)]
     pub fn is_valid(&self, machine: Machine) -> bool {
         let link_is_valid = match self.shape() {
             form::NONE | form::OUTERMOST | form::SIGNAL | form::FRAME_POINTER => {

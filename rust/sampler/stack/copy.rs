@@ -28,6 +28,10 @@ const MAX_TEXTS: usize = 128;
 /// otherwise drive into the millions. Real stacks need a few for each word.
 const MAX_EFFORT: usize = 1 << 17;
 
+/// The reader is shown the copies whenever they come to this many words, so that it soon supplies
+/// the tables that end them.
+const HURRY_WORDS: usize = 1 << 13;
+
 /// The words of all attachments, other than those of the stack itself.
 const OTHER_WORDS: usize = (4 + 32) + 4 + (1 + 3 * MAX_REGIONS) + (1 + 2 * MAX_TEXTS);
 
@@ -43,6 +47,8 @@ pub(super) struct Pointers {
     /// Addresses, and the bytes there.
     texts: KVec<[u64; 2]>,
     effort: usize,
+    /// The words copied since the reader was last hurried.
+    copied: usize,
 }
 
 /// What it takes to resolve an address.
@@ -73,11 +79,12 @@ impl Pointers {
             regions: KVec::with_capacity(MAX_REGIONS, GFP_KERNEL)?,
             texts: KVec::with_capacity(MAX_TEXTS, GFP_KERNEL)?,
             effort: 0,
+            copied: 0,
         })
     }
 
     /// Takes `address` for a return address. Returns false if the copy must end before it.
-    #[inline]
+    #[inline(always)]
     fn note(
         &mut self,
         address: u64,
@@ -208,6 +215,11 @@ impl Stack<'_> {
         });
         pointers.write(out);
         self.attached = out.len() - before;
+        pointers.copied += self.attached;
+        if pointers.copied >= HURRY_WORDS {
+            pointers.copied = 0;
+            self.notes.hurry();
+        }
         true
     }
 }

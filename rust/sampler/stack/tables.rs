@@ -5,7 +5,7 @@
 use super::copy::Pointers;
 use super::Stack;
 use crate::abi::{cookie, registers, user_unwind, Frame, StackEnd};
-use crate::sampler::mappings::Current;
+use crate::sys::mm::AddressSpace;
 use crate::sys::shared::large;
 use crate::sys::uaccess::UserMemory;
 use crate::unwind::cursor::{Cursor, Memory};
@@ -73,21 +73,22 @@ pub(super) struct UserStack<'a> {
     pub(super) words: u64,
     /// The stack pointer with which the program began.
     pub(super) origin: u64,
-    /// A stack pointer that lies elsewhere, and whose stack has not been looked up yet.
-    entered: Option<u64>,
+    /// One fewer than `words`, or 0.
+    pairs: u64,
+    space: AddressSpace<'a>,
 }
 
 impl UserStack<'_> {
-    /// Confines reads to what lies between `sp`, less the red zone, and the end of its mapping.
+    /// Confines reads to what lies between `sp`, less the red zone, and the `end` of its mapping.
     #[inline]
-    fn bound(&mut self, mappings: &mut Current<'_>, sp: u64) {
-        let mut end = mappings.stack_end(sp);
+    fn bound(&mut self, mut end: u64, sp: u64) {
         // Arguments and the environment lie above the origin.
         if (sp..end).contains(&self.origin) {
             end = self.origin;
         }
         self.start = sp.saturating_sub(MACHINE.red_zone()) & !7;
         self.words = end.saturating_sub(self.start) / 8;
+        self.pairs = self.words.saturating_sub(1);
     }
 }
 
@@ -101,8 +102,16 @@ impl Memory for UserStack<'_> {
         self.memory.word(address).ok_or(StackEnd::Unreadable)
     }
 
+    #[inline(always)]
+    fn pair(&mut self, address: u64) -> Result<[u64; 2], StackEnd> {
+        if address.wrapping_sub(self.start).rotate_right(3) >= self.pairs {
+            return Err(StackEnd::BadPointer);
+        }
+        self.memory.pair(address).ok_or(StackEnd::Unreadable)
+    }
+
     fn enter(&mut self, sp: u64) -> Result<(), StackEnd> {
-        self.entered = Some(sp);
+        self.bound(self.space.stack(sp).map_or(0, |stack| stack.end), sp);
         Ok(())
     }
 
@@ -134,16 +143,17 @@ impl Stack<'_> {
             start: 0,
             words: 0,
             origin: mappings.space().first_stack_pointer(),
-            entered: None,
+            pairs: 0,
+            space: mappings.space(),
         };
-        stack.bound(mappings, cursor.sp());
+        stack.bound(mappings.stack_end(cursor.sp()), cursor.sp());
         let first = unwinder.repeats.then(|| (cursor.clone(), self.room()));
 
         let (end, flags, room) = match (self.walk(unwinder, cursor, &mut stack), first) {
             (Ok(()), _) => (StackEnd::NoRule, 0, self.room()),
             (Err(end), Some((first, room))) => {
                 *cursor = first;
-                self.rebound(&mut stack, cursor.sp());
+                stack.enter(cursor.sp())?;
                 (end, registers::REPEAT, room)
             }
             (Err(end), None) => return Err(end),
@@ -153,13 +163,6 @@ impl Stack<'_> {
             true => end,
             false => StackEnd::CopyExhausted,
         })
-    }
-
-    #[cold]
-    fn rebound(&mut self, stack: &mut UserStack<'_>, sp: u64) {
-        if let Some(mappings) = &mut self.mappings {
-            stack.bound(mappings, sp);
-        }
     }
 
     /// Returns `Ok` at a frame that it has no table for. Each turn adds a frame, so the depth limit
@@ -185,15 +188,7 @@ impl Stack<'_> {
                 // No frame has all bits set, as no span reaches the greatest offset.
                 *entry = (if lasts { frame } else { u64::MAX }, rule);
             }
-            cursor.step(MACHINE, &entry.1, stack)?;
-            let mut place = cursor.pc().wrapping_sub(1);
-            if entry.1.form != form::PLAIN {
-                place = cursor.place();
-                if let Some(sp) = stack.entered.take() {
-                    self.rebound(stack, sp);
-                }
-            }
-            frame = self.user_frame(place)?;
+            frame = self.user_frame(cursor.step(MACHINE, &entry.1, stack)?)?;
         }
     }
 }

@@ -20,6 +20,8 @@ use std::sync::{Arc, Weak};
 
 /// What a copy costs apart from its stack, in bytes of stack.
 const COPY_OVERHEAD: usize = 2048;
+/// Compiling a byte of `.eh_frame` costs about as much as copying and unwinding this many.
+const BREAK_EVEN: usize = 6;
 /// How many rules are remembered before all are forgotten.
 const MAX_REMEMBERED: usize = 1 << 18;
 
@@ -86,7 +88,7 @@ impl Tables {
             *copied += bytes + COPY_OVERHEAD;
             let copied = *copied;
             let rules = self.rules(decoder, files, cookie);
-            if let Some(rules) = rules.filter(|it| copied >= 2 * it.bytes()).cloned() {
+            if let Some(rules) = rules.filter(|it| copied >= BREAK_EVEN * it.bytes()).cloned() {
                 self.copied.insert(cookie, None);
                 self.compile((cookie, rules));
             }

@@ -8,6 +8,7 @@
 use crate::rule::{Machine, Rule, form, slot};
 use gimli::{BaseAddresses, CallFrameInstruction as Instruction, EhFrame, EndianSlice};
 use gimli::{LittleEndian, Operation, Register, UnwindExpression, UnwindSection};
+use std::cell::Cell;
 use std::ops::Range;
 
 type Reader<'a> = EndianSlice<'a, LittleEndian>;
@@ -72,7 +73,7 @@ impl State {
             _ => 0,
         };
         let words = |bytes: i64| i8::try_from(bytes / 8).ok().filter(|_| bytes % 8 == 0);
-        let slots = [0, 1].map(|index| {
+        let slot = |index: usize| {
             let found = match self.places[index] {
                 Place::Same => Some((slot::NEAR_LINK, 0)),
                 Place::NearCfa(at) if at != anchor => {
@@ -82,11 +83,12 @@ impl State {
                 _ => None,
             };
             found.unwrap_or((slot::LOST, 0))
-        });
+        };
+        let slots = [slot(0), slot(1)];
         let rule = Rule {
             offset: self.offset.try_into().ok()?,
             link: link.try_into().ok()?,
-            slots: slots.map(|slot| slot.1),
+            slots: [slots[0].1, slots[1].1],
             base: self.base.try_into().ok()?,
             form: shape | (slots[0].0 << 4) | (slots[1].0 << 6),
         };
@@ -101,6 +103,8 @@ pub struct Section<'a> {
     bases: BaseAddresses,
     /// The latest common entry, which the next entry is likely to share.
     common: Option<Common<'a>>,
+    /// The offset of the latest one that was run, and the state that it gave.
+    initial: Cell<Option<(usize, State)>>,
 }
 
 impl<'a> Section<'a> {
@@ -115,6 +119,7 @@ impl<'a> Section<'a> {
             section,
             bases: BaseAddresses::default().set_eh_frame(address),
             common: None,
+            initial: Cell::new(None),
         }
     }
 
@@ -214,9 +219,15 @@ impl<'a> Section<'a> {
             initial: Default::default(),
             remembered: Vec::new(),
         };
-        let mut instructions = common.instructions(&self.section, &self.bases);
-        while let Some(instruction) = instructions.next().ok()? {
-            program.apply(instruction)?;
+        if let Some((_, state)) = self.initial.get().filter(|it| it.0 == common.offset()) {
+            program.state = state;
+        } else {
+            let mut instructions = common.instructions(&self.section, &self.bases);
+            while let Some(instruction) = instructions.next().ok()? {
+                program.apply(instruction)?;
+            }
+            program.remembered.clear();
+            self.initial.set(Some((common.offset(), program.state)));
         }
         program.initial = program.state.places;
 

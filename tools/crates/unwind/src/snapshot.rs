@@ -46,6 +46,15 @@ impl Memory for Stack<'_> {
         }
     }
 
+    fn pair(&mut self, address: u64) -> Result<[u64; 2], StackEnd> {
+        // A saved register may well hold what a hole looks like.
+        let first = match self.word(address) {
+            Err(StackEnd::Unreadable) => HOLE,
+            first => first?,
+        };
+        Ok([first, self.word(address.wrapping_add(8))?])
+    }
+
     fn enter(&mut self, sp: u64) -> Result<(), StackEnd> {
         let is_copied = (self.start..=self.end).contains(&sp);
         is_copied.then_some(()).ok_or(StackEnd::CopyExhausted)
@@ -140,9 +149,9 @@ impl<'a> Snapshot<'a> {
             Frame::Anonymous(at) => self.rule_of_text().unwrap_or_else(|| code.anonymous(at)),
             Frame::Unknown(_) => return Err(StackEnd::UnknownMapping),
         };
-        self.cursor.step(self.machine, &rule, &mut self.stack)?;
+        let place = self.cursor.step(self.machine, &rule, &mut self.stack)?;
         self.room = self.room.checked_sub(1).ok_or(StackEnd::DepthLimit)?;
-        frames.push(self.frame(self.cursor.place()).ok_or(StackEnd::NotCode)?);
+        frames.push(self.frame(place).ok_or(StackEnd::NotCode)?);
         Ok(())
     }
 }
