@@ -165,7 +165,7 @@ fn a_java_command_needs_no_further_step() {
     assert!(has_all_three(&stacks), "{stacks:?}");
     assert_named(&scratch, "java");
     assert_eq!(
-        scratch.sh("find /tmp -path '/tmp/oxprof-*/jit-*' -newer /proc/1"),
+        scratch.sh("find /run/oxprof/tmp/upper -path '*/oxprof-*/jit-*'"),
         ""
     );
 

@@ -16,7 +16,8 @@ fn data(name: &str) -> Option<PathBuf> {
 
 #[test]
 fn ibs_registers_are_those_that_perf_prints() {
-    for name in ["zen4", "pre-zen4"] {
+    // The first word of a record is the family, the model and the capabilities.
+    for (name, first) in [("zen4", 0x1911_0000_0bff), ("pre-zen4", 0x1731_0000_03ff)] {
         let Some(path) = data(&format!("ibs/{name}.perf.data")) else {
             return;
         };
@@ -32,11 +33,7 @@ fn ibs_registers_are_those_that_perf_prints() {
         assert!(profile.about.processor.starts_with("AuthenticAMD,"));
         assert_eq!(profile.about.processor.split(',').count(), 3);
         let records: Vec<_> = samples.into_iter().map(|it| it.record.unwrap()).collect();
-        assert!(
-            records
-                .iter()
-                .all(|(_, words)| words[0] & 1 == 1 && words[0] >> 32 == 0)
-        );
+        assert!(records.iter().all(|(_, words)| words[0] == first));
         let found: Vec<_> = records
             .iter()
             .map(|(kind, words)| (*kind, words[1]))
