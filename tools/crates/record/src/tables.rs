@@ -88,7 +88,10 @@ impl Tables {
             *copied += bytes + COPY_OVERHEAD;
             let copied = *copied;
             let rules = self.rules(decoder, files, cookie);
-            if let Some(rules) = rules.filter(|it| copied >= BREAK_EVEN * it.bytes()).cloned() {
+            if let Some(rules) = rules
+                .filter(|it| copied >= BREAK_EVEN * it.bytes())
+                .cloned()
+            {
                 self.copied.insert(cookie, None);
                 self.compile((cookie, rules));
             }

@@ -120,6 +120,15 @@ pub fn check_shapes(route: &str) -> String {
             let (function, file) = stack.frames.last().unwrap();
             function == leaf || file == leaf
         });
+        // The kernel builds this vDSO without unwind rules, so nothing is known of its callers.
+        if cfg!(target_arch = "aarch64") && shape == "vdso" {
+            let ends: Vec<_> = inside.map(|stack| &stack.end).collect();
+            assert!(
+                !ends.is_empty() && ends.iter().all(|end| *end == "no_rule"),
+                "{ends:?}"
+            );
+            continue;
+        }
         let mut under_shape = 0;
         for stack in inside {
             assert!(
