@@ -108,7 +108,7 @@ impl<'a> Input<'a> {
         if self.size < LARGE_BYTES {
             return Ok(ProgressBar::hidden());
         }
-        // perf.data is mapped rather than read, so nothing tells how far its reader has come.
+        // The reader of perf.data opens the file itself, so nothing tells how far it has come.
         let template = match self.format {
             Format::Perf => "reading {total_bytes} {spinner} {elapsed}",
             _ => "reading {wide_bar} {bytes}/{total_bytes}",

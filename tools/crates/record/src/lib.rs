@@ -5,7 +5,6 @@
 //! A [`Session`] sets the driver up as a [`Sampling`] says, and turns its stream into a profile
 //! with names. [`record`] runs one for a command, a process or the machine, into a recording.
 
-mod advice;
 mod child;
 pub mod control;
 mod cookies;
@@ -24,7 +23,6 @@ mod store;
 mod tables;
 mod unwinding;
 
-pub use advice::losses;
 pub use cookies::Lender;
 pub use library::library;
 pub use pipeline::Pipeline;

@@ -175,8 +175,8 @@ fn lines(profile: &Profile, facts: &Value) -> Vec<(&'static str, String)> {
         "samples",
         format!("{taken} taken = {recorded} recorded + {lost} lost"),
     ));
-    let losses = oxprof_record::losses(counts).into_iter();
-    lines.extend(losses.map(|line| ("loss", line)));
+    let losses = oxprof_views::losses(profile).into_iter();
+    lines.extend(losses.map(|note| ("loss", note.to_string())));
     let ends = facts["stack_ends"].as_object().into_iter().flatten();
     let ends: Vec<_> = ends.map(|(end, count)| format!("{count} {end}")).collect();
     lines.extend([

@@ -78,17 +78,7 @@ fn summarise(request: &Request, outcome: &Outcome) {
     let (profile, path) = (&outcome.profile, &request.output);
     let counts = &profile.counts;
     profile.warnings.iter().for_each(tell);
-    oxprof_record::losses(counts).iter().for_each(tell);
-    for event in profile.events.rows() {
-        if event.running < event.enabled / 100 * 99 {
-            let share = 100.0 * event.running as f64 / event.enabled as f64;
-            let name = &event.name;
-            tell(format_args!(
-                "{name} had a counter only {share:.0}% of the time; lower -F, or sample fewer \
-                 events at once"
-            ));
-        }
-    }
+    oxprof_views::losses(profile).iter().for_each(tell);
     tell(format_args!(
         "recorded {} samples and lost {} in {:.2} s; wrote {} to {}",
         counts.recorded,

@@ -75,9 +75,7 @@ fn info_accounts_for_every_sample() {
     );
     let text = oxprof("info -i /dev/stdin", &stream()).out;
     assert!(text.contains("5 taken = 2 recorded + 3 lost"), "{text}");
-    assert!(
-        text.contains("3 samples (60.0%) were lost: the recorder fell behind; raise --buffer-size")
-    );
+    assert!(text.contains("3 samples (60.0%) lost to a full event buffer: raise --buffer-size"));
 }
 
 #[test]

@@ -127,7 +127,7 @@ fn a_stopped_recorder_counts_its_losses_and_says_what_helps() {
         await data; kill -STOP $!; sleep 0.8; kill -CONT $!; wait $!"#
     ));
     assert!(
-        said.contains("the recorder fell behind; raise --buffer-size"),
+        said.contains("to a full event buffer: raise --buffer-size"),
         "{said}"
     );
     let info = scratch.info("data");
