@@ -130,7 +130,7 @@ test: test-host test-guests
 
 test-host: tools
 	@$(setup)/host test
-	cargo test --release --workspace --exclude oxprof-e2e $(manifest)
+	cargo test --release --no-fail-fast --workspace --exclude oxprof-e2e $(manifest)
 
 test-guests: all deb
 	@$(setup)/host test

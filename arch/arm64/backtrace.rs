@@ -56,7 +56,13 @@ impl<'a> Registers<'a> {
         for skip in (0..).step_by(BATCH) {
             // SAFETY: `batch` has room for that many, and the unwinder may run in any context.
             let len = unsafe { ffi::stack_trace_save(batch.as_mut_ptr(), BATCH as u32, skip) };
-            for address in batch.iter().take(len as usize).map(|&entry| entry as u64) {
+            let addresses = batch.iter().take(len as usize).map(|&entry| entry as u64);
+            // The interrupt's own frames may return to the very instruction that it interrupted.
+            let mut candidates = addresses.clone().filter(|&at| at == self.general().pc);
+            if !found && candidates.nth(1).is_some() {
+                break;
+            }
+            for address in addresses {
                 match found {
                     false => found = address == self.general().pc,
                     true if follows_call(address) => stack.kernel_caller(address)?,

@@ -17,6 +17,7 @@ fn main() {
     for name in NAMES {
         println!("cargo::rustc-link-arg-cdylib=-Wl,--defsym={name}=oxprof_arcs_{name}");
     }
+    println!("cargo::rustc-link-arg-cdylib=-Wl,--wrap=rust_eh_personality");
     // Threads hold pointers into the library until they end.
     println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
     println!("cargo::rerun-if-changed=src/exports.rs");

@@ -3,7 +3,7 @@
 //! Every way into the library: the exported names, its constructor and its destructor.
 
 use crate::thread::Local;
-use crate::{arch, notices, process};
+use crate::{arch, notices, process, thread};
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -118,11 +118,20 @@ unsafe extern "C-unwind" fn dlclose(handle: *mut c_void) -> c_int {
     })
 }
 
+/// What the unwinder calls for each of our frames; `build.rs` puts it in the place of Rust's own,
+/// which aborts unless the frame is left at a call. No destructor runs: `notices.rs` frees the lanes.
+#[unsafe(no_mangle)]
+extern "C" fn __wrap_rust_eh_personality() -> c_int {
+    const URC_CONTINUE_UNWIND: c_int = 8;
+    URC_CONTINUE_UNWIND
+}
+
 #[used]
 #[unsafe(link_section = ".init_array")]
 static CONSTRUCTOR: extern "C" fn() = {
     extern "C" fn construct() {
         find_real_functions();
+        thread::exit_key();
         Local::unobserved(process::prepare);
     }
     construct

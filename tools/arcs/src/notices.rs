@@ -41,8 +41,12 @@ pub unsafe fn long_jump(call: Noticed) {
 
 /// `setcontext`.
 pub unsafe fn set_context(call: Noticed) {
+    let context = call.arguments[0] as *const libc::ucontext_t;
     // SAFETY: The first argument is a context.
-    unsafe { switch(call.arguments[0] as *const libc::ucontext_t, call.sp) }
+    unsafe {
+        leave_hooks(arch::context_sp(&(*context).uc_mcontext), call.sp);
+        switch(context, call.sp);
+    }
 }
 
 /// `swapcontext`.

@@ -290,8 +290,10 @@ impl Process {
 
     /// The record of the function at `address`.
     pub fn function(&mut self, address: usize) -> Option<u32> {
+        // In this order: an unloading that is over has moved the epoch on.
+        let settled = is_settled(address);
         let now = epoch();
-        if std::mem::replace(&mut self.epoch, now) != now || !is_settled(address) {
+        if std::mem::replace(&mut self.epoch, now) != now || !settled {
             self.images.forget_places();
         }
         self.images.function(address, self.table.as_mut()?)

@@ -143,6 +143,17 @@ pub struct Thread {
     forks: u64,
 }
 
+/// The key whose destructor retires a thread. The constructor asks first: setting one of glibc's
+/// later keys calls the program's `calloc`, and a fork must not find it half made.
+pub fn exit_key() -> Option<libc::pthread_key_t> {
+    static KEY: OnceLock<Option<libc::pthread_key_t>> = OnceLock::new();
+    *KEY.get_or_init(|| {
+        let mut key = 0;
+        // SAFETY: The library is never unloaded, so the destructor stays.
+        (unsafe { libc::pthread_key_create(&mut key, Some(retire)) } == 0).then_some(key)
+    })
+}
+
 impl Thread {
     /// The calling thread's, unless it has none in this process yet.
     pub fn current() -> Option<&'static Self> {
@@ -154,8 +165,6 @@ impl Thread {
 
     /// Gives the calling thread a new one. For sessions.
     pub fn create(epoch_word: &'static AtomicU64) -> Option<&'static Self> {
-        static KEY: OnceLock<Option<libc::pthread_key_t>> = OnceLock::new();
-
         process::lock()
             .retired
             .retain(|retired| sys::thread_exists(retired.tid));
@@ -167,12 +176,7 @@ impl Thread {
             forks: process::epoch() >> 32,
         }));
         Local::get().thread.set(Some(thread));
-        let key = KEY.get_or_init(|| {
-            let mut key = 0;
-            // SAFETY: The library is never unloaded, so the destructor stays.
-            (unsafe { libc::pthread_key_create(&mut key, Some(retire)) } == 0).then_some(key)
-        });
-        if let Some(key) = *key {
+        if let Some(key) = exit_key() {
             // SAFETY: The key is ours. Its value only has to be other than null.
             unsafe { libc::pthread_setspecific(key, std::ptr::dangling()) };
         }

@@ -4,8 +4,8 @@
 
 use crate::Listing;
 use crate::listing::{Instruction, Lines, Spent};
+use oxprof_profile::SourceFrame;
 use oxprof_profile::text::printable;
-use oxprof_profile::{SourceFrame, Unit};
 use oxprof_symbols::{demangle, hex};
 use oxprof_views::Weight;
 use serde_json::{Value, json};
@@ -20,10 +20,7 @@ pub fn write_json(out: &mut dyn Write, listing: &Listing<'_>) -> io::Result<()> 
     let object = json!({
         "version": VERSION,
         "event": view.event.name,
-        "unit": match view.event.unit {
-            Unit::Nanoseconds => "nanoseconds",
-            Unit::Count => "count",
-        },
+        "unit": view.event.unit.name(),
         "exact": view.is_exact(),
         "whole": weight(view.whole),
         "function": listing.target.function,

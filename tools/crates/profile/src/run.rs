@@ -116,6 +116,16 @@ pub enum Unit {
     Count,
 }
 
+impl Unit {
+    /// As every JSON output spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Nanoseconds => "nanoseconds",
+            Self::Count => "count",
+        }
+    }
+}
+
 /// A process while it runs one program under one name. An exec or a rename begins another.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Process {

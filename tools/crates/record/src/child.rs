@@ -11,6 +11,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{self, Command, ExitStatus};
+use std::sync::mpsc;
+use std::thread;
 use std::time::Duration;
 
 /// A descriptor that becomes readable when the process `pid` has exited.
@@ -52,7 +54,15 @@ impl Child {
         unsafe { command.pre_exec(pause) };
 
         // `spawn` returns only after the exec.
-        let spawner = std::thread::Builder::new().spawn(move || command.spawn())?;
+        let (done, spawned) = mpsc::channel();
+        thread::Builder::new().spawn(move || {
+            let _ = done.send(command.spawn());
+            drop(command);
+            // This thread is the command's parent, so its end would send a parent-death signal.
+            loop {
+                thread::park();
+            }
+        })?;
         let mut pid = [0; 4];
         let forked = ours.read_exact(&mut pid).map(|()| u32::from_ne_bytes(pid));
         let prepared = forked.map(|pid| -> Result<_> {
@@ -61,8 +71,8 @@ impl Child {
             Ok(prepared)
         });
         drop(ours);
-        let spawned = spawner
-            .join()
+        let spawned = spawned
+            .recv()
             .map_err(|_| anyhow!("cannot run {program}"))?;
         let prepared = prepared.ok().transpose()?;
         let process = spawned.map_err(|error| match error.kind() {

@@ -50,6 +50,18 @@ pub fn check_namespace() -> Result<()> {
     Ok(())
 }
 
+/// The values that settings had, which are put back for the driver's next client.
+pub(crate) struct Earlier(Control, Vec<(String, u64)>);
+
+impl Drop for Earlier {
+    fn drop(&mut self) {
+        for (name, value) in &self.1 {
+            // It fails only if the file system has gone.
+            let _ = self.0.try_set(name, *value);
+        }
+    }
+}
+
 /// A mounted oprofilefs.
 #[derive(Clone)]
 pub struct Control(PathBuf);
@@ -103,6 +115,19 @@ impl Control {
     pub(crate) fn set(&self, name: &str, value: u64) -> Result<()> {
         let written = self.try_set(name, value);
         written.map_err(|error| explain(&format!("write {value} to {MOUNT_POINT}/{name}"), error))
+    }
+
+    /// Writes `settings`, which hold until the result is dropped.
+    pub(crate) fn set_for_now(&self, settings: &[(String, u64)]) -> Result<Earlier> {
+        let mut earlier = Earlier(self.clone(), Vec::new());
+        for (name, value) in settings {
+            let old = self.read(name).and_then(|text| text.parse().ok());
+            if old != Some(*value) {
+                self.set(name, *value)?;
+                earlier.1.extend(old.map(|old| (name.clone(), old)));
+            }
+        }
+        Ok(earlier)
     }
 
     /// Keeps other recorders from the settings while the returned file is open.

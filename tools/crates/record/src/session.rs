@@ -2,7 +2,7 @@
 
 //! One run of the driver, from its settings to the end of its stream.
 
-use crate::control::{self, Control, explain};
+use crate::control::{self, Control, Earlier, explain};
 use crate::events::{EventSpec, Source};
 use crate::machine::{Processor, no_such_process};
 use crate::sampling::lacks;
@@ -26,6 +26,7 @@ pub struct Session {
     pub fell_back: bool,
     control: Control,
     stream: Arc<File>,
+    _earlier: Earlier,
     /// Dropped last, when the driver is free again.
     _lock: File,
 }
@@ -78,9 +79,7 @@ impl Session {
     ) -> Result<Self> {
         let settings = sampling.settings(&control, events)?;
         let lock = control.lock()?;
-        for (name, value) in &settings.files {
-            control.set(name, *value)?;
-        }
+        let earlier = control.set_for_now(&settings.files)?;
         let refused = |error: io::Error| match error.raw_os_error() {
             Some(libc::ENOENT | libc::EOPNOTSUPP | libc::ENODEV) => {
                 let names: Vec<_> = events.iter().map(|spec| &spec.name[..]).collect();
@@ -110,6 +109,7 @@ impl Session {
             fell_back: false,
             control,
             stream,
+            _earlier: earlier,
             _lock: lock,
         })
     }

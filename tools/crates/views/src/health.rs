@@ -209,7 +209,10 @@ impl Health {
         let mut by_remedy = BTreeMap::<_, Vec<(Weight, FileId)>>::new();
         for (&(file, flag), &weight) in &self.unnamed_by_file {
             let remedy = flag.unwrap_or(match view.profile.files[file].kind {
-                FileKind::Kernel | FileKind::Module => "record as root, to read /proc/kallsyms",
+                kind if kind.is_kernel() && view.profile.about.origin == Origin::Perf => {
+                    "record and report as root, to read /proc/kallsyms"
+                }
+                FileKind::Kernel | FileKind::Module => "the kernel has no symbol for it",
                 FileKind::Vdso => "the kernel strips it",
                 FileKind::Elf => "install debug symbols, or give --symbol-dir or DEBUGINFOD_URLS",
                 _ => "its mapping could not be known, so no name is guessed",
@@ -245,15 +248,15 @@ fn jit_remedy(process: &Process) -> &'static str {
             .any(|name| base_name(&printable(name)).starts_with(runtime))
     };
     if runs("node") {
-        "run node with --perf-prof"
+        "run node with --perf-basic-prof"
     } else if runs("python") {
         "run python with -X perf"
     } else if runs("java") {
         "run java with -agentpath:liboxprof_jvmti.so, as `oxprof record -- java` does"
     } else if runs("dotnet") {
-        "set DOTNET_PerfMapEnabled=1"
+        "set DOTNET_PerfMapEnabled=1 and DOTNET_EnableWriteXorExecute=0"
     } else {
-        "have the JIT write a jitdump or perf map (node --perf-prof, python -X perf, the JVM agent)"
+        "have the JIT write a jitdump or perf map (node --perf-basic-prof, python -X perf)"
     }
 }
 

@@ -68,7 +68,7 @@ fn facts(profile: &Profile, tally: &Tally, format: Format, bytes: u64) -> Value 
     let events = profile.events.iter().map(|(id, event)| {
         json!({
             "name": event.name,
-            "unit": if event.unit == Unit::Nanoseconds { "ns" } else { "count" },
+            "unit": event.unit.name(),
             "period": event.period,
             "samples": tally.by_event.get(id.index()).unwrap_or(&0),
             "enabled_ns": event.enabled,

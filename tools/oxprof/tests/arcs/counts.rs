@@ -52,6 +52,11 @@ fn threads() {
 }
 
 #[test]
+fn threads_that_are_cancelled_inside_a_hook() {
+    check_builds("cancel.c", &C, 0);
+}
+
+#[test]
 fn signal_handlers() {
     check_builds("signals.c", &C, 0);
 }

@@ -40,6 +40,7 @@ fn functions_totals_and_lines_equal_perfs() {
         "-c",
         "250000",
         "-g",
+        "--user-callchains",
         "-o",
         "oxprof.data",
         "./real",

@@ -267,7 +267,7 @@ fn doubts_come_with_their_remedies() {
             "100 samples, 25 lost",
             "20 samples (16.0%) lost to a full CPU ring: raise --buffer-size",
             "5 samples (4.0%) lost to the CPU time budget: lower -F",
-            "30.0% unnamed in [anon]: run node with --perf-prof",
+            "30.0% unnamed in [anon]: run node with --perf-basic-prof",
             "30.0% of stacks are broken: record with `oxprof record --call-graph table`",
             "30 30.0% [anon] [anon]",
         ],

@@ -295,7 +295,7 @@ fn the_memory_view_blames_the_right_code() {
             worst["offset"],
             worst["accesses"]["page_walks"]
         ]),
-        json!(["chase", 4, 10])
+        json!(["chase", "0x4", 10])
     );
     let sources = json!({"dram": {"loads": 30, "latency": 9000}, "remote_dram": {"loads": 10, "latency": 6000}});
     assert_eq!(worst["sources"], sources);

@@ -248,6 +248,17 @@ fn each_failure_is_one_line_with_a_remedy_and_spares_the_earlier_recording() {
 }
 
 #[test]
+fn a_run_leaves_the_settings_and_its_commands_parent_alone() {
+    let settings = || ["buffer_size", "user_unwind", "timer_period"].map(driver::get);
+    driver::fresh(&[("timer_period", 7_000_000)]);
+    let before = settings();
+    // On one CPU and without time slices, the command asks for the signal before we run again.
+    Scratch::new().sh("setpriv --pdeathsig KILL true; chrt -f 1 taskset 1 \
+        oxprof record --call-graph table -- chrt -f 2 setpriv --pdeathsig KILL sleep 0.2");
+    assert_eq!(settings(), before);
+}
+
+#[test]
 fn a_full_disk_leaves_the_earlier_recording_and_the_whole_part_of_the_new_one() {
     let scratch = Scratch::new();
     let script = r#"mkdir disk; mount -t tmpfs -o size=16k small disk; echo earlier >disk/data

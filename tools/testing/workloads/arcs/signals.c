@@ -3,8 +3,10 @@
 #include "expect.h"
 #include <setjmp.h>
 #include <sys/time.h>
+#include <ucontext.h>
 
 static sigjmp_buf back;
+static ucontext_t mark;
 static volatile long ticks, jumps, spins;
 
 APART void leaf(void) { sink++; }
@@ -18,6 +20,7 @@ APART void recovered(void) { BULKY(); }
 // A jump out of a hook could come between the count of a call and the call, so none is expected.
 APART void uncounted(void) { sink++; }
 QUIET static void jumper(int signal) { jumps++; helper(); siglongjmp(back, 1); }
+QUIET static void switcher(int signal) { jumps++; helper(); setcontext(&mark); }
 
 QUIET static void on(int signal, void (*function)(int), int flags)
 {
@@ -57,6 +60,16 @@ int main(int argc, char **argv)
 					uncounted();
 			recovered();
 		}
+		on(SIGALRM, switcher, flags);
+		TIMES(100) {
+			volatile long before = jumps;
+
+			getcontext(&mark);
+			if (jumps == before)
+				for (timer(period, 0);;)
+					uncounted();
+			recovered();
+		}
 	}
 	EXPECT("- main", 1);
 	EXPECT("main victim", 40);
@@ -64,7 +77,7 @@ int main(int argc, char **argv)
 	EXPECT("victim escape", 20);
 	EXPECT("victim leaf", 20);
 	EXPECT("handler leaf", 20);
-	EXPECT("main recovered", 220);
+	EXPECT("main recovered", 420);
 	EXPECT("main spin", spins);
 	EXPECT("* tick", ticks);
 	EXPECT("tick helper", 3 * ticks);

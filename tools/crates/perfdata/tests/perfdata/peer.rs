@@ -75,7 +75,8 @@ fn ours(samples: &[Seen]) -> Table {
 fn functions_counts_and_costs_equal_those_of_perf_report() {
     let directory = tempfile::tempdir().unwrap();
     let ways = [
-        "-e cpu-clock -g -o perf.data",
+        // Only root may see the kernel's part of a call chain.
+        "-e cpu-clock -g $([ $(id -u) = 0 ] || echo --user-callchains) -o perf.data",
         "-e cpu-clock -e page-faults -z --buildid-mmap -o perf.data",
     ];
     for way in ways {
@@ -116,7 +117,7 @@ fn callers_come_through_a_pipe() {
     spinner(directory.path(), "program", "spin");
     run(
         directory.path(),
-        "perf record -q -e cpu-clock:u -g -o - ./program | cat >perf.data",
+        "perf record -q -e cpu-clock:u -g --user-callchains -o - ./program | cat >perf.data",
     );
     let (_, samples) = read(&directory.path().join("perf.data"));
     let chains = samples.iter().filter(|sample| {

@@ -8,7 +8,7 @@ use crate::group::name;
 use crate::report::summary;
 use flate2::{Compression, write::GzEncoder};
 use oxprof_profile::text::printable;
-use oxprof_profile::{Id, Unit};
+use oxprof_profile::{ByteSlice, FileKind, Id, Unit};
 use prost::Message;
 use rustc_hash::FxHashMap;
 use std::io::{self, Write};
@@ -210,6 +210,11 @@ pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
             lines,
         });
     }
+    // pprof takes the first mapping for the program.
+    message.mappings.sort_by_key(|mapping| {
+        let file = &profile.files.rows()[mapping.id as usize - 1];
+        file.kind != FileKind::Elf || file.path.contains_str(".so")
+    });
     out.write_all(&message.encode_to_vec())?;
     out.into_inner()?.finish().map(drop)
 }

@@ -8,7 +8,7 @@ use crate::group::{Task, name};
 use crate::health::{Health, run_notes};
 use crate::{Grouping, Key, View, Weight};
 use oxprof_profile::text::printable;
-use oxprof_profile::{BString, Profile, Unit};
+use oxprof_profile::{BString, Profile};
 use serde_json::{Value, json};
 use std::io::{self, Write};
 
@@ -69,10 +69,7 @@ impl View<'_> {
     pub(crate) fn to_json(self) -> Value {
         json!({
             "name": self.event.name,
-            "unit": match self.event.unit {
-                Unit::Nanoseconds => "nanoseconds",
-                Unit::Count => "events",
-            },
+            "unit": self.event.unit.name(),
             "counted": self.counted(),
             "total": Value::from(self.whole),
         })

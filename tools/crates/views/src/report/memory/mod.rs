@@ -97,7 +97,7 @@ impl Listing {
         let row = |(subject, sums): &(Subject, Sums)| {
             let mut value = json::place(view, self.grouping, subject.place);
             if let Some(location) = subject.instruction {
-                value["offset"] = offset_in_function(view, location).into();
+                value["offset"] = format!("{:#x}", offset_in_function(view, location)).into();
             }
             add_sums(&mut value, sums);
             value
