@@ -5,6 +5,8 @@ oprofile-y := rust/lib.o rust/ffi/helpers.o
 
 ccflags-y := -I$(src)/arch/$(SRCARCH)
 CFLAGS_rust/ffi/helpers.o := -Wno-missing-prototypes -Wno-missing-declarations
+# The functions that these wrap are inline, and so are not traced either.
+CFLAGS_REMOVE_rust/ffi/helpers.o := $(CC_FLAGS_FTRACE)
 RUSTFLAGS_rust/lib.o := --crate-name oprofile
 
 # For tests only: the AVR32 back end, on a model of its hardware, in place of the machine's own.

@@ -46,13 +46,15 @@ impl<'a> Writer<'a> {
     }
 
     /// The words that are still free.
+    #[inline]
     pub(crate) fn spare(&mut self) -> &mut [u64] {
         self.words.get_mut(self.len..).unwrap_or_default()
     }
 
     /// Counts the first `words` of [`Self::spare`] as written.
+    #[inline]
     pub(crate) fn skip(&mut self, words: usize) {
-        self.len += words;
+        self.len = self.len.wrapping_add(words);
     }
 
     /// Replaces a word that was written earlier.

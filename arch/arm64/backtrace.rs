@@ -103,8 +103,8 @@ impl<'a> Registers<'a> {
         let mut memory = UserMemory::new(stack.interrupt()).ok_or(StackEnd::NoUserState)?;
         let (sp, fp) = (self.general().sp, self.general().regs[FRAME_POINTER]);
         stack.link(strip(self.general().regs[LINK_REGISTER]));
-        FRAME_RECORD.walk(&mut memory, sp, fp, |address| {
-            stack.user_caller(strip(address))
+        stack.user_callers(|callers| {
+            FRAME_RECORD.walk(&mut memory, sp, fp, |address| callers.add(strip(address)))
         })
     }
 }

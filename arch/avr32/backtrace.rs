@@ -72,7 +72,7 @@ impl<E: Exception> Interrupted for Registers<'_, E> {
 
     fn backtrace(&self, stack: &mut Stack<'_>) -> Result<(), StackEnd> {
         match self.in_user() {
-            true => self.walk(|address| stack.user_caller(address)),
+            true => stack.user_callers(|callers| self.walk(|address| callers.add(address))),
             false => self.walk(|address| stack.kernel_caller(address)),
         }
     }

@@ -105,10 +105,10 @@ impl<'a> Registers<'a> {
         let mut memory = UserMemory::new(stack.interrupt()).ok_or(StackEnd::NoUserState)?;
         let (sp, bp) = (self.0.sp as u64, self.0.bp as u64);
         if self.is_64_bit() {
-            NATIVE.walk(&mut memory, sp, bp, |address| stack.user_caller(address))
+            stack.user_callers(|callers| NATIVE.walk(&mut memory, sp, bp, |at| callers.add(at)))
         } else {
             let [sp, bp] = [sp, bp].map(|register| u64::from(register as u32));
-            COMPAT.walk(&mut memory, sp, bp, |address| stack.user_caller(address))
+            stack.user_callers(|callers| COMPAT.walk(&mut memory, sp, bp, |at| callers.add(at)))
         }
     }
 }

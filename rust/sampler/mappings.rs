@@ -2,16 +2,15 @@
 
 //! Turns user addresses into frames, through a small cache of mappings.
 //!
-//! The cache outlives a sample only if the address space was not locked at any time since it was
-//! filled. It is keyed by the process and its exec count: the address of an `mm` and its sequence
-//! alone repeat from one exec to the next.
+//! An entry needs no check while the address space has not been locked since the last one. After
+//! that, its VMA must be found again, unchanged. The cache is keyed by the process and its exec
+//! count: the address of an `mm` and its sequence alone repeat from one exec to the next.
 
 use super::notes::{Notes, FIRST_STAND_IN};
 use crate::abi::{cookie, Frame};
 use crate::sync::cookies::KnownFiles;
 use crate::sync::Format;
-use crate::sys::mm::{AddressSpace, Backing, Miss, Watch};
-use crate::sys::shared::read_barrier;
+use crate::sys::mm::{AddressSpace, Backing, Mark, Miss, Watch};
 use crate::sys::task::Process;
 use core::ops::Range;
 use kernel::prelude::*;
@@ -52,21 +51,34 @@ struct Entry {
     span: Span,
     /// A file can be rewritten while it stays mapped.
     watch: Option<Watch>,
+    /// `None` if it holds for the current sample alone.
+    mark: Option<Mark>,
+    checked: Moment,
 }
 
-/// An address space at one point of its history.
+/// A point in the history of an address space: its sequence, as it was when a sample began.
+#[derive(Clone, Copy)]
+struct Moment(u32);
+
+impl Moment {
+    /// Whether nothing has changed between the two. While the sequence is odd, anything may.
+    #[inline(always)]
+    fn is(self, other: Self) -> bool {
+        self.0 == other.0 && self.0 % 2 == 0
+    }
+}
+
+/// An address space.
 #[derive(PartialEq, Eq)]
 struct Key {
     process: Process,
     space: usize,
-    sequence: u32,
 }
 
 impl Key {
     #[inline(always)]
     fn of(process: &Process, space: AddressSpace<'_>) -> Self {
         Self {
-            sequence: space.sequence(),
             process: *process,
             space: space.address(),
         }
@@ -75,11 +87,12 @@ impl Key {
 
 /// # Invariants
 ///
-/// Each entry was found during the current sample, or while the address space was at `key`.
+/// Each entry was found during the current sample, or else has a mark and was found in the address
+/// space `key`. It was there during a sample that began at its `checked`.
 pub(super) struct Mappings {
     entries: KVec<Entry>,
-    /// The mapping of a stack, which counts as an entry.
-    stack: Range<u64>,
+    /// The mapping of a stack, and when it was found.
+    stack: (Range<u64>, Moment),
     key: Option<Key>,
     /// The second, roughly, of the latest sample.
     second: u64,
@@ -91,17 +104,18 @@ pub(super) struct Mappings {
 ///
 /// # Invariants
 ///
-/// Each entry's file was mapped at some moment during this interrupt.
+/// The entries are those of `space`, whose sequence was `now` during this interrupt.
 pub(super) struct Current<'a> {
     cache: &'a mut Mappings,
     space: AddressSpace<'a>,
+    now: Moment,
 }
 
 impl Mappings {
     pub(super) fn new() -> Result<Self> {
         Ok(Self {
             entries: KVec::with_capacity(ENTRIES, GFP_KERNEL)?,
-            stack: 0..0,
+            stack: (0..0, Moment(0)),
             key: None,
             second: 0,
             victim: 0,
@@ -127,10 +141,7 @@ impl Mappings {
         if self.key != Some(Key::of(process, space)) {
             return None;
         }
-        // INVARIANT: The address space is still as it was for the entries.
-        Current { cache: self, space }
-            .cached(address)?
-            .frame(address)
+        self.current(space).cached(address)?.frame(address)
     }
 
     /// Begins a sample of `process`, whose address space is `space`.
@@ -143,11 +154,20 @@ impl Mappings {
         let key = Key::of(process, space);
         if self.key.as_ref() != Some(&key) {
             self.entries.clear();
-            self.stack.end = 0;
-            self.key = (key.sequence % 2 == 0).then_some(key);
+            self.stack.0.end = 0;
+            self.key = Some(key);
         }
-        // INVARIANT: The entries are gone, or the address space is still as it was for them.
-        Current { cache: self, space }
+        self.current(space)
+    }
+
+    /// The key must be that of `space`.
+    #[inline(always)]
+    fn current<'a>(&'a mut self, space: AddressSpace<'a>) -> Current<'a> {
+        Current {
+            cache: self,
+            space,
+            now: Moment(space.sequence()),
+        }
     }
 }
 
@@ -160,11 +180,11 @@ impl<'a> Current<'a> {
     /// Where the stack that `sp` points into ends, or 0.
     #[inline(always)]
     pub(super) fn stack_end(&mut self, sp: u64) -> u64 {
-        if !self.cache.stack.contains(&sp) {
-            // INVARIANT: It is found during this sample, and a change makes the key differ.
-            self.cache.stack = self.space.stack(sp).unwrap_or_default();
+        let (stack, found) = &mut self.cache.stack;
+        if !(found.is(self.now) && stack.contains(&sp)) {
+            (*stack, *found) = (self.space.stack(sp).unwrap_or_default(), self.now);
         }
-        self.cache.stack.end
+        stack.end
     }
 
     /// The span that holds `address`.
@@ -184,14 +204,14 @@ impl<'a> Current<'a> {
 
     #[inline(always)]
     fn cached(&mut self, address: u64) -> Option<Span> {
-        let mut entries = self.cache.entries.iter();
+        let mut entries = self.cache.entries.iter_mut();
         let entry = entries.find(|entry| entry.span.frame(address).is_some())?;
-        let unchanged = match &entry.watch {
-            // SAFETY: By the invariant, the file was mapped during this interrupt.
-            Some(watch) => unsafe { watch.unchanged(self.space) },
-            None => true,
-        };
-        if unchanged {
+        let mapped = entry.checked.is(self.now)
+            || (entry.mark.as_ref()).is_none_or(|mark| self.space.still_has(address, mark));
+        // SAFETY: By the invariants, `mapped` shows that the file was mapped during this interrupt.
+        let unchanged = |watch: &Watch| unsafe { watch.unchanged(self.space) };
+        if mapped && entry.watch.as_ref().is_none_or(unchanged) {
+            entry.checked = self.now;
             return Some(entry.span);
         }
         self.cache.entries.clear();
@@ -214,7 +234,7 @@ impl<'a> Current<'a> {
             mapping.range.start,
             mapping.range.end.wrapping_sub(mapping.range.start),
         );
-        let (mut lasting, mut watch) = (mapping.whole, None);
+        let (mut mark, mut watch) = (mapping.mark, None);
         let first = match mapping.backing {
             Backing::Vdso if format != Format::Classic => Frame::File {
                 cookie: if self.space.is_32_bit() {
@@ -232,23 +252,21 @@ impl<'a> Current<'a> {
                 let cookie = notes.cookie(&file, known).ok_or(Miss::Unknown)?;
                 watch = Some(file.watch);
                 // A file that is fresh now gets a better cookie once it no longer is.
-                lasting &= cookie < FIRST_STAND_IN && file.id.version.fresh == 0;
+                mark.take_if(|_| cookie >= FIRST_STAND_IN || file.id.version.fresh != 0);
                 Frame::File { cookie, offset }
             }
         };
         let span = Span::new(mapping.range, first.word());
 
-        // INVARIANT: The entry was found during this sample, and the key stays only if it held.
-        read_barrier();
-        let sequence = self.space.sequence();
-        self.cache
-            .key
-            .take_if(|key| !lasting || key.sequence != sequence);
-        if let Err(full) = self
-            .cache
-            .entries
-            .push_within_capacity(Entry { span, watch })
-        {
+        // INVARIANT: Without a key, the next sample begins with no entries.
+        self.cache.key.take_if(|_| mark.is_none());
+        let entry = Entry {
+            span,
+            watch,
+            mark,
+            checked: self.now,
+        };
+        if let Err(full) = self.cache.entries.push_within_capacity(entry) {
             self.cache.victim = (self.cache.victim + 1) % ENTRIES;
             self.cache.entries[self.cache.victim] = full.0;
         }

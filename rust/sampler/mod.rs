@@ -231,7 +231,7 @@ impl Producer {
         };
         let task = irq.task();
         let identity = task.identity();
-        if self.task != Some(identity) {
+        if !identity.is(&self.task) {
             return None;
         }
         let frame =
@@ -274,7 +274,7 @@ impl Producer {
 
         let task = irq.task();
         let identity = task.identity();
-        if self.task != Some(identity) {
+        if !identity.is(&self.task) {
             self.resolver
                 .switch(sampler, task, &identity, &mut self.task, &mut out);
         }

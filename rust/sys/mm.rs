@@ -54,8 +54,18 @@ pub(crate) enum Miss {
 pub(crate) struct Mapping<'a> {
     pub(crate) range: Range<u64>,
     pub(crate) backing: Backing<'a>,
-    /// Whether the VMA was stable. If not, the mapping may be just one page of it.
-    pub(crate) whole: bool,
+    /// `None` unless the VMA was stable. The mapping may then be just one page of it.
+    pub(crate) mark: Option<Mark>,
+}
+
+/// Recognises a VMA that has not been changed. A change, or a new VMA in its memory, would have a
+/// later lock sequence, until that comes round. The addresses in it are only compared.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Mark {
+    vma: usize,
+    file: usize,
+    page: u64,
+    lock: u32,
 }
 
 /// A mapping or a gap between two, as it was at some moment during this interrupt.
@@ -186,6 +196,7 @@ struct Vma<'a> {
 }
 
 impl<'a> Vma<'a> {
+    #[inline(always)]
     fn find(space: AddressSpace<'a>, address: u64) -> Option<Self> {
         // SAFETY: The address space is alive, and its tree allows RCU readers beside a writer.
         let (vma, lock) = unsafe {
@@ -236,6 +247,16 @@ impl<'a> Vma<'a> {
         }
     }
 
+    #[inline(always)]
+    fn mark(&self) -> Option<Mark> {
+        (!self.locked).then_some(Mark {
+            vma: self.vma as usize,
+            file: self.fields.file as usize,
+            page: self.fields.page,
+            lock: self.lock,
+        })
+    }
+
     fn file_slot(&self) -> *const *mut ffi::file {
         // SAFETY: By the invariant, the VMA is there.
         unsafe { &raw const (*self.vma).vm_file }
@@ -283,7 +304,7 @@ impl<'a> Vma<'a> {
         Some(Ok(Mapping {
             range: range.clone(),
             backing,
-            whole: !self.locked,
+            mark: self.mark(),
         }))
     }
 
@@ -322,7 +343,7 @@ impl<'a> Vma<'a> {
         Some(Mapping {
             range: start..start + PAGE_SIZE as u64,
             backing: backing?,
-            whole: false,
+            mark: None,
         })
     }
 }
@@ -370,6 +391,12 @@ impl<'a> AddressSpace<'a> {
         }
         last.and_then(|vma| vma.mapping_by_page(address, put))
             .ok_or(Miss::Unknown)
+    }
+
+    /// Whether the VMA with that `mark` is at `address` now.
+    #[inline(never)]
+    pub(crate) fn still_has(self, address: u64, mark: &Mark) -> bool {
+        Vma::find(self, address).is_some_and(|vma| vma.mark() == Some(*mark) && vma.is_confirmed())
     }
 
     /// The region that holds `address`.

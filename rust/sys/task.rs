@@ -48,12 +48,26 @@ impl Process {
 }
 
 /// Who a task is, and what it is called.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Identity {
     pub(crate) process: Process,
     pub(crate) tid: u32,
     pub(crate) thread_name: u128,
     pub(crate) process_name: u128,
+}
+
+impl Identity {
+    /// Whether `other` is there and equal. A derived comparison is not inlined.
+    #[inline(always)]
+    pub(crate) fn is(&self, other: &Option<Self>) -> bool {
+        let Some(other) = other else {
+            return false;
+        };
+        self.tid == other.tid
+            && self.process == other.process
+            && self.thread_name == other.thread_name
+            && self.process_name == other.process_name
+    }
 }
 
 impl<'a> Task<'a> {

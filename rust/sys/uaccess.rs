@@ -64,12 +64,18 @@ impl<'a> UserMemory<'a> {
     #[inline(always)]
     pub(crate) fn pair(&mut self, address: u64) -> Option<[u64; 2]> {
         if !self.loaded {
-            let mut pair = [0; 2];
-            return self.copy(address, pair.as_mut_bytes()).then_some(pair);
+            return self.first_pair(address);
         }
         // SAFETY: As in `word`.
         let pair = unsafe { ffi::oprofile_get_user_pair(address as usize) };
         (pair.second != u64::MAX).then_some([pair.first, pair.second])
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn first_pair(&mut self, address: u64) -> Option<[u64; 2]> {
+        let mut pair = [0; 2];
+        self.copy(address, pair.as_mut_bytes()).then_some(pair)
     }
 }
 

@@ -2,6 +2,7 @@
 
 //! The stack of the sample that is being taken, as a back end sees it.
 
+mod callers;
 pub(super) mod copy;
 mod tables;
 
@@ -30,7 +31,7 @@ pub(crate) struct Stack<'a> {
     /// The words of attachments, which follow the last frame.
     attached: usize,
     link: Option<u64>,
-    /// The span of the latest user frame, which the next is likely to share.
+    /// The span of the latest user frame.
     span: Span,
     /// `None` if the task has no user addresses that mean anything.
     mappings: Option<Current<'a>>,
@@ -100,6 +101,7 @@ impl<'a> Stack<'a> {
     }
 
     /// How many more frames the depth limit allows.
+    #[inline(always)]
     fn room(&self) -> usize {
         self.limit.saturating_sub(self.out.len())
     }
@@ -164,36 +166,9 @@ impl<'a> Stack<'a> {
         Ok(())
     }
 
-    /// Adds the user call that returns to `address`.
-    #[inline(always)]
-    pub(crate) fn user_caller(&mut self, address: u64) -> Result<(), StackEnd> {
-        self.user_frame(address.wrapping_sub(1)).map(drop)
-    }
-
-    /// Adds the frame of `address`, if that is code, and returns it.
-    #[inline(always)]
-    fn user_frame(&mut self, address: u64) -> Result<u64, StackEnd> {
-        self.need_room()?;
-        let frame = match self.span.frame(address) {
-            Some(frame) => frame,
-            None => self.caller_elsewhere(address)?,
-        };
-        self.out.word(frame);
-        Ok(frame)
-    }
-
     /// Notes the link register, which the reader may find to hold the innermost user frame's caller.
     #[allow(dead_code)] // Not every architecture has one.
     pub(crate) fn link(&mut self, address: u64) {
         self.link = self.find(address.wrapping_sub(1)).ok();
-    }
-
-    #[inline(never)]
-    fn caller_elsewhere(&mut self, address: u64) -> Result<u64, StackEnd> {
-        match self.find(address) {
-            Ok(frame) => Ok(frame),
-            Err(Miss::Unknown) => Ok(Frame::Unknown(address).word()),
-            Err(Miss::NotCode) => Err(StackEnd::NotCode),
-        }
     }
 }

@@ -177,7 +177,7 @@ impl Stack<'_> {
         let cache = unwinder.cache.first_chunk_mut::<{ 1 << CACHE_BITS }>();
         let cache = cache.ok_or(StackEnd::NoRule)?;
         let mut frame = self.out.last().ok_or(StackEnd::NoUserState)?;
-        loop {
+        self.user_callers(|callers| loop {
             let index = frame.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - CACHE_BITS);
             let entry = &mut cache[index as usize];
             if entry.0 != frame {
@@ -188,7 +188,7 @@ impl Stack<'_> {
                 // No frame has all bits set, as no span reaches the greatest offset.
                 *entry = (if lasts { frame } else { u64::MAX }, rule);
             }
-            frame = self.user_frame(cursor.step(MACHINE, &entry.1, stack)?)?;
-        }
+            frame = callers.frame(cursor.step(MACHINE, &entry.1, stack)?)?;
+        })
     }
 }

@@ -5,7 +5,7 @@
 use crate::bytes::Bytes;
 use crate::objects::Objects;
 use crate::tasks::{MODE, MODE_KERNEL, MODE_USER};
-use crate::{Attr, Mapping, Sample, Tasks, sample_type};
+use crate::{Attr, Sample, Tasks, sample_type};
 use oxprof_profile::{FileId, Location, LocationId, Profile, StackEnd, StackId};
 use rustc_hash::FxHashMap;
 
@@ -21,17 +21,23 @@ struct Frame {
     mode: u16,
 }
 
+const RECENT_BITS: u32 = 12;
+
 #[derive(Default)]
 pub(crate) struct Chains {
     locations: FxHashMap<(FileId, u64), LocationId>,
     /// The present sample's, innermost first.
     frames: Vec<Frame>,
+    /// The locations of those that it does not share with the sample before.
+    found: Vec<LocationId>,
     /// The stack of the sample before, outermost first. Most of it is usually the same.
     previous: Vec<(Frame, StackId)>,
-    /// The process and the version of the mappings for which that holds.
-    previous_key: (u32, u64),
+    /// Mapped frames by their hash, each with the `era` in which it had that location.
+    recent: Vec<(Frame, u64, LocationId)>,
+    /// Rises, from 1, when the process or its mappings change, or time goes backwards.
+    era: u64,
+    previous_key: Option<(u32, u64)>,
     previous_time: u64,
-    found: Vec<Option<Mapping>>,
 }
 
 impl Chains {
@@ -45,41 +51,42 @@ impl Chains {
     ) -> (StackId, StackEnd) {
         let mut end = self.split(attr, misc & MODE, sample);
         let pid = sample.id.pid.unwrap_or(u32::MAX);
-        let (key, time) = ((pid, tasks.version), sample.id.time.unwrap_or(u64::MAX));
+        let time = sample.id.time.unwrap_or(u64::MAX);
+        let key = Some((pid, tasks.version));
         if key != self.previous_key || time < self.previous_time {
             self.previous.clear();
+            self.era += 1;
+            let stale = (self.frames[0], 0, LocationId(0));
+            self.recent.resize(1 << RECENT_BITS, stale);
         }
         (self.previous_key, self.previous_time) = (key, time);
         let pairs = self.frames.iter().rev().zip(&self.previous);
         let mut shared = pairs.take_while(|(frame, old)| **frame == old.0).count();
 
-        let user = tasks.space(pid);
-        let mut last: Option<(u16, &Mapping)> = None;
+        let mut leaf_is_mapped = true;
         self.found.clear();
-        for (depth, frame) in self.frames[..self.frames.len() - shared].iter().enumerate() {
-            if !last.is_some_and(|last| last.0 == frame.mode && last.1.contains(frame.address)) {
-                let space = match frame.mode {
-                    MODE_KERNEL => Some(&tasks.kernel_space),
-                    MODE_USER => user,
-                    _ => None,
-                };
-                // A sample that came out of order must not take the name of a later mapping.
-                let found = space.and_then(|space| space.find(frame.address));
-                let found = found.filter(|found| found.since <= time);
-                last = found.map(|found| (frame.mode, found));
+        for (depth, &frame) in self.frames[..self.frames.len() - shared].iter().enumerate() {
+            let hash = frame.address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - RECENT_BITS);
+            let recent = &mut self.recent[hash as usize];
+            if (recent.0, recent.1) == (frame, self.era) {
+                self.found.push(recent.2);
+                continue;
             }
-            // Without frame pointers the kernel follows whatever is in the register.
-            if last.is_none() && depth > 0 && frame.mode == MODE_USER {
-                (end, shared) = (StackEnd::NotCode, 0);
-                break;
-            }
-            self.found.push(last.map(|last| *last.1));
-        }
-
-        self.previous.truncate(shared);
-        for (&frame, mapping) in self.frames.iter().zip(&self.found).rev() {
+            let space = match frame.mode {
+                MODE_KERNEL => Some(&tasks.kernel_space),
+                MODE_USER => tasks.space(pid),
+                _ => None,
+            };
+            // A sample that came out of order must not take the name of a later mapping.
+            let mapping = space.and_then(|space| space.find(frame.address));
+            let mapping = mapping.copied().filter(|mapping| mapping.since <= time);
             let (object, offset) = match mapping {
                 Some(mapping) => (mapping.object, mapping.offset_of(frame.address)),
+                // Without frame pointers the kernel follows whatever is in the register.
+                None if depth > 0 && frame.mode == MODE_USER => {
+                    (end, shared) = (StackEnd::NotCode, 0);
+                    break;
+                }
                 None => (Objects::UNKNOWN, frame.address),
             };
             let file = tasks.objects.file_id(profile, object);
@@ -87,13 +94,23 @@ impl Chains {
                 .locations
                 .entry((file, offset))
                 .or_insert_with(|| profile.locations.push(Location::new(file, offset)));
-            let caller = self.previous.last().map(|caller| caller.1);
-            let stack = profile.stacks.intern(caller, location);
-            self.previous.push((frame, stack));
+            match mapping {
+                Some(_) => *recent = (frame, self.era, location),
+                None => leaf_is_mapped &= depth > 0,
+            }
+            self.found.push(location);
         }
+
+        self.previous.truncate(shared);
+        let mut caller = self.previous.last().map(|caller| caller.1);
+        let new = self.frames.iter().zip(&self.found).rev();
+        self.previous.extend(new.map(|(&frame, &location)| {
+            let stack = profile.stacks.intern(caller, location);
+            (frame, *caller.insert(stack))
+        }));
         // There is always a first frame, and it is never dropped.
         let stack = self.previous[self.previous.len() - 1].1;
-        if self.found.first() == Some(&None) {
+        if !leaf_is_mapped {
             self.previous.pop();
         }
         (stack, end)

@@ -20,7 +20,7 @@ pub use bstr::{BStr, BString, ByteSlice};
 pub use code::{File, FileKind, FileStamp, Function, Location, SourceFrame};
 pub use oxprof_abi::{Loss, StackEnd};
 pub use run::{About, CallGraph, Counts, Event, Origin, Process, Thread, Unit};
-pub use sample::{ArchRecord, CallArc, Sample, Sink};
+pub use sample::{ArchRecord, CallArc, Repeat, Sample, Sink};
 pub use stacks::Stacks;
 pub use table::{EventId, FileId, FunctionId, Id, LocationId, ProcessId, StackId, Table, ThreadId};
 

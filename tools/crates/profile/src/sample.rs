@@ -36,10 +36,46 @@ pub struct ArchRecord<'a> {
     pub words: &'a [u64],
 }
 
+/// What sets a sample apart from the one before, when one thread keeps running.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Repeat {
+    /// As in [`Sample`].
+    pub time: u64,
+    /// Likewise.
+    pub stack: StackId,
+    /// Likewise.
+    pub end: StackEnd,
+}
+
+impl Sample<'_> {
+    /// The sample that differs from this one by `repeat`, and has no record.
+    #[inline]
+    pub fn with(&self, &Repeat { time, stack, end }: &Repeat) -> Sample<'static> {
+        Sample {
+            time,
+            stack,
+            end,
+            record: None,
+            ..*self
+        }
+    }
+}
+
 /// Where a reader sends samples.
 pub trait Sink {
     /// Takes one sample. An error ends the reading.
     fn sample(&mut self, profile: &Profile, sample: &Sample<'_>) -> anyhow::Result<()>;
+
+    /// Takes `model` [with](Sample::with) each of `repeats`. Some sinks do that faster all at once.
+    fn repeats(
+        &mut self,
+        profile: &Profile,
+        model: &Sample<'_>,
+        repeats: &[Repeat],
+    ) -> anyhow::Result<()> {
+        let mut samples = repeats.iter().map(|repeat| model.with(repeat));
+        samples.try_for_each(|sample| self.sample(profile, &sample))
+    }
 }
 
 impl<F: FnMut(&Profile, &Sample<'_>) -> anyhow::Result<()>> Sink for F {

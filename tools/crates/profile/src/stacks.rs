@@ -21,6 +21,7 @@ struct Node {
 }
 
 impl Node {
+    #[inline]
     fn new(caller: Option<StackId>, location: LocationId) -> Self {
         let caller = caller.map_or(0, |caller| caller.0 + 1);
         Self { caller, location }
@@ -32,10 +33,18 @@ impl Stacks {
     #[inline]
     pub fn intern(&mut self, caller: Option<StackId>, location: LocationId) -> StackId {
         let node = Node::new(caller, location);
-        *self.index.entry(node).or_insert_with(|| {
-            self.nodes.push(node);
-            StackId::from_index(self.nodes.len() - 1)
-        })
+        match self.index.get(&node) {
+            Some(&stack) => stack,
+            None => self.add(node),
+        }
+    }
+
+    #[inline(never)]
+    fn add(&mut self, node: Node) -> StackId {
+        let stack = StackId::from_index(self.nodes.len());
+        self.nodes.push(node);
+        self.index.insert(node, stack);
+        stack
     }
 
     /// Interns a whole stack, given from the outermost frame inwards. `None` if it has no frames.

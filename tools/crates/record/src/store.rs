@@ -5,7 +5,7 @@
 use crate::Pipeline;
 use crate::flight::Flight;
 use anyhow::Result;
-use oxprof_profile::{Profile, Sample, Sink};
+use oxprof_profile::{Profile, Repeat, Sample, Sink};
 use oxprof_recording::Writer;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -122,6 +122,14 @@ impl Sink for Store {
         match &mut self.0 {
             Kind::Growing(writer) => writer.push(profile, sample),
             Kind::Flight(flight, _) => flight.push(sample),
+        }
+        Ok(())
+    }
+
+    fn repeats(&mut self, profile: &Profile, model: &Sample<'_>, repeats: &[Repeat]) -> Result<()> {
+        match &mut self.0 {
+            Kind::Growing(writer) => writer.extend(profile, model, repeats),
+            Kind::Flight(flight, _) => repeats.iter().for_each(|it| flight.push(&model.with(it))),
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use crate::ids::Tables;
 use crate::rows::get_event;
 use crate::wire::{Column, Cursor};
 use anyhow::{Context, Result};
-use oxprof_profile::{ArchRecord, EventId, Profile, Sample, Sink, StackEnd, Unit};
+use oxprof_profile::{ArchRecord, EventId, Profile, Repeat, Sample, Sink, StackEnd, Unit};
 
 /// The unit of stored times, in nanoseconds.
 const TICK: u64 = 1000;
@@ -66,27 +66,40 @@ impl Batch {
         self.ends.0.len() + self.records.0.len() / 8 >= 1 << 16
     }
 
-    /// `stack` is the row of the sample's stack.
-    #[inline(always)]
-    pub fn push(&mut self, profile: &Profile, sample: &Sample<'_>, stack: u64) {
-        let run = Run::of(sample);
-        if self.run != run {
-            self.begin(profile, run);
-        }
-        let time = sample.time / TICK;
-        let expected = self.time + self.step;
-        self.times.difference(time.wrapping_sub(expected));
-        self.time = time;
-        if stack >= self.next_stack {
-            self.stacks.number(((stack - self.next_stack) << 1) | 1);
-            self.next_stack = stack + 1;
-        } else {
-            self.stacks.number(stack << 1);
-        }
-        self.ends.0.push(sample.end as u8);
+    /// `base` is the row of the profile's first stack.
+    pub fn push(&mut self, profile: &Profile, sample: &Sample<'_>, base: u64) {
+        let &Sample {
+            time, stack, end, ..
+        } = sample;
+        self.extend(profile, sample, &[Repeat { time, stack, end }], base);
         if let Some(record) = sample.record {
             self.put_record(record);
         }
+    }
+
+    /// Adds samples that differ from `model` by `repeats`, but not their records.
+    #[inline(always)]
+    pub fn extend(&mut self, profile: &Profile, model: &Sample<'_>, repeats: &[Repeat], base: u64) {
+        let run = Run::of(model);
+        if self.run != run {
+            self.begin(profile, run);
+        }
+        let (mut latest, step) = (self.time, self.step);
+        for time in repeats.iter().map(|repeat| repeat.time / TICK) {
+            self.times.difference(time.wrapping_sub(latest + step));
+            latest = time;
+        }
+        let mut next = self.next_stack;
+        for stack in repeats.iter().map(|it| base + u64::from(it.stack.0)) {
+            if stack >= next {
+                self.stacks.number(((stack - next) << 1) | 1);
+                next = stack + 1;
+            } else {
+                self.stacks.number(stack << 1);
+            }
+        }
+        self.ends.0.extend(repeats.iter().map(|it| it.end as u8));
+        (self.time, self.next_stack) = (latest, next);
     }
 
     #[inline(never)]

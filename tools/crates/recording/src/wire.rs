@@ -18,6 +18,11 @@ impl Column {
             number @ ..0x4000 => self
                 .0
                 .extend_from_slice(&[number as u8 | 0x80, (number >> 7) as u8]),
+            number @ ..0x20_0000 => self.0.extend_from_slice(&[
+                number as u8 | 0x80,
+                (number >> 7) as u8 | 0x80,
+                (number >> 14) as u8,
+            ]),
             number => self.long_number(number),
         }
     }

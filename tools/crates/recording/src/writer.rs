@@ -7,7 +7,7 @@ use crate::samples::Batch;
 use crate::wire::Column;
 use crate::{MAGIC, Output, rows, section, state};
 use anyhow::Result;
-use oxprof_profile::{File, Process, Profile, Sample, Sink, Stacks};
+use oxprof_profile::{File, Process, Profile, Repeat, Sample, Sink, Stacks};
 use std::io::Write;
 use std::ops::Range;
 use std::path::Path;
@@ -110,8 +110,17 @@ impl Writer {
     /// Keeps a sample for the next flush. Its time is rounded down to a microsecond.
     #[inline(always)]
     pub fn push(&mut self, profile: &Profile, sample: &Sample<'_>) {
-        let stack = self.written.forgotten_stacks + u64::from(sample.stack.0);
-        self.batch.push(profile, sample, stack);
+        let base = self.written.forgotten_stacks;
+        self.batch.push(profile, sample, base);
+    }
+
+    /// Likewise, `model` [with](Sample::with) each of `repeats`.
+    pub fn extend(&mut self, profile: &Profile, model: &Sample<'_>, repeats: &[Repeat]) {
+        if let Some(first) = repeats.first() {
+            let base = self.written.forgotten_stacks;
+            self.batch
+                .extend(profile, &model.with(first), repeats, base);
+        }
     }
 
     /// Writes everything so far, but for the arcs.

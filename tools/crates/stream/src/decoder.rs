@@ -9,7 +9,7 @@ use crate::{Buffer, Cookie, Malformed, ProgramKey, RawSample, Record, Stranger, 
 use anyhow::Result;
 use oxprof_abi::{Frame, Head, Task, Totals, attachment, event, kind};
 use oxprof_profile::{ArchRecord, CallGraph, Event, EventId, FileId, LocationId, Loss, ProcessId};
-use oxprof_profile::{Profile, Sample, Sink, StackEnd, StackId, ThreadId, Unit};
+use oxprof_profile::{Profile, Repeat, Sample, Sink, StackEnd, StackId, ThreadId, Unit};
 use std::collections::VecDeque;
 
 /// Which samples a [`Decoder`] holds back, so that their user frames can be completed or named.
@@ -60,6 +60,7 @@ pub struct Decoder {
     pub held: VecDeque<Held>,
     code: Code,
     interner: Interner,
+    repeats: Vec<Repeat>,
     tasks: Tasks,
     /// Each event's row and period, by its number.
     events: Vec<Option<(EventId, u64)>>,
@@ -103,8 +104,9 @@ impl Decoder {
                 let Some(last) = self.sample(&RawSample::parse(head, body)?, sink)? else {
                     continue;
                 };
-                let taken = self.more_like(last, head, buffer.unused(), sink)?;
+                let taken = self.gather_repeats(head, buffer.unused());
                 buffer.skip(taken);
+                sink.repeats(&self.profile, &last, &self.repeats)?;
             } else {
                 self.other(head, body, watch)?;
             }
@@ -112,51 +114,45 @@ impl Decoder {
         Ok(())
     }
 
-    /// The fast path. Takes the samples at the start of `words` that have the event of `last`,
+    /// The fast path. Gathers the samples at the start of `words` that have the event of the sample
     /// whose head was `model`, and need nothing special. Returns how many words they had.
     #[inline(never)]
-    fn more_like<S: Sink + ?Sized>(
-        &mut self,
-        last: Sample<'static>,
-        model: Head,
-        words: &[u64],
-        sink: &mut S,
-    ) -> Result<usize> {
-        const KIND_AND_EVENT: u64 = Head::new(u8::MAX, 0, u8::MAX as u64).0;
+    fn gather_repeats(&mut self, model: Head, words: &[u64]) -> usize {
         let (code, profile) = (&mut self.code, &mut self.profile);
-        let (mut rest, mut latest, before) = (words, last.time, profile.counts.recorded);
-        while let [head, time, ref frames @ ..] = *rest {
+        let mut rest = words;
+        self.repeats.clear();
+        'heads: while let Some(&head) = rest.first() {
+            let length = Head(head).words();
             let detail = oxprof_abi::Sample::of(Head(head));
-            let length = detail.kernel_frames + detail.user_frames;
-            if (head ^ model.0) & KIND_AND_EVENT != 0 || Head(head).words() != 2 + length {
-                break;
-            }
-            let (Some((frames, after)), Some(end)) = (
-                frames.split_at_checked(length),
-                StackEnd::from_code(detail.end),
-            ) else {
+            let is_plain = Head(head).kind() == kind::SAMPLE
+                && detail.event == oxprof_abi::Sample::of(model).event
+                && length == 2 + detail.kernel_frames + detail.user_frames;
+            let Some(end) = StackEnd::from_code(detail.end).filter(|_| is_plain) else {
                 break;
             };
-            let (kernel, user) = frames.split_at(detail.kernel_frames);
-            let stack = self.interner.intern(code, profile, kernel, user);
-            if stack == ANONYMOUS {
-                break;
+            loop {
+                let Some((&[same, time, ref frames @ ..], after)) = rest.split_at_checked(length)
+                else {
+                    break 'heads;
+                };
+                if same != head {
+                    break;
+                }
+                let (kernel, user) = frames.split_at(detail.kernel_frames);
+                let stack = self.interner.intern(code, profile, kernel, user);
+                if stack == ANONYMOUS {
+                    break 'heads;
+                }
+                self.repeats.push(Repeat { time, stack, end });
+                rest = after;
             }
-            profile.counts.recorded += 1;
-            let sample = Sample {
-                time,
-                stack,
-                end,
-                count: 1,
-                record: None,
-                ..last
-            };
-            sink.sample(profile, &sample)?;
-            (rest, latest) = (after, latest.max(time));
         }
-        self.samples += profile.counts.recorded - before;
+        // One CPU's samples of one event come in the order of time.
+        let latest = self.repeats.last().map_or(0, |last| last.time);
         profile.about.end = profile.about.end.max(latest);
-        Ok(words.len() - rest.len())
+        profile.counts.recorded += self.repeats.len() as u64;
+        self.samples += self.repeats.len() as u64;
+        words.len() - rest.len()
     }
 
     /// Takes any sample. Returns it, without its architecture record, unless it was special.

@@ -6,9 +6,11 @@ use crate::code::Code;
 use oxprof_abi::Frame;
 use oxprof_profile::{Profile, StackId};
 
-/// 16,384 slots of 16 bytes stay within a second-level cache.
-const SLOT_BITS: u32 = 14;
+/// 65,536 slots of 16 bytes. A miss costs two look-ups in hash tables.
+const SLOT_BITS: u32 = 16;
 const SLOTS: usize = 1 << SLOT_BITS;
+const CHAIN_BITS: u32 = 10;
+const MIXER: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// A stack's ID plus one; 0 is the stack without frames.
 type Handle = u32;
@@ -27,7 +29,9 @@ pub const ANONYMOUS: StackId = StackId(USER - 2);
 
 pub struct Interner {
     slots: Slots,
-    /// The user frames of the last deep sample, outermost first, each with the stack up to it.
+    /// Recent lists of callers, by their hash, each with its stack.
+    chains: Vec<(Vec<u64>, Handle)>,
+    /// The last such list that was new, outermost first, each with the stack up to it.
     last: Vec<(u64, Handle)>,
 }
 
@@ -36,6 +40,7 @@ impl Default for Interner {
         let slots = vec![[0; 2]; SLOTS].try_into();
         Self {
             slots: Slots(slots.unwrap_or_else(|_| unreachable!("the lengths are equal"))),
+            chains: vec![Default::default(); 1 << CHAIN_BITS],
             last: Vec::new(),
         }
     }
@@ -45,6 +50,7 @@ impl Interner {
     /// Must be called when a frame or a stack's ID changes its meaning.
     pub fn clear(&mut self) {
         self.slots.0.fill([0; 2]);
+        self.chains.iter_mut().for_each(|chain| chain.0.clear());
         self.last.clear();
     }
 
@@ -64,7 +70,10 @@ impl Interner {
             }
             [] => 0,
             [frame] => self.slots.push(code, profile, USER, 0, frame),
-            _ => self.deep(code, profile, user),
+            [frame, ref callers @ ..] => {
+                let callers = self.chain(code, profile, callers);
+                self.slots.push(code, profile, USER, callers, frame)
+            }
         };
         for &frame in kernel.iter().rev() {
             top = self.slots.push(code, profile, KERNEL, top, frame);
@@ -72,8 +81,20 @@ impl Interner {
         StackId(top - 1)
     }
 
+    /// The stack of these user frames, of which there is at least one.
+    #[inline(always)]
+    fn chain(&mut self, code: &mut Code, profile: &mut Profile, user: &[u64]) -> Handle {
+        let mix = |hash: u64, frame: &u64| hash.rotate_left(5).wrapping_add(*frame);
+        let index = (user.iter().fold(0, mix).wrapping_mul(MIXER) >> (64 - CHAIN_BITS)) as usize;
+        if self.chains[index].0 != user {
+            self.chains[index].1 = self.new_chain(code, profile, user);
+            user.clone_into(&mut self.chains[index].0);
+        }
+        self.chains[index].1
+    }
+
     #[inline(never)]
-    fn deep(&mut self, code: &mut Code, profile: &mut Profile, user: &[u64]) -> Handle {
+    fn new_chain(&mut self, code: &mut Code, profile: &mut Profile, user: &[u64]) -> Handle {
         let mut pairs = self.last.iter().zip(user.iter().rev());
         let shared = pairs.position(|(last, frame)| last.0 != *frame);
         let shared = shared.unwrap_or(self.last.len().min(user.len()));
@@ -102,7 +123,7 @@ impl Slots {
         frame: u64,
     ) -> Handle {
         let tag = kind | caller;
-        let mixed = (frame ^ (u64::from(caller) << 20)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let mixed = (frame ^ (u64::from(caller) << 20)).wrapping_mul(MIXER);
         let slot = &mut self.0[(mixed >> (64 - SLOT_BITS)) as usize];
         if slot[0] != frame || slot[1] as u32 != tag {
             let top = look_up(code, profile, kind, caller, frame);

@@ -1,0 +1,79 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Adds a run of user frames. What each of them needs is kept where it can stay in registers.
+
+use super::Stack;
+use crate::abi::{Frame, StackEnd};
+use crate::record::Writer;
+use crate::sampler::mappings::Span;
+use crate::sys::mm::Miss;
+use core::slice::IterMut;
+
+/// Takes the callers of a user frame, from the innermost outwards. An error ends the walk.
+pub(crate) struct Callers<'b, 'a> {
+    /// As many as the depth limit allows.
+    slots: IterMut<'b, u64>,
+    /// The span of the latest frame, which the next is likely to share.
+    span: Span,
+    stack: &'b mut Stack<'a>,
+}
+
+impl Callers<'_, '_> {
+    /// Adds the call that returns to `address`.
+    #[inline(always)]
+    pub(crate) fn add(&mut self, address: u64) -> Result<(), StackEnd> {
+        self.frame(address.wrapping_sub(1)).map(drop)
+    }
+
+    /// Adds the frame of `address`, if that is code, and returns it.
+    #[inline(always)]
+    pub(super) fn frame(&mut self, address: u64) -> Result<u64, StackEnd> {
+        if self.slots.len() == 0 {
+            return Err(StackEnd::DepthLimit);
+        }
+        let frame = match self.span.frame(address) {
+            Some(frame) => frame,
+            None => {
+                let frame = self.stack.caller_elsewhere(address)?;
+                self.span = self.stack.span;
+                frame
+            }
+        };
+        *self.slots.next().ok_or(StackEnd::DepthLimit)? = frame;
+        Ok(frame)
+    }
+}
+
+impl<'a> Stack<'a> {
+    /// Adds the user frames that `walk` finds.
+    #[inline(always)]
+    pub(crate) fn user_callers(
+        &mut self,
+        walk: impl FnOnce(&mut Callers<'_, 'a>) -> Result<(), StackEnd>,
+    ) -> Result<(), StackEnd> {
+        let room = self.room();
+        let mut out = core::mem::replace(&mut self.out, Writer::new(&mut []));
+        let slots = out.spare().get_mut(..room).unwrap_or_default();
+        let room = slots.len();
+        let mut callers = Callers {
+            slots: slots.iter_mut(),
+            span: self.span,
+            stack: self,
+        };
+        let end = walk(&mut callers);
+        let added = room.wrapping_sub(callers.slots.len());
+        out.skip(added);
+        self.out = out;
+        end
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn caller_elsewhere(&mut self, address: u64) -> Result<u64, StackEnd> {
+        match self.find(address) {
+            Ok(frame) => Ok(frame),
+            Err(Miss::Unknown) => Ok(Frame::Unknown(address).word()),
+            Err(Miss::NotCode) => Err(StackEnd::NotCode),
+        }
+    }
+}
