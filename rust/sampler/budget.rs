@@ -11,7 +11,7 @@ const BURST: i64 = 25_000_000;
 const MAX_COST: u64 = 2_000_000;
 
 /// While there is plenty of credit, one sample in this many is timed and stands for the rest.
-const TIMED_EVERY: u8 = 8;
+const TIMED_EVERY: u8 = 16;
 
 /// A token bucket of nanoseconds.
 pub(super) struct Budget {

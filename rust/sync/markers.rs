@@ -14,9 +14,10 @@ pub(super) const END_WORDS: usize =
     3 * (Loss::ALL.len() + crate::stats::EVENTS) + 1 + Totals::WORDS;
 
 impl Output {
-    /// Returns whether the records fitted. The classic stream has no use for them.
+    /// Returns whether the records fitted. The classic stream has no use for them, and nothing may
+    /// follow the end of the other, though a module can still come or go while sampling stops.
     fn mark(&mut self, records: impl FnOnce(&mut Writer<'_>)) -> bool {
-        self.format == Format::Classic || self.buffer.compose(records).is_ok()
+        self.format == Format::Classic || self.ended || self.buffer.compose(records).is_ok()
     }
 
     /// The smallest buffer has room for this and for [`Self::start`].
@@ -101,5 +102,6 @@ impl Output {
                 out.words(&stats.totals(machine::now()).words())
             });
         });
+        self.ended = true;
     }
 }

@@ -97,6 +97,8 @@ pub(crate) struct Output {
     told_task: bool,
     /// The losses that it has been told of, by cause.
     told_losses: [u64; Loss::ALL.len()],
+    /// Whether it has been told of the end.
+    ended: bool,
     stats: Arc<Stats>,
     back_ends: Arc<BackEnds>,
 }
@@ -124,6 +126,7 @@ impl Output {
             told_cpu: false,
             told_task: false,
             told_losses: Default::default(),
+            ended: false,
             stats,
             back_ends,
         })
@@ -250,9 +253,15 @@ impl Output {
         let mut rest = fitting;
         while let Some(head) = rest.first().map(|&head| Head(head)) {
             let plain = head.kind() == kind::SAMPLE && abi::Sample::of(head).kernel_frames == 0;
-            match rest.get(head.words()..) {
-                Some(next) if plain && next.len() < rest.len() => rest = next,
-                _ => break,
+            if !plain || !(1..=rest.len()).contains(&head.words()) {
+                break;
+            }
+            // Most samples have the head of the one before.
+            while let Some((&[same, ..], next)) = rest.split_at_checked(head.words()) {
+                if same != head.0 {
+                    break;
+                }
+                rest = next;
             }
         }
         let len = fitting.len() - rest.len();

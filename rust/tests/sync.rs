@@ -9,6 +9,7 @@ use crate::sampler::notes::{FIRST_STAND_IN, REFERENCE};
 use crate::stats::Stats;
 use crate::sync::{Feed, Format, Output};
 use crate::sys::file::{scratch_file, FileId, Reference};
+use crate::sys::hooks::ModuleStep;
 use kernel::prelude::*;
 use kernel::sync::Arc;
 
@@ -133,6 +134,18 @@ mod tests {
             (last[0], last[2], last[3]),
             (0x0100_030d, 61 - 2 * fitting, 0x070f)
         );
+        Ok(())
+    }
+
+    #[test]
+    fn nothing_follows_the_end() -> Result {
+        let mut rig = Rig::new(Format::Stream, 256, 1)?;
+        rig.output.end();
+        assert_eq!(rig.sync()?.first(), Some(&0x070f));
+        rig.output.module(ModuleStep::Loaded, b"late");
+        rig.stats.sync.lost.of(Loss::Invalid).count(1);
+        rig.output.losses();
+        assert!(rig.output.buffer.is_empty());
         Ok(())
     }
 

@@ -18,7 +18,7 @@ use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
 
-/// How long samples wait to be written: an eighth of the run so far, within these bounds. Each
+/// How long samples wait to be written: a quarter of the run so far, within these bounds. Each
 /// flush costs a set of compression tables, and a kill loses what has not been flushed.
 const FLUSH_DELAY: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(4)];
 /// How long a command that has been told to end is waited for.
@@ -205,7 +205,7 @@ fn run(
     let mut flush_at = None;
     loop {
         if store.is_behind() {
-            let delay = (began.elapsed() / 8).clamp(FLUSH_DELAY[0], FLUSH_DELAY[1]);
+            let delay = (began.elapsed() / 4).clamp(FLUSH_DELAY[0], FLUSH_DELAY[1]);
             flush_at = flush_at.or_else(|| Some(Instant::now() + delay));
         } else {
             flush_at = None;

@@ -121,12 +121,11 @@ pub fn check_shapes(route: &str) -> String {
             function == leaf || file == leaf
         });
         // The kernel builds this vDSO without unwind rules, so nothing is known of its callers.
+        // Only the code that returns from a signal handler is recognised.
         if cfg!(target_arch = "aarch64") && shape == "vdso" {
-            let ends: Vec<_> = inside.map(|stack| &stack.end).collect();
-            assert!(
-                !ends.is_empty() && ends.iter().all(|end| *end == "no_rule"),
-                "{ends:?}"
-            );
+            let (cut, others): (Vec<_>, Vec<_>) = inside.partition(|it| it.end == "no_rule");
+            let returns = |it: &&Stack| it.frames.iter().any(|frame| frame.0 == "provoke");
+            assert!(!cut.is_empty() && others.iter().all(returns), "{others:?}");
             continue;
         }
         let mut under_shape = 0;
