@@ -54,12 +54,24 @@ unsigned long oprofile_totalram_pages(void) { return totalram_pages(); }
 /* User memory */
 void oprofile_pagefault_disable(void) { pagefault_disable(); }
 void oprofile_pagefault_enable(void) { pagefault_enable(); }
-int oprofile_get_user(u64 *to, unsigned long from) { return get_user(*to, (u64 __user *)from); }
 
-/* Returned in registers, since this runs for every frame. */
+/* Returned in registers, since these run for every frame. */
 struct oprofile_pair { u64 first, second; };
 
-notrace struct oprofile_pair oprofile_get_user_pair(unsigned long from)
+/* The second is 0 unless it faulted. */
+struct oprofile_pair oprofile_get_user(unsigned long from)
+{
+	u64 __user *source = (u64 __user *)from;
+	u64 word;
+
+	scoped_user_read_access(source, fault)
+		unsafe_get_user(word, source, fault);
+	return (struct oprofile_pair){ word, 0 };
+fault:
+	return (struct oprofile_pair){ 0, EFAULT };
+}
+
+struct oprofile_pair oprofile_get_user_pair(unsigned long from)
 {
 	u64 __user *words = (u64 __user *)from;
 	struct oprofile_pair pair;

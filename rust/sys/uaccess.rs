@@ -49,22 +49,20 @@ impl<'a> UserMemory<'a> {
     /// The word at `address`.
     #[inline(always)]
     pub(crate) fn word(&mut self, address: u64) -> Option<u64> {
-        let mut word = 0;
-        let read = if self.loaded {
-            // SAFETY: By the invariant it neither sleeps nor reads another task's memory, and it
-            // checks the address.
-            unsafe { ffi::oprofile_get_user(&mut word, address as usize) == 0 }
-        } else {
-            self.copy(address, word.as_mut_bytes())
-        };
-        read.then_some(word)
+        if !self.loaded {
+            return self.first_words(address).map(|[word]| word);
+        }
+        // SAFETY: By the invariant it neither sleeps nor reads another task's memory, and it checks
+        // the address.
+        let read = unsafe { ffi::oprofile_get_user(address as usize) };
+        (read.second == 0).then_some(read.first)
     }
 
     /// The two words at `address`. A second word of all ones may be taken for a fault.
     #[inline(always)]
     pub(crate) fn pair(&mut self, address: u64) -> Option<[u64; 2]> {
         if !self.loaded {
-            return self.first_pair(address);
+            return self.first_words(address);
         }
         // SAFETY: As in `word`.
         let pair = unsafe { ffi::oprofile_get_user_pair(address as usize) };
@@ -73,9 +71,9 @@ impl<'a> UserMemory<'a> {
 
     #[cold]
     #[inline(never)]
-    fn first_pair(&mut self, address: u64) -> Option<[u64; 2]> {
-        let mut pair = [0; 2];
-        self.copy(address, pair.as_mut_bytes()).then_some(pair)
+    fn first_words<const N: usize>(&mut self, address: u64) -> Option<[u64; N]> {
+        let mut words = [0; N];
+        self.copy(address, words.as_mut_bytes()).then_some(words)
     }
 }
 

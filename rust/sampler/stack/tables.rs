@@ -167,7 +167,7 @@ impl Stack<'_> {
 
     /// Returns `Ok` at a frame that it has no table for. Each turn adds a frame, so the depth limit
     /// ends it if nothing else does.
-    #[inline(always)]
+    #[inline(never)]
     fn walk(
         &mut self,
         unwinder: &mut Unwinder,
@@ -177,18 +177,21 @@ impl Stack<'_> {
         let cache = unwinder.cache.first_chunk_mut::<{ 1 << CACHE_BITS }>();
         let cache = cache.ok_or(StackEnd::NoRule)?;
         let mut frame = self.out.last().ok_or(StackEnd::NoUserState)?;
-        self.user_callers(|callers| loop {
-            let index = frame.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - CACHE_BITS);
-            let entry = &mut cache[index as usize];
-            if entry.0 != frame {
-                let found = find_rule(&unwinder.tables, frame, cursor.pc(), &mut stack.memory)?;
-                let Some((rule, lasts)) = found else {
-                    return Ok(());
-                };
-                // No frame has all bits set, as no span reaches the greatest offset.
-                *entry = (if lasts { frame } else { u64::MAX }, rule);
-            }
-            frame = callers.frame(cursor.step(MACHINE, &entry.1, stack)?)?;
-        })
+        self.user_callers(
+            #[inline(always)]
+            |callers| loop {
+                let index = frame.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - CACHE_BITS);
+                let entry = &mut cache[index as usize];
+                if entry.0 != frame {
+                    let found = find_rule(&unwinder.tables, frame, cursor.pc(), &mut stack.memory)?;
+                    let Some((rule, lasts)) = found else {
+                        return Ok(());
+                    };
+                    // No frame has all bits set, as no span reaches the greatest offset.
+                    *entry = (if lasts { frame } else { u64::MAX }, rule);
+                }
+                frame = callers.frame(cursor.step(MACHINE, &entry.1, stack)?)?;
+            },
+        )
     }
 }
