@@ -164,7 +164,7 @@ bench: all
 
 soak: all
 	@$(setup)/host test
-	OXPROF_SOAK=full tools/testing/guest-tests debug soak --append kmemleak=on -- --nocapture
+	OXPROF_SOAK=full tools/testing/guest-tests debug soak --append kmemleak=on --timeout 7200 -- --nocapture
 
 fuzz:
 	for target in stream recording; do \

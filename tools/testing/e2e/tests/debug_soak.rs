@@ -175,6 +175,8 @@ fn cycle(random: &mut Random) -> io::Result<Option<Stream>> {
     configure(random);
     let kind = random.below(8);
     let mut stream = start(if kind == 0 { "buffer" } else { "stream" })?;
+    // The workers come to be with the driver's workqueue, at each start.
+    fail_in_workers(random.pick(&[0, 0, 0, 50]));
     std::thread::sleep(Duration::from_millis(random.below(400)));
     if kind < 2 {
         // As if the reader were killed.
@@ -244,7 +246,6 @@ fn soak() {
                 || cycles < least_cycles
                 || loads < least_loads
             {
-                fail_in_workers(random.pick(&[0, 0, 0, 50]));
                 match cycle(&mut random) {
                     Err(error) => {
                         assert!(
@@ -275,6 +276,8 @@ fn soak() {
                     fail_in_workers(0);
                     reload(&mut random);
                     loads += 1;
+                    let seconds = began.elapsed().as_secs();
+                    println!("{seconds} s: {cycles} cycles, {loads} loads, {samples} samples, lost {lost:?}");
                 }
             }
         });
@@ -294,6 +297,10 @@ fn soak() {
     );
     assert!(noise.status.success() && samples > 100);
     assert!(verdict.wrong.is_empty() && verdict.right > 50);
+    assert!(
+        !full || lost.contains_key(&4),
+        "no allocation failed in a worker"
+    );
 
     // An object counts as leaked once it is five seconds old and two scans have missed it.
     let leaks = scratch.sh(
