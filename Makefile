@@ -38,7 +38,7 @@ help:
 	@echo 'make test             every test'
 	@echo 'make lint             rustfmt, clippy, shellcheck and Sphinx'
 	@echo 'make bench [B=NAME]   the benchmarks beside their peers'
-	@echo 'make soak             twenty minutes of abuse on the debug kernel'
+	@echo 'make soak             about 25 minutes of abuse on the debug kernel'
 
 ifdef KDIR
 own := build/module/own-$(shell realpath -m "$(KDIR)" | cksum | cut -d' ' -f1)
