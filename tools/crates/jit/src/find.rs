@@ -37,8 +37,10 @@ pub struct Finder {
     pub runtime: Runtime,
     /// Why a file was last refused.
     pub refusal: Option<String>,
-    /// It had exited before it was looked for, and its container with it.
+    /// It had exited before it was last looked for, and its container with it.
     pub is_out_of_reach: bool,
+    /// Where it or its parent has had a jitdump file, and so where another is likely to be.
+    pub home: Option<PathBuf>,
     start_time: u64,
     /// It is in our PID namespace, so a file under our root that has its ID is not another's.
     is_local: bool,
@@ -58,6 +60,7 @@ impl Finder {
             inner_pid: inner_pid.unwrap_or(pid),
             runtime: Runtime::of_name(name),
             refusal: None,
+            home: None,
             start_time,
             is_local,
             users: status.map_or(vec![rustix::process::geteuid().as_raw()], |it| it.uids),
@@ -83,11 +86,14 @@ impl Finder {
         let maps = self.process.as_ref().map(|it| it.read("maps"));
         let maps = maps.unwrap_or_default();
         self.runtime = Runtime::of_maps(&maps).unwrap_or(self.runtime);
-        let root = self.directory("root", "/")?;
+        let root = self.directory("root", "/");
+        self.is_out_of_reach |= root.is_none();
+        let root = root?;
         let mapped = procfs::mapped_dumps(&maps);
         if let Some(dump) = mapped.min_by_key(|dump| (dump.pid != self.inner_pid, dump.is_deleted))
         {
             let path = dump.path.to_path().ok()?;
+            self.home = path.parent().map(Path::to_owned);
             // The link needs privilege, but leads to the very file that is mapped.
             let file = self.process.as_ref()?.locate(&dump.link).ok().or_else(|| {
                 let file = locate_inside(&root, path).ok()?;
@@ -100,7 +106,9 @@ impl Finder {
 
         let name = PathBuf::from(format!("jit-{}.dump", self.inner_pid));
         let cwd = self.directory("cwd", ".");
+        let home = self.home.clone();
         let places = [
+            (Some(&root), home.as_deref()),
             (Some(&root), elsewhere),
             (Some(&root), Some(Path::new("/tmp"))),
             (cwd.as_ref(), Some(Path::new(""))),

@@ -173,13 +173,20 @@ impl Resolver {
         }
 
         let mut finders = Vec::new();
-        for (process, watch) in &mut self.watches {
-            let has_exited = self
-                .lives
-                .get(process)
-                .is_some_and(|life| life.exit.is_some());
+        // Parents come first: a child that has exited may have left a file beside theirs.
+        let mut processes: Vec<_> = self.watches.keys().copied().collect();
+        processes.sort_unstable_by_key(|process| (process.start_time, process.pid));
+        for process in processes {
+            let life = self.lives.get(&process);
+            let has_exited = life.is_some_and(|life| life.exit.is_some());
+            let parent = life.and_then(|life| self.watches.get(&life.fork?.0.process));
+            let home = parent.and_then(|parent| parent.finder.home.clone());
+            let Some(watch) = self.watches.get_mut(&process) else {
+                continue;
+            };
+            watch.finder.home = watch.finder.home.take().or(home);
             if watch.poll(has_exited, is_last, self.agent_directory.as_deref()) {
-                finders.push(*process);
+                finders.push(process);
             }
         }
         for process in finders {

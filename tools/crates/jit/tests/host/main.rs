@@ -89,6 +89,13 @@ fn a_child_inherits_names_and_an_exec_ends_them() {
 }
 
 #[test]
+fn a_file_that_a_child_makes_just_before_its_exit_is_found() {
+    // By then the searches for it are far apart.
+    let run = record(&mut [Toy::start("dump", &["f:300", "fork", "-:400", "g:10"])]);
+    assert_eq!(run.pairs(), [("-", "f"), ("f", "f"), ("g", "g")]);
+}
+
+#[test]
 fn a_child_whose_file_was_emptied_does_not_get_its_parents_name() {
     let mut toy = Toy::start("dump", &["f:20", "fork", "g:20", "exec", "h:20"]);
     toy.wait();
