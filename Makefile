@@ -130,6 +130,7 @@ test: test-host test-guests
 
 test-host: tools
 	@$(setup)/host test
+	@$(setup)/toolchain true
 	cargo test --release --no-fail-fast --workspace --exclude oxprof-e2e $(manifest)
 
 test-guests: all deb
