@@ -45,8 +45,6 @@ struct State {
     feeds: KVVec<Feed>,
     /// Whether a classic read returns now.
     ready: bool,
-    /// Whether sampling has stopped, which ends a version 2 stream.
-    ended: bool,
 }
 
 impl Session {
@@ -89,7 +87,7 @@ impl Session {
             stats: stats.clone(),
             tables,
             watershed: watershed as usize,
-            state <- new_mutex!(State { output, feeds: KVVec::new(), ready: false, ended: false }),
+            state <- new_mutex!(State { output, feeds: KVVec::new(), ready: false }),
             readable,
         });
         Arc::pin_init(init, GFP_KERNEL)
@@ -97,7 +95,7 @@ impl Session {
 
     /// Whether sampling can start: a version 2 stream holds one run.
     pub(crate) fn can_start(&self) -> bool {
-        self.format == Format::Classic || !self.state.lock().ended
+        self.format == Format::Classic || !self.state.lock().output.has_ended()
     }
 
     /// Sampling is about to start.
@@ -113,7 +111,7 @@ impl Session {
         let mut state = self.state.lock();
         state.feeds = KVVec::new();
         state.output.end();
-        (state.ready, state.ended) = (true, true);
+        state.ready = true;
         self.readable.notify_all();
     }
 
@@ -137,7 +135,7 @@ impl Session {
     fn is_readable(&self, state: &State) -> bool {
         match self.format {
             Format::Classic => state.ready,
-            Format::Stream => state.ended || !state.output.buffer.is_empty(),
+            Format::Stream => state.output.has_ended() || !state.output.buffer.is_empty(),
         }
     }
 

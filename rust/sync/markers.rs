@@ -104,4 +104,9 @@ impl Output {
         });
         self.ended = true;
     }
+
+    /// Whether sampling has stopped, which ends a version 2 stream.
+    pub(crate) fn has_ended(&self) -> bool {
+        self.ended
+    }
 }
