@@ -124,7 +124,9 @@ pub fn check_shapes(route: &str) -> String {
         // Only the code that returns from a signal handler is recognised.
         if cfg!(target_arch = "aarch64") && shape == "vdso" {
             let (cut, others): (Vec<_>, Vec<_>) = inside.partition(|it| it.end == "no_rule");
-            let returns = |it: &&Stack| it.frames.iter().any(|frame| frame.0 == "provoke");
+            let returns = |it: &&Stack| {
+                it.end == "whole" && it.frames.iter().any(|frame| frame.0 == "provoke")
+            };
             assert!(!cut.is_empty() && others.iter().all(returns), "{others:?}");
             continue;
         }
