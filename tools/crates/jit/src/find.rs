@@ -4,8 +4,7 @@
 
 use crate::clock;
 use crate::procfs::{self, Proc, locate, locate_inside};
-use crate::runtime::Runtime;
-use oxprof_profile::ByteSlice;
+use oxprof_profile::{ByteSlice, Runtime};
 use rustix::fs::CWD;
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
@@ -58,7 +57,7 @@ impl Finder {
             is_out_of_reach: process.is_none() && !is_local,
             process,
             inner_pid: inner_pid.unwrap_or(pid),
-            runtime: Runtime::of_name(name),
+            runtime: Runtime::of_paths([name]).unwrap_or(Runtime::Other),
             refusal: None,
             home: None,
             start_time,
@@ -85,7 +84,7 @@ impl Finder {
     pub fn dump(&mut self, elsewhere: Option<&Path>) -> Option<Opened> {
         let maps = self.process.as_ref().map(|it| it.read("maps"));
         let maps = maps.unwrap_or_default();
-        self.runtime = Runtime::of_maps(&maps).unwrap_or(self.runtime);
+        self.runtime = Runtime::of_paths(procfs::mapped_paths(&maps)).unwrap_or(self.runtime);
         let root = self.directory("root", "/");
         self.is_out_of_reach |= root.is_none();
         let root = root?;

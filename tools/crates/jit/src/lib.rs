@@ -24,7 +24,6 @@ mod locations;
 mod map;
 mod procfs;
 mod resolver;
-mod runtime;
 mod tail;
 mod watch;
 

@@ -143,6 +143,14 @@ pub struct MappedDump<'a> {
     pub is_deleted: bool,
 }
 
+/// The paths in the text of `/proc/PID/maps`.
+pub fn mapped_paths(maps: &[u8]) -> impl Iterator<Item = &[u8]> {
+    maps.lines().filter_map(|line| {
+        let line = line.strip_suffix(b" (deleted)").unwrap_or(line);
+        Some(&line[line.find_byte(b'/')?..])
+    })
+}
+
 /// The jitdump files in the text of `/proc/PID/maps`.
 pub fn mapped_dumps(maps: &[u8]) -> impl Iterator<Item = MappedDump<'_>> {
     maps.lines().filter_map(|line| {

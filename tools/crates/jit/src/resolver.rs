@@ -6,10 +6,9 @@ use crate::clock::{self, SECOND};
 use crate::find::{Finder, identity};
 use crate::history::Owner;
 use crate::procfs::Proc;
-use crate::runtime::Runtime;
 use crate::watch::Watch;
 use oxprof_abi::Task;
-use oxprof_profile::ByteSlice;
+use oxprof_profile::{ByteSlice, Runtime};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::path::PathBuf;
 
@@ -173,18 +172,20 @@ impl Resolver {
         }
 
         let mut finders = Vec::new();
+        let unfinished = self.watches.iter().filter(|(_, watch)| !watch.is_finished);
+        let mut processes: Vec<_> = unfinished.map(|(&process, _)| process).collect();
         // Parents come first: a child that has exited may have left a file beside theirs.
-        let mut processes: Vec<_> = self.watches.keys().copied().collect();
         processes.sort_unstable_by_key(|process| (process.start_time, process.pid));
         for process in processes {
             let life = self.lives.get(&process);
             let has_exited = life.is_some_and(|life| life.exit.is_some());
-            let parent = life.and_then(|life| self.watches.get(&life.fork?.0.process));
-            let home = parent.and_then(|parent| parent.finder.home.clone());
+            let home_of = |process| self.watches.get(&process)?.finder.home.as_ref();
+            let homeless = life.filter(|_| home_of(process).is_none());
+            let inherited = homeless.and_then(|life| home_of(life.fork?.0.process).cloned());
             let Some(watch) = self.watches.get_mut(&process) else {
                 continue;
             };
-            watch.finder.home = watch.finder.home.take().or(home);
+            watch.finder.home = watch.finder.home.take().or(inherited);
             if watch.poll(has_exited, is_last, self.agent_directory.as_deref()) {
                 finders.push(process);
             }

@@ -11,6 +11,7 @@
 
 mod code;
 mod run;
+mod runtime;
 mod sample;
 mod stacks;
 mod table;
@@ -20,6 +21,7 @@ pub use bstr::{BStr, BString, ByteSlice};
 pub use code::{File, FileKind, FileStamp, Function, Location, SourceFrame};
 pub use oxprof_abi::{Loss, StackEnd};
 pub use run::{About, CallGraph, Counts, Event, Origin, Process, Thread, Unit};
+pub use runtime::Runtime;
 pub use sample::{ArchRecord, CallArc, Repeat, Sample, Sink};
 pub use stacks::Stacks;
 pub use table::{EventId, FileId, FunctionId, Id, LocationId, ProcessId, StackId, Table, ThreadId};

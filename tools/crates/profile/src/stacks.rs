@@ -32,18 +32,16 @@ impl Stacks {
     /// The stack that has `location` on top of `caller`, added if it is new.
     #[inline]
     pub fn intern(&mut self, caller: Option<StackId>, location: LocationId) -> StackId {
-        let node = Node::new(caller, location);
-        match self.index.get(&node) {
+        match self.index.get(&Node::new(caller, location)) {
             Some(&stack) => stack,
-            None => self.add(node),
+            None => self.push_and_index(caller, location),
         }
     }
 
     #[inline(never)]
-    fn add(&mut self, node: Node) -> StackId {
-        let stack = StackId::from_index(self.nodes.len());
-        self.nodes.push(node);
-        self.index.insert(node, stack);
+    fn push_and_index(&mut self, caller: Option<StackId>, location: LocationId) -> StackId {
+        let stack = self.push(caller, location);
+        self.index.insert(Node::new(caller, location), stack);
         stack
     }
 

@@ -3,11 +3,10 @@
 //! How far a profile can be trusted: losses, unnamed code and broken stacks, with their remedies.
 
 use crate::filter::stacks_through;
-use crate::pattern::base_name;
 use crate::text::{number, percent};
 use crate::{View, Weight};
 use oxprof_profile::text::printable;
-use oxprof_profile::{CallGraph, FileId, FileKind, Id, Loss, Origin, Process, Profile, StackEnd};
+use oxprof_profile::{CallGraph, FileId, FileKind, Id, Loss, Origin, Profile, Runtime, StackEnd};
 use std::collections::BTreeMap;
 
 /// Where programs and threads begin. A C library built without frame pointers ends every walk badly
@@ -157,7 +156,7 @@ impl Health {
             if routine.symbol.is_empty() {
                 let process = &profile.processes[profile.threads[thread].process];
                 let is_jit = matches!(kind, FileKind::Anonymous | FileKind::Jit);
-                let flag = is_jit.then(|| jit_remedy(process));
+                let flag = is_jit.then(|| Runtime::of_process(process).remedy());
                 health.unnamed += weight;
                 *health
                     .unnamed_by_file
@@ -236,27 +235,6 @@ impl Health {
         notes.retain(|&(weight, _)| view.share(weight) >= WORTH_ADVICE);
         notes.sort_by_key(|&(weight, _)| std::cmp::Reverse(weight));
         notes.into_iter().map(|(_, note)| note).collect()
-    }
-}
-
-/// How to make the runtime in `process` name its compiled code.
-fn jit_remedy(process: &Process) -> &'static str {
-    let names = std::iter::once(&process.name).chain(process.arguments.first());
-    let runs = |runtime| {
-        names
-            .clone()
-            .any(|name| base_name(&printable(name)).starts_with(runtime))
-    };
-    if runs("node") {
-        "run node with --perf-basic-prof"
-    } else if runs("python") {
-        "run python with -X perf"
-    } else if runs("java") {
-        "run java with -agentpath:liboxprof_jvmti.so, as `oxprof record -- java` does"
-    } else if runs("dotnet") {
-        "set DOTNET_PerfMapEnabled=1 and DOTNET_EnableWriteXorExecute=0"
-    } else {
-        "have the JIT write a jitdump or perf map (node --perf-basic-prof, python -X perf)"
     }
 }
 
