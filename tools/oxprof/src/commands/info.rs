@@ -128,7 +128,7 @@ fn lines(profile: &Profile, facts: &Value) -> Vec<(&'static str, String)> {
     let text = |key: &str| facts[key].as_str().unwrap_or_default().to_owned();
     let listed = |keys: &[&str]| {
         let present = keys.iter().filter(|&key| facts[key] != 0);
-        let items: Vec<_> = present.map(|key| format!("{} {key}", facts[key])).collect();
+        let items: Vec<_> = present.map(|key| format!("{key} {}", facts[key])).collect();
         items.join(", ")
     };
     let words: Vec<_> = about.command.iter().map(ToString::to_string).collect();
@@ -136,6 +136,7 @@ fn lines(profile: &Profile, facts: &Value) -> Vec<(&'static str, String)> {
         let time = UNIX_EPOCH + Duration::from_nanos(about.wall_start);
         humantime::format_rfc3339_seconds(time).to_string()
     });
+    let cpus = (about.cpus > 0).then(|| about.cpus.to_string());
     let cut = if counts.cut { ", cut short" } else { "" };
     let seconds = about.end.saturating_sub(about.start) as f64 / 1e9;
     let mut lines = vec![
@@ -147,7 +148,7 @@ fn lines(profile: &Profile, facts: &Value) -> Vec<(&'static str, String)> {
         ("host", text("host")),
         ("kernel", text("kernel")),
         ("processor", text("processor")),
-        ("cpus", facts["cpus"].to_string()),
+        ("cpus", cpus.unwrap_or_default()),
         ("started", started.unwrap_or_default()),
         ("duration", format!("{seconds:.3} s")),
     ];
@@ -157,17 +158,10 @@ fn lines(profile: &Profile, facts: &Value) -> Vec<(&'static str, String)> {
             (period, Unit::Nanoseconds) => format!(", one every {period} ns"),
             (period, Unit::Count) => format!(", one every {period} events"),
         };
-        let running = match event.enabled {
-            0 => String::new(),
-            time => format!(
-                ", counting {:.1}% of the time",
-                100.0 * event.running as f64 / time as f64
-            ),
-        };
         let samples = &facts["events"][id.index()]["samples"];
         lines.push((
             "event",
-            format!("{}: {samples} samples{period}{running}", event.name),
+            format!("{}: {samples} samples{period}", event.name),
         ));
     }
     let (taken, recorded, lost) = (counts.taken(), counts.recorded, counts.lost());
@@ -176,9 +170,9 @@ fn lines(profile: &Profile, facts: &Value) -> Vec<(&'static str, String)> {
         format!("{taken} taken = {recorded} recorded + {lost} lost"),
     ));
     let losses = oxprof_views::losses(profile).into_iter();
-    lines.extend(losses.map(|note| ("loss", note.to_string())));
+    lines.extend(losses.map(|note| ("note", note.to_string())));
     let ends = facts["stack_ends"].as_object().into_iter().flatten();
-    let ends: Vec<_> = ends.map(|(end, count)| format!("{count} {end}")).collect();
+    let ends: Vec<_> = ends.map(|(end, count)| format!("{end} {count}")).collect();
     lines.extend([
         ("not taken", listed(&["idle", "unrelated", "overruns"])),
         ("call graph", text("call_graph")),
