@@ -35,10 +35,11 @@ help:
 	@echo 'make debian-module    only the module, for the running Debian kernel or RELEASE='
 	@echo 'make install          what has been built, under PREFIX and DESTDIR'
 	@echo 'make deb              the same as a Debian package'
-	@echo 'make test             every test'
+	@echo 'make test             every test but the slow ones of make soak'
 	@echo 'make lint             rustfmt, clippy, shellcheck and Sphinx'
 	@echo 'make bench [B=NAME]   the benchmarks beside their peers'
-	@echo 'make soak             about 25 minutes of abuse on the debug kernel'
+	@echo 'make soak             the slow tests of JITs, and 25 minutes of abuse on the debug kernel'
+	@echo 'make fuzz             the parsers of streams and recordings under cargo-fuzz'
 
 ifdef KDIR
 own := build/module/own-$(shell realpath -m "$(KDIR)" | cksum | cut -d' ' -f1)
@@ -165,6 +166,7 @@ bench: all
 
 soak: all
 	@$(setup)/host test
+	tools/testing/guest-tests stock jit -- --ignored --skip python_has_names --nocapture
 	OXPROF_SOAK=full tools/testing/guest-tests debug soak --append kmemleak=on --timeout 7200 -- --nocapture
 
 fuzz:

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! JIT code in recordings. A JVM is slow under emulation, so all but one of its runs are ignored.
+//! JIT code in recordings. A JVM is slow under emulation, so `make soak` has all but one of
+//! its runs.
 
 use oxprof_e2e::{Folded, Scratch, percent};
 use serde_json::Value;
@@ -180,6 +181,30 @@ fn a_java_command_needs_no_further_step() {
     let line = listing.lines().find(|line| line.contains("// the call"));
     assert!(line.is_some_and(|line| line.contains('%')), "{listing}");
     std::fs::write("java.svg", graph).unwrap();
+}
+
+#[test]
+#[ignore = "slow"]
+fn tables_lead_through_node_and_a_jvm() {
+    let scratch = Scratch::new();
+    let record = |command: &str| scratch.record(&format!("--call-graph table -F 250 -- {command}"));
+    let node = record("node --perf-basic-prof $W/hot.js 1500");
+    assert_reached_from(&node, "JS:fibonacci ", "__libc_start_main");
+    assert_named(&scratch, "node with tables");
+    let java = record(&format!("java {QUICK_JVM} work.Hot 3000"));
+    assert_reached_from(&java, CRUNCH, "JavaCalls::call_helper");
+    assert!(has_all_three(&java), "{java:?}");
+    assert_named(&scratch, "java with tables");
+}
+
+/// Asserts that nearly all the stacks that have the generated code `inner` lead on to `outer`.
+#[track_caller]
+fn assert_reached_from(stacks: &Folded, inner: &str, outer: &str) {
+    let has = |stack: &[String], name| stack.iter().any(|frame| frame.starts_with(name));
+    let all = stacks.count(|stack| has(stack, inner));
+    let reached = stacks.count(|stack| has(stack, inner) && has(stack, outer));
+    println!("{reached} of {all} stacks lead from {inner} to {outer}");
+    assert!(all > 50 && percent(reached, all) >= 95.0, "{stacks:?}");
 }
 
 #[test]

@@ -32,18 +32,35 @@ APART void *memcpy(void *to, const void *from, size_t size)
 
 APART void *worker(void *unused) { TIMES(1000) free(strdup("text")); return 0; }
 
+// Its first hook comes while it holds the lock. Setting any of glibc's keys but the first 32 would
+// call calloc from there.
+QUIET void *holder(void *unused)
+{
+	CHECK(!pthread_mutex_lock(&lock));
+	carve(0);
+	pthread_mutex_unlock(&lock);
+	return 0;
+}
+
+QUIET __attribute__((constructor)) void take_keys(void)
+{
+	pthread_key_t key;
+	TIMES(32) pthread_key_create(&key, 0);
+}
+
 int main(void)
 {
-	pthread_t threads[3];
+	pthread_t threads[4];
 	char report[200];
 
-	for (int i = 0; i < 3; i++)
-		pthread_create(&threads[i], 0, worker, 0);
-	for (int i = 0; i < 3; i++)
+	for (int i = 0; i < 4; i++)
+		pthread_create(&threads[i], 0, i ? worker : holder, 0);
+	for (int i = 0; i < 4; i++)
 		pthread_join(threads[i], 0);
 	// dprintf would allocate.
 	lengths = snprintf(report, sizeof report,
-			   "- main 1\n- worker 3\n* malloc %ld\nmalloc carve %ld\n* calloc %ld\n* free %ld\n",
+			   "- main 1\n- worker 3\n- carve 1\n"
+			   "* malloc %ld\nmalloc carve %ld\n* calloc %ld\n* free %ld\n",
 			   mallocs, mallocs, callocs, frees);
 	_exit(write(1, report, lengths) != lengths);
 }
