@@ -3,7 +3,7 @@
 //! Every way into the library: the exported names, its constructor and its destructor.
 
 use crate::thread::Local;
-use crate::{arch, notices, process, thread};
+use crate::{arch, notices, process, thread, unloading};
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -113,7 +113,7 @@ static DLCLOSE: Real = Real::new("dlclose\0");
 unsafe extern "C-unwind" fn dlclose(handle: *mut c_void) -> c_int {
     type Dlclose = unsafe extern "C-unwind" fn(*mut c_void) -> c_int;
     // SAFETY: It is libc's `dlclose`, given what we were given.
-    process::unloading(|| unsafe {
+    unloading::during(|| unsafe {
         std::mem::transmute::<usize, Dlclose>(DLCLOSE.address())(handle)
     })
 }

@@ -6,19 +6,18 @@
 
 use crate::images::Images;
 use crate::layout::{self, Header, unit};
+use crate::settings::settings;
 use crate::stacks::Coroutines;
 use crate::sys::{self, ForkLock};
 use crate::table::{Table, Word, stamp};
-use crate::thread::{Local, Retired};
-use crate::{arch, heap};
-use oxprof_counter::{Counter, Event, Unit, moment, nanoseconds};
+use crate::thread::Retired;
+use crate::{arch, heap, unloading};
+use oxprof_counter::{Counter, Unit, moment, nanoseconds};
 use rustix::mm::{Advice, madvise};
 use rustix::time::ClockId;
-use std::ffi::{c_int, c_void};
-use std::ops::Range;
 use std::ptr;
-use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize, Ordering::SeqCst};
-use std::sync::{MutexGuard, OnceLock};
+use std::sync::MutexGuard;
+use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering::SeqCst};
 
 const MAX_ARGUMENT_BYTES: usize = 4096;
 
@@ -37,86 +36,14 @@ pub mod epoch {
 
 static EPOCH: AtomicPtr<AtomicU64> = AtomicPtr::new(ptr::null_mut());
 static FORKS: AtomicU64 = AtomicU64::new(0);
-/// How many calls of `dlclose` are in progress.
-static UNLOADING: AtomicUsize = AtomicUsize::new(0);
 static HEADER: AtomicPtr<Header<Word>> = AtomicPtr::new(ptr::null_mut());
-static SETTINGS: OnceLock<Option<Settings>> = OnceLock::new();
-/// The code that was loaded with the program, and so is never unloaded.
-static PERMANENT: OnceLock<Vec<Range<usize>>> = OnceLock::new();
 static PROCESS: ForkLock<Process> = ForkLock::new(Process::EMPTY);
-
-struct Settings {
-    event: Event,
-    directory: Vec<u8>,
-    /// When they were read.
-    moment: (u64, u64),
-}
-
-/// The settings, as they were when the program began. `None` if they make no sense.
-fn settings() -> Option<&'static Settings> {
-    let read = || {
-        // `getenv` may not be ready yet, or may be the program's own.
-        let environment = sys::read(c"/proc/self/environ").unwrap_or_default();
-        let variable = |name: &str| {
-            let mut entries = environment.split(|&byte| byte == 0);
-            let value = entries.find_map(|e| e.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
-            value.filter(|value| !value.is_empty())
-        };
-        let name = String::from_utf8_lossy(variable(layout::EVENT_VARIABLE).unwrap_or(b"time"));
-        let event = Event::parse(&name)
-            .inspect_err(|error| {
-                sys::complain(format_args!("{}={name:?}: {error}", layout::EVENT_VARIABLE))
-            })
-            .ok()?;
-        let mut directory = variable(layout::DIRECTORY_VARIABLE)
-            .unwrap_or(b".")
-            .to_vec();
-        if !directory.starts_with(b"/") {
-            let current = rustix::process::getcwd(Vec::new()).unwrap_or_else(|_| c".".into());
-            directory = [current.as_bytes(), &directory].join(&b'/');
-        }
-        Some(Settings {
-            event,
-            directory,
-            moment: moment(),
-        })
-    };
-    SETTINGS.get_or_init(read).as_ref()
-}
 
 /// Notes what the program may change later. The constructor calls it; a hook may come earlier.
 pub fn prepare() {
-    unsafe extern "C" fn note(
-        object: *mut libc::dl_phdr_info,
-        _: usize,
-        all: *mut c_void,
-    ) -> c_int {
-        // SAFETY: The loader describes an object, and `all` is the vector below.
-        let (base, segments, all) = unsafe {
-            let segments =
-                std::slice::from_raw_parts((*object).dlpi_phdr, (*object).dlpi_phnum.into());
-            (
-                (*object).dlpi_addr,
-                segments,
-                &mut *all.cast::<Vec<Range<usize>>>(),
-            )
-        };
-        for segment in segments
-            .iter()
-            .filter(|s| s.p_type == libc::PT_LOAD && s.p_flags & libc::PF_X != 0)
-        {
-            let start = base.wrapping_add(segment.p_vaddr) as usize;
-            all.push(start..start + segment.p_memsz as usize);
-        }
-        0
-    }
-
     if heap::has_room() {
         settings();
-        let mut all = Vec::<Range<usize>>::new();
-        // SAFETY: `note` is given what it expects.
-        unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut all).cast()) };
-        let _ = PERMANENT.set(all);
+        unloading::note_permanent();
     }
 }
 
@@ -177,7 +104,7 @@ pub fn start() -> Option<&'static AtomicU64> {
                     heap::recover();
                     PROCESS.recover(Process::EMPTY);
                 }
-                UNLOADING.store(Local::get().unloading.get(), SeqCst);
+                unloading::forget_other_threads();
             }
             let first = (forks + 1) * epoch::FIRST;
             word.store(lock().begin().map_or(epoch::OFF, |()| first), SeqCst);
@@ -188,29 +115,6 @@ pub fn start() -> Option<&'static AtomicU64> {
             });
         }
     }
-}
-
-/// Runs `dlclose`. From the moment that it unmaps a library, another thread may load a different
-/// one there and call it, so meanwhile other threads remember no address that can be unloaded.
-pub fn unloading<T>(close: impl FnOnce() -> T) -> T {
-    let own = &Local::get().unloading;
-    UNLOADING.fetch_add(1, SeqCst);
-    own.set(own.get() + 1);
-    next_epoch();
-    let result = close();
-    next_epoch();
-    own.set(own.get() - 1);
-    // The child of a fork may have reset it meanwhile.
-    let _ = UNLOADING.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
-    result
-}
-
-/// Whether the code at `address` will be the same for the rest of this epoch.
-pub fn is_settled(address: usize) -> bool {
-    UNLOADING.load(SeqCst) <= Local::get().unloading.get()
-        || PERMANENT
-            .get()
-            .is_some_and(|all| all.iter().any(|code| code.contains(&address)))
 }
 
 pub fn lock() -> MutexGuard<'static, Process> {
@@ -291,7 +195,7 @@ impl Process {
     /// The record of the function at `address`.
     pub fn function(&mut self, address: usize) -> Option<u32> {
         // In this order: an unloading that is over has moved the epoch on.
-        let settled = is_settled(address);
+        let settled = unloading::is_settled(address);
         let now = epoch();
         if std::mem::replace(&mut self.epoch, now) != now || !settled {
             self.images.forget_places();

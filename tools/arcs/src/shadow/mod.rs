@@ -14,7 +14,7 @@ mod doubt;
 use crate::index::{Call, Calls, Index, Site};
 use crate::layout::{self, Arc, kind};
 use crate::table::{Cells, Word, pair};
-use crate::{calibrate, heap, process};
+use crate::{calibrate, heap, process, unloading};
 use oxprof_counter::Counter;
 use rustc_hash::FxHashMap;
 use std::any::Any;
@@ -294,7 +294,7 @@ impl Shadow {
 
     /// Counts a call from the running function, and teaches it to the fast path.
     pub fn enter(&mut self, site: Site, sp: usize, inlined: bool) -> Option<()> {
-        let settled = process::is_settled(site.address);
+        let settled = unloading::is_settled(site.address);
         let call = self.begin(site, sp, inlined)?;
         call.arc.calls.add(1);
         if let Some(old) = settled.then(|| self.index.insert(call)).flatten() {
