@@ -5,10 +5,11 @@
 use anyhow::{Context, Result, anyhow, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use oxprof_profile::{Profile, Sink};
-use oxprof_symbols::Search;
+use oxprof_symbols::{Search, Sources};
+use oxprof_views::{Data, Detail, Tally};
 use std::fs::File;
 use std::io::{Cursor, ErrorKind, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 /// The file that `record` writes and the other commands read, unless told otherwise.
@@ -16,6 +17,15 @@ pub const DEFAULT: &str = "oxprof.data";
 
 /// A file this large takes long enough to deserve a progress bar.
 const LARGE_BYTES: u64 = 8 << 20;
+
+/// The option that names the one input of a command.
+#[derive(clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct Choice {
+    /// A recording, a raw stream, a perf.data file, a trace or a table of call arcs
+    #[arg(short = 'i', long = "input", value_name = "FILE", default_value = DEFAULT)]
+    pub path: PathBuf,
+}
 
 /// A kind of input.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,6 +50,24 @@ pub struct Input<'a> {
 /// Reads any kind of input, names its code, and tells the user its warnings.
 pub fn read(path: &Path, search: &Search, sink: &mut dyn Sink) -> Result<Profile> {
     Input::open(path)?.read(Some(search), sink)
+}
+
+/// Names and filters what was read, and tells the user of debug files that could not be used.
+pub fn name<'a>(
+    profile: &'a Profile,
+    tally: Tally,
+    detail: Detail,
+    search: &Search,
+) -> Result<Data<'a>> {
+    let mut sources = Sources::new(search);
+    let data = Data::new(profile, tally, detail, &mut |profile, at| {
+        sources.frames(profile, at)
+    });
+    let warnings = sources.take_warnings().into_iter();
+    warnings
+        .filter(|it| !profile.warnings.contains(it))
+        .for_each(crate::tell);
+    data
 }
 
 impl<'a> Input<'a> {

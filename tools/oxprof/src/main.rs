@@ -4,6 +4,8 @@
 
 mod commands;
 mod input;
+mod output;
+mod shell;
 
 use clap::Parser;
 use oxprof_profile::text::printable;
@@ -32,6 +34,7 @@ fn is_closed_pipe(error: &anyhow::Error) -> bool {
 }
 
 fn main() -> ExitCode {
+    shell::keep_exit_statuses();
     match Cli::parse().command.run() {
         Ok(status) => status,
         Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,

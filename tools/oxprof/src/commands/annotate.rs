@@ -2,15 +2,14 @@
 
 //! `oxprof annotate`.
 
-use super::report::{name, print};
-use crate::input;
+use crate::input::{self, name};
+use crate::output::print;
 use anyhow::Result;
 use oxprof_annotate::{Listing, Options, choose, write_json, write_text};
 use oxprof_symbols::Search;
 use oxprof_views::text::Screen;
 use oxprof_views::{Detail, Filter, Tally};
 use std::collections::HashSet;
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 /// Show the source lines and instructions of a function, with their shares
@@ -19,9 +18,8 @@ pub struct Args {
     /// As `report` names it; scope and parameters may be left out [default: the costliest]
     #[arg(value_name = "FUNCTION")]
     wanted: Option<String>,
-    /// A recording, a raw stream, a perf.data file or a trace
-    #[arg(short, long, value_name = "FILE", default_value = input::DEFAULT)]
-    input: PathBuf,
+    #[command(flatten)]
+    input: input::Choice,
     /// FUNCTION may have been inlined: show the function that holds it
     #[arg(long, requires = "wanted")]
     inline: bool,
@@ -38,7 +36,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let mut tally = Tally::new(&args.filter);
-    let profile = input::read(&args.input, &args.search, &mut tally)?;
+    let profile = input::read(&args.input.path, &args.search, &mut tally)?;
     let detail = match args.inline {
         true => Detail::Inlined,
         false => Detail::Functions,

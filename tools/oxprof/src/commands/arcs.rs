@@ -4,7 +4,7 @@
 
 mod child;
 
-use crate::tell;
+use crate::{input, shell, tell};
 use anyhow::{Context, Result, bail};
 use oxprof_arcfile::{Moment, Table, layout};
 use oxprof_counter::{Counter, Event};
@@ -32,7 +32,7 @@ pub struct Args {
     event: Option<String>,
 
     /// The recording. Each further process gets its own, FILE.PID
-    #[arg(short, long, value_name = "FILE", default_value = "oxprof.data")]
+    #[arg(short, long, value_name = "FILE", default_value = input::DEFAULT)]
     output: PathBuf,
 
     /// The command and its arguments
@@ -92,9 +92,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if status.signal().is_some() {
         tell(format_args!("{program} was ended by {status}"));
     }
-    Ok(ExitCode::from(
-        status.code().unwrap_or(128 + status.signal().unwrap_or(0)) as u8,
-    ))
+    Ok(shell::exit_code(status))
 }
 
 /// Has `command` load `library`, which will write in `scratch`.

@@ -2,12 +2,10 @@
 
 //! `oxprof autofdo`.
 
-use super::inject::keep_apart;
+use crate::output::{create, save};
 use anyhow::{Result, bail};
-use oxprof_recording::Output;
 use oxprof_symbols::Search;
 use oxprof_trace::autofdo::{Format, convert};
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -48,13 +46,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
         (Compiler::Llvm, None) => Format::Llvm,
         (Compiler::Llvm, Some(_)) => bail!("--gcov-version is for --format gcov; leave it out"),
     };
-    for input in args.input.iter().chain([&args.binary]) {
-        keep_apart(input, &args.output)?;
-    }
-    let mut output = Output::plain(&args.output)?;
+    let inputs = args.input.iter().chain([&args.binary]);
+    let output = create(&args.output, &Vec::from_iter(inputs.map(PathBuf::as_path)))?;
     let (profile, warnings) = convert(&args.binary, &args.input, format, &args.search)?;
-    (output.write_all(&profile)).map_err(|error| output.explain(error))?;
-    output.publish()?;
+    save(output, |out| Ok(out.write_all(&profile)?))?;
     warnings.iter().for_each(crate::tell);
     Ok(ExitCode::SUCCESS)
 }

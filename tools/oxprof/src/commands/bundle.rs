@@ -2,7 +2,7 @@
 
 //! `oxprof bundle`.
 
-use crate::input;
+use crate::{input, shell};
 use anyhow::{Context, Result, ensure};
 use oxprof_profile::{Profile, Sample};
 use oxprof_symbols::{Bundle, Search};
@@ -13,9 +13,8 @@ use std::process::ExitCode;
 /// Gather a recording with its binaries and debug files, to be read on another machine
 #[derive(clap::Args)]
 pub struct Args {
-    /// A recording, a raw stream, a perf.data file or a trace
-    #[arg(short, long, value_name = "FILE", default_value = input::DEFAULT)]
-    input: PathBuf,
+    #[command(flatten)]
+    input: input::Choice,
     /// The directory to make [default: FILE.bundle]
     #[arg(short, long, value_name = "DIR")]
     output: Option<PathBuf>,
@@ -28,7 +27,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let output = args.output.clone().unwrap_or_else(|| {
-        let mut name = args.input.clone().into_os_string();
+        let mut name = args.input.path.clone().into_os_string();
         name.push(".bundle");
         name.into()
     });
@@ -39,15 +38,21 @@ pub fn run(args: Args) -> Result<ExitCode> {
         "{shown} exists already; remove it, or name another directory with -o"
     );
     let mut ignore = |_: &Profile, _: &Sample<'_>| Ok(());
-    let profile = input::read(&args.input, &args.search, &mut ignore)?;
-    let name = Path::new(args.input.file_name().unwrap_or(input::DEFAULT.as_ref()));
+    let profile = input::read(&args.input.path, &args.search, &mut ignore)?;
+    let name = Path::new(
+        args.input
+            .path
+            .file_name()
+            .unwrap_or(input::DEFAULT.as_ref()),
+    );
     let (files, size) = write(&args, &profile, name, &output)
         .map_err(|error| anyhow::anyhow!("{error:#}; name another directory with -o"))
         .with_context(|| format!("cannot write {shown}"))?;
     crate::tell(format_args!(
-        "wrote {files} files, {}, to {shown}; read it with `oxprof annotate -i {} --symbol-dir {shown}`",
+        "wrote {files} files, {}, to {shown}; read it with `oxprof annotate -i {} --symbol-dir {}`",
         indicatif::HumanBytes(size),
-        output.join(name).display()
+        shell::quote(&output.join(name)),
+        shell::quote(&output)
     ));
     Ok(ExitCode::SUCCESS)
 }
@@ -58,7 +63,7 @@ fn write(args: &Args, profile: &Profile, name: &Path, output: &Path) -> Result<(
     let mut builder = tempfile::Builder::new();
     let root = (builder.prefix(".oxprof-")).tempdir_in(parent.unwrap_or(Path::new(".")))?;
     let mut bundle = Bundle::new(root.path(), &args.search);
-    bundle.add_file(&args.input, name)?;
+    bundle.add_file(&args.input.path, name)?;
     let used: BTreeSet<_> = profile.locations.rows().iter().map(|it| it.file).collect();
     let progress = indicatif::ProgressBar::new(used.len() as u64);
     for file in progress.wrap_iter(used.into_iter()) {

@@ -2,9 +2,8 @@
 
 //! `oxprof diff`.
 
-use super::export::{create, save};
-use super::report::{name, print};
-use crate::input;
+use crate::input::{self, name};
+use crate::output::{create, print, save};
 use anyhow::{Context, Result};
 use oxprof_symbols::Search;
 use oxprof_views::text::Screen;

@@ -12,15 +12,13 @@ use oxprof_profile::text::printable;
 use oxprof_symbols::Search;
 use serde_json::{Value, json};
 use std::io::{self, BufWriter, Write};
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 /// Print every sample with its named frames, or every record of a raw stream
 #[derive(clap::Args)]
 pub struct Args {
-    /// A recording, a raw stream or a perf.data file
-    #[arg(short, long, value_name = "FILE", default_value = input::DEFAULT)]
-    input: PathBuf,
+    #[command(flatten)]
+    input: input::Choice,
     /// Print one JSON object a line
     #[arg(long)]
     json: bool,
@@ -32,7 +30,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let input = Input::open(&args.input)?;
+    let input = Input::open(&args.input.path)?;
     let mut out = BufWriter::new(io::stdout().lock());
     let mut print = |record: &Value| match args.json {
         true => Ok(writeln!(out, "{record}")?),

@@ -9,16 +9,14 @@ use oxprof_profile::{CallGraph, Id, Origin, Profile, Sample, Sink, StackEnd, Uni
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::io::{self, Write};
-use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, UNIX_EPOCH};
 
 /// Say what a recording holds, and what became of the samples that were taken
 #[derive(clap::Args)]
 pub struct Args {
-    /// A recording, a raw stream or a perf.data file
-    #[arg(short, long, value_name = "FILE", default_value = input::DEFAULT)]
-    input: PathBuf,
+    #[command(flatten)]
+    input: input::Choice,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -42,7 +40,7 @@ impl Sink for Tally {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let input = Input::open(&args.input)?;
+    let input = Input::open(&args.input.path)?;
     let (format, bytes) = (input.format, input.size);
     let mut tally = Tally::default();
     let profile = input.read(None, &mut tally)?;

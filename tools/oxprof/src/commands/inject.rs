@@ -2,13 +2,13 @@
 
 //! `oxprof inject`.
 
+use crate::output::keep_apart;
 use anyhow::{Result, ensure};
 use oxprof_recording::Output;
 use oxprof_symbols::Search;
 use oxprof_trace::inject::{Spec, inject};
 use std::io::Seek;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 /// Turn an Arm CoreSight trace into samples with branch stacks
@@ -38,7 +38,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    keep_apart(&args.input, &args.output)?;
+    keep_apart(&args.output, &[&args.input])?;
     let mut output = Output::recording(&args.output)?;
     ensure!(
         output.stream_position().is_ok(),
@@ -60,15 +60,4 @@ pub fn run(args: Args) -> Result<ExitCode> {
     output.publish()?;
     warnings.iter().for_each(crate::tell);
     Ok(ExitCode::SUCCESS)
-}
-
-/// Refuses an output that would take the place of an input.
-pub(super) fn keep_apart(input: &Path, output: &Path) -> Result<()> {
-    let identity = |path: &Path| path.metadata().ok().map(|it| (it.dev(), it.ino()));
-    ensure!(
-        identity(output).is_none_or(|output| Some(output) != identity(input)),
-        "{} is also an input; name another file with -o",
-        output.display()
-    );
-    Ok(())
 }

@@ -2,12 +2,11 @@
 
 //! `oxprof record`.
 
-use crate::{input, tell};
+use crate::{input, shell, tell};
 use anyhow::Result;
 use indicatif::HumanBytes;
 use oxprof_record::{Outcome, Request, Sampling, Scope};
 use std::ffi::OsString;
-use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
@@ -67,11 +66,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     };
     let outcome = oxprof_record::record(&request, &|line| tell(line))?;
     summarise(&request, &outcome);
-    Ok(outcome.status.map_or(ExitCode::SUCCESS, |status| {
-        // As a shell reports it.
-        let code = status.code().or(status.signal().map(|signal| 128 + signal));
-        ExitCode::from(code.unwrap_or(1) as u8)
-    }))
+    Ok(outcome.status.map_or(ExitCode::SUCCESS, shell::exit_code))
 }
 
 fn summarise(request: &Request, outcome: &Outcome) {
@@ -87,23 +82,17 @@ fn summarise(request: &Request, outcome: &Outcome) {
         HumanBytes(outcome.bytes),
         path.display()
     ));
-    if counts.recorded > 0 {
-        tell(format_args!("next: oxprof report{}", input_option(path)));
+    if counts.recorded > 0 && path == Path::new(input::DEFAULT) {
+        tell("next: oxprof report");
+    } else if counts.recorded > 0 {
+        tell(format_args!(
+            "next: oxprof report -i {}",
+            shell::quote(path)
+        ));
     } else if counts.lost() == 0 {
         tell(match request.scope {
             Scope::Machine => "no samples: the machine was idle; record it at work, or add --idle",
             _ => "no samples: it hardly used a CPU; let it work for longer, or raise -F",
         });
-    }
-}
-
-/// `-i PATH` as a shell needs it, unless `path` is the default.
-fn input_option(path: &Path) -> String {
-    let text = path.to_string_lossy();
-    let is_plain = |c: char| c.is_alphanumeric() || "/._-+,:=@".contains(c);
-    match &*text {
-        input::DEFAULT => String::new(),
-        text if text.chars().all(is_plain) => format!(" -i {text}"),
-        text => format!(" -i '{}'", text.replace('\'', r"'\''")),
     }
 }

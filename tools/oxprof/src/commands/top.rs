@@ -2,8 +2,7 @@
 
 //! `oxprof top`.
 
-use super::report::name;
-use crate::input;
+use crate::input::{self, name};
 use anyhow::Result;
 use oxprof_jit::{AGENT, Agents};
 use oxprof_profile::{CallGraph, Profile, Sink, Stacks};

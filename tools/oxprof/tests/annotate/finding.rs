@@ -60,6 +60,16 @@ fn a_bundle_is_all_that_a_colleague_needs() {
     }
 }
 
+#[test]
+fn the_command_that_a_bundle_suggests_can_be_pasted() {
+    let work = Work::with_program("");
+    work.record_program(Default::default());
+    let (_, said) = work.run(r#"oxprof bundle -o "Bob's \$HOME; touch ran""#, true);
+    let suggested = said.split('`').nth(1).expect(&said);
+    assert!(work.sh(suggested).contains("state = 0x111"), "{suggested}");
+    assert!(!work.path("ran").exists());
+}
+
 /// A debuginfod server on loopback for the files in `served/`, by the last part of their URLs.
 fn serve(work: &Work) -> (String, Receiver<String>) {
     let (listener, served) = (

@@ -104,6 +104,14 @@ fn a_signal_to_the_command_ends_the_program_and_not_the_recording() {
 }
 
 #[test]
+fn the_status_is_kept_under_a_parent_that_ignores_its_children() {
+    let work = Work::with("calls.c");
+    let mut command = work.command("env");
+    command.args(["--ignore-signal=CHLD", OXPROF, "arcs", "./program"]);
+    assert_eq!(command.output().unwrap().status.code(), Some(7));
+}
+
+#[test]
 fn calls_that_find_no_room_are_counted_as_lost() {
     let work = Work::with("threads.c");
     let output = work.oxprof(&["arcs", "bash", "-c", "ulimit -f 64; ./program"]);

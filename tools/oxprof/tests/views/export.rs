@@ -224,7 +224,7 @@ fn a_failed_export_destroys_nothing() {
     assert_eq!(std::fs::read(recording.beside("out")).unwrap(), b"earlier");
     assert_has(
         &recording.refusal(&["export", "-f", "dot", "-o", "./oxprof.data"]),
-        &["is the input"],
+        &["is also an input"],
     );
     assert_has(
         &recording.refusal(&["export", "-f", "dot", "-o", "/dev/full"]),

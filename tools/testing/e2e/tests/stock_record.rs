@@ -259,6 +259,16 @@ fn a_run_leaves_the_settings_and_its_commands_parent_alone() {
 }
 
 #[test]
+fn a_parent_that_ignores_its_children_gets_a_status_and_a_whole_recording() {
+    let scratch = Scratch::new();
+    let record = "env --ignore-signal=CHLD oxprof record --";
+    let ended = scratch.output(&format!("{record} sh -c 'exit 7'"));
+    assert_eq!(ended.status.code(), Some(7), "{ended:?}");
+    assert_eq!(scratch.info("oxprof.data")["cut"], false);
+    fails(&scratch, &format!("{record} ./absent"), &["not found"]);
+}
+
+#[test]
 fn a_full_disk_leaves_the_earlier_recording_and_the_whole_part_of_the_new_one() {
     let scratch = Scratch::new();
     let script = r#"mkdir disk; mount -t tmpfs -o size=16k small disk; echo earlier >disk/data

@@ -9,8 +9,6 @@ use std::process::{Command, ExitStatus};
 /// Returns the command's process ID and how it ended. The signals stay blocked afterwards, so that
 /// a second Ctrl-C does not cost the recording.
 pub fn run(mut command: Command) -> io::Result<(u32, ExitStatus)> {
-    // SAFETY: It installs no handler. If the signal were ignored, the status would be lost.
-    unsafe { libc::signal(SIGCHLD, libc::SIG_DFL) };
     let mut child = command.spawn()?;
     // SAFETY: The set is made of integers, and the calls touch nothing else.
     let signals = unsafe {
