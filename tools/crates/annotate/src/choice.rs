@@ -40,11 +40,10 @@ pub fn choose<'a>(views: &[View<'a>], wanted: Option<&str>) -> Result<Target<'a>
         .transpose()?;
     let mut sums = BTreeMap::<Target<'a>, Weight>::new();
     for (index, view) in views.iter().enumerate() {
-        for ((id, location), (own, calls)) in view.profile.locations.iter().zip(view.by_location())
-        {
+        for ((id, location), sums_here) in view.profile.locations.iter().zip(view.by_location()) {
             let named = location.function.is_some();
             let meant = marks.as_ref().map_or(named, |marks| marks[id.index()]);
-            if meant && !(own + calls).is_zero() {
+            if let Some((own, _)) = sums_here.filter(|_| meant) {
                 let sum = sums.entry(Target::of(view, id)).or_default();
                 *sum += if index == 0 { own } else { Weight::default() };
             }

@@ -7,7 +7,6 @@ use crate::listing::{Instruction, Lines, Spent};
 use oxprof_profile::SourceFrame;
 use oxprof_profile::text::printable;
 use oxprof_symbols::{demangle, hex};
-use oxprof_views::Weight;
 use serde_json::{Value, json};
 use std::io::{self, Write};
 
@@ -22,7 +21,7 @@ pub fn write_json(out: &mut dyn Write, listing: &Listing<'_>) -> io::Result<()> 
         "event": view.event.name,
         "unit": view.event.unit.name(),
         "exact": view.is_exact(),
-        "whole": weight(view.whole),
+        "whole": Value::from(view.whole),
         "function": listing.target.function,
         "file": printable(&file.path),
         "build_id": hex(&file.build_id),
@@ -33,13 +32,9 @@ pub fn write_json(out: &mut dyn Write, listing: &Listing<'_>) -> io::Result<()> 
     writeln!(out, "{}", costed(object, listing.spent))
 }
 
-fn weight(weight: Weight) -> Value {
-    json!({"count": weight.count, "cost": weight.cost})
-}
-
 fn costed(mut object: Value, spent: Spent) -> Value {
-    object["self"] = weight(spent.own);
-    object["calls"] = weight(spent.calls);
+    object["self"] = spent.own.into();
+    object["calls"] = spent.calls.into();
     object
 }
 

@@ -78,10 +78,9 @@ impl<'a> Listing<'a> {
     ) -> Result<Option<Self>> {
         let profile = view.profile;
         let mut sampled = Vec::new();
-        for ((id, location), (own, calls)) in profile.locations.iter().zip(view.by_location()) {
-            let spent = Spent { own, calls };
-            if !spent.is_zero() && Target::of(&view, id) == target {
-                sampled.push((location, spent));
+        for ((id, location), sums) in profile.locations.iter().zip(view.by_location()) {
+            if let Some((own, calls)) = sums.filter(|_| Target::of(&view, id) == target) {
+                sampled.push((location, Spent { own, calls }));
             }
         }
         sampled.sort_by_key(|(location, _)| location.offset);

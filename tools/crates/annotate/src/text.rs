@@ -7,7 +7,7 @@ use crate::{Listing, Options};
 use oxprof_profile::text::printable;
 use oxprof_profile::{ByteSlice, SourceFrame};
 use oxprof_symbols::demangle;
-use oxprof_views::text::{Screen, Style, number, percent, shorten};
+use oxprof_views::text::{Screen, Style, clip, number, percent, shorten};
 use std::collections::BTreeSet;
 use std::io::{self, Write};
 
@@ -78,10 +78,7 @@ impl Page<'_> {
             left += &format!("{calls:>6}  ");
         }
         let room = self.screen.width.map(|it| it.saturating_sub(left.len()));
-        let text = match room.filter(|&room| text.chars().count() > room) {
-            Some(room) => text.chars().take(room.max(1) - 1).chain(['…']).collect(),
-            None => text.to_owned(),
-        };
+        let text = clip(text, room.unwrap_or(usize::MAX));
         let (left, text) = (
             self.screen.paint(heat, &left),
             self.screen.paint(style, &text),

@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, FromRawFd};
+use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -107,6 +108,8 @@ struct Shared {
     wanted: Mutex<Receiver<Wanted>>,
     answers: Sender<Answer>,
     cache: Option<Mutex<Cache>>,
+    /// Where debug files are looked for, besides the usual places.
+    symbol_dirs: Mutex<Vec<PathBuf>>,
     known: Mutex<FxHashMap<(BString, Contents), FileId>>,
 }
 
@@ -132,6 +135,7 @@ impl Opener {
             wanted: Mutex::new(wanted_end),
             answers: answers_end,
             cache: cache.map(Mutex::new),
+            symbol_dirs: Mutex::default(),
             known: Mutex::default(),
         });
         Self {
@@ -141,6 +145,10 @@ impl Opener {
             threads: Vec::new(),
             waiting: 0,
         }
+    }
+
+    pub fn set_symbol_dirs(&self, dirs: Vec<PathBuf>) {
+        *lock(&self.shared.symbol_dirs) = dirs;
     }
 
     pub fn ask(&mut self, wanted: Wanted) {
@@ -226,7 +234,12 @@ impl Shared {
         }
         let mut warnings = Vec::new();
         if image.is_stripped() {
-            let found = Search::default().find_symbols(&oxprof_profile::File {
+            // No server is asked: other files would wait, and could change meanwhile.
+            let search = Search {
+                symbol_dirs: lock(&self.symbol_dirs).clone(),
+                debuginfod: false,
+            };
+            let found = search.find_symbols(&oxprof_profile::File {
                 path: wanted.path.clone(),
                 build_id: image.build_id().to_vec(),
                 stamp: image.stamp(),

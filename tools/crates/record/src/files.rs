@@ -25,7 +25,7 @@ enum State {
 }
 
 pub(crate) struct Files {
-    opener: Opener,
+    pub opener: Opener,
     /// A file that is not here cannot be named.
     states: FxHashMap<FileId, State>,
     /// The locations that have been seen and not yet looked up.

@@ -14,6 +14,7 @@ use oxprof_stream::{Buffer, Decoder, Held, Malformed, Record, Stranger};
 use oxprof_symbols::{Cache, Image};
 use rustix::time::{ClockId, clock_gettime};
 use std::io::{ErrorKind, Read};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -56,6 +57,11 @@ impl Pipeline {
             files: Files::new(lender, cache),
             made: now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64,
         }
+    }
+
+    /// Has the debug files of what is sampled from now on looked for in `dirs` as well.
+    pub fn set_symbol_dirs(&mut self, dirs: Vec<PathBuf>) {
+        self.files.opener.set_symbol_dirs(dirs);
     }
 
     /// Hands `sink` the samples that can be read without waiting. Returns whether more may come.

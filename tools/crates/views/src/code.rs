@@ -3,7 +3,7 @@
 //! Gives each piece of code the one name that all views show for it.
 
 use crate::pattern::{self, base_name};
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use oxprof_profile::text::printable;
 use oxprof_profile::{BString, FileId, FileKind, Id, Location, LocationId, Profile, SourceFrame};
 use oxprof_symbols::demangle;
@@ -155,19 +155,29 @@ impl Code {
     /// Marks the routines that the user means by `wanted`: those with just that name, or if there
     /// are none, those that it abbreviates or matches.
     pub(crate) fn find(&self, wanted: &str) -> Result<Vec<bool>> {
+        ensure!(
+            !wanted.is_empty(),
+            "a function's name is empty; give one, or `*` for any"
+        );
         let typed = printable(wanted.as_bytes());
+        let is_shown = |it: &Routine| self.show_inlined || !it.inlined;
         let exact =
             |it: &Routine| it.name == typed || it.plain_name() == typed || it.symbol == wanted;
         let short = |it: &Routine| pattern::abbreviates(&typed, &it.name);
         let starred = |it: &Routine| pattern::matches(&typed, &it.name);
         for test in [&exact as &dyn Fn(&Routine) -> bool, &short, &starred] {
-            let found: Vec<bool> = self.routines.iter().map(test).collect();
+            let found: Vec<bool> = self
+                .routines
+                .iter()
+                .map(|it| is_shown(it) && test(it))
+                .collect();
             if found.contains(&true) {
                 return Ok(found);
             }
         }
         let lower = typed.to_lowercase();
-        let names = self.routines.iter().map(|routine| routine.name.as_str());
+        let shown = self.routines.iter().filter(|it| is_shown(it));
+        let names = shown.map(|routine| routine.name.as_str());
         let near = names.filter(|name| name.to_lowercase().contains(&lower));
         match near.min_by_key(|name| name.len()) {
             Some(name) => bail!(

@@ -16,6 +16,7 @@ struct Selection {
     entries: Vec<Entry>,
     arcs: Vec<CallArc>,
     whole: Weight,
+    base: Weight,
     offered: Weight,
 }
 
@@ -54,6 +55,7 @@ impl<'a> Data<'a> {
                 entries: Vec::new(),
                 arcs: Vec::new(),
                 whole: Weight::default(),
+                base: Weight::default(),
                 offered: tally.offered(event),
             })
             .collect();
@@ -63,11 +65,15 @@ impl<'a> Data<'a> {
         for entry in entries.filter(passes) {
             let selection = &mut selections[context(&entry).event.index()];
             selection.whole += entry.weight;
+            selection.base += entry.weight;
             selection.entries.push(entry);
         }
         for arc in &profile.arcs {
             let selection = &mut selections[arc.event.index()];
             selection.offered += own_weight(arc);
+            if chosen.thread(arc.thread) {
+                selection.base += own_weight(arc);
+            }
             if chosen.place(arc.thread, arc.callee) {
                 selection.whole += own_weight(arc);
                 selection.arcs.push(*arc);
@@ -104,6 +110,7 @@ impl<'a> Data<'a> {
             code: &self.code,
             event: &self.profile.events[selection.event],
             whole: selection.whole,
+            base: selection.base,
             offered: selection.offered,
             event_id: selection.event,
             entries: &selection.entries,
@@ -167,8 +174,11 @@ pub struct View<'a> {
     pub code: &'a Code,
     /// The event.
     pub event: &'a Event,
-    /// All that passed the filter. Shares are shares of this.
+    /// All that passed the filter.
     pub whole: Weight,
+    /// What shares are shares of. It is `whole`, except that an arc's total holds its callees
+    /// whether or not they passed, so for arcs it is all that their threads did.
+    pub(crate) base: Weight,
     /// All that there was before the filter.
     pub offered: Weight,
     pub(crate) entries: &'a [Entry],
@@ -191,15 +201,17 @@ impl<'a> View<'a> {
         locations.flat_map(move |location| code.sites(location).iter().rev().copied())
     }
 
-    /// For each location, the samples taken there, and those whose stacks have it as a caller.
-    pub fn by_location(&self) -> Vec<(Weight, Weight)> {
-        let mut sums = vec![<(Weight, Weight)>::default(); self.profile.locations.len()];
-        let mut latest = vec![usize::MAX; sums.len()];
+    /// For each location that is on a stack, the samples taken there and those in what it calls.
+    /// Under recursion a sample counts only at the innermost frame of each function.
+    pub fn by_location(&self) -> Vec<Option<(Weight, Weight)>> {
+        let mut sums = vec![None::<(Weight, Weight)>; self.profile.locations.len()];
+        let mut latest = vec![usize::MAX; self.code.routines.len()];
         for (index, entry) in self.entries.iter().enumerate() {
-            sums[self.profile.stacks.location(entry.stack).index()].0 += entry.weight;
-            for caller in self.profile.stacks.frames(entry.stack).skip(1) {
-                if std::mem::replace(&mut latest[caller.index()], index) != index {
-                    sums[caller.index()].1 += entry.weight;
+            for (depth, location) in self.profile.stacks.frames(entry.stack).enumerate() {
+                let (own, calls) = sums[location.index()].get_or_insert_default();
+                let function = self.code.holder(location) as usize;
+                if std::mem::replace(&mut latest[function], index) != index {
+                    *(if depth == 0 { own } else { calls }) += entry.weight;
                 }
             }
         }
@@ -263,8 +275,8 @@ impl<'a> View<'a> {
         }
     }
 
-    /// The share that `weight` is of the whole, in per cent.
+    /// The share that `weight` is of the profile, in per cent.
     pub(crate) fn share(&self, weight: Weight) -> f64 {
-        weight.percent_of(self.whole)
+        weight.percent_of(self.base)
     }
 }

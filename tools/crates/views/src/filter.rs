@@ -32,7 +32,7 @@ pub struct Filter {
     /// Only samples taken in this program or library, or in `kernel`
     #[arg(long, value_name = "NAME")]
     pub file: Vec<String>,
-    /// Only samples taken in this function itself
+    /// Only samples taken in this function itself, or in what was inlined into it
     #[arg(long, value_name = "NAME")]
     pub function: Vec<String>,
     /// Only samples taken in this source file, or at these lines of it
@@ -184,10 +184,9 @@ impl Filter {
         );
         let routines = functions(&self.function, code, absent);
         let passes = |(id, location): (LocationId, &oxprof_profile::Location)| {
-            let sites = code.all_sites(id);
             files[location.file.index()]
-                && sites.iter().any(|site| lines[site.line as usize])
-                && sites.iter().any(|site| routines[site.routine as usize])
+                && (code.all_sites(id).iter()).any(|site| lines[site.line as usize])
+                && (code.sites(id).iter()).any(|site| routines[site.routine as usize])
         };
         profile.locations.iter().map(passes).collect()
     }
@@ -198,7 +197,7 @@ pub(crate) fn stacks_through(profile: &Profile, code: &Code, routines: &[bool]) 
     let stacks = &profile.stacks;
     let mut marks: Vec<bool> = Vec::with_capacity(stacks.len());
     for stack in (0..stacks.len()).map(StackId::from_index) {
-        let mut sites = code.all_sites(stacks.location(stack)).iter();
+        let mut sites = code.sites(stacks.location(stack)).iter();
         let above = stacks
             .caller(stack)
             .is_some_and(|caller| marks[caller.index()]);
@@ -277,8 +276,12 @@ impl Chosen {
         self.events[event.index()]
     }
 
+    pub fn thread(&self, thread: ThreadId) -> bool {
+        self.threads[thread.index()]
+    }
+
     pub fn place(&self, thread: ThreadId, leaf: LocationId) -> bool {
-        self.threads[thread.index()] && self.leaves[leaf.index()]
+        self.thread(thread) && self.leaves[leaf.index()]
     }
 
     pub fn sample(&self, profile: &Profile, thread: ThreadId, stack: StackId) -> bool {

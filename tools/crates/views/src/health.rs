@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 
 /// Where programs and threads begin. A C library built without frame pointers ends every walk badly
 /// just beyond these, and the user has lost nothing by it.
-const ENTRIES: &[&str] = &[
+pub(crate) const ENTRIES: &[&str] = &[
     "main",
     "_start",
     "__libc_start_call_main",

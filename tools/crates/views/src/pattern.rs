@@ -34,14 +34,25 @@ pub fn abbreviates(short: &str, name: &str) -> bool {
         let (before, after) = (&name[..at], &name[at + short.len()..]);
         let outside_brackets =
             before.matches(['<', '(']).count() == before.matches(['>', ')']).count();
-        let is_scope = || after.contains(">::") && !after.contains('(');
+        let is_qualifier = after.is_empty() && before.contains(") ");
         outside_brackets
+            && !is_qualifier
             && (before.is_empty() || before.ends_with("::") || before.ends_with(['.', ' ']))
             && (after.is_empty()
                 || after.starts_with(['(', '@', '['])
                 || after.starts_with("::<")
-                || (after.starts_with('<') && !is_scope()))
+                || (after.starts_with('<') && !is_scope(after)))
     })
+}
+
+/// Whether the template arguments that begin `text` are those of a class, and not of a function.
+fn is_scope(text: &str) -> bool {
+    let mut depth = 0;
+    let close = text.find(|c| {
+        depth += i32::from(c == '<') - i32::from(c == '>');
+        depth == 0
+    });
+    close.is_some_and(|at| text[at + 1..].starts_with("::"))
 }
 
 /// What follows the last slash.
@@ -74,11 +85,19 @@ mod tests {
             "ns::Map::get",
             "a.B.get(C)",
             "int get<T>(T)",
+            "int get<a<b>::c>(d<e>::f)",
         ] {
             assert!(abbreviates("get", name), "{name}");
         }
-        for name in ["target", "get_all", "get::inner", "f(ns::get<int>)"] {
+        for name in [
+            "target",
+            "get_all",
+            "get::inner",
+            "f(ns::get<int>)",
+            "get<int>::at(int)",
+        ] {
             assert!(!abbreviates("get", name), "{name}");
         }
+        assert!(!abbreviates("const", "get(int) const"));
     }
 }

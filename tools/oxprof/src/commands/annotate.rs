@@ -48,6 +48,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     for view in data.views() {
         listings.extend(Listing::new(view, target, &args.search, &args.options)?);
     }
+    oxprof_views::losses(&profile).iter().for_each(crate::tell);
     let mut told: HashSet<_> = profile.warnings.iter().collect();
     let warnings = listings.iter().flat_map(|listing| &listing.warnings);
     warnings.filter(|it| told.insert(it)).for_each(crate::tell);

@@ -50,7 +50,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         named(&old, old_tally, paths[0])?,
         named(&new, new_tally, paths[1])?,
     );
-    let comparisons = diff::compare(&old, &new)?;
+    let comparisons = diff::compare(&old, &new, &|line| crate::tell(line))?;
     if let Some(picture) = picture {
         save(picture, |out| {
             comparisons[0].write_flame_graph(&args.options, out)

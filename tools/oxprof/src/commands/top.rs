@@ -83,6 +83,7 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
             agents.attach(pid);
         }
         let mut session = Session::start(&args.sampling, pid)?;
+        session.pipeline.set_symbol_dirs(args.search.symbol_dirs);
         session.pipeline.jit.set_agents(agents);
         session.pipeline.jit.set_patience(JIT_PATIENCE);
         top::live(&mut Live(session), args.pace)?;

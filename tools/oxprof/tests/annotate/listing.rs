@@ -41,6 +41,35 @@ fn the_costliest_function_is_shown_by_line_and_instruction() {
 }
 
 #[test]
+fn under_recursion_a_sample_counts_once() {
+    let work = Work::with_program("");
+    let [main, callee] = ["main", "work"].map(|name| work.instructions("objdump", name));
+    let [outer, inner, leaf] = [&main[0], &main[1], &callee[0]].map(|it| it.offset);
+    let stacks = [(vec![outer, inner, leaf], 30), (vec![outer, inner], 10)];
+    work.record(Origin::Driver, &stacks);
+    let listing = work.json("main");
+    let counts = |it: &Value| ["self", "calls"].map(|key| it[key]["count"].as_u64().unwrap());
+    assert_eq!(counts(&listing), [10, 30]);
+    assert_eq!(counts(&listing["instructions"][0]), [0, 0]);
+    assert_eq!(counts(&listing["instructions"][1]), [10, 30]);
+}
+
+#[test]
+fn a_wide_source_line_fits_the_terminal() {
+    let work = Work::new();
+    let comment = format!("inner(); /* {} */", "関".repeat(60));
+    work.write("program.c", &PROGRAM.replace("inner();", &comment));
+    work.sh("gcc -O1 -g program.c -o program");
+    work.record_program(Origin::Driver);
+    let text = work.sh("COLUMNS=60 oxprof annotate");
+    let columns = |line: &str| line.chars().count() + line.matches('関').count();
+    assert!(
+        text.contains('関') && text.lines().all(|line| columns(line) <= 60),
+        "{text}"
+    );
+}
+
+#[test]
 fn the_keys_of_version_1() {
     let work = Work::with_program("");
     let mut listing = work.json("work");

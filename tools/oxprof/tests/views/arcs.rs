@@ -51,6 +51,14 @@ fn report_and_diff_show_calls() {
 }
 
 #[test]
+fn a_filter_leaves_the_shares_of_arcs_as_they_were() {
+    assert_has(
+        &arcs(1000).run(&["report", "--function", "main"]),
+        &["10.0% 100 ns 100.0% 1.00"],
+    );
+}
+
+#[test]
 fn exports_have_the_calls() {
     let recording = arcs(1000);
     let costs = counts([("main", 100, 1000), ("fib", 600, 800), ("log", 300, 300)]);
@@ -72,6 +80,8 @@ fn what_needs_stacks_is_refused() {
         &["report", "--tree"][..],
         &["export", "-f", "flamegraph"],
         &["report", "--cpu", "0"],
+        &["report", "--by", "cpu"],
+        &["diff", "oxprof.data", "--total", "--by", "file"],
     ] {
         assert_has(&recording.refusal(view), &["call arcs"]);
     }

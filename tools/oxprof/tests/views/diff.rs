@@ -164,3 +164,43 @@ fn unlike_events_are_refused() {
         &["timer", "cycles", "same -e"],
     );
 }
+
+#[test]
+fn clocks_pair_beside_other_events_and_the_rest_is_named() {
+    let make = |clock: &str, others: &[&str]| {
+        let mut maker = Maker::new();
+        maker.event(clock, Unit::Nanoseconds, MILLISECOND);
+        maker.add(5, "main");
+        for name in others {
+            maker.event(name, Unit::Count, 1);
+            maker.add(5, "main");
+        }
+        maker
+    };
+    let recording = diff(
+        make("task-clock", &["faults"]),
+        make("cpu-clock", &["faults", "cycles"]),
+    );
+    let output = recording.command(OXPROF, &["diff"]).output().unwrap();
+    let [text, said] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
+    assert_has(&text, &["task-clock:", "cpu-clock:", "faults:"]);
+    assert_has(&said, &["only NEW has cycles"]);
+}
+
+#[test]
+fn programs_that_share_only_their_entry_are_not_one() {
+    let make = |path, build, stack| {
+        let mut maker = Maker::new();
+        maker.file(FileKind::Elf, path, build);
+        maker.add(1000, stack);
+        maker
+    };
+    let recording = diff(
+        make("/x", 2, "_start main in_x"),
+        make("/y", 3, "_start main in_y"),
+    );
+    assert_eq!(
+        changes(&recording, &["--by", "file"]),
+        ["x 1000 0", "y 0 1000"]
+    );
+}

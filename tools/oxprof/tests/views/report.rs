@@ -276,6 +276,77 @@ fn doubts_come_with_their_remedies() {
 }
 
 #[test]
+fn every_view_tells_of_losses() {
+    let mut maker = Maker::new();
+    maker.add(75, "main sys_write@kernel");
+    maker.profile.counts.lost.insert(Loss::RingFull, 25);
+    let recording = maker.save();
+    std::fs::copy(&recording.path, recording.beside("oxprof.data.old")).unwrap();
+    for view in [
+        "report --tree",
+        "report --json",
+        "annotate",
+        "annotate --json",
+        "export -f folded",
+        "diff",
+        "top -i oxprof.data",
+        "dump --json",
+        "info",
+    ] {
+        let arguments = Vec::from_iter(view.split(' '));
+        let output = recording.command(OXPROF, &arguments).output().unwrap();
+        let all = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        assert!(all.contains("25 samples (25.0%) lost"), "{view}: {all}");
+    }
+}
+
+#[test]
+fn a_filter_sees_inlined_functions_only_where_the_view_does() {
+    let mut maker = Maker::new();
+    maker.add(10, "both");
+    let holder = maker.at("holder");
+    let frame = |function: &str| SourceFrame {
+        function: function.into(),
+        path: "a.c".into(),
+        line: 1,
+    };
+    maker.profile.locations[holder].source = [frame("both"), frame("holder")].into();
+    maker.add_at(25, &[holder]);
+    let recording = maker.save();
+    for option in ["--function", "--through"] {
+        for (more, count) in [(None, 10), (Some("--inline"), 35)] {
+            let export = ["export", "-f", "callgrind", option, "both"];
+            let text = recording.run(&Vec::from_iter(export.into_iter().chain(more)));
+            let summary = text
+                .lines()
+                .find(|line| line.starts_with("summary:"))
+                .unwrap();
+            assert!(
+                summary.split(' ').any(|it| it == count.to_string()),
+                "{option}: {summary}"
+            );
+        }
+    }
+    assert_has(
+        &recording.refusal(&["report", "--function", ""]),
+        &["empty"],
+    );
+}
+
+#[test]
+fn no_option_is_passed_over_in_silence() {
+    let recording = typical().save();
+    for view in [&["--tree"][..], &["--bottom-up"], &["--callers", "main"]] {
+        assert_has(
+            &recording.run(&[&["report", "-n", "1"], view].concat()),
+            &[" more; "],
+        );
+    }
+    let export = ["export", "-f", "folded", "--threshold", "5"];
+    assert_has(&recording.refusal(&export), &["--threshold is for"]);
+}
+
+#[test]
 fn a_cut_or_empty_input_is_said() {
     let recording = typical().save();
     let bytes = std::fs::read(&recording.path).unwrap();

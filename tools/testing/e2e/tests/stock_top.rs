@@ -22,3 +22,11 @@ fn it_ranks_a_running_program_and_frees_the_driver() {
         assert!(page.contains(", 0 samples lost"), "{page}");
     }
 }
+
+#[test]
+fn it_names_a_stripped_program_from_a_folder_of_debug_files() {
+    let page = Scratch::new().sh("mkdir debug; cp $W/split debug; strip -o split $W/split
+        sleep 0.1; ./split 60 >/dev/null & trap 'kill $!' EXIT
+        oxprof top --interval 2s -p $! --symbol-dir debug");
+    assert!(page.lines().any(|line| line.ends_with(" heavy")), "{page}");
+}

@@ -39,12 +39,11 @@ pub(super) struct Scale {
 
 impl Scale {
     pub fn new(views: &[View<'_>; 2], shares: bool) -> Self {
-        let wholes = views.map(|view| view.whole);
         Self {
-            wholes,
-            factors: wholes.map(|it| {
+            wholes: views.map(|view| view.whole),
+            factors: views.map(|view| {
                 if shares {
-                    100.0 / it.cost.max(1) as f64
+                    100.0 / view.base.cost.max(1) as f64
                 } else {
                     1.0
                 }

@@ -79,7 +79,7 @@ pub(super) fn write(
             "Change: {}. With its callees, red grew, blue shrank, and grey is within noise.",
             speller.sentence(&scale.whole())
         ),
-        threshold: None,
+        threshold: options.threshold,
     };
     draw(
         &picture,

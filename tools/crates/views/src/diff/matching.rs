@@ -4,6 +4,7 @@
 
 use crate::View;
 use crate::code::Routine;
+use crate::health::ENTRIES;
 use crate::pattern::base_name;
 use oxprof_profile::{File, FileId, FileKind, Id};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -167,6 +168,12 @@ fn pair_files(views: &[View<'_>; 2]) -> Vec<Pair<FileId>> {
             let named = (!routine.symbol.is_empty()).then(|| routine.plain_name());
             names.entry(routine.file).or_default().extend(named);
         }
+        // Every program has these, so they tell something only if nothing else does.
+        for all in names.values_mut() {
+            if all.iter().any(|name| !ENTRIES.contains(name)) {
+                all.retain(|name| !ENTRIES.contains(name));
+            }
+        }
         names
     });
     let mut left = names
@@ -191,7 +198,7 @@ fn pair_files(views: &[View<'_>; 2]) -> Vec<Pair<FileId>> {
         {
             let (before, after) = (&names[0][&old], &names[1][&new]);
             let shared = before.intersection(after).count();
-            if shared > 0 && 2 * shared >= before.len().min(after.len()) {
+            if shared > 0 && 2 * shared >= before.len().max(after.len()) {
                 likenesses.push((std::cmp::Reverse(shared), old, new));
             }
         }

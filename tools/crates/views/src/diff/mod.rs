@@ -76,8 +76,13 @@ pub struct Comparison<'a> {
     matching: Matching,
 }
 
-/// Pairs the events of two profiles: by name, or else two clocks.
-pub fn compare<'a>(old: &'a Data<'_>, new: &'a Data<'_>) -> Result<Vec<Comparison<'a>>> {
+/// Pairs the events of two profiles: by name, and then any two clocks. `tell` is given a line for
+/// each that is left over.
+pub fn compare<'a>(
+    old: &'a Data<'_>,
+    new: &'a Data<'_>,
+    tell: &dyn Fn(&str),
+) -> Result<Vec<Comparison<'a>>> {
     let in_neither = |it: &&Absent| new.absent.iter().any(|other| other.value == it.value);
     if let Some(absent) = old.absent.iter().find(in_neither) {
         bail!("{}", absent.message);
@@ -93,18 +98,20 @@ pub fn compare<'a>(old: &'a Data<'_>, new: &'a Data<'_>) -> Result<Vec<Compariso
     if old.views().chain(new.views()).next().is_none() {
         return Err(new.why_empty());
     }
-    let find = |alike: &dyn Fn(&View<'_>, &View<'_>) -> bool| -> Vec<[View<'a>; 2]> {
-        let partner = |old: View<'a>| {
-            let mut views = new
-                .all_views()
-                .filter(|new| new.event.unit == old.event.unit);
-            Some([old, views.find(|new| alike(&old, new))?])
-        };
-        old.all_views().filter_map(partner).collect()
-    };
-    let mut pairs = find(&|old, new| old.event.name == new.event.name);
-    if pairs.is_empty() {
-        pairs = find(&|old, _| old.event.unit == Unit::Nanoseconds);
+    let mut left = [old, new].map(|data| Vec::from_iter(data.all_views()));
+    let mut pairs = Vec::new();
+    for by_name in [true, false] {
+        let [olds, news] = &mut left;
+        olds.retain(|&old| {
+            let is_like = |new: &View<'_>| {
+                let is_clock = old.event.unit == Unit::Nanoseconds;
+                new.event.unit == old.event.unit
+                    && (new.event.name == old.event.name || (is_clock && !by_name))
+            };
+            let partner = news.iter().position(is_like);
+            pairs.extend(partner.map(|index| [old, news.remove(index)]));
+            partner.is_none()
+        });
     }
     if pairs.is_empty() {
         let names = |data: &Data<'_>| {
@@ -116,6 +123,13 @@ pub fn compare<'a>(old: &'a Data<'_>, new: &'a Data<'_>) -> Result<Vec<Compariso
         };
         let (old, new) = (names(old), names(new));
         bail!("one profile has {old} and the other {new}; record both with the same -e");
+    }
+    for (side, views) in ["OLD", "NEW"].iter().zip(left) {
+        for name in views.iter().map(|view| &view.event.name) {
+            tell(&format!(
+                "only {side} has {name}, so it is left out; record both with the same -e"
+            ));
+        }
     }
     let comparison = |views| Comparison {
         matching: Matching::new(&views),
@@ -131,6 +145,10 @@ pub fn write(
     screen: &Screen,
     out: &mut dyn Write,
 ) -> Result<()> {
+    let has_arcs = comparisons.iter().any(|it| it.views[0].has_arcs());
+    if has_arcs && options.total && options.by == By::File {
+        bail!("call arcs have totals only for functions; leave out --total or --by");
+    }
     match options.json {
         true => print::json(comparisons, options, out),
         false => print::text(comparisons, options, screen, out),

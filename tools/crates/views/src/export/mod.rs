@@ -12,7 +12,7 @@ mod pprof;
 
 use crate::report::parse_percent;
 use crate::{Detail, Filter, Tally, View};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use std::io::Write;
 
 /// A format to export.
@@ -68,6 +68,10 @@ pub fn write(view: &View<'_>, options: &Options, out: &mut dyn Write) -> Result<
     if !matches!(options.format, Format::Callgrind | Format::Dot) {
         view.need_stacks("this format")?;
     }
+    ensure!(
+        options.threshold.is_none() || matches!(options.format, Format::Flamegraph | Format::Dot),
+        "--threshold is for flamegraph and dot; the other formats hold every sample"
+    );
     match options.format {
         Format::Folded => folded::write(view, out),
         Format::Flamegraph => flame::write(view, options.threshold, out),

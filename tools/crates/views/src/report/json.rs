@@ -9,16 +9,55 @@ use crate::health::{Health, run_notes};
 use crate::{Grouping, Key, View, Weight};
 use oxprof_profile::text::printable;
 use oxprof_profile::{BString, Profile};
+use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 use std::io::{self, Write};
 
 /// Rises when a key is removed or changes its meaning.
 pub(crate) const VERSION: u32 = 1;
 
-pub(super) fn write(
-    profile: &Profile,
-    bodies: &[(View<'_>, Body)],
+/// One event. Its rows are made as they are written, since a tree can have millions.
+#[derive(Serialize)]
+struct Event<'a> {
+    #[serde(flatten)]
+    facts: Value,
+    rows: Rows<'a>,
+}
+
+struct Rows<'a> {
+    view: &'a View<'a>,
+    body: &'a Body,
     grouping: Grouping,
+}
+
+#[derive(Serialize)]
+struct Report<E> {
+    #[serde(flatten)]
+    run: Value,
+    events: Vec<E>,
+}
+
+pub(super) fn write<'a>(
+    profile: &Profile,
+    bodies: impl Iterator<Item = (&'a View<'a>, &'a Body)>,
+    grouping: Grouping,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let events = bodies.map(|(view, body)| Event {
+        facts: facts(view),
+        rows: Rows {
+            view,
+            body,
+            grouping,
+        },
+    });
+    write_run(profile, events.collect(), out)
+}
+
+/// Writes what holds for the whole run, and `events`.
+pub(super) fn write_run(
+    profile: &Profile,
+    events: Vec<impl Serialize>,
     out: &mut dyn Write,
 ) -> io::Result<()> {
     let counts = &profile.counts;
@@ -30,11 +69,7 @@ pub(super) fn write(
     if counts.lost_elsewhere > 0 {
         causes["elsewhere"] = counts.lost_elsewhere.into();
     }
-    let events: Vec<Value> = bodies
-        .iter()
-        .map(|(view, body)| event(view, body, grouping))
-        .collect();
-    let mut report = json!({
+    let run = json!({
         "version": VERSION,
         "command": words(&profile.about.command),
         "wall_ns": summary::wall_time(profile),
@@ -45,8 +80,7 @@ pub(super) fn write(
         "cut": counts.cut,
         "notes": notes(run_notes(profile)),
     });
-    report["events"] = events.into();
-    serde_json::to_writer(&mut *out, &report)?;
+    serde_json::to_writer(&mut *out, &Report { run, events })?;
     writeln!(out)
 }
 
@@ -76,7 +110,7 @@ impl View<'_> {
     }
 }
 
-fn event(view: &View<'_>, body: &Body, grouping: Grouping) -> Value {
+fn facts(view: &View<'_>) -> Value {
     let health = Health::of(view);
     let causes = health.broken_by_cause.iter();
     let mut event = view.to_json();
@@ -86,18 +120,27 @@ fn event(view: &View<'_>, body: &Body, grouping: Grouping) -> Value {
     event["broken"] = health.broken.into();
     event["broken_by_cause"] = causes.map(|(end, &weight)| (end.name(), weight)).collect();
     event["notes"] = notes(health.notes(view));
-    let has_totals = !view.has_arcs() || flat::has_totals(view, grouping);
-    let flat = |row: &Row| {
-        let mut value = place(view, grouping, row.place);
-        add_task(&mut value, view, grouping, row.task);
-        value["self"] = row.own.into();
-        value["total"] = has_totals.then_some(row.total).into();
-        value
-    };
-    event["rows"] = match body {
-        Body::Flat { rows, .. } => rows.iter().map(flat).collect(),
-        Body::Tree(listing) => (listing.branches.iter())
-            .map(|branch| {
+    event
+}
+
+impl Serialize for Rows<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self {
+            view,
+            body,
+            grouping,
+        } = *self;
+        let has_totals = !view.has_arcs() || flat::has_totals(view, grouping);
+        let flat = |row: &Row| {
+            let mut value = place(view, grouping, row.place);
+            add_task(&mut value, view, grouping, row.task);
+            value["self"] = row.own.into();
+            value["total"] = has_totals.then_some(row.total).into();
+            value
+        };
+        match body {
+            Body::Flat(rows) => serializer.collect_seq(rows.iter().map(flat)),
+            Body::Tree(listing) => serializer.collect_seq(listing.branches.iter().map(|branch| {
                 let mut value = json!({});
                 match listing.task(branch) {
                     Some(task) => add_task(&mut value, view, grouping, task),
@@ -107,10 +150,8 @@ fn event(view: &View<'_>, body: &Body, grouping: Grouping) -> Value {
                 value["self"] = branch.own.into();
                 value["total"] = branch.total.into();
                 value
-            })
-            .collect(),
-        Body::Neighbours(found) => (found.iter())
-            .map(|it| {
+            })),
+            Body::Neighbours(found) => serializer.collect_seq(found.iter().map(|it| {
                 let other = |routine: Option<u32>, weight: Weight| {
                     let named = routine.map(|routine| place(view, grouping, routine));
                     let mut value = named.unwrap_or_else(|| json!({"function": null}));
@@ -129,10 +170,9 @@ fn event(view: &View<'_>, body: &Body, grouping: Grouping) -> Value {
                     .map(|it| other(Some(it.callee), it.weight))
                     .collect();
                 value
-            })
-            .collect(),
-    };
-    event
+            })),
+        }
+    }
 }
 
 pub(super) fn place(view: &View<'_>, grouping: Grouping, place: u32) -> Value {

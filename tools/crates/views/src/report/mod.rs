@@ -15,7 +15,7 @@ use crate::group::Task;
 use crate::text::{Screen, Style, number};
 use crate::tree::{Branch, Tree};
 use crate::{Data, Detail, Filter, Grouping, Key, Order, Tally, View, Weight, flat, graph};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use std::io::Write;
 
 /// What to report.
@@ -115,7 +115,7 @@ impl Options {
 
 /// The rows of one event's report, before they become text or JSON.
 enum Body {
-    Flat { rows: Vec<flat::Row>, hidden: usize },
+    Flat(Vec<flat::Row>),
     Tree(Listing),
     Neighbours(Vec<graph::Neighbours>),
 }
@@ -136,8 +136,13 @@ impl Listing {
     }
 }
 
-fn body(view: &View<'_>, options: &Options) -> Result<Body> {
+/// The body, and how many rows it leaves out. Of a tree, those below the threshold are not counted.
+fn body(view: &View<'_>, options: &Options) -> Result<(Body, usize)> {
     let grouping = options.grouping();
+    ensure!(
+        !(grouping.cpu && view.has_arcs()),
+        "call arcs have no CPUs; group them by something else"
+    );
     // Every call arc is exact, so a cheap one is no noise to hide.
     let all = view.has_arcs() && options.threshold.is_none();
     let least = if all { 0.0 } else { options.threshold() };
@@ -145,14 +150,17 @@ fn body(view: &View<'_>, options: &Options) -> Result<Body> {
     let limit = options.limit.unwrap_or(usize::MAX);
     if let Some(name) = &options.callers {
         let mut found = graph::neighbours(view, &view.code.find(name)?);
+        let mut hidden = 0;
         for it in &mut found {
             let whole = it.row.total;
             for edges in [&mut it.callers, &mut it.callees] {
+                let all = edges.len();
                 edges.retain(|edge| edge.weight.percent_of(whole) >= least);
                 edges.truncate(limit);
+                hidden += all - edges.len();
             }
         }
-        return Ok(Body::Neighbours(found));
+        return Ok((Body::Neighbours(found), hidden));
     }
     if !options.is_tree() {
         let mut rows = flat::rows(view, grouping, options.sort.unwrap_or_default());
@@ -160,7 +168,7 @@ fn body(view: &View<'_>, options: &Options) -> Result<Body> {
         rows.retain(|row| kept(row.total));
         rows.truncate(limit);
         let hidden = all - rows.len();
-        return Ok(Body::Flat { rows, hidden });
+        return Ok((Body::Flat(rows), hidden));
     }
     view.need_stacks("a call tree")?;
     let context_tasks = grouping.context_tasks(view);
@@ -184,13 +192,14 @@ fn body(view: &View<'_>, options: &Options) -> Result<Body> {
         true => tree.bottom_up(grouping.has_tasks(), kept),
         false => tree.top_down(kept),
     };
+    let hidden = branches.len().saturating_sub(limit);
     branches.truncate(limit);
-    let bottom_up = options.bottom_up;
-    Ok(Body::Tree(Listing {
+    let listing = Listing {
         branches,
         tasks,
-        bottom_up,
-    }))
+        bottom_up: options.bottom_up,
+    };
+    Ok((Body::Tree(listing), hidden))
 }
 
 /// Writes the report of every event in `data`.
@@ -211,25 +220,19 @@ pub fn write(
     let bodies = bodies.collect::<Result<Vec<_>>>()?;
     let grouping = options.grouping();
     if options.json {
-        return Ok(json::write(data.profile, &bodies, grouping, out)?);
+        let bodies = bodies.iter().map(|(view, (body, _))| (view, body));
+        return Ok(json::write(data.profile, bodies, grouping, out)?);
     }
     summary::write_run(data.profile, screen, out)?;
-    for (index, (view, body)) in bodies.iter().enumerate() {
+    for (index, (view, (body, hidden))) in bodies.iter().enumerate() {
         if index > 0 {
             writeln!(out)?;
         }
         summary::write_event(view, screen, out)?;
         writeln!(out)?;
         match body {
-            Body::Flat { rows, hidden } => {
-                rows::table(view, grouping, rows, screen.width).write(out, screen)?;
-                if *hidden > 0 {
-                    let text = format!(
-                        "{} more; --threshold 0 without -n shows all",
-                        number(*hidden as u64)
-                    );
-                    screen.paragraph(out, Style::Dim, &text)?;
-                }
+            Body::Flat(rows) => {
+                rows::table(view, grouping, rows, screen.width).write(out, screen)?
             }
             Body::Tree(listing) => {
                 calls::tree(view, grouping, listing).write(out, screen)?;
@@ -251,7 +254,14 @@ pub fn write(
             }
             Body::Neighbours(found) => calls::neighbours(view, found).write(out, screen)?,
         }
-        if !matches!(body, Body::Flat { .. }) && !view.has_callers() && !view.is_exact() {
+        if *hidden > 0 {
+            let text = format!(
+                "{} more; --threshold 0 without -n shows all",
+                number(*hidden as u64)
+            );
+            screen.paragraph(out, Style::Dim, &text)?;
+        }
+        if !matches!(body, Body::Flat(_)) && !view.has_callers() && !view.is_exact() {
             let text = "No callers were recorded: record with -g, or --call-graph table.";
             screen.paragraph(out, Style::Warm, text)?;
         }

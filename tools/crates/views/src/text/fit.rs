@@ -33,6 +33,15 @@ pub fn shorten(name: &str, limit: usize) -> Cow<'_, str> {
     }
 }
 
+/// The start of `text`, in at most `limit` columns.
+pub fn clip(text: &str, limit: usize) -> Cow<'_, str> {
+    if width(text) <= limit {
+        return text.into();
+    }
+    let start = take(text.chars(), limit.saturating_sub(1));
+    start.into_iter().chain(['…']).collect()
+}
+
 /// Where the qualified name of a function ends, if `name` looks like one.
 fn parameters_at(name: &str) -> Option<usize> {
     let is_name = |&at: &usize| {

@@ -8,7 +8,7 @@ mod table;
 mod units;
 
 pub(crate) use command::{Commands, command_line};
-pub use fit::{shorten, width};
+pub use fit::{clip, shorten, width};
 pub use table::{Cell, Column, Table};
 pub use units::{duration, magnitude, number, percent};
 

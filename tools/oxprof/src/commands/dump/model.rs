@@ -32,6 +32,7 @@ pub fn dump(
         Ok(())
     };
     let profile = input.read(Some(search), &mut keep)?;
+    oxprof_views::losses(&profile).iter().for_each(crate::tell);
     for process in profile.processes.rows() {
         print(&process_object(process))?;
     }

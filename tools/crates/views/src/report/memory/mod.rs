@@ -4,14 +4,14 @@
 
 mod tables;
 
-use super::{JSON_VERSION, Options, json, rows, summary};
+use super::{Options, json, rows, summary};
 use crate::text::{Cell, Column, Screen, Style, Table, number};
 use crate::{Data, Grouping, Key, View};
 use anyhow::{Result, ensure};
 use oxprof_ibs::Sums;
 use oxprof_profile::LocationId;
 use rustc_hash::FxHashMap;
-use serde_json::{Value, json};
+use serde_json::Value;
 use std::cmp::Reverse;
 use std::io::{self, Write};
 
@@ -169,12 +169,8 @@ pub(super) fn write(
          `perf record -R -e ibs_op//`"
     );
     if options.json {
-        let events = Value::from_iter(views.iter().map(|view| event_json(view, options)));
-        return Ok(writeln!(
-            out,
-            "{}",
-            json!({"version": JSON_VERSION, "events": events})
-        )?);
+        let events = views.iter().map(|view| event_json(view, options));
+        return Ok(json::write_run(data.profile, events.collect(), out)?);
     }
     summary::write_run(data.profile, screen, out)?;
     for (index, view) in views.iter().enumerate() {
