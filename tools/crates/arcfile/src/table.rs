@@ -6,6 +6,7 @@ use crate::layout::{self, CELL, HEADER_CELLS, Header, MAGIC, kind};
 use anyhow::{Context, Result, ensure};
 use bytemuck::Pod;
 use std::io::Read;
+use std::ops::Range;
 use std::path::Path;
 
 const WORD: usize = size_of::<u64>();
@@ -73,8 +74,11 @@ impl Table {
         self.header.lost_calls > 0 || self.numbers(kind::ARC).next().is_some()
     }
 
+    /// Whether its end is missing, or a damaged length hides it.
     pub(crate) fn is_cut(&self) -> bool {
-        (self.bytes.len() as u64) < self.header.bytes
+        let (size, end) = (self.bytes.len() as u64, self.records().last());
+        size < self.header.bytes
+            || end.is_some_and(|(cells, _)| cells.end > size.div_ceil(CELL as u64))
     }
 
     fn at<T: Pod>(&self, number: u64) -> Option<T> {
@@ -100,8 +104,14 @@ impl Table {
 
     /// The cells that hold records of this kind.
     pub(crate) fn numbers(&self, wanted: u64) -> impl Iterator<Item = u64> {
+        let records = self.records().filter(move |&(_, kind)| kind == wanted);
+        records.map(|(cells, _)| cells.start)
+    }
+
+    /// The cells and the kind of each record.
+    fn records(&self) -> impl Iterator<Item = (Range<u64>, u64)> {
         let mut next = HEADER_CELLS as u64;
-        let all = std::iter::from_fn(move || {
+        std::iter::from_fn(move || {
             let number = next;
             let [kind, length] = self.at::<[u64; 2]>(number)?;
             let bytes = match kind {
@@ -110,9 +120,7 @@ impl Table {
                 _ => 1,
             };
             next += bytes.div_ceil(CELL as u64);
-            Some((number, kind))
-        });
-        all.filter(move |&(_, kind)| kind == wanted)
-            .map(|(number, _)| number)
+            Some((number..next, kind))
+        })
     }
 }

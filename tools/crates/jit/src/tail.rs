@@ -155,7 +155,9 @@ impl<F: Format> Tail<F> {
         }
 
         self.is_unbuffered |= is_ragged;
-        self.was_complete = is_all && self.pending.is_empty() && (self.is_unbuffered || is_over);
+        // The last block of a writer that was killed can end with a record by chance.
+        let is_flushed = self.is_unbuffered || (is_over && self.offset == 0);
+        self.was_complete = is_all && self.pending.is_empty() && is_flushed;
         if self.was_complete {
             self.complete = if is_over { u64::MAX } else { began };
         }
@@ -167,5 +169,40 @@ impl<F: Format> Tail<F> {
         let bytes = &mut bytes[..self.witness.len()];
         let read = (self.file).read_exact_at(bytes, self.offset - bytes.len() as u64);
         read.is_err() || *bytes != self.witness
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each byte is a record.
+    struct Bytes;
+
+    impl Format for Bytes {
+        fn read(&mut self, bytes: &[u8], _: Batch, _: &mut History) -> Result<usize, String> {
+            Ok(bytes.len())
+        }
+
+        fn restart(&mut self, _: u64, _: &mut History) {}
+
+        fn junk(&self) -> u64 {
+            0
+        }
+
+        fn settled(&self, complete: u64) -> u64 {
+            complete
+        }
+    }
+
+    #[test]
+    fn whole_blocks_are_not_taken_for_all_that_a_dead_writer_had() {
+        for (length, settled) in [(8191, u64::MAX), (8192, 7)] {
+            let file = tempfile::tempfile().unwrap();
+            file.set_len(length).unwrap();
+            let mut tail = Tail::new(file, Bytes, 7);
+            assert_eq!(tail.look(true, &mut History::default()), Ok(true));
+            assert_eq!(tail.settled(), settled);
+        }
     }
 }

@@ -51,6 +51,8 @@ pub struct Attr {
     pub branch_sample_type: u64,
     /// Its other records end with the task, time and CPU.
     pub sample_id_all: bool,
+    /// New threads get counters of their own, under the same IDs.
+    pub(crate) inherit: bool,
     /// Its call chains leave out the user's frames.
     pub(crate) no_user_chain: bool,
     pub(crate) max_stack: usize,
@@ -74,6 +76,7 @@ impl Attr {
             read_format: word(32),
             branch_sample_type: word(72),
             sample_id_all: flag(18),
+            inherit: flag(1),
             no_user_chain: flag(22),
             max_stack: max_stack.unwrap_or(127).into(),
         }

@@ -31,8 +31,9 @@ struct Reader<'a> {
     chains: Chains,
     /// For each of the file's events: its row, and the type of the record that its samples carry.
     events: Vec<(Option<EventId>, Option<u8>)>,
-    /// The last value of each counter that is read with its group's samples, by ID.
-    values: FxHashMap<u64, u64>,
+    /// The last value of each counter that is read with its group's samples, by ID and, if
+    /// threads inherit it, by thread.
+    values: FxHashMap<(u64, Option<u32>), u64>,
     words: Vec<u64>,
     /// perf counts a loss twice: with the other records of a full buffer, and again for its event.
     lost_records: u64,
@@ -151,12 +152,16 @@ impl<'a> Reader<'a> {
             return self.sink.sample(profile, &sample);
         }
         // The leader's sample stands for every counter of the group that has moved.
+        let owner = attr.inherit.then_some(tid);
         for (id, value) in parsed.group(attr) {
             let attr = self.perf.attr_of_id.get(&id);
             let Some(event) = attr.and_then(|&attr| self.events[attr].0) else {
                 continue;
             };
-            let before = self.values.insert(id, value).unwrap_or(0);
+            let before = self.values.insert((id, owner), value).unwrap_or(0);
+            // A thread's counter goes back only when another thread has been given its ID.
+            let is_new = owner.is_some() && value < before;
+            let before = if is_new { 0 } else { before };
             if value > before {
                 (sample.event, sample.cost) = (event, value - before);
                 profile.events[event].period = 0;

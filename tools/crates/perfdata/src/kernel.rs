@@ -6,10 +6,9 @@
 //! so one recorded symbol gives the distance. Modules move one by one: they are named only while
 //! they are still loaded where they were.
 
-use crate::bytes::Bytes;
 use crate::objects::{Object, Objects};
 use oxprof_profile::{BString, ByteSlice, FileKind, Function, LocationId, Profile};
-use oxprof_symbols::{Elf, Search, by_build_id, hex, open_regular, own_vdso};
+use oxprof_symbols::{Elf, Search, by_build_id, hex, loaded_build_id, open_regular, own_vdso};
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
@@ -62,7 +61,7 @@ pub(crate) fn name(
 
 /// Whether the kernel that was recorded is the build that is running.
 pub(crate) fn is_running(objects: &Objects) -> bool {
-    let running = note_build_id("/sys/kernel/notes".as_ref());
+    let running = loaded_build_id(None);
     let mut files = objects.all.iter().map(|object| &object.file);
     files.any(|file| file.kind == FileKind::Kernel && running.as_ref() == Some(&file.build_id))
 }
@@ -94,30 +93,15 @@ fn saved_lists(build_id: &[u8], search: &Search) -> Vec<PathBuf> {
     lists.collect()
 }
 
-/// The build ID in a file of bare ELF notes.
-fn note_build_id(path: &Path) -> Option<Vec<u8>> {
-    let notes = fs::read(path).ok()?;
-    let mut notes = Bytes(&notes);
-    loop {
-        let (name_size, size, kind) = (notes.u32()?, notes.u32()?, notes.u32()?);
-        let name = notes.take(u64::from(name_size).next_multiple_of(4))?;
-        let contents = notes.take(u64::from(size).next_multiple_of(4))?;
-        if (name, kind) == (b"GNU\0", object::elf::NT_GNU_BUILD_ID) {
-            return Some(contents[..size.min(20) as usize].to_vec());
-        }
-    }
-}
-
 fn is_still_loaded(module: &Object) -> bool {
     let name = module.file.path.to_str_lossy();
     let name = name.trim_matches(['[', ']']);
     let loaded = fs::read_to_string("/proc/modules").unwrap_or_default();
     let mut loaded = loaded.lines().map(|line| line.split(' '));
     let start = format!("{:#018x}", module.identity.start);
-    let notes = format!("/sys/module/{name}/notes/.note.gnu.build-id");
     loaded.any(|mut fields| fields.next() == Some(name) && fields.nth(4) == Some(&start))
         && (module.file.build_id.is_empty()
-            || note_build_id(notes.as_ref()).as_ref() == Some(&module.file.build_id))
+            || loaded_build_id(Some(name)).as_ref() == Some(&module.file.build_id))
 }
 
 /// A line of the list.

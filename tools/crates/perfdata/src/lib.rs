@@ -21,6 +21,7 @@ mod objects;
 mod order;
 mod records;
 mod sample;
+mod space;
 mod tasks;
 
 pub use attr::{Attr, sample_type};
@@ -30,4 +31,5 @@ pub use file::{PerfFile, is_trace};
 pub use objects::{Object, ObjectId};
 pub use records::{Record, Records, kind};
 pub use sample::{Branch, Sample, SampleId};
-pub use tasks::{Mapping, Tasks};
+pub use space::Mapping;
+pub use tasks::Tasks;

@@ -9,7 +9,10 @@ use crate::PerfFile;
 use crate::clock::Clock;
 use oxprof_profile::{BString, ByteSlice, File, FileId, FileKind, Profile};
 use rustc_hash::FxHashMap;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
 /// The name that perf gives the kernel. A mapping's name goes on with a symbol.
@@ -39,6 +42,8 @@ pub(crate) struct Identity {
     pub generation: u64,
     /// The process that anonymous memory belongs to.
     pub pid: u32,
+    /// The processes from which it came to that one through forks, the nearest first.
+    pub forebears: Vec<u32>,
     /// Where kernel code was loaded.
     pub start: u64,
     /// The name and size of a BPF program.
@@ -51,6 +56,7 @@ impl Identity {
         let generations = [self.generation, other.generation];
         (&self.build_id, self.inode) == (&other.build_id, other.inode)
             && (self.pid, self.start, &self.function) == (other.pid, other.start, &other.function)
+            && self.forebears == other.forebears
             && (generations[0] == generations[1] || generations.contains(&0))
     }
 }
@@ -152,18 +158,27 @@ impl Objects {
     fn is_trusted(&self, id: ObjectId, alike: &[ObjectId], clock: &Clock) -> bool {
         let Object { file, since, .. } = self.get(id);
         let by_build_id = !file.build_id.is_empty() && alike.len() == 1;
-        let now = file.path.to_path().ok().and_then(|it| it.metadata().ok());
+        let path = Path::new(OsStr::from_bytes(&file.path));
+        let now = path.metadata().ok();
         let Some((modified, now)) = now.and_then(|now| Some((now.modified().ok()?, now))) else {
             return by_build_id;
         };
         if clock.is_after_recording(modified) {
             return by_build_id;
         }
+        if is_injected(&file.path) {
+            return true;
+        }
         if clock.same_host && clock.is_after(modified, *since) {
             return false;
         }
-        let mut alike = alike.iter();
-        if alike.rfind(|it| self.get(**it).identity.inode == now.ino()) == Some(&id) {
+        let generation = oxprof_symbols::inode_generation(path);
+        let is_there = |it: &&ObjectId| {
+            let known = &self.get(**it).identity;
+            let differs = |now: u32| known.generation != 0 && known.generation != u64::from(now);
+            known.inode == now.ino() && !generation.is_some_and(differs)
+        };
+        if alike.iter().rfind(is_there) == Some(&id) {
             return true;
         }
         // Another inode took its place, or has been there all along: outside its container, say.
@@ -171,6 +186,14 @@ impl Objects {
         let meanwhile = !clock.is_before(placed, *since) && !clock.is_after_recording(placed);
         by_build_id && !(clock.same_host && meanwhile)
     }
+}
+
+/// Whether `perf inject --jit` made the file, as it wrote perf.data: long after the code ran.
+fn is_injected(path: &[u8]) -> bool {
+    let name = path.rsplit_str("/").next().unwrap_or(path);
+    let numbers = name.strip_prefix(b"jitted-");
+    let numbers = numbers.and_then(|rest| rest.strip_suffix(b".so"));
+    numbers.is_some_and(|it| it.iter().all(|&byte| byte == b'-' || byte.is_ascii_digit()))
 }
 
 /// The name that profiles give it.

@@ -6,11 +6,11 @@ use crate::bytes::Bytes;
 use crate::clock::Clock;
 use crate::features::build_id_entry;
 use crate::objects::{Identity, KERNEL, Objects};
-use crate::{Object, ObjectId, PerfFile, Record, jit, kernel, kind};
+use crate::space::Space;
+use crate::{Mapping, Object, ObjectId, PerfFile, Record, jit, kernel, kind};
 use oxprof_profile::{BString, FileId, FileKind, Process, ProcessId, Profile, Thread, ThreadId};
 use oxprof_symbols::Search;
 use rustc_hash::FxHashMap;
-use std::collections::BTreeMap;
 use std::rc::Rc;
 
 /// In `misc`: the processor's mode.
@@ -21,68 +21,8 @@ pub(crate) const MODE_USER: u16 = 2;
 const EXEC: u16 = 1 << 13;
 /// In `misc`: an `MMAP2` has a build ID in place of an inode.
 const HAS_BUILD_ID: u16 = 1 << 14;
-
-/// A range of addresses and what is there.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Mapping {
-    /// The first address.
-    pub start: u64,
-    /// The address after the last.
-    pub end: u64,
-    /// The file offset of `start`. Outside ELF files and the vDSO, it is `start`.
-    pub offset: u64,
-    /// What is mapped.
-    pub object: ObjectId,
-    /// When it was mapped; 0 if unknown.
-    pub since: u64,
-}
-
-impl Mapping {
-    /// The offset, as profiles mean it, of `address`.
-    #[inline]
-    pub fn offset_of(&self, address: u64) -> u64 {
-        self.offset.wrapping_add(address.wrapping_sub(self.start))
-    }
-
-    #[inline]
-    pub(crate) fn contains(&self, address: u64) -> bool {
-        (self.start..self.end).contains(&address)
-    }
-}
-
-/// Mappings by their start. They never overlap.
-#[derive(Clone, Default)]
-pub(crate) struct Space(BTreeMap<u64, Mapping>);
-
-impl Space {
-    #[inline]
-    pub fn find(&self, address: u64) -> Option<&Mapping> {
-        let (_, mapping) = self.0.range(..=address).next_back()?;
-        mapping.contains(address).then_some(mapping)
-    }
-
-    fn insert(&mut self, new: Mapping) {
-        let overlaps = |old: &Mapping| old.end > new.start;
-        let last = |space: &Self| space.0.range(..new.end).next_back().map(|(_, &old)| old);
-        while let Some(old) = last(self).filter(overlaps) {
-            self.0.remove(&old.start);
-            if old.start < new.start {
-                let end = new.start;
-                self.0.insert(old.start, Mapping { end, ..old });
-            }
-            if old.end > new.end {
-                let (start, offset) = (new.end, old.offset_of(new.end));
-                let rest = Mapping {
-                    start,
-                    offset,
-                    ..old
-                };
-                self.0.insert(start, rest);
-            }
-        }
-        self.0.insert(new.start, new);
-    }
-}
+/// Through how many forks JIT code keeps its name.
+const MAX_FOREBEARS: usize = 16;
 
 #[derive(Default)]
 struct ProcessState {
@@ -96,7 +36,6 @@ struct ProcessState {
 
 #[derive(Default)]
 struct ThreadState {
-    pid: u32,
     name: Option<BString>,
     id: Option<ThreadId>,
 }
@@ -152,7 +91,7 @@ impl<'a> Tasks<'a> {
 
     fn map(&mut self, record: &Record<'_>) -> Option<()> {
         let mut body = Bytes(record.body());
-        let (pid, tid) = (body.u32()?, body.u32()?);
+        let (pid, _tid) = (body.u32()?, body.u32()?);
         let (start, size, offset) = (body.u64()?, body.u64()?, body.u64()?);
         let mut identity = Identity::default();
         if record.kind == kind::MMAP2 {
@@ -205,15 +144,14 @@ impl<'a> Tasks<'a> {
         if kind.is_kernel() {
             self.kernel_space.insert(mapping);
         } else {
-            self.threads.entry(tid).or_default().pid = pid;
             Rc::make_mut(&mut self.processes.entry(pid).or_default().space).insert(mapping);
         }
         Some(())
     }
 
     fn is_wide(&self) -> bool {
-        let last = self.kernel_space.0.last_key_value();
-        last.is_none_or(|(&start, _)| start >= 1 << 32)
+        let last = self.kernel_space.mappings().next_back();
+        last.is_none_or(|last| last.start >= 1 << 32)
     }
 
     /// A BPF program or a trampoline. Each is an object of its own, as another may take its place.
@@ -244,7 +182,7 @@ impl<'a> Tasks<'a> {
         let mut body = Bytes(record.body());
         let (pid, tid) = (body.u32()?, body.u32()?);
         let (name, id) = (Some(body.text().into()), None);
-        self.threads.insert(tid, ThreadState { pid, name, id });
+        self.threads.insert(tid, ThreadState { name, id });
         let process = self.processes.entry(pid).or_default();
         if pid == tid {
             process.id = None;
@@ -260,13 +198,13 @@ impl<'a> Tasks<'a> {
         let (pid, parent) = (body.u32()?, body.u32()?);
         let (tid, parent_tid) = (body.u32()?, body.u32()?);
         let name = self.threads.get(&parent_tid).and_then(|it| it.name.clone());
-        let id = None;
-        self.threads.insert(tid, ThreadState { pid, name, id });
+        self.threads.insert(tid, ThreadState { name, id: None });
         if pid == tid {
             let inherited = self.processes.get(&parent);
             let inherited = inherited.filter(|_| record.misc & EXEC == 0);
+            let space = inherited.map(|it| it.space.clone()).unwrap_or_default();
             let process = ProcessState {
-                space: inherited.map(|it| it.space.clone()).unwrap_or_default(),
+                space: self.inherit(space, pid),
                 parent: Some(parent),
                 born: Some(self.time(record)).filter(|&time| time != 0),
                 id: None,
@@ -274,6 +212,24 @@ impl<'a> Tasks<'a> {
             self.processes.insert(pid, process);
         }
         Some(())
+    }
+
+    /// Makes the anonymous memory in `space` that of `heir`, which may put other code there.
+    fn inherit(&mut self, mut space: Rc<Space>, heir: u32) -> Rc<Space> {
+        let is_own = |it: &&Mapping| self.object(it.object).file.kind == FileKind::Anonymous;
+        let own: Vec<_> = space.mappings().filter(is_own).copied().collect();
+        for mapping in own {
+            let Object { file, identity, .. } = self.object(mapping.object).clone();
+            let forebears = [identity.pid].into_iter().chain(identity.forebears);
+            let identity = Identity {
+                pid: heir,
+                forebears: forebears.take(MAX_FOREBEARS).collect(),
+                ..Identity::default()
+            };
+            let object = (self.objects).add(file.kind, &file.path, identity, mapping.since);
+            Rc::make_mut(&mut space).insert(Mapping { object, ..mapping });
+        }
+        space
     }
 
     #[inline]
@@ -295,11 +251,6 @@ impl<'a> Tasks<'a> {
     /// The row of an object in `profile`, added if it is new.
     pub fn file(&mut self, profile: &mut Profile, id: ObjectId) -> FileId {
         self.objects.file_id(profile, id)
-    }
-
-    /// The process of thread `tid`.
-    pub fn pid_of(&self, tid: u32) -> Option<u32> {
-        self.threads.get(&tid).map(|thread| thread.pid)
     }
 
     /// The row of a thread in `profile`, under its present name and that of its process.
@@ -330,8 +281,7 @@ impl<'a> Tasks<'a> {
         });
         let name = name(tid);
         let id = profile.threads.push(Thread { process, tid, name });
-        let state = self.threads.entry(tid).or_default();
-        (state.pid, state.id) = (pid, Some(id));
+        self.threads.entry(tid).or_default().id = Some(id);
         id
     }
 
@@ -350,15 +300,18 @@ impl<'a> Tasks<'a> {
         addresses.values_mut().for_each(|list| list.sort_unstable());
         let mut in_kernel = Vec::new();
         for object in &self.objects.all {
-            let Some(wanted) = object.id.and_then(|id| addresses.remove(&id)) else {
+            let Some(mut wanted) = object.id.and_then(|id| addresses.remove(&id)) else {
                 continue;
             };
             if object.file.kind.is_kernel() {
                 in_kernel.push((object, wanted));
             } else if object.file.kind == FileKind::Anonymous {
-                let pid = object.identity.pid;
-                let born = self.processes.get(&pid).and_then(|process| process.born);
-                jit::name(profile, &clock, (pid, born), &wanted, search);
+                let Identity { pid, forebears, .. } = &object.identity;
+                for &pid in [pid].into_iter().chain(forebears) {
+                    let born = self.processes.get(&pid).and_then(|process| process.born);
+                    jit::name(profile, &clock, (pid, born), &wanted, search);
+                    wanted.retain(|&(_, id)| profile.locations[id].function.is_none());
+                }
             }
         }
         kernel::name(profile, &self.objects, in_kernel, &self.anchor, search);

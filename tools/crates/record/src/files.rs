@@ -3,7 +3,6 @@
 //! Names the code of a live stream's files, as their images arrive.
 
 use crate::cookies::{Answer, Finding, Lender, Opener, Wanted};
-use crate::machine::kernel_build_id;
 use oxprof_abi::cookie;
 use oxprof_profile::{File, FileId, FileKind, Id, LocationId, Profile};
 use oxprof_stream::{Cookie, Decoder, UNVERIFIABLE};
@@ -187,7 +186,8 @@ impl Files {
         }
         let is_kernel = |file: &File| file.kind == FileKind::Kernel && file.path == "[kernel]";
         if let Some(index) = profile.files.rows().iter().position(is_kernel) {
-            profile.files[FileId::from_index(index)].build_id = kernel_build_id();
+            let build_id = oxprof_symbols::loaded_build_id(None).unwrap_or_default();
+            profile.files[FileId::from_index(index)].build_id = build_id;
             self.kernel_identified = true;
         }
     }

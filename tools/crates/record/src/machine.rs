@@ -66,17 +66,6 @@ pub fn is_locked_down() -> bool {
     modes.is_ok_and(|modes| modes.contains("[confidentiality]"))
 }
 
-/// The running kernel's build ID; empty if it does not say.
-pub(crate) fn kernel_build_id() -> Vec<u8> {
-    let notes = fs::read("/sys/kernel/notes").unwrap_or_default();
-    // A note's head: the lengths of its owner and of a SHA-1 sum, and NT_GNU_BUILD_ID.
-    let head = [4, 20, 3].map(u32::to_ne_bytes).concat();
-    let rest = notes.split_once_str(&[&head[..], b"GNU\0"].concat());
-    rest.and_then(|(_, id)| id.get(..20))
-        .unwrap_or_default()
-        .to_vec()
-}
-
 /// The process that has the thread `tid`.
 pub fn process_of(tid: u32) -> Result<u32> {
     let status = fs::read(format!("/proc/{tid}/status")).unwrap_or_default();

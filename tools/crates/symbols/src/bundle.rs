@@ -3,7 +3,7 @@
 //! Gathers a profile's binaries and debug files in a directory for `--symbol-dir`.
 
 use crate::search::path;
-use crate::{Elf, FileOffset, Search, Sources, beneath, by_build_id, open_regular, store};
+use crate::{Elf, FileOffset, Search, Sources, beneath, by_build_id, dwz, open_regular, store};
 use anyhow::{Context, Result};
 use oxprof_profile::{File, FileKind, Profile};
 use std::collections::{BTreeMap, BTreeSet};
@@ -62,7 +62,7 @@ impl<'a> Bundle<'a> {
         self.warnings.append(&mut found.warnings);
         let binary = found.binary.as_ref().map(|(_, elf)| elf);
         if let Some(binary) = binary {
-            let place = store::place(self.root, &file.build_id, file.stamp);
+            let place = store::place(self.root, path(&file.path), &file.build_id, file.stamp);
             let by_path = || beneath(self.root, path(&file.path));
             self.add_elf(binary, Some(place.unwrap_or_else(by_path)))?;
         } else if file.kind == FileKind::Elf {
@@ -73,11 +73,13 @@ impl<'a> Bundle<'a> {
             let build_id = binary.map_or(&file.build_id[..], Elf::build_id);
             self.add_elf(debug, by_id(self.root, build_id, ".debug").or_else(linked))?;
         }
-        let dwarf = found.dwarf();
-        if let Some(shared) =
-            dwarf.and_then(|it| crate::dwarf::shared_file(&it.0, &it.1, self.search))
-        {
-            self.add_elf(&shared, by_id(self.root, shared.build_id(), ".debug"))?;
+        let shared = found
+            .dwarf()
+            .map(|it| dwz::shared_file(&it.0, &it.1, self.search));
+        match shared.transpose().map(Option::flatten) {
+            Ok(Some((shared, id))) => self.add_elf(&shared, by_id(self.root, &id, ".debug"))?,
+            Ok(None) => {}
+            Err(error) => self.warnings.push(format!("{}: {error}", file.path)),
         }
         Ok(())
     }

@@ -72,14 +72,15 @@ impl Cache {
         let (Some(root), Some(stamp), false) = (&self.root, image.stamp(), packaged) else {
             return;
         };
-        if stamp.size > MAX_FILE || self.added + stamp.size > MAX_ADDED {
-            return;
-        }
-        let place = store::place(root, image.build_id(), Some(stamp));
+        let place = store::place(root, path, image.build_id(), Some(stamp));
         let (Some(place), Ok(file)) = (place, file.try_clone()) else {
             return;
         };
-        self.added += stamp.size;
+        let added = self.added + if place.exists() { 0 } else { stamp.size };
+        if stamp.size > MAX_FILE || added > MAX_ADDED {
+            return;
+        }
+        self.added = added;
         if self.worker.is_none() {
             self.worker = start(root.clone()).ok();
         }
@@ -210,7 +211,7 @@ mod tests {
     fn trimming_keeps_what_was_needed_last() {
         let root = tempfile::tempdir().unwrap();
         let places = [3, 1, 2].map(|day: u8| {
-            let place = store::place(root.path(), &[day, 0], None).unwrap();
+            let place = store::place(root.path(), Path::new("/program"), &[day, 0], None).unwrap();
             fs::create_dir_all(place.parent().unwrap()).unwrap();
             let file = File::create(&place).unwrap();
             file.set_len(1 << 20).unwrap();

@@ -82,9 +82,12 @@ pub(crate) fn fetch(
     }
     let mut failed = FAILED.lock().ok()?;
     let mut all_answered = true;
-    for server in servers.split_whitespace() {
-        // elfutils takes words such as `ima:enforcing` between the servers.
-        if server.starts_with("ima:") || failed.iter().any(|known| known == server) {
+    // elfutils takes words such as `ima:enforcing` between the servers.
+    for server in servers
+        .split_whitespace()
+        .filter(|it| !it.starts_with("ima:"))
+    {
+        if failed.iter().any(|known| known == server) {
             all_answered = false;
             continue;
         }

@@ -2,10 +2,9 @@
 
 //! One file's DWARF. Its sections are mapped, and a unit is parsed when it is first asked about.
 
-use crate::debuginfod::Item;
-use crate::elf::string;
+use crate::dropped::Dropped;
 use crate::search::path;
-use crate::{Elf, ElfAddress, FileOffset, Search, Section, by_build_id};
+use crate::{Elf, ElfAddress, FileOffset, Search, Section, dwz};
 use addr2line::{LookupContinuation, LookupResult, SplitDwarfLoad};
 use anyhow::{Result, bail};
 use gimli::{EndianSlice, RunTimeEndian, SectionId};
@@ -16,7 +15,7 @@ use std::path::Path;
 use std::sync::Arc;
 use typed_arena::Arena;
 
-type Reader<'a> = EndianSlice<'a, RunTimeEndian>;
+pub(crate) type Reader<'a> = EndianSlice<'a, RunTimeEndian>;
 
 /// The greatest size of a section once it is decompressed.
 const MAX_SECTION: u64 = 8 << 30;
@@ -30,6 +29,7 @@ struct Storage {
 
 struct Parser<'a> {
     context: addr2line::Context<Reader<'a>>,
+    dropped: Dropped<'a>,
     /// The `.dwp` file of a program that was built with `-gsplit-dwarf`.
     package: Option<gimli::DwarfPackage<Reader<'a>>>,
 }
@@ -46,7 +46,7 @@ impl Dwarf {
     /// The DWARF in `elf`, which is at `place` and describes the program at `binary`.
     pub fn load(place: &Path, elf: &Elf, binary: &Path, search: &Search) -> Result<Self> {
         Self::try_new(Storage::default(), |storage| {
-            let dwarf = storage.dwarf(place, elf, search)?;
+            let dwarf = Arc::new(storage.dwarf(place, elf, search)?);
             let mut package = binary.as_os_str().to_owned();
             package.push(".dwp");
             let package = Elf::open(package.as_ref()).ok().and_then(|package| {
@@ -54,14 +54,20 @@ impl Dwarf {
                 let section = |id| storage.section(&package, id, id.dwo_name());
                 gimli::DwarfPackage::load(section, empty).ok()
             });
-            let context = addr2line::Context::from_dwarf(dwarf)?;
-            Ok(Parser { context, package })
+            let context = addr2line::Context::from_arc_dwarf(dwarf.clone())?;
+            let dropped = Dropped::new(dwarf);
+            Ok(Parser {
+                context,
+                dropped,
+                package,
+            })
         })
     }
 
     /// The line at `address` and the calls that were inlined there, innermost first.
     pub fn frames(&self, address: ElfAddress) -> Result<Vec<SourceFrame>> {
         self.with_dependent(|storage, parser| {
+            parser.dropped.check(address)?;
             let mut lookup = parser.context.find_frames(address.0);
             let mut found = loop {
                 match lookup {
@@ -84,6 +90,7 @@ impl Dwarf {
     /// The line at `address`, from the line table alone.
     pub fn line(&self, address: ElfAddress) -> Result<Option<SourceFrame>> {
         self.with_dependent(|_, parser| {
+            parser.dropped.check(address)?;
             let location = parser.context.find_location(address.0)?;
             Ok(location.map(|location| source_frame(b"", Some(location))))
         })
@@ -99,20 +106,6 @@ fn source_frame(function: &[u8], location: Option<addr2line::Location<'_>>) -> S
     }
 }
 
-/// The file into which `dwz` moved what several debug files have in common.
-pub(crate) fn shared_file(place: &Path, elf: &Elf, search: &Search) -> Option<Elf> {
-    let link = elf.blob(elf.section(".gnu_debugaltlink")?).ok()?.bytes;
-    let name = string(&link, 0);
-    let build_id = link.get(name.len() + 1..)?;
-    let mut candidates = vec![place.canonicalize().ok()?.parent()?.join(path(name))];
-    for directory in search.debug_roots() {
-        candidates.extend(by_build_id(directory, build_id, &[".debug"]));
-    }
-    let open = |path: &Path| Elf::open(path).ok().filter(|elf| elf.is_build(build_id));
-    let local = candidates.iter().find_map(|path| open(path));
-    local.or_else(|| open(&search.fetch(build_id, Item::DebugInfo, &mut Vec::new())?))
-}
-
 /// Lends `visit` the DWARF in `elf`, which is at `place`: decompressed, and with its `dwz` file.
 pub fn with_dwarf<T>(
     place: &Path,
@@ -126,7 +119,7 @@ pub fn with_dwarf<T>(
 impl Storage {
     fn dwarf(&self, place: &Path, elf: &Elf, search: &Search) -> Result<gimli::Dwarf<Reader<'_>>> {
         let mut dwarf = gimli::Dwarf::load(|id| self.section(elf, id, Some(id.name())))?;
-        if let Some(shared) = shared_file(place, elf, search) {
+        if let Some((shared, _)) = dwz::shared_file(place, elf, search)? {
             dwarf.load_sup(|id| self.section(&shared, id, Some(id.name())))?;
         }
         dwarf.populate_abbreviations_cache(gimli::AbbreviationsCacheStrategy::Duplicates);
@@ -174,8 +167,10 @@ impl Storage {
         parser: &Parser<'a>,
         load: &SplitDwarfLoad<Reader<'a>>,
     ) -> Option<gimli::Dwarf<Reader<'a>>> {
-        if let Some(package) = &parser.package {
-            return package.find_cu(load.dwo_id, &load.parent).ok()?;
+        let package = parser.package.as_ref();
+        let packed = package.and_then(|it| it.find_cu(load.dwo_id, &load.parent).ok()?);
+        if packed.is_some() {
+            return packed;
         }
         let directory = path(load.comp_dir.map_or(&[], |directory| directory.slice()));
         let elf = Elf::open(&directory.join(path(load.path?.slice()))).ok()?;

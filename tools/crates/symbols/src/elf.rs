@@ -334,11 +334,6 @@ impl Elf {
         &self.sections
     }
 
-    /// The name of `section`.
-    pub fn section_name(&self, section: &Section) -> &[u8] {
-        string(&self.section_names, section.name)
-    }
-
     /// The section called `name`, if its contents are in this file.
     pub fn section(&self, name: &str) -> Option<&Section> {
         self.sections.iter().find(|section| {

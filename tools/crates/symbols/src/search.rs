@@ -96,6 +96,9 @@ impl Found {
         };
         let cause = self.refusal.clone();
         let cause = cause.unwrap_or_else(|| format!("{name} was not found"));
+        if is_lost(file) {
+            return format!("{cause}; record again, and leave it in place meanwhile");
+        }
         let build = match file.build_id.is_empty() {
             true => "the file that was profiled".into(),
             false => format!("the file with build ID {}", hex(&file.build_id)),
@@ -194,20 +197,19 @@ impl Search {
 
     fn find_binary(&self, file: &File, found: &mut Found) {
         let recorded = path(&file.path);
-        // With nothing to recognise the file by, the user's word for it is all there is.
-        let unprovable = file.build_id.is_empty() && file.stamp.is_none();
-        if file.kind == FileKind::Elf {
-            let at_home = found.try_binary(recorded, |elf| match unprovable && file.deleted {
-                true => Err("has been replaced since it was profiled"),
-                false => check_binary(file, elf),
-            });
-            if at_home {
-                return;
-            }
+        if is_lost(file) {
+            found.refusal = Some(format!(
+                "{} has been replaced since it was profiled",
+                file.path
+            ));
+            return;
+        }
+        if file.kind == FileKind::Elf && found.try_binary(recorded, |elf| check_binary(file, elf)) {
+            return;
         }
         for root in self.stores() {
             let mut places = by_build_id(&root, &file.build_id, &["/elf", "/vdso"]);
-            places.extend(store::place(&root, &file.build_id, file.stamp));
+            places.extend(store::place(&root, recorded, &file.build_id, file.stamp));
             // A stamp is in the name here, where it survives being copied.
             let check = |elf: &Elf| match file.stamp {
                 Some(stamp) if file.build_id.is_empty() && stamp.size == elf.size() => Ok(()),
@@ -313,6 +315,11 @@ impl Search {
             None => found.warnings.extend(refusal),
         }
     }
+}
+
+/// Whether `file` has left its path with nothing to know it by, so that no candidate can be trusted.
+fn is_lost(file: &File) -> bool {
+    file.deleted && file.build_id.is_empty() && file.stamp.is_none()
 }
 
 fn check_binary(file: &File, elf: &Elf) -> Verdict {

@@ -101,5 +101,5 @@ fn open(
 
 fn damaged(file: &File, error: &anyhow::Error) -> String {
     let path = &file.path;
-    format!("the debug information of {path} is damaged ({error}); some lines are missing")
+    format!("some lines of {path} are missing, as its debug information is damaged: {error}")
 }

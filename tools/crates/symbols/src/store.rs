@@ -3,9 +3,9 @@
 //! The layout of a directory of binaries, which the cache, bundles and `--symbol-dir` share.
 //!
 //! ```text
-//! .build-id/ab/cdef          the binary with that build ID, as gdb has it
-//! .build-id/ab/cdef.debug    its debug file
-//! .stamp/SIZE/SECONDS.NANOS  a binary without a build ID, which had that size and time
+//! .build-id/ab/cdef        the binary with that build ID, as gdb has it
+//! .build-id/ab/cdef.debug  its debug file
+//! .stamp/SIZE/TIME-SUM     a binary without a build ID: its size, time and path's CRC-32
 //! ```
 
 use oxprof_profile::FileStamp;
@@ -29,12 +29,19 @@ pub fn by_build_id(root: &Path, build_id: &[u8], suffixes: &[&str]) -> Vec<PathB
     suffixes.iter().map(name).collect()
 }
 
-/// Where `root` keeps a binary, if anything recognises it.
-pub(crate) fn place(root: &Path, build_id: &[u8], stamp: Option<FileStamp>) -> Option<PathBuf> {
+/// Where `root` keeps the binary that was at `path`, if anything recognises it.
+pub(crate) fn place(
+    root: &Path,
+    path: &Path,
+    build_id: &[u8],
+    stamp: Option<FileStamp>,
+) -> Option<PathBuf> {
     by_build_id(root, build_id, &[""]).pop().or_else(|| {
         let stamp = stamp?;
         let time = format!("{}.{:09}", stamp.seconds, stamp.nanoseconds);
-        Some(root.join(format!(".stamp/{}/{time}", stamp.size)))
+        // Reproducible builds give all their files one time, and small programs often one size.
+        let sum = crc32fast::hash(path.as_os_str().as_encoded_bytes());
+        Some(root.join(format!(".stamp/{}/{time}-{sum:08x}", stamp.size)))
     })
 }
 

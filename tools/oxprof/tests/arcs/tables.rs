@@ -133,6 +133,13 @@ fn a_cut_table_is_never_taken_for_a_whole_one() {
     }
 }
 
+#[test]
+fn a_damaged_length_that_hides_the_later_records_is_reported() {
+    let mut bytes = golden();
+    bytes[5 * 64 + 9] = 0xff;
+    assert!(profile(bytes).unwrap().counts.cut);
+}
+
 proptest! {
     #![proptest_config(Config { cases: 2000, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() })]
 

@@ -114,9 +114,13 @@ pub fn instructions(lab: &Lab, command: &str) -> u64 {
     count.replace(',', "").parse().unwrap()
 }
 
-/// Builds `calls.c`, and writes every branch that it takes as stacks that overlap by one.
 fn record(lab: &Lab, compiler: &str) {
-    lab.write("calls.c", include_str!("calls.c"));
+    record_source(lab, compiler, include_str!("calls.c"));
+}
+
+/// Builds `source`, and writes every branch that it takes as stacks that overlap by one.
+fn record_source(lab: &Lab, compiler: &str, source: &str) {
+    lab.write("calls.c", source);
     lab.run(&format!("{compiler} -O2 -fPIE -pie calls.c -o calls"));
     let (_, log) = lab.run("valgrind --tool=lackey --trace-mem=yes --vex-guest-chase=no ./calls");
     let executed = log
@@ -233,8 +237,12 @@ fn gccs_program_gets_the_same_profile_from_each_kind_of_dwarf() {
         lab.run("gcc -O2 -g -c calls.c -fauto-profile=ours -fdump-ipa-afdo=dump");
         assert!(lab.text("dump").contains("[count: 1000]"));
 
-        // Separate debug information is found by its link.
         let whole = lab.read("ours");
+        lab.run("cp calls twin");
+        lab.run("dwz -m shared -M shared calls twin");
+        assert_eq!(convert(&lab, "gcov"), whole);
+
+        // Separate debug information is found by its link.
         lab.run("objcopy --only-keep-debug calls calls.debug");
         lab.run("objcopy --strip-all --add-gnu-debuglink=calls.debug calls");
         assert_eq!(convert(&lab, "gcov"), whole);
@@ -251,6 +259,41 @@ fn gccs_program_gets_the_same_profile_from_each_kind_of_dwarf() {
         );
     }
     assert_same(&profiles[1], &profiles[0]);
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn a_function_that_gcc_split_is_entered_once_and_does_not_call_itself() {
+    let (lab, steps) = (Lab::new(), "sink += x;".repeat(40));
+    let source = format!(
+        "volatile int sink;
+         void split(int x) {{ if (__builtin_expect(x % 2, 1)) return; {steps} }}
+         void other(int x) {{ split(x); }} void (*volatile target)(int) = split;
+         int main(void) {{ for (int i = 0; i < 1000; i++) target(i); }}"
+    );
+    record_source(&lab, "gcc -g", &source);
+    assert!(lab.run("nm calls").0.contains("split.part."));
+    let counts = gcov_lines(&convert(&lab, "gcov"), 2);
+    assert!(
+        (1000..1100).contains(&counts["split/entries"]),
+        "{counts:?}"
+    );
+    let calls_itself = |key: &String| key.starts_with("split/") && key.ends_with(">split");
+    assert!(!counts.keys().any(calls_itself), "{counts:?}");
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn work_that_is_left_out_for_want_of_a_first_line_is_reported() {
+    let source = "volatile int sink; int main() {
+        auto work = [] { for (int i = 0; i < 1000; i++) sink = i; }; work(); }";
+    let lab = Lab::new();
+    record_source(&lab, "gcc -g -xc++", source);
+    let (_, said) = lab.run("oxprof autofdo --binary calls -i stacks -o ours --format gcov");
+    assert!(
+        said.contains("% of the work is in functions such as"),
+        "{said}"
+    );
 }
 
 #[test]
@@ -284,6 +327,9 @@ fn a_binary_of_another_build_is_refused() {
     file.sample(&[(1, 2), (3, 4)]);
     lab.write("stacks", file.finish());
     lab.refuses(autofdo, "nothing in it ran");
+    file.lose();
+    lab.write("stacks", file.finish());
+    lab.refuses(autofdo, "perf lost records");
     file.build_id("/elsewhere/calls", [7; 20]);
     lab.write("stacks", file.finish());
     lab.refuses(autofdo, "build ID 0707");

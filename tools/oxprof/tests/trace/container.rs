@@ -133,6 +133,10 @@ impl Container {
         self.event(7, 0, &words, None);
     }
 
+    pub fn lose(&mut self) {
+        self.event(2, 0, &[1, 5], None);
+    }
+
     pub fn exit(&mut self) {
         let words = [halves(self.pid, 1), halves(self.tid, 1), self.time];
         self.event(4, 0, &words, None);

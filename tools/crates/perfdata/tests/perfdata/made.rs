@@ -2,11 +2,13 @@
 
 //! Files made by hand, for which the truth is known.
 
-use crate::support::{Seen, read_bytes};
+use crate::support::{Seen, read_bytes, run};
 use crate::writer::*;
 use oxprof_profile::{Profile, StackEnd};
 use oxprof_symbols::Search;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 fn read(bytes: &[u8]) -> (Profile, Vec<Seen>) {
     read_bytes(bytes, &Search::default()).unwrap()
@@ -118,6 +120,25 @@ fn a_group_is_charged_what_each_counter_moved() {
 }
 
 #[test]
+fn each_thread_has_its_own_inherited_counters() {
+    let mut attr = attr(0, 0, 1 << 4, 0xc);
+    attr[40] |= 2;
+    let sample = |time, tid, cycles| {
+        let fields = [1, 0x10, pair(7, tid), time, 1000, 1, cycles, 1, 0];
+        record(9, 2, &words(&fields))
+    };
+    let records = [
+        sample(1, 7, 100),
+        sample(2, 8, 40),
+        sample(3, 7, 150),
+        sample(4, 8, 9),
+    ];
+    let (_, samples) = read(&file_of(&[attr], &records));
+    let costs: Vec<_> = samples.iter().map(|it| it.cost).collect();
+    assert_eq!(costs, [100, 40, 50, 9]);
+}
+
+#[test]
 fn kernel_names_come_only_from_the_same_build_and_follow_it_when_it_moves() {
     const TEXT: u64 = 0xffff_ffff_9000_0000;
     let directory = tempfile::tempdir().unwrap();
@@ -174,6 +195,67 @@ fn a_perf_map_names_what_only_one_function_has_held() {
     assert_eq!(
         functions(&samples),
         ["first one", "second", "[ambiguous]", ""]
+    );
+}
+
+#[test]
+fn a_forked_process_is_named_from_its_own_map_before_its_parents() {
+    let directory = tempfile::tempdir().unwrap();
+    let parents = "1000 100 early\n1100 100 parents\n";
+    fs::write(directory.path().join("perf-7.map"), parents).unwrap();
+    fs::write(directory.path().join("perf-8.map"), "1100 100 childs\n").unwrap();
+    let mut records = vec![map(1, 7, [0x1000, 0x1000, 0], "//anon"), fork(2, 8, 8, 7)];
+    let taken = [(8, 0x1000), (8, 0x1100), (7, 0x1100)];
+    records.extend(taken.map(|(pid, at)| sample(3, pid, pid, &[USER, at])));
+    let (_, samples) = read_bytes(&file(&records), &in_directory(&directory)).unwrap();
+    assert_eq!(functions(&samples), ["early", "childs", "parents"]);
+}
+
+/// The name of a sample in a file that holds only `spin`, was mapped a minute before perf.data was
+/// written, and has the time that `touch` is given.
+fn name_by_inode(directory: &Path, name: &str, time: &str, generation: u64) -> String {
+    let script = format!(
+        "echo 'void spin(void) {{}}' | gcc -xc - -shared -nostdlib -Wl,-Ttext=0x1000 -o {name}
+         touch -d '{time}' {name}"
+    );
+    run(directory, &script);
+    let path = directory.join(name);
+    let inode = path.metadata().unwrap().ino();
+    let fields = [
+        pair(7, 7),
+        0x1000,
+        0x1000,
+        0x1000,
+        0,
+        inode,
+        generation,
+        pair(5, 2),
+    ];
+    let (_, samples) = read(&file(&[
+        side(10, 2, 1, &fields, path.to_str()),
+        sample(60_000_000_000, 7, 7, &[USER, 0x1000]),
+    ]));
+    functions(&samples)[0].into()
+}
+
+#[test]
+fn a_file_written_after_it_was_mapped_has_names_only_if_perf_inject_made_it() {
+    let directory = tempfile::tempdir().unwrap();
+    let name = |name, time| name_by_inode(directory.path(), name, time, 0);
+    assert_eq!(name("old.so", "-1 hour"), "spin");
+    assert_eq!(name("new.so", "-1 second"), "");
+    assert_eq!(name("jitted-7-1.so", "-1 second"), "spin");
+}
+
+#[test]
+fn a_later_file_with_the_same_inode_number_has_no_names() {
+    let directory = tempfile::tempdir().unwrap();
+    if run(directory.path(), "lsattr -dv . || true").is_empty() {
+        return eprintln!("skipped: the temporary directory's inodes have no generations");
+    }
+    assert_eq!(
+        name_by_inode(directory.path(), "a.so", "-1 hour", 1 << 32),
+        ""
     );
 }
 

@@ -104,6 +104,40 @@ fn a_rebuilt_binary_gives_no_names_but_its_copies_do() {
 }
 
 #[test]
+fn a_replaced_file_that_nothing_recognises_is_taken_from_nowhere() {
+    let work = Work::new();
+    work.run("gcc -O1 -DSEED=1 program.c -o program");
+    let mut profile = work.profile("program", &work.own_instructions("program"));
+    let file = &mut profile.files[oxprof_profile::FileId(0)];
+    (file.build_id, file.stamp, file.deleted) = (Vec::new(), None, true);
+    let (names, warnings) = named(&profile, &work.search("."));
+    assert!(has_no_names(&names) && warnings.contains("record again"));
+}
+
+#[test]
+fn files_of_one_size_and_time_are_cached_apart() {
+    let work = Work::new();
+    work.run(
+        "gcc -O1 -DSEED=1 -Wl,--build-id=none program.c -o one
+         sed s/own_/OWN_/g one >two; touch -d @1 one two",
+    );
+    let code = work.own_instructions("one");
+    let profiles = ["one", "two"].map(|name| work.profile(name, &code));
+    let mut cache = Cache::at(&work.path("cache"));
+    for name in ["one", "two"] {
+        let (path, image) = (work.path(name), work.image(name));
+        let file = std::fs::File::open(&path).unwrap();
+        cache.keep(path.as_os_str().as_encoded_bytes(), &file, &image);
+    }
+    drop(cache);
+    work.run("rm one two");
+    for (profile, prefix) in profiles.iter().zip(["own_", "OWN_"]) {
+        let (names, _) = named(profile, &work.search("cache"));
+        assert!(names.iter().all(|it| it.starts_with(prefix)), "{names:?}");
+    }
+}
+
+#[test]
 fn packaged_files_are_not_cached() {
     let work = Work::new();
     let file = fs::File::open("/usr/bin/env").unwrap();

@@ -3,7 +3,7 @@
 //! Source lines and inlined calls, against `addr2line`.
 
 use crate::support::{Instruction, Work};
-use oxprof_profile::{FileId, FileKind, Function, Profile};
+use oxprof_profile::{FileId, FileKind, Function, LocationId, Profile};
 use oxprof_symbols::{Search, Sources};
 
 /// For each instruction, its frames as `function path:line`.
@@ -55,7 +55,10 @@ fn every_form_of_dwarf_gives_the_same_frames() {
         "-g; objcopy --compress-debug-sections=zstd program",
         "-gdwarf-5 -gsplit-dwarf",
         "-gdwarf-4 -gsplit-dwarf; dwp -e program -o program.dwp; rm *.dwo",
+        // The package is now that of another build.
+        "-gdwarf-5 -gsplit-dwarf",
         "-g; cp program twin; dwz -m shared -M shared program twin",
+        "-g; cp program twin; dwz -5 -m shared -M shared program twin",
         "-g; objcopy --only-keep-debug program debug
          objcopy -g --add-gnu-debuglink=debug program",
     ];
@@ -64,6 +67,36 @@ fn every_form_of_dwarf_gives_the_same_frames() {
         let profile = work.profile("program", &code);
         assert_eq!(frames(&profile, &Search::default()), truth, "{form}");
     }
+}
+
+#[test]
+fn a_missing_dwz_file_is_named() {
+    let work = Work::new();
+    work.run("gcc -O1 -DSEED=1 -g program.c -o program; cp program twin");
+    work.run("dwz -m common -M common program twin; rm common");
+    let profile = work.profile("program", &work.own_instructions("program"));
+    let mut sources = Sources::new(&Search::default());
+    assert_eq!(sources.frames(&profile, LocationId(0)), []);
+    assert!(sources.take_warnings()[0].contains("it needs common, from dwz"));
+}
+
+#[test]
+fn the_lines_of_a_dropped_function_are_given_to_no_other() {
+    let work = Work::new();
+    let steps = "x++;\n".repeat(2000);
+    let dropped = format!("volatile int x; void used(void) {{}}\nvoid unused(void) {{\n{steps}}}");
+    std::fs::write(work.path("dropped.c"), dropped).unwrap();
+    work.run(
+        "gcc -g -ffunction-sections -c dropped.c
+         gcc -O1 -DSEED=1 program.c dropped.o -Wl,--gc-sections,-u,used -o program",
+    );
+    let profile = work.profile("program", &work.own_instructions("program"));
+    let mut sources = Sources::new(&Search::default());
+    for (location, _) in profile.locations.iter() {
+        assert_eq!(sources.frames(&profile, location), []);
+        assert_eq!(sources.line(&profile, location), None);
+    }
+    assert!(sources.take_warnings()[0].contains("the linker dropped"));
 }
 
 #[test]

@@ -39,9 +39,7 @@ impl Binary<'_> {
             return false;
         }
         if !file.build_id.is_empty() {
-            // perf cuts or pads an ID to 20 bytes.
-            let fitted = own.iter().chain(&[0; 20]).take(20);
-            return file.build_id == own || !own.is_empty() && file.build_id.iter().eq(fitted);
+            return self.elf.is_build(&file.build_id);
         }
         let is_twin = |twin: Elf| !own.is_empty() && twin.build_id() == own;
         self.has_name_of(file) || Elf::open(&file.path.to_path_lossy()).is_ok_and(is_twin)
@@ -189,7 +187,7 @@ fn from_stacks(perf: &PerfFile, binary: &Binary<'_>, counts: &mut Counts) -> Res
         binary.path.display()
     );
     let mut tasks = Tasks::new(perf);
-    let mut own = FxHashMap::default();
+    let (mut own, mut lost) = (FxHashMap::default(), false);
     let (mut stacks, mut runs, mut impossible) = (0u64, 0u64, 0u64);
     layout::visit(perf, |_, record| {
         ensure!(tasks.apply(record), layout::damaged(record));
@@ -200,6 +198,7 @@ fn from_stacks(perf: &PerfFile, binary: &Binary<'_>, counts: &mut Counts) -> Res
                 own.entry(mapping.object).or_insert_with(is_own);
             }
         }
+        lost |= record.kind == kind::LOST;
         if record.kind != kind::SAMPLE {
             return Ok(());
         }
@@ -253,5 +252,8 @@ fn from_stacks(perf: &PerfFile, binary: &Binary<'_>, counts: &mut Counts) -> Res
     let note = format!(
         "{impossible} of {runs} stretches between branches cannot have run, and are left out"
     );
-    Ok(Vec::from_iter((impossible > 0).then_some(note)))
+    let loss = "perf lost records, so some branches are missing or may be misplaced; \
+                give `perf record` a larger -m or a lower -F";
+    let notes = [(impossible > 0).then_some(note), lost.then(|| loss.into())];
+    Ok(notes.into_iter().flatten().collect())
 }

@@ -3,7 +3,7 @@
 //! Cuts the functions that ran into pieces of one source line in one inlined call.
 
 use super::counts::Coverage;
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use gimli::{AttributeValue, EndianSlice, RunTimeEndian, UnitOffset};
 use oxprof_profile::{BString, ByteSlice};
 use std::ops::Range;
@@ -31,8 +31,6 @@ pub struct Scope {
     pub name: BString,
     /// `name` is the symbol, not just the name in the source.
     pub has_linkage_name: bool,
-    /// The compiler made it up.
-    pub artificial: bool,
     /// The line of the declaration; 0 if unknown.
     pub first_line: u32,
     /// The scope that it was inlined into, which comes earlier, and the line of the call.
@@ -54,6 +52,8 @@ pub struct Function {
     pub scopes: Vec<Scope>,
     pub pieces: Vec<Piece>,
     pub producer: Producer,
+    /// It is the rest of a function whose beginning GCC has split off.
+    pub is_part: bool,
 }
 
 /// The compiler, as far as it decides what discriminators mean.
@@ -67,19 +67,9 @@ pub enum Producer {
 
 /// The functions that `coverage` touches.
 pub fn functions(dwarf: &gimli::Dwarf<Reader<'_>>, coverage: &Coverage) -> Result<Vec<Function>> {
-    let mut headers = Vec::new();
-    let mut all = dwarf.units();
-    while let Some(header) = all.next()? {
-        headers.push(header);
-    }
-    let units = headers.iter().map(|_| std::cell::OnceCell::new()).collect();
-    let walk = Walk {
-        dwarf,
-        headers,
-        units,
-    };
+    let walk = Walk::new(dwarf)?;
     let mut functions = Vec::new();
-    for (index, header) in walk.headers.iter().enumerate() {
+    for header in &walk.headers {
         // Most units of a large program never ran, so none is kept for having been asked.
         let unit = dwarf.unit(*header)?;
         let ranges = collect(dwarf.unit_ranges(&unit)?)?;
@@ -88,7 +78,7 @@ pub fn functions(dwarf: &gimli::Dwarf<Reader<'_>>, coverage: &Coverage) -> Resul
                 unit.dwo_id.is_none(),
                 "its debug information is split off; build it without -gsplit-dwarf"
             );
-            walk.read_unit(index, &unit, coverage, &mut functions)?;
+            walk.read_unit(&unit, coverage, &mut functions)?;
         }
     }
     Ok(functions)
@@ -110,12 +100,26 @@ struct Walk<'d, 'a> {
     headers: Vec<gimli::UnitHeader<Reader<'a>>>,
     /// The units that other units refer to, as happens with link-time optimisation.
     units: Vec<std::cell::OnceCell<Unit<'a>>>,
+    /// The file into which `dwz` moved declarations.
+    shared: Option<Box<Self>>,
 }
 
-impl<'a> Walk<'_, 'a> {
+impl<'d, 'a> Walk<'d, 'a> {
+    fn new(dwarf: &'d gimli::Dwarf<Reader<'a>>) -> gimli::Result<Self> {
+        let (mut all, mut headers) = (dwarf.units(), Vec::new());
+        while let Some(header) = all.next()? {
+            headers.push(header);
+        }
+        Ok(Self {
+            dwarf,
+            units: headers.iter().map(|_| std::cell::OnceCell::new()).collect(),
+            headers,
+            shared: dwarf.sup().map(Self::new).transpose()?.map(Box::new),
+        })
+    }
+
     fn read_unit(
         &self,
-        index: usize,
         unit: &Unit<'a>,
         coverage: &Coverage,
         functions: &mut Vec<Function>,
@@ -144,9 +148,10 @@ impl<'a> Walk<'_, 'a> {
                     if ran {
                         functions.push(Function {
                             entry: ranges[0].start,
-                            scopes: vec![self.scope(index, unit, entry, ranges)?],
+                            scopes: vec![self.scope(unit, entry, ranges)?],
                             pieces: Vec::new(),
                             producer,
+                            is_part: false,
                         });
                     }
                 }
@@ -156,7 +161,7 @@ impl<'a> Walk<'_, 'a> {
                         "calls are inlined more than {MAX_INLINING} deep"
                     );
                     let ranges = collect(self.dwarf.die_ranges(unit, entry)?)?;
-                    let mut scope = self.scope(index, unit, entry, ranges)?;
+                    let mut scope = self.scope(unit, entry, ranges)?;
                     let line = Line {
                         number: number(entry, gimli::DW_AT_call_line)?,
                         discriminator: number(entry, gimli::DW_AT_GNU_discriminator)?,
@@ -179,7 +184,6 @@ impl<'a> Walk<'_, 'a> {
     /// Takes each fact from the first entry that has it, on the way to the declaration.
     fn scope(
         &self,
-        index: usize,
         unit: &Unit<'a>,
         entry: &Entry<'_, 'a>,
         ranges: Vec<Range<u64>>,
@@ -188,7 +192,7 @@ impl<'a> Walk<'_, 'a> {
             ranges,
             ..Scope::default()
         };
-        let (mut index, mut unit, mut offset) = (index, unit, entry.offset());
+        let (mut walk, mut unit, mut offset) = (self, unit, entry.offset());
         for _ in 0..MAX_ORIGINS {
             let entry = unit.entry(offset)?;
             let either =
@@ -200,21 +204,18 @@ impl<'a> Walk<'_, 'a> {
                 _ => None,
             };
             if let Some(name) = name {
-                scope.name = self.dwarf.attr_string(unit, name)?.slice().into();
+                scope.name = walk.dwarf.attr_string(unit, name)?.slice().into();
                 scope.has_linkage_name = linkage_name.is_some();
             }
-            scope.artificial |= entry.attr(gimli::DW_AT_artificial)?.is_some();
             if scope.first_line == 0 {
                 scope.first_line = number(&entry, gimli::DW_AT_decl_line)?;
             }
             match either(gimli::DW_AT_abstract_origin, gimli::DW_AT_specification)? {
                 Some(AttributeValue::UnitRef(origin)) => offset = origin,
-                Some(AttributeValue::DebugInfoRef(origin)) => {
-                    let known = index;
-                    (index, offset) = self.find(origin)?;
-                    if index != known {
-                        unit = self.unit(index)?;
-                    }
+                Some(AttributeValue::DebugInfoRef(origin)) => (unit, offset) = walk.find(origin)?,
+                Some(AttributeValue::DebugInfoRefSup(origin)) => {
+                    walk = walk.shared.as_ref().context("its dwz file is missing")?;
+                    (unit, offset) = walk.find(origin)?;
                 }
                 _ => break,
             }
@@ -222,12 +223,16 @@ impl<'a> Walk<'_, 'a> {
         Ok(scope)
     }
 
-    fn find(&self, offset: gimli::DebugInfoOffset) -> gimli::Result<(usize, UnitOffset)> {
+    fn find(&self, offset: gimli::DebugInfoOffset) -> gimli::Result<(&Unit<'a>, UnitOffset)> {
         let start = |header: &gimli::UnitHeader<_>| header.offset().as_debug_info_offset();
         let after = (self.headers).partition_point(|header| start(header) <= Some(offset));
         let index = after.saturating_sub(1);
-        let inside = offset.to_unit_offset(&self.headers[index]);
-        Ok((index, inside.ok_or(gimli::Error::NoEntryAtGivenOffset)?))
+        let inside = self
+            .headers
+            .get(index)
+            .and_then(|it| offset.to_unit_offset(it));
+        let inside = inside.ok_or(gimli::Error::NoEntryAtGivenOffset)?;
+        Ok((self.unit(index)?, inside))
     }
 
     fn unit(&self, index: usize) -> gimli::Result<&Unit<'a>> {

@@ -72,12 +72,11 @@ pub fn convert(
     let address_of = |offset| Some(elf.segments().address(FileOffset(offset))?.0);
     let coverage = Coverage::new(&counts, address_of);
     let functions = describe(&found, &coverage, search).with_context(name)?;
-    let lacking = functions.iter().flat_map(|function| &function.scopes);
-    if let Some(scope) = { lacking }.find(|scope| scope.first_line == 0 && !scope.artificial) {
+    if let Some((percent, name)) = source::left_out(&functions, &coverage).filter(|it| it.0 > 0) {
         warnings.push(format!(
-            "functions such as {} have no first line in the debug information, and are left \
-             out; build with -g, or add -fdebug-info-for-profiling",
-            scope.name
+            "{percent}% of the work is in functions such as {name}, which have no first line in \
+             the debug information and are left out; give clang -g or -fdebug-info-for-profiling, \
+             and with GCC move the work from a lambda or an OpenMP block into a function"
         ));
     }
     let program = source::Program {
@@ -134,7 +133,9 @@ fn describe(found: &Found, coverage: &Coverage, search: &Search) -> Result<Vec<F
         let (symbols, indices) = image.lookup(&offsets);
         for (function, index) in functions.iter_mut().zip(indices) {
             let scope = &mut function.scopes[0];
-            let symbol = index.and_then(|index| symbols[index].name.split_str(".").next());
+            let symbol = index.map(|index| &symbols[index].name);
+            function.is_part = symbol.is_some_and(|name| name.contains_str(".part."));
+            let symbol = symbol.and_then(|name| name.split_str(".").next());
             if let Some(symbol) =
                 symbol.filter(|it| !scope.has_linkage_name && it.starts_with(b"_Z"))
             {

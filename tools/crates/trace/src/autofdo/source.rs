@@ -6,7 +6,7 @@
 //! functions of one, their counts are added.
 
 use super::counts::Coverage;
-use super::dwarf::{Function, Line, Producer};
+use super::dwarf::{Function, Line, Producer, Scope};
 use super::{Format, discriminator};
 use oxprof_profile::BString;
 use std::collections::BTreeMap;
@@ -76,12 +76,19 @@ pub struct Program<'a> {
 }
 
 pub fn build(functions: &[Function], coverage: &Coverage, program: &Program<'_>) -> Source {
-    // A jump back to a function's own first instruction is a loop.
+    // A jump back to a function's own first instruction is a loop, and the way from one half of a
+    // split function to the other is no call either.
     let entries_of = |function: &'_ Function| {
-        let inside = |from| (function.pieces.iter()).any(|piece| piece.addresses.contains(&from));
-        let is_loop = |from| !(program.is_call)(from) && inside(from);
+        let holds = |it: &Function, from| it.pieces.iter().any(|it| it.addresses.contains(&from));
+        let is_loop = |from| !(program.is_call)(from) && holds(function, from);
+        let mut halves = Vec::new();
+        if function.is_part {
+            let name = &function.scopes[0].name;
+            halves.extend(functions.iter().filter(|it| it.scopes[0].name == *name));
+        }
+        let is_within = |from| is_loop(from) || halves.iter().any(|it| holds(it, from));
         let arrivals = coverage.arrivals(function.entry).iter().copied();
-        let calls = arrivals.filter(|(from, _)| !from.is_some_and(is_loop));
+        let calls = arrivals.filter(|(from, _)| !from.is_some_and(is_within));
         calls.collect::<Vec<_>>()
     };
     let mut bodies: Vec<Body> = functions.iter().map(|_| Body::default()).collect();
@@ -89,7 +96,7 @@ pub fn build(functions: &[Function], coverage: &Coverage, program: &Program<'_>)
     for (function, body) in functions.iter().zip(&mut bodies) {
         for (from, count) in entries_of(function) {
             add(&mut body.entries, count);
-            if let Some(from) = from {
+            if let Some(from) = from.filter(|_| !function.is_part) {
                 let callee = (&function.scopes[0].name, count);
                 let targets = calls.entry(from).or_default();
                 targets.entry(function.entry).or_insert(callee);
@@ -128,6 +135,32 @@ pub fn build(functions: &[Function], coverage: &Coverage, program: &Program<'_>)
     source
 }
 
+fn is_described(scope: &Scope) -> bool {
+    scope.first_line != 0 && !scope.name.is_empty()
+}
+
+/// The percentage of the executed bytes that [`build`] leaves out for want of a function's name or
+/// first line, and the function that has most of them.
+pub fn left_out<'a>(functions: &'a [Function], coverage: &Coverage) -> Option<(u64, &'a BString)> {
+    let (mut all, mut missing) = (0, BTreeMap::new());
+    for function in functions {
+        for piece in &function.pieces {
+            let caller = |scope: &&Scope| Some(&function.scopes[scope.call?.0]);
+            let mut scopes = std::iter::successors(Some(&function.scopes[piece.scope]), caller);
+            let culprit = scopes.find(|scope| !is_described(scope));
+            for (bytes, count) in coverage.parts(piece.addresses.clone()) {
+                let work = u128::from(bytes) * u128::from(count);
+                all += work;
+                if let Some(scope) = culprit {
+                    *missing.entry(&scope.name).or_insert(0) += work;
+                }
+            }
+        }
+    }
+    let percent = (missing.values().sum::<u128>().saturating_mul(100)).checked_div(all)?;
+    Some((percent as u64, missing.into_iter().max_by_key(|it| it.1)?.0))
+}
+
 /// The way to a line.
 struct Path {
     /// The inlined calls, innermost first.
@@ -146,7 +179,7 @@ fn path(function: &Function, scope: usize, line: Line, program: &Program<'_>) ->
             line: line.number.wrapping_sub(scope.first_line) as u16,
             discriminator: decoded.base,
         };
-        (scope.first_line != 0 && !scope.name.is_empty()).then_some((position, decoded.copies))
+        is_described(scope).then_some((position, decoded.copies))
     };
     // clang gives line 0 to what it has merged, and looks that up like any other.
     let has_line = line.number != 0 || program.format == Format::Llvm;

@@ -1,0 +1,53 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Finds the file into which `dwz` moved what several debug files have in common.
+
+use crate::debuginfod::Item;
+use crate::search::path;
+use crate::{Elf, Search, by_build_id, hex};
+use anyhow::{Context, Result};
+use gimli::Reader;
+use oxprof_profile::ByteSlice;
+use std::path::Path;
+
+/// The shared file of `elf`, which is at `place`, and the ID that it is filed under.
+pub(crate) fn shared_file(
+    place: &Path,
+    elf: &Elf,
+    search: &Search,
+) -> Result<Option<(Elf, Vec<u8>)>> {
+    let Some((name, id)) = gnu_link(elf).or_else(|| standard_link(elf)) else {
+        return Ok(None);
+    };
+    let place = place.canonicalize()?;
+    let mut candidates = vec![place.parent().unwrap_or(&place).join(path(&name))];
+    for directory in search.debug_roots() {
+        candidates.extend(by_build_id(directory, &id, &[".debug"]));
+    }
+    // DWARF 5's shared file has no build ID, but a link with the same checksum.
+    let matches = |elf: &Elf| elf.is_build(&id) || standard_link(elf).is_some_and(|it| it.1 == id);
+    let open = |path: &Path| Elf::open(path).ok().filter(matches);
+    let local = candidates.iter().find_map(|path| open(path));
+    let shared = local.or_else(|| open(&search.fetch(&id, Item::DebugInfo, &mut Vec::new())?));
+    let shared = shared.with_context(|| {
+        let (name, id) = (name.as_bstr(), hex(&id));
+        format!("it needs {name}, from dwz; give --symbol-dir a directory that has the ID {id}")
+    })?;
+    Ok(Some((shared, id)))
+}
+
+/// A name and a build ID.
+fn gnu_link(elf: &Elf) -> Option<(Vec<u8>, Vec<u8>)> {
+    let link = elf.blob(elf.section(".gnu_debugaltlink")?).ok()?.bytes;
+    let (name, build_id) = link.split_once_str(b"\0")?;
+    Some((name.into(), build_id.into()))
+}
+
+/// A name and a checksum, after a version and a flag.
+fn standard_link(elf: &Elf) -> Option<(Vec<u8>, Vec<u8>)> {
+    let link = elf.blob(elf.section(".debug_sup")?).ok()?.bytes;
+    let mut link = gimli::EndianSlice::new(link.get(3..)?, elf.format.dwarf_endian());
+    let name = link.read_null_terminated_slice().ok()?;
+    let size = link.read_uleb128().ok()?.try_into().ok()?;
+    Some((name.to_vec(), link.get(..size)?.into()))
+}
