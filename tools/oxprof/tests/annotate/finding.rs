@@ -22,9 +22,13 @@ fn rebuild(work: &Work, flags: &str) {
 fn after_a_rebuild_the_old_code_is_shown_or_none() {
     for flags in ["", "-Wl,--build-id=none"] {
         let work = Work::with_program(flags);
-        let file = std::fs::File::open(work.path("program")).unwrap();
-        let image = Image::read(&file).unwrap();
-        Cache::at(&work.path(".cache/oxprof/binaries")).keep(b"/program", &file, &image);
+        let path = work.path("program");
+        let file = std::fs::File::open(&path).unwrap();
+        let (path, image) = (
+            path.as_os_str().as_encoded_bytes(),
+            Image::read(&file).unwrap(),
+        );
+        Cache::at(&work.path(".cache/oxprof/binaries")).keep(path, &file, &image);
         rebuild(&work, flags);
 
         let (text, errors) = work.run("oxprof annotate", true);

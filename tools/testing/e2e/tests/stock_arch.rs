@@ -119,7 +119,7 @@ fn nmis_give_whole_stacks() {
     let _loaded = Loaded::pmu_model(400);
     let scratch = Scratch::new();
     // An NMI is sent only while both CPUs run, so a busy host makes them rare.
-    let script = format!("until [ $(cat {MODEL}/delivered) -gt 8000 ]; do $W/split 2 2; done");
+    let script = format!("until [ $(cat {MODEL}/delivered) -gt 8000 ]; do $W/split 6 2; done");
     fs::write(scratch.path().join("script"), script).unwrap();
     assert_split(&scratch.record("-g -- sh script"));
     assert_eq!(scratch.info("oxprof.data")["events"][0]["name"], "cycles");

@@ -261,7 +261,7 @@ fn a_run_leaves_the_settings_and_its_commands_parent_alone() {
 #[test]
 fn a_parent_that_ignores_its_children_gets_a_status_and_a_whole_recording() {
     let scratch = Scratch::new();
-    let record = "env --ignore-signal=CHLD oxprof record --";
+    let record = "env --ignore-signal=CHLD oxprof record -e timer --";
     let ended = scratch.output(&format!("{record} sh -c 'exit 7'"));
     assert_eq!(ended.status.code(), Some(7), "{ended:?}");
     assert_eq!(scratch.info("oxprof.data")["cut"], false);

@@ -82,7 +82,8 @@ fn a_rebuilt_binary_gives_no_names_but_its_copies_do() {
         let code = work.own_instructions("program");
         let profile = work.profile("program", &code);
         let file = fs::File::open(work.path("program")).unwrap();
-        Cache::at(&work.path("cache")).keep(b"/home/program", &file, &work.image("program"));
+        let path = &profile.files[FileId(0)].path;
+        Cache::at(&work.path("cache")).keep(path, &file, &work.image("program"));
         let (root, search) = (work.path("bundle"), Search::default());
         let mut bundle = Bundle::new(&root, &search);
         bundle.add_binary(&profile.files[FileId(0)]).unwrap();
@@ -108,7 +109,7 @@ fn a_replaced_file_that_nothing_recognises_is_taken_from_nowhere() {
     let work = Work::new();
     work.run("gcc -O1 -DSEED=1 program.c -o program");
     let mut profile = work.profile("program", &work.own_instructions("program"));
-    let file = &mut profile.files[oxprof_profile::FileId(0)];
+    let file = &mut profile.files[FileId(0)];
     (file.build_id, file.stamp, file.deleted) = (Vec::new(), None, true);
     let (names, warnings) = named(&profile, &work.search("."));
     assert!(has_no_names(&names) && warnings.contains("record again"));
