@@ -192,7 +192,7 @@ fn tables_lead_through_node_and_a_jvm() {
     assert_reached_from(&node, "JS:fibonacci ", "__libc_start_main");
     assert_named(&scratch, "node with tables");
     let java = record(&format!("java {QUICK_JVM} work.Hot 3000"));
-    assert_reached_from(&java, CRUNCH, "JavaCalls::call_helper");
+    assert_reached_from(&java, "work.Hot.", "JavaCalls::call_helper");
     assert!(has_all_three(&java), "{java:?}");
     assert_named(&scratch, "java with tables");
 }
