@@ -96,7 +96,9 @@ fn assert_chains(stacks: &[Stack], chains: &[String], may_be_cut: &str) {
 
 /// Runs every shape of the workload by `route`, and checks it against the source.
 pub fn check_shapes(route: &str) -> String {
-    let mut shapes = "variable realigned signalled vdso stubs thread jit deep".to_owned();
+    let mut shapes = "variable realigned signalled vdso thread jit deep".to_owned();
+    // The stub itself gets about 4 of a turn's 60 samples, so one turn may miss it.
+    shapes += &" stubs".repeat(6);
     let mut chains = vec![
         format!("_start main deep {}spin", "descend ".repeat(100)),
         "_start main variable allocate descend spin".into(),
