@@ -13,8 +13,11 @@
 
 #[path = "abi/codes.rs"] // This file is a module in the driver, and a crate's root in the tools.
 mod codes;
+#[path = "abi/numbers.rs"]
+mod numbers;
 
 pub use codes::{Loss, StackEnd};
+pub use numbers::{Cookie, FileOffset, RuntimeAddress};
 
 /// The first bytes of a version 2 stream.
 pub const MAGIC: [u8; 8] = *b"OXSTRM\0\x02";
