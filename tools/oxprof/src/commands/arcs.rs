@@ -51,7 +51,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         None => Event::TIME,
     };
     Counter::open(event)?;
-    let library = oxprof_record::library(LIBRARY)?;
+    let library = oxprof_live::library(LIBRARY)?;
     let writer = Writer::create(&args.output)?;
     let scratch = tempfile::Builder::new().prefix("oxprof-arcs.").tempdir();
     let scratch = scratch.context("cannot make a directory for the counts; set TMPDIR")?;

@@ -3,8 +3,8 @@
 //! `oxprof doctor`.
 
 use anyhow::Result;
+use oxprof_live::doctor::{Verdict, examine};
 use oxprof_profile::text::printable;
-use oxprof_record::doctor::{Verdict, examine};
 use std::io::{self, Write};
 use std::process::ExitCode;
 

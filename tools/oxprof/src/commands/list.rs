@@ -3,8 +3,8 @@
 //! `oxprof list`.
 
 use anyhow::Result;
-use oxprof_record::control::Control;
-use oxprof_record::events::{HARDWARE, offered};
+use oxprof_live::control::Control;
+use oxprof_live::events::{HARDWARE, offered};
 use std::io::{self, Write};
 use std::process::ExitCode;
 

@@ -5,7 +5,7 @@
 use crate::{input, shell, tell};
 use anyhow::Result;
 use indicatif::HumanBytes;
-use oxprof_record::{Outcome, Request, Sampling, Scope};
+use oxprof_live::{Outcome, Request, Sampling, Scope};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -64,7 +64,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         no_java_agent: args.no_java_agent,
         output: args.output,
     };
-    let outcome = oxprof_record::record(&request, &|line| tell(line))?;
+    let outcome = oxprof_live::record(&request, &|line| tell(line))?;
     summarise(&request, &outcome);
     Ok(outcome.status.map_or(ExitCode::SUCCESS, shell::exit_code))
 }

@@ -5,8 +5,8 @@
 #[path = "../../../stream/tests/stream/words.rs"]
 mod words;
 
+use oxprof_live::{Lender, Pipeline, Store};
 use oxprof_profile::{Loss, Profile, Sample};
-use oxprof_record::{Lender, Pipeline, Store};
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};

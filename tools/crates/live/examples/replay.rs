@@ -6,7 +6,7 @@
 //! their paths without a check, so the names are good for nothing else.
 
 use anyhow::{Context, Result};
-use oxprof_record::{Lender, Pipeline, Store};
+use oxprof_live::{Lender, Pipeline, Store};
 use oxprof_stream::{Record, each_record};
 use std::collections::HashMap;
 use std::fs::File;
