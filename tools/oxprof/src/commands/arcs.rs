@@ -48,7 +48,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     };
     let event = match args.event.or_else(inherited) {
         Some(name) => Event::parse(&name).with_context(|| format!("cannot count {name:?}"))?,
-        None => Event::TIME,
+        None => Event::Time,
     };
     Counter::open(event)?;
     let library = oxprof_live::library(LIBRARY)?;
