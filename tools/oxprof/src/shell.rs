@@ -19,8 +19,4 @@ pub fn exit_code(status: ExitStatus) -> ExitCode {
     ExitCode::from(code.unwrap_or(1) as u8)
 }
 
-/// Undoes a parent's choice to ignore `SIGCHLD`, under which no child can be waited for.
-pub fn keep_exit_statuses() {
-    // SAFETY: It installs no handler.
-    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
-}
+pub use oxprof_host::signals::keep_exit_statuses;

@@ -2,33 +2,14 @@
 
 //! Times, which are `CLOCK_MONOTONIC` nanoseconds throughout this crate.
 
-use rustix::time::{ClockId, clock_gettime};
+pub use oxprof_host::clock::{MILLISECOND, SECOND, now, suspended};
 use std::fs::{File, Metadata};
 use std::io;
 use std::time::SystemTime;
 
-pub const MILLISECOND: u64 = 1_000_000;
-pub const SECOND: u64 = 1_000_000_000;
-
 /// How much older than the write a modification time may look. The kernel takes it from the last
 /// timer tick, which may itself be a few ticks late.
 pub const STAMP_ERROR: u64 = 30 * MILLISECOND;
-
-fn read(clock: ClockId) -> u64 {
-    let time = clock_gettime(clock);
-    time.tv_sec as u64 * SECOND + time.tv_nsec as u64
-}
-
-/// The time on the clock of the samples.
-pub fn now() -> u64 {
-    read(ClockId::Monotonic)
-}
-
-/// How long the machine has been suspended since it booted.
-pub fn suspended() -> u64 {
-    let now = now();
-    read(ClockId::Boottime).saturating_sub(now)
-}
 
 /// A file's time on our clock; 0 if it has none, or that is from before the machine booted.
 fn convert(stamp: io::Result<SystemTime>) -> u64 {

@@ -3,19 +3,39 @@
 //! Finds the jitdump file and perf map of a process, and decides whether to believe them.
 
 use crate::clock;
-use crate::procfs::{self, Proc, locate, locate_inside};
+use oxprof_host::maps::{self, Mapping};
+use oxprof_host::path::{Identity, identity, locate, locate_inside, path_of};
+use oxprof_host::process::ProcDir;
 use oxprof_profile::{ByteSlice, Runtime};
 use rustix::fs::CWD;
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-/// A device and an inode.
-pub type Identity = (u64, u64);
+/// Decides whether a perf map or jitdump file with these `metadata` may name a process's code.
+///
+/// Anyone can create such a file in `/tmp`, so the file is believed only if it belongs to root or
+/// to one of `users`, the users that the process has run as. The error says why the file is
+/// refused, in words that follow the file's path.
+pub fn check_owner(metadata: &Metadata, users: &[u32]) -> Result<(), String> {
+    let user = metadata.uid();
+    if !metadata.is_file() {
+        Err("is a link or a special file".into())
+    } else if user != 0 && !users.contains(&user) {
+        Err(format!(
+            "belongs to user {user}, who is neither the process's user nor root"
+        ))
+    } else {
+        Ok(())
+    }
+}
 
-pub fn identity(file: &File) -> Option<Identity> {
-    let stat = file.metadata().ok()?;
-    Some((stat.dev(), stat.ino()))
+/// The jitdump files in the text of `/proc/PID/maps`, each with the process ID in its name.
+pub fn mapped_dumps(text: &[u8]) -> impl Iterator<Item = (Mapping<'_>, u32)> {
+    maps::parse(text).filter_map(|mapping| {
+        let (_, pid) = (mapping.path.strip_suffix(b".dump")?).rsplit_once_str("/jit-")?;
+        Some((mapping, pid.to_str().ok()?.parse().ok()?))
+    })
 }
 
 /// A file that may be believed.
@@ -31,7 +51,7 @@ pub struct Opened {
 /// Where one process keeps its files, and whose they must be.
 pub struct Finder {
     /// `None` if it had exited before it was looked for.
-    pub process: Option<Proc>,
+    pub process: Option<ProcDir>,
     pub inner_pid: u32,
     pub runtime: Runtime,
     /// Why a file was last refused.
@@ -49,8 +69,8 @@ pub struct Finder {
 impl Finder {
     /// `inner_pid` and `name` may be missing for a process that was never sampled itself.
     pub fn new(pid: u32, start_time: u64, inner_pid: Option<u32>, name: &[u8]) -> Self {
-        let process = Proc::open_exactly(pid, start_time);
-        let status = process.as_ref().and_then(Proc::status);
+        let process = ProcDir::open_exactly(pid, start_time);
+        let status = process.as_ref().and_then(ProcDir::status);
         let inner_pid = inner_pid.or(status.as_ref().map(|status| status.inner_pid));
         let is_local = inner_pid.is_none_or(|inner| inner == pid);
         Self {
@@ -84,22 +104,24 @@ impl Finder {
     pub fn dump(&mut self, elsewhere: Option<&Path>) -> Option<Opened> {
         let maps = self.process.as_ref().map(|it| it.read("maps"));
         let maps = maps.unwrap_or_default();
-        self.runtime = Runtime::of_paths(procfs::mapped_paths(&maps)).unwrap_or(self.runtime);
+        let paths = maps::parse(&maps).map(|mapping| mapping.path);
+        self.runtime = Runtime::of_paths(paths).unwrap_or(self.runtime);
         let root = self.directory("root", "/");
         self.is_out_of_reach |= root.is_none();
         let root = root?;
-        let mapped = procfs::mapped_dumps(&maps);
-        if let Some(dump) = mapped.min_by_key(|dump| (dump.pid != self.inner_pid, dump.is_deleted))
-        {
+        let mapped = mapped_dumps(&maps);
+        let best = mapped.min_by_key(|(dump, pid)| (*pid != self.inner_pid, dump.is_deleted));
+        if let Some((dump, pid)) = best {
             let path = dump.path.to_path().ok()?;
             self.home = path.parent().map(Path::to_owned);
             // The link needs privilege, but leads to the very file that is mapped.
-            let file = self.process.as_ref()?.locate(&dump.link).ok().or_else(|| {
+            let link = format!("map_files/{:x}-{:x}", dump.range.start.0, dump.range.end.0);
+            let file = self.process.as_ref()?.locate(link).ok().or_else(|| {
                 let file = locate_inside(&root, path).ok()?;
                 (identity(&file)?.1 == dump.inode).then_some(file)
             })?;
             let mut opened = self.open(&file, path)?;
-            opened.is_inherited = dump.pid != self.inner_pid;
+            opened.is_inherited = pid != self.inner_pid;
             return Some(opened);
         }
 
@@ -123,21 +145,13 @@ impl Finder {
     fn open(&mut self, located: &File, path: &Path) -> Option<Opened> {
         let stat = located.metadata().ok()?;
         // It may have changed its user since it was first seen, and made the file before or after.
-        if let Some(status) = self.process.as_ref().and_then(Proc::status) {
+        if let Some(status) = self.process.as_ref().and_then(ProcDir::status) {
             self.users.retain(|user| !status.uids.contains(user));
             self.users.extend(status.uids);
         }
-        let opened = if !stat.is_file() {
-            Err("is a link or a special file".into())
-        } else if stat.uid() != 0 && !self.users.contains(&stat.uid()) {
-            let user = stat.uid();
-            Err(format!(
-                "belongs to user {user}, who is neither the process's user nor root"
-            ))
-        } else {
-            File::open(procfs::path_of(located))
-                .map_err(|error| format!("cannot be opened: {error}"))
-        };
+        let opened = check_owner(&stat, &self.users).and_then(|()| {
+            File::open(path_of(located)).map_err(|error| format!("cannot be opened: {error}"))
+        });
         let refuse = |why| self.refusal = Some(format!("{} {why}", path.display()));
         Some(Opened {
             file: opened.map_err(refuse).ok()?,

@@ -5,9 +5,10 @@
 mod attach;
 mod scratch;
 
-use crate::procfs::{Proc, locate};
 use crate::resolver::{Process, Resolver};
 use anyhow::{Context, Result};
+use oxprof_host::path::locate;
+use oxprof_host::process::ProcDir;
 use oxprof_profile::ByteSlice;
 use rustc_hash::FxHashSet;
 use rustix::fs::CWD;
@@ -85,7 +86,7 @@ impl Agents {
 
     /// If `pid` is a JVM, loads the agent and waits until it has reported the code so far.
     pub fn attach(&mut self, pid: u32) {
-        if let (Some(library), Ok(process)) = (&self.library, Proc::open(pid)) {
+        if let (Some(library), Ok(process)) = (&self.library, ProcDir::open(pid)) {
             self.outcomes
                 .push(attach(pid, &process, library, self.wants_callers));
         }
@@ -110,7 +111,7 @@ impl Agents {
             .filter(|jvm| self.tried.insert(jvm.pid))
         {
             let (library, wants_callers) = (library.clone(), self.wants_callers);
-            let work = move || match Proc::open_exactly(jvm.pid, jvm.start_time) {
+            let work = move || match ProcDir::open_exactly(jvm.pid, jvm.start_time) {
                 Some(process) => attach(jvm.pid, &process, &library, wants_callers),
                 None => Outcome::default(),
             };
@@ -150,7 +151,7 @@ fn launch_option(library: &Path) -> Result<(OsString, Scratch)> {
 
 fn attach(
     pid: u32,
-    process: &Proc,
+    process: &ProcDir,
     library: &Result<PathBuf, String>,
     wants_callers: bool,
 ) -> Outcome {
@@ -166,7 +167,7 @@ fn attach(
              which JAVA_TOOL_OPTIONS can carry through a script"
         ));
     }
-    if crate::procfs::mapped_dumps(&maps).any(|dump| !dump.is_deleted) {
+    if crate::find::mapped_dumps(&maps).any(|(dump, _)| !dump.is_deleted) {
         return outcome;
     }
     let library = library.clone().map_err(anyhow::Error::msg);

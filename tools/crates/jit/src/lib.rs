@@ -22,13 +22,13 @@ mod hold;
 mod java;
 mod locations;
 mod map;
-mod procfs;
 mod resolver;
 mod tail;
 mod watch;
 
 pub use clock::now;
 pub use code::{Code, Unwind};
+pub use find::check_owner;
 pub use history::{Found, Owner};
 pub use hold::Jit;
 pub use java::{AGENT, Agents};

@@ -3,11 +3,12 @@
 //! Answers, for any process: what code lay at this address at that time?
 
 use crate::clock::{self, SECOND};
-use crate::find::{Finder, identity};
+use crate::find::Finder;
 use crate::history::Owner;
-use crate::procfs::Proc;
 use crate::watch::Watch;
 use oxprof_abi::Task;
+use oxprof_host::path::identity;
+use oxprof_host::process::ProcDir;
 use oxprof_profile::{ByteSlice, Runtime};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::path::PathBuf;
@@ -315,10 +316,10 @@ impl Resolver {
 fn earlier_fork(watch: &Watch, image: Image) -> Option<(Image, u64)> {
     let child = watch.finder.process.as_ref()?;
     let pid = child.stat().filter(|stat| stat.is_fork)?.parent;
-    let parent = Proc::open(pid).ok()?;
+    let parent = ProcDir::open(pid).ok()?;
     // An orphan has another parent, and a parent may have begun another program. Either way, its
     // auxiliary vector, which holds random addresses, differs.
-    let program = |process: &Proc| {
+    let program = |process: &ProcDir| {
         Some((
             identity(&process.locate("exe").ok()?)?,
             process.read("auxv"),

@@ -4,10 +4,11 @@
 
 use crate::clock::{self, MILLISECOND, SECOND};
 use crate::dump::{Dump, Subject};
-use crate::find::{Finder, Identity, Opened};
+use crate::find::{Finder, Opened};
 use crate::history::{History, Owner};
 use crate::map::Map;
 use crate::tail::{Format, Tail};
+use oxprof_host::path::Identity;
 use std::path::{Path, PathBuf};
 
 /// A search for a jitdump file reads all the mappings, so the pause after one doubles up to this.

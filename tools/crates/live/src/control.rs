@@ -2,8 +2,8 @@
 
 //! The driver's control files, and what their refusals mean.
 
-use crate::machine;
 use anyhow::{Context, Result, anyhow, ensure};
+use oxprof_host::machine;
 use rustix::fs::{FlockOperation, flock};
 use rustix::mount::MountFlags;
 use rustix::thread::CapabilitySet;
@@ -157,7 +157,7 @@ impl Control {
 pub(crate) fn explain(what: &str, error: io::Error) -> anyhow::Error {
     let remedy = match error.raw_os_error().unwrap_or(0) {
         libc::EBUSY => return anyhow!(BUSY),
-        libc::EPERM | libc::EACCES if machine::is_locked_down() => {
+        libc::EPERM | libc::EACCES if machine::is_locked_down("confidentiality") => {
             "the kernel is locked down; boot it without lockdown=confidentiality"
         }
         libc::EPERM | libc::EACCES => "run as root, outside any user namespace",

@@ -3,8 +3,9 @@
 //! Checks what recording needs, and gives the fix for whatever is missing. It changes nothing.
 
 use crate::control::{self, Control, MOUNT_POINT};
-use crate::{events, library, machine};
+use crate::{events, library};
 use anyhow::Result;
+use oxprof_host::machine;
 use oxprof_profile::File;
 use oxprof_symbols::{Elf, Search};
 use std::fs;
@@ -73,10 +74,9 @@ fn kernel(loaded: bool) -> Verdict {
 }
 
 fn lockdown(loaded: bool) -> Verdict {
-    let modes = fs::read_to_string("/sys/kernel/security/lockdown").unwrap_or_default();
-    if machine::is_locked_down() {
+    if machine::is_locked_down("confidentiality") {
         Bad("the kernel forbids profiling; boot it without lockdown=confidentiality".into())
-    } else if modes.contains("[integrity]") && !loaded {
+    } else if machine::is_locked_down("integrity") && !loaded {
         Limited("only signed modules load; sign oprofile.ko, or turn Secure Boot off".into())
     } else {
         Good("it does not stand in the way".into())

@@ -5,7 +5,6 @@
 //! A [`Session`] sets the driver up as a [`Sampling`] says, and turns its stream into a profile
 //! with names. [`record`] runs one for a command, a process or the machine, into a recording.
 
-mod child;
 pub mod control;
 mod cookies;
 pub mod doctor;
@@ -13,12 +12,10 @@ pub mod events;
 mod files;
 mod flight;
 mod library;
-pub mod machine;
 mod pipeline;
 mod recorder;
 mod sampling;
 mod session;
-mod signals;
 mod store;
 mod tables;
 mod unwinding;

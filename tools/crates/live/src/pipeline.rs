@@ -4,10 +4,10 @@
 
 use crate::cookies::Lender;
 use crate::files::Files;
-use crate::machine::{Running, command_line};
 use crate::unwinding::Unwinding;
 use anyhow::{Context, Result};
 use oxprof_abi::Frame;
+use oxprof_host::process::ProcDir;
 use oxprof_jit::{Jit, Process};
 use oxprof_profile::{Profile, Sink};
 use oxprof_stream::{Buffer, Decoder, Held, Malformed, Record, Stranger};
@@ -174,12 +174,13 @@ impl Pipeline {
 
     fn introduce(&mut self, stranger: &Stranger) -> Option<()> {
         let pid = stranger.key.pid;
+        let process = ProcDir::open(pid).ok()?;
         let arguments = match self.arguments {
-            true => command_line(pid)?,
+            true => process.read_at_most("cmdline", oxprof_abi::limit::MAX_ARGUMENT_BYTES as u64),
             false => Vec::new(),
         };
         // Read second, it shows whether the ID has passed to another process or program.
-        let now = Running::of(pid).filter(|now| now.created <= self.made)?;
+        let now = process.stat().filter(|now| now.start <= self.made)?;
         if stranger
             .name
             .as_ref()

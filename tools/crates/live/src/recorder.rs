@@ -2,10 +2,10 @@
 
 //! Records until the command or process ends, the time is up, or a signal says so.
 
-use crate::child::{self, Child};
-use crate::signals::{self, Arrival, Signals};
-use crate::{Sampling, Session, Store, library, machine};
-use anyhow::{Context, Result};
+use crate::{Sampling, Session, Store, library};
+use anyhow::Result;
+use oxprof_host::signals::{self, Received, Signals};
+use oxprof_host::{Child, process};
 use oxprof_jit::{AGENT, Agents};
 use oxprof_profile::{BString, CallGraph, Profile};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -68,7 +68,7 @@ enum End {
     /// The command or process ended, or someone stopped the driver.
     ByItself,
     TimeUp,
-    Signal(Arrival),
+    Signal(Received),
 }
 
 /// Makes a recording. `tell` is given the lines that cannot wait for the end.
@@ -76,12 +76,11 @@ enum End {
 /// It blocks signals for good, and must be called before any other thread is started.
 pub fn record(request: &Request, tell: &dyn Fn(&str)) -> Result<Outcome> {
     let process = match request.scope {
-        Scope::Process(tid) => Some(machine::process_of(tid)?),
+        Scope::Process(tid) => Some(process::of_thread(tid)?),
         Scope::Command | Scope::Machine => None,
     };
     Session::check()?;
-    let watch = |pid| child::watch(pid).with_context(|| machine::no_such_process(pid));
-    let watched = process.map(watch).transpose()?;
+    let watched = process.map(process::watch_exit).transpose()?;
     let mut store = Store::create(&request.output, request.keep_last)?;
     // With SIGXFSZ blocked, a file that is too large is an error like a full disk.
     let wanted = [libc::SIGINT, libc::SIGTERM, libc::SIGUSR2, libc::SIGXFSZ];
@@ -102,7 +101,7 @@ pub fn record(request: &Request, tell: &dyn Fn(&str)) -> Result<Outcome> {
             command.args(arguments);
             let own = request.scope == Scope::Command;
             let prepare = |pid| start(if own { Some(pid) } else { process });
-            let (child, session) = Child::spawn(command, signals.earlier_mask, prepare)?;
+            let (child, session) = Child::spawn(command, &signals, prepare)?;
             (Some(child), session)
         }
         None => (None, start(process)?),
@@ -182,10 +181,7 @@ fn end_command(child: &mut Child, end: &End) -> Result<bool> {
         return Ok(false);
     }
     match end {
-        End::Signal(arrival) if arrival.from_terminal && arrival.number == libc::SIGINT => {}
-        End::Signal(arrival) => {
-            child.signal(Signal::from_named_raw(arrival.number).unwrap_or(Signal::TERM));
-        }
+        End::Signal(received) => child.forward(*received),
         End::ByItself | End::TimeUp => child.signal(Signal::TERM),
     }
     Ok(!matches!(end, End::Signal(_)))

@@ -5,10 +5,10 @@
 use crate::Route;
 use crate::control::Control;
 use crate::events::{EventSpec, Source};
-use crate::machine::{self, Processor};
 use anyhow::{Context, Result, bail, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use oxprof_abi::{event, limit, user_unwind};
+use oxprof_host::machine::{self, Processor};
 use oxprof_profile::CallGraph;
 
 /// Not a multiple of any usual tick, so that sampling does not fall into step with one.

@@ -4,10 +4,10 @@
 
 use crate::control::{self, Control, Earlier, explain};
 use crate::events::{EventSpec, Source};
-use crate::machine::{Processor, no_such_process};
 use crate::sampling::lacks;
 use crate::{Pipeline, Sampling};
 use anyhow::{Result, anyhow};
+use oxprof_host::machine::Processor;
 use oxprof_profile::{Profile, Sink};
 use oxprof_symbols::Cache;
 use rustix::event::{PollFd, PollFlags, poll};
@@ -91,7 +91,7 @@ impl Session {
         let target = pid.unwrap_or(0);
         let aimed = control.try_set("target_pid", target.into());
         aimed.map_err(|error| match error.raw_os_error() {
-            Some(libc::ESRCH) => anyhow!(no_such_process(target)),
+            Some(libc::ESRCH) => anyhow!(oxprof_host::process::not_found(target)),
             _ => explain("choose the process", error),
         })?;
         let processor = Processor::first().identity();

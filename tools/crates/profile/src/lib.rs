@@ -19,7 +19,7 @@ pub mod text;
 
 pub use bstr::{BStr, BString, ByteSlice};
 pub use code::{File, FileKind, FileStamp, Function, Location, SourceFrame};
-pub use oxprof_abi::{Loss, StackEnd};
+pub use oxprof_abi::{Cookie, FileOffset, Loss, RuntimeAddress, StackEnd};
 pub use run::{About, CallGraph, Counts, Event, Origin, Process, Thread, Unit};
 pub use runtime::Runtime;
 pub use sample::{ArchRecord, CallArc, Repeat, Sample, Sink};

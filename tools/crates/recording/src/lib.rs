@@ -8,7 +8,6 @@
 
 mod chunk;
 mod ids;
-mod output;
 mod reader;
 mod rows;
 mod samples;
@@ -16,7 +15,7 @@ mod state;
 mod wire;
 mod writer;
 
-pub use output::Output;
+pub use oxprof_host::Output;
 pub use reader::read_from;
 pub use writer::Writer;
 

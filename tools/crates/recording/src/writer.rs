@@ -5,8 +5,9 @@
 use crate::chunk::Builder;
 use crate::samples::Batch;
 use crate::wire::Column;
-use crate::{MAGIC, Output, rows, section, state};
+use crate::{MAGIC, rows, section, state};
 use anyhow::Result;
+use oxprof_host::Output;
 use oxprof_profile::{File, Process, Profile, Repeat, Sample, Sink, Stacks};
 use std::io::Write;
 use std::ops::Range;

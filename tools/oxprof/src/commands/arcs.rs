@@ -2,12 +2,13 @@
 
 //! `oxprof arcs`: runs a command with the hooks preloaded, and turns their tables into recordings.
 
-mod child;
-
 use crate::{input, shell, tell};
 use anyhow::{Context, Result, bail};
 use oxprof_arcfile::{Moment, Table, layout};
 use oxprof_counter::{Counter, Event};
+use oxprof_host::Child;
+use oxprof_host::process::ProcDir;
+use oxprof_host::signals::Signals;
 use oxprof_recording::Writer;
 use oxprof_symbols::Search;
 use std::collections::BTreeMap;
@@ -62,7 +63,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
         .env(layout::EVENT_VARIABLE, event.to_string());
     preload(&mut command, library, scratch.path())?;
     let program = Path::new(&args.command[0]).display();
-    let (pid, status) = child::run(command).with_context(|| format!("cannot run {program}"))?;
+    // These signals are meant for the command. oxprof outlives them to write the recording.
+    let signals = Signals::catch([libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM])?;
+    let (child, pid) = Child::spawn(command, &signals, Ok)?;
+    let status = child.supervise(&signals)?;
     let (ticks, time) = oxprof_counter::moment();
 
     let saved = processes(scratch.path(), pid).and_then(|processes| {
@@ -159,7 +163,7 @@ fn save(
     let mut first = Some(writer);
     for (index, tables) in processes.iter().enumerate() {
         let pid = tables[0].pid();
-        let running = pid != command && child::is_running(pid);
+        let running = pid != command && ProcDir::open(pid).is_ok_and(|it| it.is_alive());
         let ended = (pid == command || running).then_some(now);
         let mut profile = oxprof_arcfile::profile(tables, ended, &Search::default())?;
         if running {

@@ -6,9 +6,9 @@
 //! A request is five words, each ended by a NUL, and the reply is a line of status and then text.
 
 use super::scratch::Scratch;
-use crate::find::identity;
-use crate::procfs::{Proc, Status, locate_inside, path_of};
 use anyhow::{Context, Result, bail, ensure};
+use oxprof_host::path::{identity, locate_inside, path_of};
+use oxprof_host::process::{ProcDir, Status};
 use oxprof_profile::ByteSlice;
 use rustix::process::{Gid, Pid, PidfdFlags, Signal, Uid, pidfd_open, pidfd_send_signal};
 use std::fs::{self, File};
@@ -40,7 +40,7 @@ pub fn check(maps: &[u8], options: &[u8]) -> Result<()> {
 /// Has the JVM load `library`, or a copy if it cannot reach that.
 pub fn load(
     pid: u32,
-    process: &Proc,
+    process: &ProcDir,
     root: &File,
     library: &Path,
     scratch: &Scratch,
@@ -84,7 +84,7 @@ fn request(mut socket: UnixStream, library: &Path, options: &str) -> Result<Opti
 
 struct Jvm<'a> {
     pid: Pid,
-    process: &'a Proc,
+    process: &'a ProcDir,
     status: Status,
     tmp: &'a File,
 }

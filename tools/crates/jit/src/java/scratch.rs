@@ -3,8 +3,8 @@
 //! A directory in a JVM's `/tmp` for the agent's output, which is deleted with all that it holds.
 
 use super::AGENT;
-use crate::procfs::{locate_inside, path_of};
 use anyhow::{Context, Result, ensure};
+use oxprof_host::path::{locate_inside, path_of};
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;

@@ -2,8 +2,9 @@
 
 //! An earlier file is never destroyed by a run that fails.
 
+use oxprof_host::Output;
 use oxprof_profile::Profile;
-use oxprof_recording::{MAGIC, Output, Writer};
+use oxprof_recording::{MAGIC, Writer};
 use std::fs;
 use std::io::Write;
 use std::os::unix::fs::{PermissionsExt, symlink};

@@ -6,7 +6,7 @@ use super::Feed;
 use anyhow::Result;
 use oxprof_jit::{AGENT, Agents};
 pub use oxprof_live::Sampling;
-use oxprof_live::{Session, library, machine};
+use oxprof_live::{Session, library};
 use oxprof_profile::{CallGraph, Profile, Sink, Stacks};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -45,7 +45,7 @@ pub fn start(
     symbol_dirs: Vec<PathBuf>,
 ) -> Result<Live> {
     sampling.call_graph.get_or_insert(CallGraph::FramePointers);
-    let pid = pid.map(machine::process_of).transpose()?;
+    let pid = pid.map(oxprof_host::process::of_thread).transpose()?;
     Session::check()?;
     let wants_callers = sampling.method() != CallGraph::None;
     let mut agents = Agents::new(library(AGENT), wants_callers);

@@ -1,18 +1,21 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! An output file that takes the place of an earlier one only when asked to.
+//! Writes an output file without destroying an earlier file if the run fails.
 
 use anyhow::{Context, Result, anyhow, bail};
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Seek, SeekFrom, Write};
-use std::os::unix::fs::{FileTypeExt, PermissionsExt, fchown};
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use tempfile::TempPath;
 
-/// A file that is written under a temporary name until [`Self::publish`]. Dropping it before
-/// that leaves no trace. Under `sudo` it belongs to the caller.
+/// A file that a command writes, such as a recording or an export.
 ///
-/// A pipe or a character device is written in place.
+/// The file is written under a temporary name in its final folder, and gets its real name from
+/// [`Self::publish`]. If it is dropped before that, it is deleted, and an earlier file with the same
+/// name is left as it was. Under `sudo` the file belongs to the user who ran `sudo`.
+///
+/// A pipe or a character device cannot be renamed into place, and so is written directly.
 pub struct Output {
     file: File,
     path: PathBuf,
@@ -21,19 +24,20 @@ pub struct Output {
 }
 
 impl Output {
-    /// For a recording: only its owner may read it, and an earlier file becomes `PATH.old`.
+    /// Creates a recording. Only its owner may read it, and an earlier file becomes `PATH.old`.
     pub fn recording(path: &Path) -> Result<Self> {
         Self::create(path, 0o600, true)
     }
 
-    /// For anything else: it has the usual mode, and replaces an earlier file.
+    /// Creates any other file. It gets the usual mode, and replaces an earlier file.
     pub fn plain(path: &Path) -> Result<Self> {
         Self::create(path, 0o666, false)
     }
 
     fn create(path: &Path, mode: u32, keep_old: bool) -> Result<Self> {
         let (file, temporary) = if is_written_in_place(path)? {
-            // What a shell's `>>` has put there stays, and seeking still works.
+            // Seeking to the end keeps what a shell's `>>` is meant to keep. Append mode would
+            // do that too, but would stop the caller from seeking back.
             let file = File::options().write(true).open(path).inspect(|mut file| {
                 let _ = file.seek(SeekFrom::End(0));
             });
@@ -46,7 +50,10 @@ impl Output {
                 .tempfile_in(folder.unwrap_or(Path::new(".")))
                 .map_err(|error| explain(path, error.kind().into()))?
                 .into_parts();
-            give_to_sudo_caller(&file);
+            if let Some((user, group)) = crate::sudo::caller() {
+                // Some file systems have no owners, and the file is of use all the same.
+                let _ = rustix::fs::fchown(&file, Some(user), Some(group));
+            }
             (file, Some(name))
         };
         Ok(Self {
@@ -57,12 +64,12 @@ impl Output {
         })
     }
 
-    /// The name that it has once it is published.
+    /// The name that the file has once it is published.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// Gives the file its name, unless it has it already. It can still be written to.
+    /// Gives the file its real name, if that has not been done. Writing can go on afterwards.
     pub fn publish(&mut self) -> Result<()> {
         let Some(temporary) = self.temporary.take() else {
             return Ok(());
@@ -113,17 +120,9 @@ fn is_written_in_place(path: &Path) -> Result<bool> {
     if kind.is_dir() || kind.is_block_device() || kind.is_socket() {
         bail!("{} is not a file; name a file with -o", path.display());
     }
-    // These name an open descriptor through a link that must not be renamed.
+    // Each of these paths is a link to an open descriptor, and the link must not be replaced.
     let descriptors = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"];
     Ok(!kind.is_file() || descriptors.iter().any(|link| path.starts_with(link)))
-}
-
-fn give_to_sudo_caller(file: &File) {
-    let id = |name| std::env::var(name).ok()?.parse().ok();
-    if rustix::process::geteuid().is_root() {
-        // Some file systems have no owners, and the file is of use all the same.
-        let _ = fchown(file, id("SUDO_UID"), id("SUDO_GID"));
-    }
 }
 
 fn explain(path: &Path, error: io::Error) -> anyhow::Error {

@@ -1,0 +1,43 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Follows paths that an untrusted process controls.
+//!
+//! The recorder runs as root, and a profiled process can put a link, a FIFO or a device wherever
+//! the recorder expects a file. So a file is first *located*, which gives an `O_PATH` descriptor
+//! and has no effect on the file. The caller examines the descriptor, and only then opens the very
+//! same file through [`path_of`].
+
+use rustix::fs::{Mode, OFlags, ResolveFlags, openat, openat2};
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+/// A file's device and inode numbers, which no other file has at the same time.
+pub type Identity = (u64, u64);
+
+/// The identity of an open or located file.
+pub fn identity(file: &File) -> Option<Identity> {
+    let stat = file.metadata().ok()?;
+    Some((stat.dev(), stat.ino()))
+}
+
+/// Locates `path`, which may be relative to `directory`. Links are followed.
+pub fn locate(directory: impl AsFd, path: impl AsRef<Path>) -> io::Result<File> {
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    Ok(openat(directory, path.as_ref(), flags, Mode::empty())?.into())
+}
+
+/// Locates `path` as a process whose root directory is `root` would. No link leads out of `root`,
+/// and a link at the end of the path is not followed at all.
+pub fn locate_inside(root: impl AsFd, path: impl AsRef<Path>) -> io::Result<File> {
+    let flags = OFlags::PATH | OFlags::CLOEXEC | OFlags::NOFOLLOW;
+    let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+    Ok(openat2(root, path.as_ref(), flags, Mode::empty(), resolve)?.into())
+}
+
+/// A path that leads to `file` and to nothing else, whatever is renamed meanwhile.
+pub fn path_of(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
