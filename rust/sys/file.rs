@@ -1,9 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Mapped files: which version of which file it is, and references that keep it within reach.
+//! The identity of a mapped file, and references that keep the file reachable.
+//!
+//! A sample names code by a file and an offset, and the file may be rewritten, renamed or deleted
+//! before user space reads its symbols. The types here follow a file along that way:
+//!
+//! - [`FileId`] says which file was mapped, and its [`Version`] says which contents the file had.
+//!   An interrupt reads both without a lock or a reference.
+//! - [`Reference`] carries a reference from the interrupt that took it to process context, where it
+//!   can be used and dropped.
+//! - [`Path`] keeps the file reachable for longer, so that user space can open it.
 
 use super::{machine, read_once};
 use crate::ffi;
+use core::mem::ManuallyDrop;
 use core::ptr::NonNull;
 use kernel::error::{from_err_ptr, to_result};
 use kernel::fs::file::{File, FileDescriptorReservation};
@@ -13,277 +23,394 @@ use zerocopy_derive::Immutable;
 
 const NANOSECONDS: i64 = 1_000_000_000;
 
-/// What an inode says about its contents at one moment.
+/// The fields of an inode that change when the file is written, as they were at one moment.
+///
+/// No single field is enough. File times advance only with the scheduler tick, so two quick writes
+/// can share a time, and user space can set the modification time back. The change counter misses
+/// no write, but not every file system has one, and it also advances when the file is deleted.
+/// [`Version::still_holds`] weighs the fields against each other.
 #[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Version {
+    /// The size in bytes.
     pub(crate) size: u64,
+    /// The seconds of the modification time (`mtime`).
     pub(crate) modified_seconds: i64,
-    /// The change time, in nanoseconds that wrap.
+    /// The change time (`ctime`) in nanoseconds. It may wrap, and is only compared for equality.
     pub(crate) changed: i64,
-    /// `i_version` with its "queried" bit, or 0 if the file system keeps none.
+    /// The change counter: the raw `i_version`, with its "queried" bit set. It is 0 if the file
+    /// system keeps no counter.
     pub(crate) counter: u64,
+    /// The nanoseconds of the modification time.
     pub(crate) modified_nanoseconds: u32,
+    /// The low 16 bits of the number of hard links.
     pub(crate) links: u16,
-    /// Not 0 if another write could still leave the modification time as it is.
+    /// Nonzero if the file was modified so recently that another write could get the same
+    /// modification time.
     pub(crate) fresh: u16,
 }
 
 impl Version {
+    /// Reads the current version of `inode`. May be called in any context, including NMIs.
+    ///
     /// # Safety
     ///
-    /// `inode` and its superblock must be readable during the call, and the inode writable.
+    /// `inode` must point at an initialised inode, and neither the inode nor its superblock may be
+    /// freed during the call.
     unsafe fn of(inode: *mut ffi::inode) -> Self {
-        // SAFETY: As the caller says. None of the functions takes a lock.
-        let (mut this, granularity) = unsafe {
-            let counted = ffi::oprofile_inode_has_version(inode);
-            let this = Self {
-                // Asking for the counter makes the next write advance it.
-                counter: if counted {
-                    (ffi::inode_query_iversion(inode) << 1) | 1
-                } else {
-                    0
-                },
-                size: read_once!((*inode).i_size) as u64,
-                modified_seconds: read_once!((*inode).i_mtime_sec),
-                modified_nanoseconds: read_once!((*inode).i_mtime_nsec),
-                changed: nanoseconds(
-                    read_once!((*inode).i_ctime_sec),
-                    ffi::oprofile_inode_ctime_nsec(inode),
-                ),
-                links: ffi::oprofile_inode_nlink(inode) as u16,
-                fresh: 0,
-            };
-            (this, (*(*inode).i_sb).s_time_gran)
+        // SAFETY: The caller keeps the inode and its superblock allocated. These are loads of
+        // integers, for which a racing write can only make the version differ from later ones.
+        let (counted, granularity) = unsafe {
+            let granularity = (*(*inode).i_sb).s_time_gran;
+            (ffi::oprofile_inode_has_version(inode), granularity)
         };
-        // File times advance with the tick.
-        let modified = nanoseconds(this.modified_seconds, this.modified_nanoseconds);
+        // The query sets the "queried" bit, which makes the next write advance the counter.
+        // SAFETY: The caller keeps the inode allocated. The query is an atomic update of
+        // `i_version` and needs no lock.
+        let counter = counted.then(|| unsafe { ffi::inode_query_iversion(inode) });
+        // SAFETY: The caller keeps the inode allocated, and each field is an integer that is read
+        // with a single load, so a racing write cannot produce an invalid value.
+        let (size, modified_seconds, modified_nanoseconds, ctime, ctime_nsec, links) = unsafe {
+            (
+                read_once!((*inode).i_size),
+                read_once!((*inode).i_mtime_sec),
+                read_once!((*inode).i_mtime_nsec),
+                read_once!((*inode).i_ctime_sec),
+                ffi::oprofile_inode_ctime_nsec(inode),
+                ffi::oprofile_inode_nlink(inode),
+            )
+        };
+        let modified = nanoseconds(modified_seconds, modified_nanoseconds);
         let age = modified.abs_diff(machine::wall_time() as i64);
-        this.fresh = u16::from(age < 2 * machine::TICK + u64::from(granularity));
-        this
+        Self {
+            size: size as u64,
+            modified_seconds,
+            changed: nanoseconds(ctime, ctime_nsec),
+            counter: counter.map_or(0, |counter| (counter << 1) | 1),
+            modified_nanoseconds,
+            links: links as u16,
+            // File times advance with the tick, and the file system may round them further.
+            fresh: u16::from(age < 2 * machine::TICK + u64::from(granularity)),
+        }
     }
 
-    /// Whether a file that was at this version has the same contents at version `now`.
+    /// Returns whether a file that was at this version has the same contents at version `now`.
+    ///
+    /// The answer is false whenever the fields cannot rule out a write.
     pub(crate) fn still_holds(&self, now: &Self) -> bool {
         let written = |v: &Self| (v.size, v.modified_seconds, v.modified_nanoseconds);
-        let untouched = (self.counter, self.changed) == (now.counter, now.changed);
         let times_tell = self.fresh == 0;
-        // Deleting a file advances its counter just as writing does. Any other change with the
-        // same modification time may be a write whose time was set back.
-        written(self) == written(now)
-            && match untouched {
-                true => times_tell || self.counter != 0,
-                false => times_tell && self.links != now.links,
-            }
+        let no_hidden_write = if (self.counter, self.changed) == (now.counter, now.changed) {
+            // A write within the same tick changes no time, so only a counter can exclude it.
+            times_tell || self.counter != 0
+        } else {
+            // Deleting or linking a file advances its counter and change time just as writing
+            // does. Any other change may be a write whose modification time was set back.
+            times_tell && self.links != now.links
+        };
+        written(self) == written(now) && no_hidden_write
     }
 }
 
+/// Combines the two parts of a file time into nanoseconds, wrapping on overflow.
 fn nanoseconds(seconds: i64, nanoseconds: u32) -> i64 {
     seconds
         .wrapping_mul(NANOSECONDS)
         .wrapping_add(nanoseconds.into())
 }
 
-/// One version of one file under one name. It holds no reference.
+/// Identifies one version of one file, opened under one name.
+///
+/// The ID is plain data and holds no reference, so an interrupt can make one, use it as the key of
+/// a lockless cache, or copy it into a ring as [words](Self::words).
 #[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct FileId {
-    /// The address of the directory entry, which tells hard links apart. Never shown or followed.
+    /// The address of the dentry, which tells hard links apart. The address is only compared: it is
+    /// never dereferenced or shown to user space.
     name: u64,
+    /// The inode number.
     pub(crate) inode: u64,
+    /// The device of the file system, encoded by `new_encode_dev()`.
     pub(crate) device: u32,
+    /// Tells apart files that have had the same inode number.
     generation: u32,
     pub(crate) version: Version,
 }
 
 impl FileId {
+    /// The size of an ID in 64-bit words.
     pub(crate) const WORDS: usize = size_of::<Self>() / size_of::<u64>();
 
-    /// `None` unless it is a regular file.
+    /// Identifies `file`, whose inode is `inode`. Returns `None` unless the inode is that of a
+    /// regular file. May be called in any context, including NMIs.
     ///
     /// # Safety
     ///
-    /// `file` must be readable. `inode` must have been in use during the caller's RCU read-side
-    /// section, or be referenced.
+    /// - `file` must point at the memory of a `struct file` during the call. The file may have been
+    ///   closed or reused.
+    /// - `inode` must point at an initialised inode, and neither the inode nor its superblock may
+    ///   be freed during the call. A reference ensures that. So does an RCU read-side section
+    ///   during which the inode was in use, because both objects are freed only after a grace
+    ///   period.
     pub(super) unsafe fn of(file: *mut ffi::file, inode: *mut ffi::inode) -> Option<Self> {
-        // SAFETY: Inodes and superblocks are freed a grace period after their last use.
-        unsafe {
-            (u32::from(read_once!((*inode).i_mode)) & ffi::S_IFMT == ffi::S_IFREG).then(|| Self {
+        // SAFETY: The caller keeps the inode allocated, and the mode is an integer.
+        let mode = unsafe { read_once!((*inode).i_mode) };
+        // SAFETY: The caller keeps the file's memory, the inode and its superblock allocated, as
+        // these loads and `Version::of` require. The dentry may be stale, but is not dereferenced.
+        (u32::from(mode) & ffi::S_IFMT == ffi::S_IFREG).then(|| unsafe {
+            Self {
                 name: read_once!((*ffi::oprofile_file_path(file)).dentry) as u64,
                 inode: read_once!((*inode).i_ino),
                 device: ffi::oprofile_inode_dev(inode),
                 generation: read_once!((*inode).i_generation),
                 version: Version::of(inode),
-            })
-        }
+            }
+        })
     }
 
+    /// Returns the ID as words, which are equal exactly if the IDs are.
     #[inline]
     pub(crate) fn words(self) -> [u64; Self::WORDS] {
         zerocopy::transmute!(self)
     }
 
+    /// Rebuilds an ID from the result of [`Self::words`].
     pub(crate) fn from_words(words: [u64; Self::WORDS]) -> Self {
         zerocopy::transmute!(words)
     }
 }
 
-/// A reference that an interrupt took. An NMI must not drop it.
+/// A counted reference that an interrupt took, and that must not be dropped in an NMI.
+///
+/// Dropping the last reference to a file or a folio takes locks or queues work, which an NMI may
+/// not do. The interrupt therefore turns the reference [into a word](Self::into_word) and passes it
+/// to process context, even if the reference is unwanted and is only to be dropped there.
 pub(crate) enum Reference {
+    /// An open file that was mapped.
     File(ARef<File>),
+    /// Another file, which had taken over the memory of the mapped one.
+    WrongFile(WrongFile),
+    /// A folio whose last reference the interrupt was left holding.
     Folio(Folio),
 }
 
-/// A reference to a folio.
+/// A reference to a file that can only be dropped.
+///
+/// The file may still be in the middle of being opened, without a path or an inode, so code outside
+/// `sys` must not get a [`File`] for it.
+pub(crate) struct WrongFile(pub(super) ARef<File>);
+
+/// A reference to a folio, which can only be dropped.
 ///
 /// # Invariants
 ///
-/// It owns one count of the folio.
-pub(crate) struct Folio(pub(super) NonNull<ffi::folio>);
+/// The pointer refers to a folio, and this value owns one of the folio's references.
+pub(crate) struct Folio(NonNull<ffi::folio>);
 
 impl Drop for Folio {
     fn drop(&mut self) {
-        // SAFETY: By the invariant, the count is ours.
+        // SAFETY: By the type invariant we own a reference, and the pointer is not used again.
         unsafe { ffi::oprofile_folio_put(self.0.as_ptr()) };
     }
 }
 
 impl Reference {
-    /// Both kinds of object are aligned, which leaves the low bit free.
+    // Files and folios are aligned to words, so the low bits of a pointer can hold the variant.
     const FOLIO: u64 = 1;
+    const WRONG_FILE: u64 = 2;
 
-    /// The reference as a word, which now owns it.
+    /// Takes over a reference to `folio`.
+    ///
+    /// # Safety
+    ///
+    /// `folio` must point at a folio, and the caller must own a reference to it and give that up.
+    pub(super) unsafe fn from_folio(folio: *mut ffi::folio) -> Self {
+        // SAFETY: A pointer to a folio is not null.
+        // INVARIANT: The caller passes its reference to the new value.
+        Self::Folio(Folio(unsafe { NonNull::new_unchecked(folio) }))
+    }
+
+    /// Turns the reference into a word, which leaks it unless [`Self::from_word`] gets the word.
     pub(crate) fn into_word(self) -> u64 {
         match self {
             Self::File(file) => ARef::into_raw(file).as_ptr() as u64,
-            Self::Folio(folio) => {
-                core::mem::ManuallyDrop::new(folio).0.as_ptr() as u64 | Self::FOLIO
-            }
+            Self::WrongFile(file) => ARef::into_raw(file.0).as_ptr() as u64 | Self::WRONG_FILE,
+            Self::Folio(folio) => ManuallyDrop::new(folio).0.as_ptr() as u64 | Self::FOLIO,
         }
     }
 
+    /// Takes back the reference that `word` owns.
+    ///
     /// # Safety
     ///
-    /// `word` must come from [`Self::into_word`], and be given to this function only once.
+    /// `word` must be the result of a call of [`Self::into_word`], and each such result may be
+    /// passed to this function only once.
     pub(crate) unsafe fn from_word(word: u64) -> Self {
-        let object = (word & !Self::FOLIO) as *mut c_void;
-        // SAFETY: The word holds a pointer that is not null and owns a count.
-        unsafe {
-            match word & Self::FOLIO {
-                0 => Self::File(ARef::from_raw(NonNull::new_unchecked(object.cast()))),
-                _ => Self::Folio(Folio(NonNull::new_unchecked(object.cast()))),
-            }
+        let tag = word & (Self::FOLIO | Self::WRONG_FILE);
+        let object = (word - tag) as *mut c_void;
+        match tag {
+            // SAFETY: `into_word` gives this tag to a folio and leaves its reference in the word,
+            // and the caller takes that reference back only once.
+            Self::FOLIO => unsafe { Self::from_folio(object.cast()) },
+            // SAFETY: `into_word` gives this tag to a file and leaves its reference in the word,
+            // and the caller takes that reference back only once.
+            Self::WRONG_FILE => Self::WrongFile(WrongFile(unsafe { own_file(object.cast()) })),
+            // SAFETY: A word without a tag is the pointer of an `ARef<File>` that `into_word`
+            // consumed, and the caller takes that reference back only once.
+            _ => Self::File(unsafe { own_file(object.cast()) }),
         }
     }
 }
 
-/// The longest path that [`name`] gives, in bytes.
+/// Takes over a reference to `file`.
+///
+/// A task that believes itself the only user of a mapped file may be using the file position
+/// without `f_pos_lock`. That does not race with the result, because this driver never uses the
+/// position of such a file.
+///
+/// # Safety
+///
+/// `file` must point at a `struct file`, and the caller must own a reference to it and give that
+/// up.
+pub(super) unsafe fn own_file(file: *mut ffi::file) -> ARef<File> {
+    // SAFETY: A pointer to a file is not null, `File` is a transparent wrapper of `struct file`,
+    // and the caller passes its reference to the `ARef`.
+    unsafe { ARef::from_raw(NonNull::new_unchecked(file.cast())) }
+}
+
+/// The size of the buffer that [`name`] needs, in bytes.
 pub(crate) const MAX_PATH: usize = ffi::PATH_MAX as usize;
 
-/// The path under which the user opened `file`, and whether it has since been deleted.
+/// Returns the path under which the user opened `file`, and whether the file has been deleted.
 ///
-/// A path that is too long for `buffer` is empty.
+/// The path is relative to the root directory of the calling task. It is empty if it does not fit
+/// into `buffer`, or if the calling task is exiting and has no root directory any more. Must be
+/// called in process context.
 pub(crate) fn name<'a>(file: &File, buffer: &'a mut [u8; MAX_PATH]) -> (&'a [u8], bool) {
-    // SAFETY: The file keeps its path and inode alive. `d_path` writes a string into the buffer.
+    // SAFETY: `file` is an open file, which holds references to its inode and to the path that the
+    // user opened. They stay valid for as long as `file` is borrowed.
     let (path, deleted) = unsafe {
         let path = ffi::oprofile_file_user_path(file.as_ptr());
-        let text = from_err_ptr(ffi::d_path(path, buffer.as_mut_ptr(), MAX_PATH as c_int));
-        let deleted = ffi::oprofile_d_unlinked((*path).dentry)
-            || ffi::oprofile_inode_nlink((*file.as_ptr()).f_inode) == 0;
-        (
-            text.map_or(&[][..], |text| CStr::from_char_ptr(text).to_bytes()),
-            deleted,
-        )
+        let links = ffi::oprofile_inode_nlink((*file.as_ptr()).f_inode);
+        (path, ffi::oprofile_d_unlinked((*path).dentry) || links == 0)
     };
-    // A file that is still there may really be called so.
-    match path.strip_suffix(b" (deleted)") {
-        Some(path) if deleted => (path, true),
-        _ => (path, deleted),
+    // An exiting task closes its files after `exit_fs()`, and a last close drains the rings.
+    // SAFETY: The current task is alive, and no other task changes its `fs` pointer.
+    if unsafe { (*current!().as_ptr()).fs }.is_null() {
+        return (&[], deleted);
+    }
+    // SAFETY: `file` keeps `path` valid, `buffer` is writable for `MAX_PATH` bytes, and
+    // `current->fs`, from which `d_path()` takes the root directory, is not null.
+    let text = from_err_ptr(unsafe { ffi::d_path(path, buffer.as_mut_ptr(), MAX_PATH as c_int) });
+    // SAFETY: On success `d_path()` returns a NUL-terminated string inside `buffer`, which stays
+    // borrowed for `'a`.
+    let text = text.map_or(c"", |text| unsafe { CStr::from_char_ptr(text) });
+    // `d_path()` adds this suffix to a deleted file, but a file that exists may really be so named.
+    match text.to_bytes().strip_suffix(b" (deleted)") {
+        Some(text) if deleted => (text, true),
+        _ => (text.to_bytes(), deleted),
     }
 }
 
-/// Keeps a file within reach without keeping it open, so its locks and writers are not affected.
+/// A reference to a `struct path`, which keeps a file reachable without keeping it open.
+///
+/// Holding on to a program's own `struct file` would keep its `flock` locks held, and could make an
+/// exec of the file fail with `ETXTBSY`. A path has neither effect, and can still be
+/// [opened](Self::open) after the file has been deleted, or from another mount namespace. It does
+/// keep the mount busy. Dropping a `Path` may sleep.
 ///
 /// # Invariants
 ///
-/// It owns a reference to the path, which leads to an inode.
+/// The value owns a reference to the mount and to the dentry of the path. The dentry has an inode.
 pub(crate) struct Path(ffi::path);
 
-// SAFETY: A path's references may be used and dropped by any thread.
+// SAFETY: The reference counts of mounts and dentries are not tied to a thread, so any thread may
+// use the path and drop its references.
 unsafe impl Send for Path {}
 
 impl Path {
-    /// The file that really holds the contents: on overlayfs, that of the layer.
+    /// Returns the path of the file that holds the contents of `file`.
+    ///
+    /// For a mapping on overlayfs this is the file in the underlying layer, which keeps the mapped
+    /// contents even after a copy-up.
     pub(crate) fn of(file: &File) -> Self {
-        // SAFETY: An open file owns a reference to its path.
+        // SAFETY: An open file holds a reference to its `f_path`, which does not change and whose
+        // dentry has an inode. The borrow keeps the file open during the call.
         unsafe { Self::get(*ffi::oprofile_file_path(file.as_ptr())) }
     }
 
+    /// Takes a new reference to `path`.
+    ///
     /// # Safety
     ///
-    /// The caller must hold a reference to `path`.
+    /// The mount and the dentry of `path` must stay referenced during the call, and the dentry must
+    /// have an inode.
     unsafe fn get(path: ffi::path) -> Self {
-        // SAFETY: As the caller says.
+        // SAFETY: `path_get()` needs both reference counts to be nonzero, which the caller ensures.
         unsafe { ffi::path_get(&path) };
-        // INVARIANT: That took our reference.
+        // INVARIANT: `path_get()` took our references, and the caller promises the inode.
         Self(path)
     }
 
+    /// Returns the file's inode, which stays valid for as long as `self` lives.
     fn inode(&self) -> *mut ffi::inode {
-        // SAFETY: A referenced entry keeps its inode.
+        // SAFETY: By the type invariant we hold a reference to the dentry. The VFS does not take
+        // the inode from a dentry that others refer to, even if the file is deleted.
         unsafe { (*self.0.dentry).d_inode }
     }
 
-    /// The file's version now.
+    /// Reads the file's current version.
     pub(crate) fn version(&self) -> Version {
-        // SAFETY: The path keeps the inode and its superblock alive.
+        // SAFETY: By the type invariant, our dentry keeps the inode allocated, and our mount keeps
+        // the superblock allocated.
         unsafe { Version::of(self.inode()) }
     }
 
-    /// Opens the file for the calling task to read. On a remote file system that can block.
+    /// Opens the file for reading with the credentials of the calling task, and returns the new
+    /// file descriptor.
+    ///
+    /// This can block for a long time on a remote file system, so the caller should hold no lock.
     pub(crate) fn open(&self) -> Result<u32> {
-        let flags = ffi::O_RDONLY | ffi::O_LARGEFILE | ffi::O_NOATIME | ffi::O_NONBLOCK;
+        let flags = (ffi::O_RDONLY | ffi::O_LARGEFILE | ffi::O_NOATIME | ffi::O_NONBLOCK) as c_int;
         let descriptor = FileDescriptorReservation::get_unused_fd_flags(ffi::O_CLOEXEC)?;
-        // SAFETY: The path and the caller's credentials are alive. `dentry_open` checks no
-        // permission itself, and returns a new file with one reference.
-        let file = unsafe {
-            let map = ffi::oprofile_mnt_idmap(self.0.mnt);
-            to_result(ffi::inode_permission(
-                map,
-                self.inode(),
-                ffi::MAY_READ as c_int,
-            ))?;
-            let file = ffi::dentry_open(&self.0, flags as c_int, ffi::oprofile_current_cred());
-            ARef::from_raw(NonNull::new_unchecked(from_err_ptr(file)?.cast::<File>()))
-        };
-        let number = descriptor.reserved_fd();
-        descriptor.fd_install(file);
+        // SAFETY: By the type invariant, we hold a reference to the mount.
+        let map = unsafe { ffi::oprofile_mnt_idmap(self.0.mnt) };
+        // `dentry_open()` does not check the file's permissions itself.
+        // SAFETY: Our mount keeps its ID map valid, and our dentry keeps the inode valid.
+        to_result(unsafe { ffi::inode_permission(map, self.inode(), ffi::MAY_READ as c_int) })?;
+        // SAFETY: By the type invariant the path is referenced and has an inode. The credentials
+        // stay valid during the call, because only the current task can replace them.
+        let file = unsafe { ffi::dentry_open(&self.0, flags, ffi::oprofile_current_cred()) };
+        let (file, number) = (from_err_ptr(file)?, descriptor.reserved_fd());
+        // SAFETY: On success `dentry_open()` returns a new file, whose only reference is ours.
+        descriptor.fd_install(unsafe { own_file(file) });
         Ok(number)
     }
 }
 
 impl Clone for Path {
     fn clone(&self) -> Self {
-        // SAFETY: By the invariant, we hold a reference.
+        // SAFETY: By the type invariant, `self` keeps the path referenced and its dentry has an
+        // inode.
         unsafe { Self::get(self.0) }
     }
 }
 
 impl Drop for Path {
     fn drop(&mut self) {
-        // SAFETY: By the invariant, the reference is ours.
+        // SAFETY: By the type invariant we own the two references, and the path is not used again.
         unsafe { ffi::path_put(&self.0) };
     }
 }
 
-/// A file in memory, for tests.
+/// Creates a shmem file of 4,096 bytes for a test, and returns it with its ID.
 #[cfg(CONFIG_KUNIT = "y")]
 pub(crate) fn scratch_file(name: &CStr) -> Result<(ARef<File>, FileId)> {
-    // SAFETY: The name is a string. The result is a new file with one reference.
-    unsafe {
-        let file = from_err_ptr(ffi::oprofile_shmem_file(name.as_char_ptr(), 4096))?;
-        let id = FileId::of(file, (*file).f_inode);
-        let file = ARef::from_raw(NonNull::new_unchecked(file.cast::<File>()));
-        Ok((file, id.ok_or(EINVAL)?))
-    }
+    // SAFETY: `name` is NUL-terminated and valid during the call, and the kernel copies it.
+    let file = from_err_ptr(unsafe { ffi::oprofile_shmem_file(name.as_char_ptr(), 4096) })?;
+    // SAFETY: We own the only reference to the new file, which keeps its inode and superblock
+    // allocated for `FileId::of`. `own_file` then takes that reference over.
+    let (id, file) = unsafe { (FileId::of(file, (*file).f_inode), own_file(file)) };
+    Ok((file, id.ok_or(EINVAL)?))
 }

@@ -1,6 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Hears of processes and modules as they come and go.
+//! Callbacks for the life cycles of processes and kernel modules.
+//!
+//! [`ProcessHooks`] attaches to the scheduler's fork, exec and exit tracepoints, and calls a
+//! [`ProcessWatcher`]. [`ModuleHook`] joins the module notifier chain, and calls a
+//! [`ModuleWatcher`]. Each keeps its watcher alive, and stops the calls when it is dropped. The
+//! drop waits for calls that are still running, so registering and dropping both need process
+//! context and may sleep.
 
 use super::interrupt::Interrupt;
 use super::task::Process;
@@ -11,21 +17,27 @@ use kernel::prelude::*;
 use kernel::sync::Arc;
 use kernel::types::Opaque;
 
-/// What hears of processes. Each call is made by the task concerned.
-pub(crate) trait ProcessWatcher: Send + Sync {
-    /// The current task has made a process, which has not run yet.
+/// Is told when a process forks, executes a program or exits.
+///
+/// Each method is called by the task that does so, with interrupts disabled, and must not sleep.
+/// The type is `'static` because the calls never stop if the [`ProcessHooks`] are leaked.
+pub(crate) trait ProcessWatcher: Send + Sync + 'static {
+    /// The current task has created the process `child`, which has not run yet. New threads are not
+    /// reported.
     fn forked(&self, irq: &Interrupt, child: Process);
     /// The current task has loaded a new program, which has not run yet.
     fn executed(&self, irq: &Interrupt);
-    /// The current task is the last of its process to exit.
+    /// The current task is exiting, and is the last thread of its process to do so.
     fn exited(&self, irq: &Interrupt);
 }
 
-/// A function on a tracepoint.
+/// A function that is attached to a tracepoint until this value is dropped.
+///
+/// Dropping a probe does not wait for calls of the function that have already begun.
 ///
 /// # Invariants
 ///
-/// `function` is registered on `tracepoint` with `data`.
+/// `function` is registered with `data` on `tracepoint`, which is a static of the kernel image.
 struct Probe {
     tracepoint: *mut ffi::tracepoint,
     function: *mut c_void,
@@ -33,39 +45,48 @@ struct Probe {
 }
 
 impl Probe {
+    /// Attaches `function` to the kernel's tracepoint `name`. Fails with `EOPNOTSUPP` if there is
+    /// no such tracepoint.
+    ///
     /// # Safety
     ///
-    /// `function` must have the tracepoint's prototype, and accept `data` until a grace period
-    /// after the probe is dropped.
+    /// - `function` must be a C function that takes a data pointer and then the arguments of the
+    ///   tracepoint.
+    /// - Calling it with `data` must be safe from now until the probe has been dropped and a grace
+    ///   period of `tracepoint_srcu` has passed.
     unsafe fn register(name: &CStr, function: *mut c_void, data: *mut c_void) -> Result<Self> {
+        /// The name that is wanted, and the tracepoint of that name once it has been found.
         type Search<'a> = (&'a CStr, *mut ffi::tracepoint);
 
+        /// Stores `tracepoint` in `search` if it has the wanted name.
+        ///
         /// # Safety
         ///
-        /// `search` must point at a `Search`.
+        /// `tracepoint` must be valid, and `search` must point at a `Search` that nothing else
+        /// accesses during the call.
         unsafe extern "C" fn compare(tracepoint: *mut ffi::tracepoint, search: *mut c_void) {
-            // SAFETY: The search is lent to this call, and a tracepoint's name is a static string.
-            let (search, name) = unsafe {
-                (
-                    &mut *search.cast::<Search<'_>>(),
-                    CStr::from_char_ptr((*tracepoint).name),
-                )
-            };
+            // SAFETY: The caller gives us exclusive access to a `Search` for this call.
+            let search = unsafe { &mut *search.cast::<Search<'_>>() };
+            // SAFETY: The tracepoint is valid, and its name is a static NUL-terminated string.
+            let name = unsafe { CStr::from_char_ptr((*tracepoint).name) };
             if name == search.0 {
                 search.1 = tracepoint;
             }
         }
 
-        // The tracepoints themselves are not exported.
+        // The scheduler's tracepoints are not exported to modules, so they are found by name.
         let mut search: Search<'_> = (name, null_mut());
-        // SAFETY: `compare` gets the search, during this call only.
+        // SAFETY: The function calls `compare` with each of the kernel's tracepoints in turn and
+        // with our pointer to `search`, which it does not keep after it returns.
         unsafe { ffi::for_each_kernel_tracepoint(Some(compare), (&raw mut search).cast()) };
         let tracepoint = search.1;
         if tracepoint.is_null() {
             return Err(EOPNOTSUPP);
         }
-        // SAFETY: The tracepoint is static, and the caller vouches for the rest.
+        // SAFETY: The tracepoint is part of the kernel image, so it is never freed. The caller
+        // guarantees that `function` has its prototype and accepts `data` for long enough.
         to_result(unsafe { ffi::tracepoint_probe_register(tracepoint, function, data) })?;
+        // INVARIANT: The registration has succeeded.
         Ok(Self {
             tracepoint,
             function,
@@ -76,22 +97,30 @@ impl Probe {
 
 impl Drop for Probe {
     fn drop(&mut self) {
-        // SAFETY: By the invariant it is registered. Removal does without memory if it has to.
+        // SAFETY: By the type invariant, the tracepoint is valid and has this function registered
+        // with this data. Removal then cannot fail: without memory, it installs a stub instead.
         unsafe { ffi::tracepoint_probe_unregister(self.tracepoint, self.function, self.data) };
     }
 }
 
-/// Keeps `T` informed until it is dropped.
+/// Reports every fork, exec and exit in the system to a `T`, until this value is dropped.
+///
+/// # Invariants
+///
+/// The data pointer of each probe points at the `T` in `watcher`.
 pub(crate) struct ProcessHooks<T: ProcessWatcher> {
     probes: [Option<Probe>; 3],
     watcher: Arc<T>,
 }
 
-// SAFETY: A probe may be removed from any thread, and `T` is `Send` and `Sync`.
+// SAFETY: The pointers in the probes are used only to unregister them, which any thread may do.
+// `Arc<T>` is `Send` because a `ProcessWatcher` is `Send` and `Sync`.
 unsafe impl<T: ProcessWatcher> Send for ProcessHooks<T> {}
 
 impl<T: ProcessWatcher> ProcessHooks<T> {
+    /// Starts calling `watcher`. The first calls can come before this function returns.
     pub(crate) fn register(watcher: Arc<T>) -> Result<Self> {
+        // `this` is built first so that its `drop` undoes a registration that fails half way.
         let mut this = Self {
             probes: [None, None, None],
             watcher,
@@ -103,61 +132,73 @@ impl<T: ProcessWatcher> ProcessHooks<T> {
             (c"sched_process_exit", Self::exit as *mut c_void),
         ];
         for (probe, (name, function)) in this.probes.iter_mut().zip(hooks) {
-            // SAFETY: The prototypes are those of `include/trace/events/sched.h`, and `drop` waits
-            // for a grace period before it lets go of the watcher.
+            // SAFETY: Each function has the prototype that `include/trace/events/sched.h` gives its
+            // tracepoint, and needs `data` to point at a live `T`. `drop` releases the watcher only
+            // after it has dropped the probes and waited for a grace period.
+            // INVARIANT: `data` points at the watcher.
             *probe = Some(unsafe { Probe::register(name, function, data) }?);
         }
         Ok(this)
     }
 
-    /// Tells the watcher something, with interrupts off.
+    /// Runs `call` on the watcher, with interrupts disabled.
     ///
     /// # Safety
     ///
-    /// `data` must be what a probe of ours is called with.
-    unsafe fn tell(data: *mut c_void, news: impl FnOnce(&T, &Interrupt)) {
-        // SAFETY: It is the watcher, which outlives every call of a probe.
+    /// `data` must point at a `T` that stays alive during the call.
+    unsafe fn call_watcher(data: *mut c_void, call: impl FnOnce(&T, &Interrupt)) {
+        // SAFETY: The caller keeps the `T` alive, and `T` is `Sync`, so this task may share it.
         let watcher = unsafe { &*data.cast::<T>() };
-        Interrupt::masked(|irq| news(watcher, irq));
+        Interrupt::masked(|irq| call(watcher, irq));
     }
 
+    /// The probe of `sched_process_fork`, which fires for new threads as well as new processes.
+    ///
     /// # Safety
     ///
-    /// Only its tracepoint may call it.
+    /// `data` must point at a `T` that stays alive during the call, and `child` must be a new task
+    /// that is not woken before the call returns.
     unsafe extern "C" fn fork(
         data: *mut c_void,
         _parent: *mut ffi::task_struct,
         child: *mut ffi::task_struct,
     ) {
-        // SAFETY: The child has not been woken yet, so it is alive and nothing changes it.
-        let process =
-            unsafe { ((*child).group_leader == child).then(|| Process::of(child, child)) };
-        if let Some(process) = process {
-            // SAFETY: We are a probe.
-            unsafe { Self::tell(data, |watcher, irq| watcher.forked(irq, process)) };
+        // SAFETY: The child has not run, so it cannot have exited. Its leader changes only when a
+        // thread of its group executes a program, and that waits for the child to exit first.
+        if unsafe { (*child).group_leader } == child {
+            // SAFETY: The child cannot have exited, and we have just seen that it is its own
+            // leader.
+            let process = unsafe { Process::of(child, child) };
+            // SAFETY: Our caller guarantees that `data` points at a `T` that outlives this call.
+            unsafe { Self::call_watcher(data, |watcher, irq| watcher.forked(irq, process)) };
         }
     }
 
+    /// The probe of `sched_process_exec`.
+    ///
     /// # Safety
     ///
-    /// As for [`Self::fork`].
+    /// `data` must point at a `T` that stays alive during the call.
     unsafe extern "C" fn exec(
         data: *mut c_void,
         _: *mut ffi::task_struct,
         _: ffi::pid_t,
         _: *mut ffi::linux_binprm,
     ) {
-        // SAFETY: We are a probe.
-        unsafe { Self::tell(data, T::executed) };
+        // SAFETY: Our caller guarantees that `data` points at a `T` that outlives this call.
+        unsafe { Self::call_watcher(data, T::executed) };
     }
 
+    /// The probe of `sched_process_exit`, which fires for each thread. `group_dead` is set for the
+    /// last thread of a process.
+    ///
     /// # Safety
     ///
-    /// As for [`Self::fork`].
+    /// `data` must point at a `T` that stays alive during the call.
     unsafe extern "C" fn exit(data: *mut c_void, _: *mut ffi::task_struct, group_dead: bool) {
         if group_dead {
-            // SAFETY: We are a probe.
-            unsafe { Self::tell(data, T::exited) };
+            // SAFETY: Our caller guarantees that `data` points at a `T` that outlives this call.
+            unsafe { Self::call_watcher(data, T::exited) };
         }
     }
 }
@@ -165,28 +206,36 @@ impl<T: ProcessWatcher> ProcessHooks<T> {
 impl<T: ProcessWatcher> Drop for ProcessHooks<T> {
     fn drop(&mut self) {
         self.probes = [None, None, None];
-        // SAFETY: It only waits, and we may sleep.
+        // Probes that are still running use the watcher, which is released when this returns.
+        // SAFETY: Waiting for a grace period of `tracepoint_srcu` requires a context that may
+        // sleep. Unregistering the probes, which takes a mutex, has the same requirement, and this
+        // type is documented to be dropped in such a context.
         unsafe { ffi::oprofile_tracepoint_synchronize() };
     }
 }
 
-/// A step in the life of a module. Its symbols can still be looked up at each.
+/// A step in the life of a kernel module. At each step, its symbols can be looked up.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum ModuleStep {
-    /// It is in place, and has not run yet.
+    /// The module is in memory, and its initialisation has not run yet (`MODULE_STATE_COMING`).
     Loaded,
-    /// Its initialisation code has run, and is about to be freed.
+    /// The module's initialisation code has run, and is about to be freed (`MODULE_STATE_LIVE`).
     Initialised,
-    /// It has run for the last time.
+    /// The module's code has run for the last time, and is about to be freed
+    /// (`MODULE_STATE_GOING`). A module that fails to load also takes this step.
     Unloading,
 }
 
-/// What hears of modules. The module waits for each call, which may sleep.
-pub(crate) trait ModuleWatcher: Send + Sync {
+/// Is told when a kernel module is loaded or unloaded.
+///
+/// The type is `'static` because the calls never stop if the [`ModuleHook`] is leaked.
+pub(crate) trait ModuleWatcher: Send + Sync + 'static {
+    /// The module `name` has reached `step`. The call is made in process context and may sleep. The
+    /// loading or unloading of the module does not go on until it returns.
     fn module(&self, step: ModuleStep, name: &[u8]);
 }
 
-/// Keeps `T` informed until it is dropped.
+/// Reports every [`ModuleStep`] of every module to a `T`, until this value is dropped.
 #[pin_data(PinnedDrop)]
 pub(crate) struct ModuleHook<T: ModuleWatcher> {
     #[pin]
@@ -194,24 +243,30 @@ pub(crate) struct ModuleHook<T: ModuleWatcher> {
     watcher: Arc<T>,
 }
 
-// SAFETY: The block belongs to the notifier chain, which locks it, and `T` is `Send` and `Sync`.
+// SAFETY: Only the notifier chain accesses `block`, under the chain's lock, and any thread may
+// unregister it. `Arc<T>` is `Send` because a `ModuleWatcher` is `Send` and `Sync`.
 unsafe impl<T: ModuleWatcher> Send for ModuleHook<T> {}
 
 impl<T: ModuleWatcher> ModuleHook<T> {
+    /// Starts calling `watcher`. Steps that modules have already taken are not reported.
     pub(crate) fn register(watcher: Arc<T>) -> Result<Pin<KBox<Self>>> {
         let block = Opaque::new(ffi::notifier_block {
             notifier_call: Some(Self::notify),
             ..Default::default()
         });
         let this = KBox::pin_init(pin_init!(Self { block, watcher }), GFP_KERNEL)?;
-        // SAFETY: The block is pinned, and `drop` unregisters it.
+        // SAFETY: The block is initialised, and is part of a `Self` as `notify` requires. It is
+        // pinned, so it stays valid until `drop` has unregistered it and waited for running calls.
         to_result(unsafe { ffi::register_module_notifier(this.block.get()) })?;
         Ok(this)
     }
 
+    /// The callback on the module notifier chain.
+    ///
     /// # Safety
     ///
-    /// Only the module notifier chain may call it, for the `block` of a `Self`.
+    /// `block` must point at the `block` field of a `Self`, and `module` at a `struct module`. Both
+    /// must stay valid during the call.
     unsafe extern "C" fn notify(
         block: *mut ffi::notifier_block,
         state: usize,
@@ -222,13 +277,11 @@ impl<T: ModuleWatcher> ModuleHook<T> {
             ffi::module_state_MODULE_STATE_LIVE => ModuleStep::Initialised,
             _ => ModuleStep::Unloading,
         };
-        // SAFETY: Unregistering waits for this call. The chain passes a live module, whose name
-        // ends in a NUL.
-        let (this, name) = unsafe {
-            let name = &raw const (*module.cast::<ffi::module>()).name;
-            let this = &*kernel::container_of!(Opaque::cast_from(block), Self, block);
-            (this, CStr::from_char_ptr(name.cast()))
-        };
+        let module = module.cast::<ffi::module>();
+        // SAFETY: The caller keeps the module valid, and its name is NUL-terminated and constant.
+        let name = unsafe { CStr::from_char_ptr((&raw const (*module).name).cast()) };
+        // SAFETY: The caller guarantees that `block` is that field of a `Self` that stays valid.
+        let this = unsafe { &*kernel::container_of!(Opaque::cast_from(block), Self, block) };
         this.watcher.module(step, name.to_bytes());
         ffi::NOTIFY_DONE as c_int
     }
@@ -237,7 +290,8 @@ impl<T: ModuleWatcher> ModuleHook<T> {
 #[pinned_drop]
 impl<T: ModuleWatcher> PinnedDrop for ModuleHook<T> {
     fn drop(self: Pin<&mut Self>) {
-        // SAFETY: The block is valid, and one that is not on the chain is merely not found.
+        // SAFETY: The block is valid. If its registration failed it is not on the chain, and the
+        // function returns `ENOENT` without changing anything.
         unsafe { ffi::unregister_module_notifier(self.block.get()) };
     }
 }
