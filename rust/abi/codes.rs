@@ -1,8 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The reasons for which a sample is lost or a stack ends.
+//! The reasons for which a sample is lost ([`Loss`]) or a stack ends ([`StackEnd`]).
+//!
+//! The driver and the tools both compile this file. A variant's position is its code in streams and
+//! recordings, and its name appears in files and JSON. So variants may be added at the end of an
+//! enum, but never reordered, removed or given another name string.
 
-/// Declares a one-byte code whose values count from 0, each with the name that users see.
+/// Declares an enum whose variants have one-byte codes, counted from 0, and names that users see.
 macro_rules! codes {
     ($(#[$doc:meta])* $type:ident { $($(#[$about:meta])* $code:ident => $name:literal,)* }) => {
         $(#[$doc])*
@@ -16,13 +20,14 @@ macro_rules! codes {
             /// Every value, in the order of their codes.
             pub const ALL: &'static [Self] = &[$(Self::$code),*];
 
-            /// The value that `code` stands for, if this release knows it.
+            /// Returns the value that `code` stands for, or `None` if this release does not know
+            /// it.
             #[inline]
             pub fn from_code(code: u8) -> Option<Self> {
                 Self::ALL.get(usize::from(code)).copied()
             }
 
-            /// A stable name, for files and JSON.
+            /// Returns the name for files and JSON, which stays the same from release to release.
             pub const fn name(self) -> &'static str {
                 match self {
                     $(Self::$code => $name,)*
@@ -35,47 +40,51 @@ macro_rules! codes {
 codes! {
     /// Why a sample that was taken was not recorded.
     Loss {
-        /// The CPU's ring was full: the worker fell behind.
+        /// The CPU's ring was full, because the driver's worker did not empty it in time.
         RingFull => "ring_full",
-        /// The event buffer was full: the reader fell behind.
+        /// The event buffer was full, because user space did not read the stream in time.
         BufferFull => "buffer_full",
-        /// Sampling had used up its share of the CPU's time.
+        /// Taking samples had used up the share of the CPU's time that the driver allows itself.
         Budget => "time_budget",
-        /// The sample needed a new cookie, and too many were live.
+        /// The sample was in a file that had no cookie yet, and the limit on cookies was reached.
         CookiesFull => "cookies_full",
-        /// An allocation failed.
+        /// The driver could not allocate the memory that the sample needed.
         NoMemory => "no_memory",
-        /// The source had no usable registers, or interrupted a sample of its own kind.
+        /// The sample source had no usable registers, the sample interrupted another that was being
+        /// written to the same ring, or the sample's record was malformed.
         Invalid => "invalid",
     }
 }
 
 codes! {
-    /// Why a stack ends where it does.
+    /// Why the walk of a stack ended where it did.
+    ///
+    /// Only [`StackEnd::Whole`] says that the stack is complete. With any other value, the
+    /// outermost recorded frame may have callers that are missing.
     StackEnd {
-        /// No callers were asked for.
+        /// The stack was not walked, because no callers were asked for.
         NotWalked => "not_walked",
         /// The walk reached the outermost frame.
         Whole => "whole",
-        /// The depth limit was reached.
+        /// The stack has more frames than the depth limit allows.
         DepthLimit => "depth_limit",
         /// The frame pointer was missing or misaligned, or lay outside the stack.
         BadPointer => "bad_pointer",
         /// A frame could not be read without a page fault.
         Unreadable => "unreadable",
-        /// The next frame was not above this one.
+        /// The caller's frame did not lie above its callee's, so the walk might never have ended.
         Loop => "loop",
-        /// A return address pointed at no code.
+        /// A return address did not point into an executable mapping.
         NotCode => "not_code",
-        /// The task was between two programs, or its user registers were half saved.
+        /// The task was in the middle of an exec, or had not finished saving its user registers.
         NoUserState => "no_user_state",
         /// The kernel's unwinder gave up.
         KernelUnwinder => "kernel_unwinder",
         /// The mapping of a frame was being changed, so its unwind rules could not be found.
         UnknownMapping => "unknown_mapping",
-        /// No unwind rule covers the frame.
+        /// No unwind rule covers the frame, or its rule needs a register whose value is not known.
         NoRule => "no_rule",
-        /// The stack is deeper than the piece that was copied.
+        /// The walk needed a part of the stack that the driver had not copied into the sample.
         CopyExhausted => "copy_exhausted",
     }
 }

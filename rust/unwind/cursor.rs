@@ -1,58 +1,96 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Steps from a frame to its caller, for both the driver and the tools.
+//! Walks a user stack by applying unwind rules, one frame at a time.
+//!
+//! A [`Cursor`] holds the registers of one frame, and [`Cursor::step`] moves it to the caller. The
+//! driver and the tools both compile this file. The driver walks the live stack from an interrupt
+//! or an NMI, so nothing here allocates or blocks. The tools continue in a copy of the stack where
+//! the driver had no table. The [`Memory`] trait hides the difference. The [`rule`](super::rule)
+//! module explains the rules and the term CFA.
 //!
 //! Neither the rules nor the stack are trusted. Every read goes through [`Memory`], which knows the
-//! stack's bounds, and a step must raise the stack pointer. There are two exceptions, and neither
-//! can go on: a return address in a register, of which a step leaves none known, and one change
-//! from a signal's own stack to another.
+//! bounds of the stack, and every step must raise the stack pointer, so that a walk cannot loop.
+//! There are two exceptions, and neither can repeat without end:
+//!
+//! - A frame whose return address is in a register may have the same stack pointer as its caller.
+//!   That is allowed only for a frame that was interrupted, which its caller was not.
+//! - Leaving a signal handler may lower the stack pointer, because the handler may have run on an
+//!   alternate stack. That is allowed once in a walk.
 
 use super::rule::{form, slot, Machine, Rule};
 use crate::abi::{registers, StackEnd};
 
-/// The stack that is being unwound.
+/// Read access to the stack that is being unwound.
+///
+/// The cursor computes addresses from untrusted data, so an implementation must check each address
+/// against the bounds of the stack. An error ends the walk, and says why.
 pub trait Memory {
-    /// The word at `address`, which must be aligned and lie in the stack.
+    /// Reads the word at `address`. Fails if the address is misaligned, lies outside the stack, or
+    /// cannot be read.
     fn word(&mut self, address: u64) -> Result<u64, StackEnd>;
 
-    /// Likewise, that word and the next.
+    /// Reads the word at `address` and the next word. An implementation can override this method if
+    /// one read of both is faster.
     fn pair(&mut self, address: u64) -> Result<[u64; 2], StackEnd> {
         Ok([self.word(address)?, self.word(address.wrapping_add(8))?])
     }
 
-    /// Goes on in the stack that `sp` points into, which may be another.
+    /// Moves the bounds to the stack that `sp` points into. The cursor calls this when it leaves a
+    /// signal handler, which may have run on another stack than the code that it interrupted.
     fn enter(&mut self, sp: u64) -> Result<(), StackEnd>;
 
-    /// Whether `sp` is the stack pointer with which the program began.
+    /// Returns whether `sp` is the stack pointer with which the program began. A frame with that
+    /// stack pointer has no caller.
     fn is_origin(&self, sp: u64) -> bool;
 }
 
-/// Stand for the address of a followed register's value. No stack has them, as they are odd.
+// Two special values for `Cursor::saved`. They are odd, so no saved register has such an address.
+
+/// The register's value is in `Cursor::values`.
 const IN_REGISTER: u64 = 1;
+/// The register's value cannot be found.
 const LOST: u64 = 3;
 
-/// What is known of the registers in one frame.
+/// The position of a stack walk: what is known of the registers in one frame.
+///
+/// A walk usually starts with [`Cursor::interrupted`], where all registers are known. The walker
+/// looks up the rule for [`Cursor::place`], passes it to [`Cursor::step`], and repeats that until a
+/// step fails. In a caller's frame, only the PC, the stack pointer and the two
+/// [followed](Machine::followed) registers can be known.
+///
+/// The methods take the [`Machine`] as an argument. In the driver it is a constant, so the code for
+/// other architectures is compiled out of the inlined methods.
 #[derive(Clone, Debug)]
 pub struct Cursor {
     pc: u64,
     sp: u64,
-    /// Where the values of the followed registers are. Most are never needed, and so never read.
+    /// For each followed register, the stack address at which its value is saved, or `IN_REGISTER`
+    /// or `LOST`. Most saved values are never needed, so a value is read only when a rule uses it.
     saved: [u64; 2],
-    /// A bit for each of the other registers that `values` has, and the flags of [`registers`].
+    /// Bit `n` is set if `values[n]` holds register `n`. For the stack pointer and the followed
+    /// registers, `sp` and `saved` count instead. The upper 32 bits hold the flags of
+    /// [`registers`].
     known: u64,
-    /// The bits of a return address that are not a signature.
+    /// The mask that strips arm64's pointer authentication code from a return address.
     address_mask: u64,
+    /// Whether the walk has used its one chance to lower the stack pointer at a signal frame.
     has_descended: bool,
+    /// The values of the registers, by DWARF number, as far as `known` and `saved` say so.
     values: [u64; 32],
 }
 
+/// Returns the address that lies `words` words above `address`, or below it if `words` is negative.
 #[inline(always)]
 fn words_from(address: u64, words: i8) -> u64 {
     address.wrapping_add_signed(i64::from(words) * 8)
 }
 
 impl Cursor {
-    /// A frame in which the registers that have a bit in `known` hold `values`.
+    /// Creates a cursor for a frame in which only some registers are known.
+    ///
+    /// Bit `n` of `known` is set if `values[n]` holds register `n`, and its upper bits are the
+    /// flags of [`registers`]. `values` must always hold the stack pointer. On arm64, return
+    /// addresses are masked with `address_mask` to strip their pointer authentication codes.
     #[inline(always)]
     pub fn new(
         machine: Machine,
@@ -77,43 +115,50 @@ impl Cursor {
         }
     }
 
-    /// A frame that was interrupted, and all of whose registers are therefore known.
+    /// Creates a cursor for a frame that a sample or a signal interrupted at `pc`. All registers of
+    /// such a frame are known.
     #[inline(always)]
     pub fn interrupted(machine: Machine, pc: u64, values: [u64; 32], address_mask: u64) -> Self {
         let known = ((1 << machine.registers()) - 1) | registers::INTERRUPTED;
         Self::new(machine, pc, known, values, address_mask)
     }
 
-    /// The next instruction to run in this frame.
+    /// Returns the address of the next instruction to run in this frame. For a caller, that is the
+    /// return address.
     #[inline]
     pub fn pc(&self) -> u64 {
         self.pc
     }
 
-    /// The stack pointer.
+    /// Returns the frame's stack pointer.
     #[inline]
     pub fn sp(&self) -> u64 {
         self.sp
     }
 
-    /// An address within the instruction to blame, and whose rule holds: for a caller, its call.
+    /// Returns the address at which to look up this frame's rule and its symbol.
+    ///
+    /// For an interrupted frame this is the PC. For a caller it is the return address minus one,
+    /// which lies within the call instruction. The return address itself may belong to the next
+    /// line of source, or to another function if the call never returns.
     #[inline]
     pub fn place(&self) -> u64 {
         self.pc
             .wrapping_sub((self.known & registers::INTERRUPTED == 0).into())
     }
 
-    /// The flags of [`registers`].
+    /// Returns the flags of [`registers`] that say how this frame was reached.
     pub fn flags(&self) -> u64 {
         self.known & !u64::from(u32::MAX)
     }
 
-    /// As given to [`Self::new`].
+    /// Returns the mask that strips the pointer authentication code from a return address.
     pub fn address_mask(&self) -> u64 {
         self.address_mask
     }
 
-    /// The value of `register` in this frame.
+    /// Returns the value of `register` in this frame, which may have to be read from the stack.
+    /// Fails with [`StackEnd::NoRule`] if the value is not known.
     #[inline(always)]
     pub fn value(
         &self,
@@ -136,8 +181,10 @@ impl Cursor {
         }
     }
 
-    /// Moves to the caller, and returns its [`Self::place`]. The error is [`StackEnd::Whole`] if
-    /// there is none.
+    /// Moves to the caller's frame by `rule`, and returns the caller's [`Self::place`].
+    ///
+    /// `rule` is the rule for this frame's place. An error ends the walk and gives the reason,
+    /// which is [`StackEnd::Whole`] if the frame has no caller.
     #[inline(always)]
     pub fn step(
         &mut self,
@@ -156,20 +203,23 @@ impl Cursor {
                 Err(end) => end,
             }
         };
-        // The dynamic linker's entry has no rule that says so.
-        Err(match memory.is_origin(self.sp) {
-            true => StackEnd::Whole,
-            false => end,
-        })
+        // The dynamic linker's entry point has no rule that marks it as the outermost frame, but it
+        // runs with the stack pointer with which the program began.
+        let is_outermost = memory.is_origin(self.sp);
+        Err(if is_outermost { StackEnd::Whole } else { end })
     }
 
-    /// An arm64 frame pointer may point anywhere in its frame, so it does not give the CFA.
+    /// Returns whether `self.sp` is only a lower bound for the frame's real stack pointer.
+    ///
+    /// That is so on arm64 after a step by frame pointer. A function there may put its frame record
+    /// anywhere in its frame, so the address of the record does not give the CFA.
     #[inline(always)]
     fn sp_is_a_floor(&self, machine: Machine) -> bool {
         machine == Machine::Arm64 && self.known & registers::BY_POINTER != 0
     }
 
-    /// Nearly every step is one of these.
+    /// The fast path, which nearly every step takes: a rule of the form [`form::PLAIN`] whose slots
+    /// both count from the return address.
     #[inline(always)]
     fn step_plainly(
         &mut self,
@@ -188,7 +238,8 @@ impl Cursor {
         }
         let return_address = match rule.slots[0] {
             0 => memory.word(link)?,
-            // A frame record. The caller is likely to need its pointer, which comes almost free.
+            // The frame pointer is saved just below the return address. The caller's rule is likely
+            // to need it, and reading both words at once costs little more than reading one.
             -1 => {
                 let [pointer, return_address] = memory.pair(link.wrapping_sub(8))?;
                 self.values[usize::from(machine.followed()[0])] = pointer;
@@ -203,6 +254,8 @@ impl Cursor {
         self.arrive(machine, return_address, cfa)
     }
 
+    /// Completes a step by moving to the caller's PC and stack pointer, and forgetting the
+    /// registers that are not followed. A return address of zero marks the outermost frame.
     #[inline(always)]
     fn arrive(&mut self, machine: Machine, return_address: u64, sp: u64) -> Result<(), StackEnd> {
         let pc = match machine {
@@ -216,6 +269,8 @@ impl Cursor {
         Ok(())
     }
 
+    /// The slow path, for all other rules. It is kept out of line so that the walker's loop stays
+    /// small.
     #[inline(never)]
     fn step_otherwise(
         &mut self,
@@ -232,6 +287,7 @@ impl Cursor {
         }
     }
 
+    /// Steps by a rule that computes the CFA from a register, in the general case.
     fn compute(
         &mut self,
         machine: Machine,
@@ -240,7 +296,9 @@ impl Cursor {
     ) -> Result<(), StackEnd> {
         let pointer = machine.followed()[0];
         let sum = if rule.base == machine.sp() && self.sp_is_a_floor(machine) {
-            // A function that saves the two side by side points its frame pointer at them.
+            // The rule needs the stack pointer, which is not known exactly. But a function that
+            // saves the frame pointer just below the return address points its own frame pointer at
+            // that pair, so the CFA can be worked out from the frame pointer instead.
             if (rule.shape(), rule.meaning(0), rule.slots[0]) != (form::PLAIN, slot::NEAR_LINK, -1)
             {
                 return Err(StackEnd::NoRule);
@@ -251,6 +309,8 @@ impl Cursor {
             let base = self.value(machine, rule.base, memory)?;
             base.wrapping_add_signed(rule.offset.into())
         };
+        // `link` is the address from which the slots count. The return address is stored there,
+        // unless it is in a register.
         let (cfa, link) = match rule.shape() {
             form::PLAIN => (sum, sum.wrapping_add_signed(rule.link.into())),
             form::INDIRECT => {
@@ -260,13 +320,15 @@ impl Cursor {
             _ => (sum, sum),
         };
         let in_register = rule.shape() == form::IN_REGISTER;
+        // An interrupted function that has not saved its return address may not have a frame yet.
         let may_stay = in_register && self.known & registers::INTERRUPTED != 0;
         if cfa < self.sp || (cfa == self.sp && !may_stay) {
             return Err(StackEnd::Loop);
         }
-        let return_address = match in_register {
-            true => self.value(machine, rule.link as u8, memory)?,
-            false => memory.word(link)?,
+        let return_address = if in_register {
+            self.value(machine, rule.link as u8, memory)?
+        } else {
+            memory.word(link)?
         };
         let saved = [0, 1].map(|index| match (rule.meaning(index), rule.slots[index]) {
             (slot::NEAR_LINK, 0) => self.saved[index],
@@ -281,13 +343,16 @@ impl Cursor {
         Ok(())
     }
 
+    /// Steps by the frame pointer, which points at the caller's frame pointer and the return
+    /// address.
     fn follow_pointer(
         &mut self,
         machine: Machine,
         memory: &mut impl Memory,
     ) -> Result<(), StackEnd> {
         let frame = self.value(machine, machine.followed()[0], memory)?;
-        // A zero ends a chain of frame pointers. Elsewhere it is just a number in a register.
+        // Zero marks the end of a chain of frame pointers. But if this frame was not reached along
+        // such a chain, the register may hold any data, and a zero does not prove the stack whole.
         let at_zero = match self.known & registers::BY_POINTER {
             0 => StackEnd::BadPointer,
             _ => StackEnd::Whole,
@@ -303,15 +368,20 @@ impl Cursor {
         Ok(())
     }
 
-    /// Takes the registers from the `struct rt_sigframe` at the stack pointer.
+    /// Steps out of a signal handler into the code that the signal interrupted, whose registers the
+    /// kernel saved in the `struct rt_sigframe` at the stack pointer.
     fn leave_handler(
         &mut self,
         machine: Machine,
         memory: &mut impl Memory,
     ) -> Result<(), StackEnd> {
+        /// For each DWARF register number, the register's index in x86-64's `struct sigcontext`.
         const X86_ORDER: [u8; 16] = [13, 12, 14, 11, 9, 8, 10, 15, 0, 1, 2, 3, 4, 5, 6, 7];
+        /// The offset of `uc.uc_mcontext.regs` in arm64's `struct rt_sigframe`.
         const ARM64_REGISTERS: u64 = 312;
         let first = self.sp.wrapping_add(match machine {
+            // The handler's return has popped the first word of the frame, so the stack pointer
+            // points at the `struct ucontext`. This is the offset of its `uc_mcontext`.
             Machine::X86_64 => 40,
             Machine::Arm64 if self.sp_is_a_floor(machine) => return Err(StackEnd::NoRule),
             Machine::Arm64 => ARM64_REGISTERS,
@@ -324,6 +394,7 @@ impl Cursor {
                 Machine::Arm64 => register,
             })?;
         }
+        // On both architectures, the PC is saved right after the general registers.
         let pc = read(machine.registers())?;
         let mut next = Self::interrupted(machine, pc, values, self.address_mask);
         let descends = next.sp <= self.sp;

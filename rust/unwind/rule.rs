@@ -1,9 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The rows of an unwind table, compiled by both the driver and the tools.
+//! The format of an unwind table.
 //!
-//! `Documentation/ABI/unwind-tables.rst` describes the same format in prose. The *CFA* of a frame
-//! is its caller's stack pointer. Registers have their DWARF numbers.
+//! Code without frame pointers is unwound with the call frame information in its `.eh_frame`
+//! section. That is a DWARF program, which the driver does not parse. The tools reduce it to a
+//! table of fixed-size [`Row`]s, sorted by file offset. Each row has a [`Rule`] that says how to
+//! find the caller of the code at that offset, and a [`Cursor`](super::cursor::Cursor) applies the
+//! rules.
+//!
+//! The *CFA* (canonical frame address) of a frame is the value that the stack pointer had in the
+//! caller, before the call. Registers have their DWARF numbers, and a word has 8 bytes.
+//!
+//! The driver and the tools both compile this file. `Documentation/ABI/unwind-tables.rst` specifies
+//! the same format byte by byte.
 
 /// The most rows in one table. The largest libraries have about two million.
 pub const MAX_ROWS: usize = 1 << 23;
@@ -18,7 +27,7 @@ pub enum Machine {
 }
 
 impl Machine {
-    /// How many general registers it has.
+    /// Returns the number of general registers, including the stack pointer.
     #[inline]
     pub const fn registers(self) -> u8 {
         match self {
@@ -27,7 +36,7 @@ impl Machine {
         }
     }
 
-    /// Its stack pointer.
+    /// Returns the register number of the stack pointer.
     #[inline]
     pub const fn sp(self) -> u8 {
         match self {
@@ -36,8 +45,11 @@ impl Machine {
         }
     }
 
-    /// The registers that are followed from frame to frame: the frame pointer, and the one in
-    /// which code such as the dynamic linker's keeps its frame while it realigns the stack.
+    /// Returns the two callee-saved registers whose values are followed from frame to frame.
+    ///
+    /// The first is the frame pointer, `rbp` or `x29`. The second is `rbx` or `x19`, in which code
+    /// such as the dynamic linker's keeps the address of its frame while it realigns the stack.
+    /// Rules do not say where other registers are saved, which keeps a rule small.
     #[inline]
     pub const fn followed(self) -> [u8; 2] {
         match self {
@@ -46,7 +58,7 @@ impl Machine {
         }
     }
 
-    /// How many bytes below the stack pointer a function may use.
+    /// Returns the size of the red zone: the bytes below the stack pointer that a function may use.
     #[inline]
     pub const fn red_zone(self) -> u64 {
         match self {
@@ -56,53 +68,72 @@ impl Machine {
     }
 }
 
-/// The low four bits of [`Rule::form`].
+/// The kinds of rule, which are the values of the low four bits of [`Rule::form`].
+///
+/// `base`, `offset` and `link` are the fields of the [`Rule`].
 pub mod form {
     /// Nothing is known about this code.
     pub const NONE: u8 = 0;
-    /// The frame has no caller.
+    /// The frame has no caller, because the code is the entry point of a program or a thread.
     pub const OUTERMOST: u8 = 1;
-    /// The CFA is `base + offset`, and the return address lies at `CFA + link`.
+    /// The CFA is `base + offset`, and the return address lies at `CFA + link`. Nearly all code has
+    /// rules of this form.
     pub const PLAIN: u8 = 2;
-    /// The CFA is `base + offset`, and the return address is in the register `link`.
+    /// The CFA is `base + offset`, and the return address is in the register `link`, as it is in a
+    /// leaf function on arm64.
     pub const IN_REGISTER: u8 = 3;
-    /// The CFA is the word at `base + offset`, plus `link`. The return address lies just below it.
+    /// The CFA is the word stored at `base + offset`, plus `link`, and the return address lies at
+    /// `CFA - 8`. Functions that realign the stack save their CFA in this way.
     pub const INDIRECT: u8 = 4;
-    /// The stack holds the registers that a signal interrupted.
+    /// The code returns from a signal handler. The stack pointer points at the kernel's signal
+    /// frame, which holds all registers of the code that the signal interrupted.
     pub const SIGNAL: u8 = 5;
-    /// The frame pointer points at the caller's frame pointer and the return address.
+    /// The frame pointer points at a frame record: the caller's frame pointer, and then the return
+    /// address.
     pub const FRAME_POINTER: u8 = 6;
 }
 
-/// What one of [`Rule::slots`] means. Each has two bits of [`Rule::form`], from bit 4 on.
+/// The ways in which an entry of [`Rule::slots`] locates a saved register.
+///
+/// Bits 4 and 5 of [`Rule::form`] hold one of these values for the first slot, and bits 6 and 7
+/// hold one for the second.
 pub mod slot {
-    /// Words from the return address, or from the CFA if that is in a register. 0: not saved, as
-    /// it has not been changed.
+    /// The slot counts words from where the return address is stored, or from the CFA if the return
+    /// address is in a register. A slot of 0 means that the register still has the caller's value.
     pub const NEAR_LINK: u8 = 0;
-    /// Words from where the frame pointer points.
+    /// The slot counts words from where the frame pointer points.
     pub const NEAR_POINTER: u8 = 1;
-    /// The caller's value cannot be found.
+    /// The caller's value of the register cannot be found, and the slot is ignored.
     pub const LOST: u8 = 2;
 }
 
-/// How to get from a frame to its caller.
+/// How to get from a frame to its caller's frame.
+///
+/// A rule gives the CFA, which becomes the stack pointer; the return address, which becomes the PC;
+/// and the places where the function saved the [followed](Machine::followed) registers.
+///
+/// For example, an x86-64 function that has run `push %rbp; mov %rsp, %rbp` has a rule of the form
+/// [`form::PLAIN`]. Its `base` is `rbp` and its `offset` is 16, which gives the CFA. Its `link` is
+/// -8, as the return address lies just below the CFA. Its first slot is -1, as the caller's `rbp`
+/// lies one word below the return address.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Rule {
-    /// Added to `base`.
+    /// The number of bytes to add to the value of the register `base`.
     pub offset: i32,
-    /// Leads to the return address, as the [`form`] says.
+    /// Locates the return address. It is a number of bytes or a register, as the [`form`] says.
     pub link: i32,
-    /// Where the caller's values of the [followed](Machine::followed) registers are.
+    /// Where the caller's values of the two [followed](Machine::followed) registers are saved, in
+    /// words. [`Rule::meaning`] says from where each slot counts.
     pub slots: [i8; 2],
-    /// A register.
+    /// The register from which the CFA is computed.
     pub base: u8,
-    /// A [`form`], and the meanings of the [`slot`]s.
+    /// A [`form`] in the low four bits, and the meanings of the two [`slot`]s in the high four.
     pub form: u8,
 }
 
 impl Rule {
-    /// A rule of a `form` that uses no other field.
+    /// Returns a rule whose fields are all zero but `form`, for the forms that use no other field.
     pub const fn bare(form: u8) -> Self {
         Self {
             offset: 0,
@@ -113,19 +144,21 @@ impl Rule {
         }
     }
 
-    /// One of [`form`].
+    /// Returns the rule's [`form`], without the bits that describe the slots.
     #[inline]
     pub const fn shape(&self) -> u8 {
         self.form & 0xf
     }
 
-    /// One of [`slot`].
+    /// Returns how slot 0 or 1 is to be read, as one of the constants in [`slot`].
     #[inline]
     pub const fn meaning(&self, slot: usize) -> u8 {
         (self.form >> (4 + 2 * slot)) & 3
     }
 
-    /// Whether the format allows it.
+    /// Returns whether the format allows this rule: its form and slot meanings are defined, its
+    /// registers exist on `machine`, and its `link` is aligned. A form that uses no other field
+    /// must be [bare](Self::bare).
     #[inline(always)]
     pub fn is_valid(&self, machine: Machine) -> bool {
         let link_is_valid = match self.shape() {
@@ -141,11 +174,14 @@ impl Rule {
             && (0..2).all(|slot| self.meaning(slot) <= slot::LOST)
     }
 
-    /// The rule that the eight bytes of `text` prove for the address at which they start, if they
-    /// do nothing but return.
+    /// Derives a rule from machine code that does nothing but return.
     ///
-    /// That is all there is to the trampolines that Python puts around its functions, whose unwind
-    /// records it holds back until it exits, and to arm64's return from a signal, which has none.
+    /// `text` is the eight bytes at the frame's PC, as a little-endian word. Returns `None` unless
+    /// they are one of a few known instruction sequences.
+    ///
+    /// This covers two kinds of code that have no unwind information while they run. Python's perf
+    /// trampolines only call a function and return, and Python writes their unwind records when it
+    /// exits. arm64's signal return code in the vDSO has no such records at all.
     pub fn of_text(machine: Machine, text: u64) -> Option<Self> {
         let plain = |offset, saved_pointer| Self {
             offset,
@@ -177,18 +213,18 @@ impl Rule {
     }
 }
 
-/// A rule, which holds from `start` up to the start of the next row.
+/// One row of an unwind table: a rule for the code from `start` up to the start of the next row.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Row {
-    /// An offset in the file.
+    /// The offset in the file of the first byte of code that the rule applies to.
     pub start: u32,
-    /// The rule.
+    /// How to find the caller of that code.
     pub rule: Rule,
 }
 
 impl Row {
-    /// The row as the driver is given it.
+    /// Encodes the row as the two words in which it is passed to the driver.
     #[inline]
     pub const fn words(&self) -> [u64; 2] {
         let Rule { slots, .. } = self.rule;
@@ -204,7 +240,7 @@ impl Row {
         ]
     }
 
-    /// The inverse of [`Self::words`].
+    /// Decodes the two words that [`Self::words`] gives. The rule is not checked.
     #[inline]
     pub const fn of([first, second]: [u64; 2]) -> Self {
         let [_, _, _, _, pointer, other, base, form] = second.to_le_bytes();
@@ -221,16 +257,19 @@ impl Row {
     }
 }
 
-/// Whether `rows` are a table: not too many, in rising order, each with a valid rule.
+/// Returns whether `rows` form a valid table: there are between 1 and [`MAX_ROWS`] of them, their
+/// starts rise strictly, and each has a [valid](Rule::is_valid) rule.
 ///
-/// No safety rests on this. A step checks what it reads and where it goes, whatever its rule.
+/// Memory safety does not depend on this check. Whatever a rule says, the cursor checks each
+/// address that it reads and each stack pointer that it moves to.
 pub fn is_table(machine: Machine, rows: &[Row]) -> bool {
     (1..=MAX_ROWS).contains(&rows.len())
         && rows.windows(2).all(|pair| pair[0].start < pair[1].start)
         && rows.iter().all(|row| row.rule.is_valid(machine))
 }
 
-/// The rule in a table for the byte at `offset` of its file.
+/// Returns the rule that the table `rows` has for the code at `offset` in its file. An offset
+/// before the first row gets a rule of the form [`form::NONE`].
 pub fn look_up(rows: &[Row], offset: u64) -> Rule {
     let after = rows.partition_point(|row| u64::from(row.start) <= offset);
     rows[..after].last().map(|row| row.rule).unwrap_or_default()
