@@ -1,12 +1,14 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Recognises an input file and hands it to its reader.
+//! Opens a command's input, recognises its format by its first bytes, and hands it to the reader
+//! for that format. To add an input format, extend [`Format`], [`recognise`] and [`Input::read`].
 
 use anyhow::{Context, Result, anyhow, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use oxprof_profile::{Profile, Sink};
 use oxprof_symbols::{Search, Sources};
-use oxprof_views::{Data, Detail, Tally};
+use oxprof_views::{Analysis, Detail, Tally};
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{Cursor, ErrorKind, Read};
 use std::path::{Path, PathBuf};
@@ -15,7 +17,7 @@ use std::time::Duration;
 /// The file that `record` writes and the other commands read, unless told otherwise.
 pub const DEFAULT: &str = "oxprof.data";
 
-/// A file this large takes long enough to deserve a progress bar.
+/// Reading a file of at least this size shows a progress bar.
 const LARGE_BYTES: u64 = 8 << 20;
 
 /// The option that names the one input of a command.
@@ -27,50 +29,61 @@ pub struct Choice {
     pub path: PathBuf,
 }
 
-/// A kind of input.
+/// The format of an input file.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Format {
+    /// A recording, which `oxprof record` writes.
     Recording,
+    /// A raw capture of the driver's stream.
     Stream,
+    /// A perf.data file, with samples or with a trace.
     Perf,
-    /// The table that an instrumented program leaves.
+    /// The table of call arcs that an instrumented program writes.
     Arcs,
 }
 
-/// An input that has been recognised and not yet read.
+/// An open input whose format is known, but which has not been read yet.
 pub struct Input<'a> {
     pub format: Format,
-    /// In bytes; 0 for a pipe.
+    /// The size in bytes, or 0 for a pipe.
     pub size: u64,
     path: &'a Path,
+    /// The bytes that were read to recognise the format. They are kept, as a pipe cannot be
+    /// rewound.
     magic: Vec<u8>,
     file: File,
 }
 
-/// Reads any kind of input, names its code, and tells the user its warnings.
+/// Reads the input at `path` in whatever format it has, and sends its samples to `sink`. `search`
+/// finds the binaries that name its code. The reader's warnings are shown to the user.
 pub fn read(path: &Path, search: &Search, sink: &mut dyn Sink) -> Result<Profile> {
     Input::open(path)?.read(Some(search), sink)
 }
 
-/// Names and filters what was read, and tells the user of debug files that could not be used.
-pub fn name<'a>(
+/// Makes the [`Analysis`] of a profile that was read into `tally`, and tells the user of any debug
+/// files that could not be used.
+pub fn analyse<'a>(
     profile: &'a Profile,
     tally: Tally,
     detail: Detail,
     search: &Search,
-) -> Result<Data<'a>> {
+) -> Result<Analysis<'a>> {
     let mut sources = Sources::new(search);
-    let data = Data::new(profile, tally, detail, &mut |profile, at| {
-        sources.frames(profile, at)
-    });
-    let warnings = sources.take_warnings().into_iter();
-    warnings
-        .filter(|it| !profile.warnings.contains(it))
-        .for_each(crate::tell);
-    data
+    let mut lookup = |profile: &Profile, location| sources.frames(profile, location);
+    let analysis = Analysis::new(profile, tally, detail, &mut lookup);
+    tell_warnings(profile, &sources.take_warnings());
+    analysis
+}
+
+/// Shows each of `warnings` once, except those that were shown already when `profile` was read.
+pub fn tell_warnings<'a>(profile: &'a Profile, warnings: impl IntoIterator<Item = &'a String>) {
+    let mut told: HashSet<_> = profile.warnings.iter().collect();
+    let new = warnings.into_iter().filter(|&it| told.insert(it));
+    new.for_each(crate::tell);
 }
 
 impl<'a> Input<'a> {
+    /// Opens the file at `path` and recognises its format.
     pub fn open(path: &'a Path) -> Result<Self> {
         let name = path.display();
         let mut magic = Vec::new();
@@ -98,12 +111,13 @@ impl<'a> Input<'a> {
         })
     }
 
-    /// Its bytes, from the first.
+    /// Returns a reader of all the input's bytes, including those that recognised its format.
     pub fn bytes(self) -> impl Read + use<> {
         Cursor::new(self.magic).chain(self.file)
     }
 
-    /// Like [`read`]. Without a `search`, it need not name what the input has left unnamed.
+    /// Reads the input, as [`read`] does. If `search` is `None`, the caller needs no names, and the
+    /// readers of recordings and streams do not look for binaries.
     pub fn read(self, search: Option<&Search>, sink: &mut dyn Sink) -> Result<Profile> {
         let (path, format) = (self.path, self.format);
         let bar = self.progress()?;
@@ -119,7 +133,7 @@ impl<'a> Input<'a> {
                 profile
             }
             Format::Stream => oxprof_stream::read_from(bytes, search, sink).with_context(name)?,
-            // A file that cannot be told apart gets its error from the general reader.
+            // If the check for a trace fails, the perf.data reader reports what is wrong.
             Format::Perf if oxprof_perfdata::is_trace(path).unwrap_or(false) => {
                 oxprof_trace::read(path, search_or_default, sink)?
             }
@@ -131,12 +145,12 @@ impl<'a> Input<'a> {
         Ok(profile)
     }
 
-    /// It is drawn only on a terminal.
+    /// Makes the progress bar, which is drawn only for a large file and only on a terminal.
     fn progress(&self) -> Result<ProgressBar> {
         if self.size < LARGE_BYTES {
             return Ok(ProgressBar::hidden());
         }
-        // The reader of perf.data opens the file itself, so nothing tells how far it has come.
+        // The perf.data reader opens the file itself, so its progress cannot be measured here.
         let template = match self.format {
             Format::Perf => "reading {total_bytes} {spinner} {elapsed}",
             _ => "reading {wide_bar} {bytes}/{total_bytes}",
@@ -150,9 +164,11 @@ impl<'a> Input<'a> {
     }
 }
 
-/// The error completes a sentence that begins with the file's name.
+/// Recognises a format by the first 8 bytes of a file. The text of an error is meant to follow the
+/// file's name.
 fn recognise(magic: &[u8]) -> Result<Format> {
-    // A file may be cut inside its magic. Its last byte is a version, for its reader to judge.
+    // A file may be cut short within its magic number. The eighth byte is not compared, because it
+    // is a version, which the format's reader checks.
     let begins = |known: [u8; 8]| known.starts_with(&magic[..magic.len().min(7)]);
     Ok(match magic {
         [] => bail!("is empty, so it was cut before its first byte; record again"),

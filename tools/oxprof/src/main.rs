@@ -1,9 +1,15 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
 //! The `oxprof` command.
+//!
+//! This crate holds what faces the user: the options and their help, the messages on standard
+//! error, and the terminal. The work is done by the library crates. A typical command reads a
+//! profile through [`input`], hands it to a view from [`oxprof_views`], and writes the result
+//! through [`output`]. Each subcommand is a module of [`commands`].
 
 mod commands;
 mod input;
+mod options;
 mod output;
 mod shell;
 
@@ -20,12 +26,15 @@ struct Cli {
     command: commands::Command,
 }
 
-/// Tells the user something, on one line of standard error.
+/// Writes `message` as one line on standard error. Control characters in it are escaped, because it
+/// may quote names from a profile.
 fn tell(message: impl std::fmt::Display) {
     let message = message.to_string();
     let _ = writeln!(io::stderr(), "oxprof: {}", printable(message.as_bytes()));
 }
 
+/// Returns whether `error` only means that the reader of our output has gone, as `head` does once
+/// it has enough lines. That is not a failure.
 fn is_closed_pipe(error: &anyhow::Error) -> bool {
     let mut causes = error
         .chain()

@@ -2,6 +2,7 @@
 
 //! Gives each piece of code the one name that all views show for it.
 
+use crate::IndexSet;
 use crate::pattern::{self, base_name};
 use anyhow::{Result, bail, ensure};
 use oxprof_profile::text::printable;
@@ -9,38 +10,45 @@ use oxprof_profile::{BString, FileId, FileKind, Id, Location, LocationId, Profil
 use oxprof_symbols::demangle;
 use rustc_hash::FxHashMap;
 
-/// Finds the source of a location, innermost frame first.
-pub type Lookup<'a> = &'a mut dyn FnMut(&Profile, LocationId) -> Vec<SourceFrame>;
+/// A function that finds the source lines of a location, innermost inlined frame first. It returns
+/// no frames if the location has no debug information.
+pub type SourceLookup<'a> = &'a mut dyn FnMut(&Profile, LocationId) -> Vec<SourceFrame>;
 
-/// How closely a view looks at code.
+/// How much debug information a view needs. Each level includes the one before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Detail {
     /// Only the functions that the profile names. No debug file is opened.
     Functions,
-    /// Also the line that each of those functions was at.
+    /// Also the source line of each location, within the function that holds it.
     Lines,
     /// Also the functions that were inlined there, as frames of their own.
     Inlined,
 }
 
 /// What a view shows as one function.
+///
+/// This is not the same as a [`Function`](oxprof_profile::Function) of the profile. A routine may
+/// also be an inlined function or a piece of unnamed code, and all compilations of one method by a
+/// JIT are a single routine.
 #[derive(Debug)]
 pub(crate) struct Routine {
-    /// The first of the profile's files that is this version of this file.
+    /// The file that holds the routine. If the profile lists one version of a file several times,
+    /// this is the first of those IDs.
     pub file: FileId,
-    /// Printable and demangled. No other routine of the file has it.
+    /// The name to show, demangled and printable. No other routine of the same file has this name.
     pub name: String,
-    /// The length of `name` without the suffix that tells it from its namesakes.
+    /// The length of `name` before any suffix was added to make it unique.
     plain: usize,
-    /// As the file spells it; empty if the code has no name.
+    /// The name as the file spells it, so not demangled. It is empty if the code has no name.
     pub symbol: BString,
+    /// The offset of the first byte, as the profile gives it. It is 0 for an inlined function.
     pub start: u64,
     pub size: u64,
     pub inlined: bool,
 }
 
 impl Routine {
-    /// The name that it may share with other routines of its file.
+    /// Returns the name without its suffix. Other routines of the file may share this name.
     pub fn plain_name(&self) -> &str {
         &self.name[..self.plain]
     }
@@ -50,50 +58,55 @@ impl Routine {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Line {
     pub routine: u32,
-    /// Indexes [`Code::sources`]; 0 if unknown.
+    /// An index into [`Code::sources`], or 0 if the source file is unknown.
     pub source: u32,
+    /// The line number, or 0 if it is unknown.
     pub number: u32,
 }
 
-/// One frame: indexes of [`Code::routines`] and [`Code::lines`].
+/// One frame as views show it, given by indexes into [`Code::routines`] and [`Code::lines`].
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Site {
+pub(crate) struct Frame {
     pub routine: u32,
     pub line: u32,
 }
 
-/// The names of a profile's files, functions and lines.
+/// The names of a profile's files, functions and source lines.
+///
+/// A profile identifies code by locations, which are offsets in files. `Code` turns each location
+/// into one or more [`Frame`]s, and numbers the routines and lines that those frames refer to.
+/// Views can therefore sum costs in plain arrays, and they all agree on what is one function and on
+/// how its name is spelt.
 #[derive(Debug, Default)]
-pub struct Code {
-    pub(crate) routines: Vec<Routine>,
-    pub(crate) lines: Vec<Line>,
-    /// Paths of source files. The first is empty.
-    pub(crate) sources: Vec<String>,
+pub(crate) struct Code {
+    pub routines: Vec<Routine>,
+    pub lines: IndexSet<Line>,
+    /// The printable paths of source files. The first is empty and stands for an unknown file.
+    sources: IndexSet<String>,
+    /// The name to show for each file, indexed by file ID.
     file_names: Vec<String>,
     /// The frames of each location in turn, outermost first.
-    sites: Vec<Site>,
-    /// Where each location's frames begin, and where the last one's end.
+    frames: Vec<Frame>,
+    /// The frames of location `n` are `frames[bounds[n]..bounds[n + 1]]`.
     bounds: Vec<u32>,
     show_inlined: bool,
 }
 
 impl Code {
-    /// Names every location of `profile`.
-    pub fn new(profile: &Profile, detail: Detail, lookup: Lookup<'_>) -> Self {
+    /// Names every location of `profile`. `lookup` is not called for [`Detail::Functions`].
+    pub fn new(profile: &Profile, detail: Detail, lookup: SourceLookup<'_>) -> Self {
         let (same_file, file_names) = name_files(profile);
         let mut builder = Builder {
             profile,
             same_file,
             code: Self {
-                sources: vec![String::new()],
+                sources: IndexSet::from_iter([String::new()]),
                 file_names,
                 bounds: vec![0],
                 show_inlined: detail == Detail::Inlined,
                 ..Self::default()
             },
             routines: FxHashMap::default(),
-            lines: FxHashMap::default(),
-            sources: FxHashMap::from_iter([(BString::default(), 0)]),
         };
         for (id, location) in profile.locations.iter() {
             match detail {
@@ -101,60 +114,49 @@ impl Code {
                 _ => builder.add(location, &lookup(profile, id)),
             }
         }
-        builder.code.part_namesakes();
+        builder.code.make_names_unique();
         builder.code
     }
 
-    /// The frames that views show for `location`, outermost first. There is at least one.
+    /// Returns the frames that views show for `location`, outermost first. There is at least one.
     #[inline]
-    pub(crate) fn sites(&self, location: LocationId) -> &[Site] {
-        let all = self.all_sites(location);
+    pub fn frames(&self, location: LocationId) -> &[Frame] {
+        let all = self.all_frames(location);
         if self.show_inlined { all } else { &all[..1] }
     }
 
-    /// Likewise, but with the inlined frames that views do not show.
+    /// Returns all known frames of `location`, outermost first, even if inlined ones are not shown.
     #[inline]
-    pub(crate) fn all_sites(&self, location: LocationId) -> &[Site] {
+    pub fn all_frames(&self, location: LocationId) -> &[Frame] {
         let index = location.index();
-        &self.sites[self.bounds[index] as usize..self.bounds[index + 1] as usize]
+        &self.frames[self.bounds[index] as usize..self.bounds[index + 1] as usize]
     }
 
-    /// The routine that holds `location`, whatever was inlined there.
-    pub(crate) fn holder(&self, location: LocationId) -> u32 {
-        self.all_sites(location)[0].routine
+    /// Returns the index of the routine that holds `location`, ignoring what was inlined there.
+    pub fn outer_routine(&self, location: LocationId) -> u32 {
+        self.all_frames(location)[0].routine
     }
 
-    pub(crate) fn routine(&self, index: u32) -> &Routine {
+    pub fn routine(&self, index: u32) -> &Routine {
         &self.routines[index as usize]
     }
 
-    /// The name of the function that holds `location`.
-    pub fn function_name(&self, location: LocationId) -> &str {
-        &self.routine(self.holder(location)).name
+    /// Returns the path of the source file that a [`Line`] refers to, which is empty if unknown.
+    pub fn source(&self, index: u32) -> &str {
+        &self.sources[index as usize]
     }
 
-    /// A short name for `file` that no other file has.
+    /// Returns a short name for `file`, which differs from that of every other sampled file.
     pub fn file_name(&self, file: FileId) -> &str {
         &self.file_names[file.index()]
     }
 
-    /// Marks the locations that are in a function which the user means by `wanted`.
-    pub fn locations_in(&self, wanted: &str) -> Result<Vec<bool>> {
-        let found = self.find(wanted)?;
-        let is_in = |id| {
-            self.all_sites(id)
-                .iter()
-                .any(|site| found[site.routine as usize])
-        };
-        Ok((0..self.bounds.len() - 1)
-            .map(LocationId::from_index)
-            .map(is_in)
-            .collect())
-    }
-
-    /// Marks the routines that the user means by `wanted`: those with just that name, or if there
-    /// are none, those that it abbreviates or matches.
-    pub(crate) fn find(&self, wanted: &str) -> Result<Vec<bool>> {
+    /// Marks the routines that the user means by the name `wanted`.
+    ///
+    /// Three tests are tried in turn, and the first that finds anything decides: the exact name,
+    /// the name without its scope or parameters, and the name as a pattern with `*`. If all fail,
+    /// the error suggests a similar name.
+    pub fn find(&self, wanted: &str) -> Result<Vec<bool>> {
         ensure!(
             !wanted.is_empty(),
             "a function's name is empty; give one, or `*` for any"
@@ -166,11 +168,7 @@ impl Code {
         let short = |it: &Routine| pattern::abbreviates(&typed, &it.name);
         let starred = |it: &Routine| pattern::matches(&typed, &it.name);
         for test in [&exact as &dyn Fn(&Routine) -> bool, &short, &starred] {
-            let found: Vec<bool> = self
-                .routines
-                .iter()
-                .map(|it| is_shown(it) && test(it))
-                .collect();
+            let found = Vec::from_iter(self.routines.iter().map(|it| is_shown(it) && test(it)));
             if found.contains(&true) {
                 return Ok(found);
             }
@@ -191,8 +189,10 @@ impl Code {
         }
     }
 
-    /// Appends the start, or the source file if inlined, to each name that a file has twice.
-    fn part_namesakes(&mut self) {
+    /// Adds a suffix to each name that several routines of one file have. A function gets its
+    /// start, as in `init@0x1040`. Names that are still equal, such as those of inlined functions,
+    /// are numbered from the second on, as in `get (inlined)#2`.
+    fn make_names_unique(&mut self) {
         let mut uses = FxHashMap::<_, u32>::default();
         for routine in &self.routines {
             *uses.entry((routine.file, &routine.name)).or_default() += 1;
@@ -204,9 +204,8 @@ impl Code {
             if !routine.inlined {
                 routine.name += &format!("@{:#x}", routine.start);
             }
-            let nth = taken
-                .entry((routine.file, routine.name.clone()))
-                .or_default();
+            let key = (routine.file, routine.name.clone());
+            let nth = taken.entry(key).or_default();
             *nth += 1;
             if *nth > 1 {
                 routine.name += &format!("#{nth}");
@@ -215,47 +214,53 @@ impl Code {
     }
 }
 
-/// What makes two frames the same routine, within a file.
+/// Identifies a routine within its file: two frames with equal identities are in the same routine.
 #[derive(PartialEq, Eq, Hash)]
 enum Identity<'a> {
-    /// A function. In the kernel, an address can have had another owner before.
+    /// A function, by its start and its symbol. The start is not enough, because the kernel reuses
+    /// the addresses of code that it has unloaded.
     Function(u64, &'a [u8]),
-    /// A JIT compiles one method many times.
+    /// A JIT's method, by its name alone, because a JIT compiles one method many times.
     Compiled(&'a [u8]),
-    /// By its symbol and source file.
+    /// An inlined function, by its symbol and the index of its source file.
     Inlined(BString, u32),
+    /// Code without a name, by the offset of its function, or of the instruction if none is known.
     Offset(u64),
-    /// Addresses that mean nothing outside their process, or after a reboot.
+    /// All other unnamed code of the file. It is not split by address, because these addresses mean
+    /// nothing in another process or after a reboot.
     Rest,
 }
 
+/// Builds a [`Code`], one location at a time.
 struct Builder<'a> {
     profile: &'a Profile,
+    /// For each file, the first file of the profile that is the same version of the same file.
     same_file: Vec<FileId>,
     code: Code,
+    /// The index in [`Code::routines`] of each routine seen so far.
     routines: FxHashMap<(FileId, Identity<'a>), u32>,
-    lines: FxHashMap<Line, u32>,
-    sources: FxHashMap<BString, u32>,
 }
 
 impl<'a> Builder<'a> {
-    fn add(&mut self, location: &Location, frames: &[SourceFrame]) {
+    /// Adds the frames of the next location. `sources` lists its source lines, innermost first.
+    fn add(&mut self, location: &Location, sources: &[SourceFrame]) {
         let file = self.same_file[location.file.index()];
-        let holder = self.holder(file, location);
-        let mut frames = frames.iter().rev();
-        let own = frames.next();
+        let outer = self.outer_routine(file, location);
+        let mut sources = sources.iter().rev();
+        let own = sources.next();
         let source = own.map_or(0, |frame| self.source(&frame.path));
-        self.push_site(holder, source, own.map_or(0, |frame| frame.line));
-        for frame in frames {
+        self.push_frame(outer, source, own.map_or(0, |frame| frame.line));
+        for frame in sources {
             let source = self.source(&frame.path);
             let identity = Identity::Inlined(frame.function.clone(), source);
             let routine = self.routine(file, identity, &frame.function, 0, 0);
-            self.push_site(routine, source, frame.line);
+            self.push_frame(routine, source, frame.line);
         }
-        self.code.bounds.push(self.code.sites.len() as u32);
+        self.code.bounds.push(self.code.frames.len() as u32);
     }
 
-    fn holder(&mut self, file: FileId, location: &Location) -> u32 {
+    /// Returns the index of the routine that holds `location`, adding the routine if it is new.
+    fn outer_routine(&mut self, file: FileId, location: &Location) -> u32 {
         let profile = self.profile;
         let kind = profile.files[file].kind;
         let Some(function) = location.function.map(|id| &profile.functions[id]) else {
@@ -265,20 +270,16 @@ impl<'a> Builder<'a> {
             };
             return self.routine(file, identity, b"", location.offset, 0);
         };
-        let identity = match (kind, function.name.is_empty()) {
-            (_, true) => Identity::Offset(function.start),
-            (FileKind::Jit, _) => Identity::Compiled(&function.name),
-            _ => Identity::Function(function.start, &function.name),
+        let (name, start) = (&function.name, function.start);
+        let identity = match kind {
+            _ if name.is_empty() => Identity::Offset(start),
+            FileKind::Jit => Identity::Compiled(name),
+            _ => Identity::Function(start, name),
         };
-        self.routine(
-            file,
-            identity,
-            &function.name,
-            function.start,
-            function.size,
-        )
+        self.routine(file, identity, name, start, function.size)
     }
 
+    /// Returns the index of the routine with `identity`, adding the routine if it is new.
     fn routine(
         &mut self,
         file: FileId,
@@ -314,36 +315,35 @@ impl<'a> Builder<'a> {
         index
     }
 
+    /// Returns the index of the source file at `path`, adding the file if it is new.
     fn source(&mut self, path: &BString) -> u32 {
-        if let Some(&index) = self.sources.get(path) {
-            return index;
-        }
-        let index = self.code.sources.len() as u32;
-        self.code.sources.push(printable(path).into_owned());
-        self.sources.insert(path.clone(), index);
-        index
+        let (sources, path) = (&mut self.code.sources, printable(path));
+        let known = sources.get_index_of(&*path);
+        known.unwrap_or_else(|| sources.insert_full(path.into_owned()).0) as u32
     }
 
-    fn push_site(&mut self, routine: u32, source: u32, number: u32) {
+    fn push_frame(&mut self, routine: u32, source: u32, number: u32) {
         let line = Line {
             routine,
             source,
             number,
         };
-        let line = *self.lines.entry(line).or_insert_with(|| {
-            self.code.lines.push(line);
-            self.code.lines.len() as u32 - 1
-        });
-        self.code.sites.push(Site { routine, line });
+        let line = self.code.lines.insert_full(line).0 as u32;
+        self.code.frames.push(Frame { routine, line });
     }
 }
 
-/// For each file, the first that is the same version of the same file, and a name for it: its base
-/// name if that is enough, else its path, else that and a number.
+/// Returns two tables that are indexed by file ID.
+///
+/// The first table gives the first file of the profile that is the same version of the same file.
+/// The second gives the name to show: the base name if no other sampled path ends in it, and
+/// otherwise the whole path. Further versions of one path are numbered, as in `app#2`.
 fn name_files(profile: &Profile) -> (Vec<FileId>, Vec<String>) {
     let mut versions = FxHashMap::default();
     let same: Vec<FileId> = (profile.files.iter())
         .map(|(id, file)| {
+            // A file is merged with another only if a build ID or a stamp shows them to be equal.
+            // The JIT code of two processes is never the same.
             let known = !file.build_id.is_empty() || file.stamp.is_some();
             let apart = file.kind == FileKind::Jit || (file.kind == FileKind::Elf && !known);
             let stamp = file.stamp.filter(|_| file.build_id.is_empty());
@@ -357,6 +357,7 @@ fn name_files(profile: &Profile) -> (Vec<FileId>, Vec<String>) {
     for location in profile.locations.rows() {
         seen[same[location.file.index()].index()] = true;
     }
+    // For each base name, the one sampled path that ends in it, or `None` if several do.
     let mut sole_path = FxHashMap::<&str, Option<&str>>::default();
     for (path, _) in paths.iter().zip(&seen).filter(|(_, seen)| **seen) {
         let sole = sole_path.entry(base_name(path)).or_insert(Some(path));

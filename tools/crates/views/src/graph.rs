@@ -1,25 +1,26 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The call graph: who calls whom, and at what cost.
+//! The call graph, which says which routines call each other and at what cost.
 
-use crate::data::total_weight;
-use crate::{View, Weight};
+use crate::{Grouping, Key, Order, View, Weight, flat};
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
 
-/// The calls from one routine to another.
+/// The calls from one routine to another. Both are indexes of routines.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Edge {
     /// `None` where the callee is the outermost frame.
     pub caller: Option<u32>,
     pub callee: u32,
-    /// Each sample counts once, however often its stack holds the call.
+    /// The cost of the calls, including all that the callee calls. A sample counts once, even if
+    /// recursion puts the call on its stack many times.
     pub weight: Weight,
 }
 
-/// The edges whose caller and callee are `wanted`, the heaviest first.
+/// Returns the edges for whose caller and callee `wanted` returns true, the heaviest first.
 pub(crate) fn edges(view: &View<'_>, wanted: impl Fn(Option<u32>, u32) -> bool) -> Vec<Edge> {
-    // With each sum, the latest entry that was added to it.
+    // Each sum is kept with the index of the last entry or arc that was added to it, so that a call
+    // which is on one stack twice is counted once.
     let mut sums = FxHashMap::<_, (Weight, Option<usize>)>::default();
     let mut add = |caller, callee, weight, source| {
         if wanted(caller, callee) {
@@ -30,7 +31,7 @@ pub(crate) fn edges(view: &View<'_>, wanted: impl Fn(Option<u32>, u32) -> bool) 
         }
     };
     for (index, entry) in view.entries.iter().enumerate() {
-        let mut routines = view.frames(entry.stack).map(|site| site.routine);
+        let mut routines = view.frames(entry.stack).map(|frame| frame.routine);
         let mut next = routines.next();
         while let Some(callee) = next {
             next = routines.next();
@@ -38,13 +39,9 @@ pub(crate) fn edges(view: &View<'_>, wanted: impl Fn(Option<u32>, u32) -> bool) 
         }
     }
     for (index, arc) in view.arcs.iter().enumerate() {
-        let caller = arc.caller.map(|caller| view.code.holder(caller));
-        add(
-            caller,
-            view.code.holder(arc.callee),
-            total_weight(arc),
-            index,
-        );
+        let caller = arc.caller.map(|caller| view.code.outer_routine(caller));
+        let callee = view.code.outer_routine(arc.callee);
+        add(caller, callee, Weight::total(arc), index);
     }
     let edge = |((caller, callee), (weight, _))| Edge {
         caller,
@@ -59,16 +56,16 @@ pub(crate) fn edges(view: &View<'_>, wanted: impl Fn(Option<u32>, u32) -> bool) 
 /// One routine with its callers and callees.
 #[derive(Debug)]
 pub(crate) struct Neighbours {
-    pub row: crate::flat::Row,
+    /// The routine's own row of the flat profile.
+    pub row: flat::Row,
     pub callers: Vec<Edge>,
     pub callees: Vec<Edge>,
 }
 
-/// The neighbours of each marked routine that has any cost, the heaviest first.
+/// Returns the neighbours of each marked routine that is in the view, the greatest total first.
 pub(crate) fn neighbours(view: &View<'_>, marked: &[bool]) -> Vec<Neighbours> {
     let is_marked = |routine: u32| marked[routine as usize];
-    let by_function = crate::Grouping::new(&[crate::Key::Function]);
-    let rows = crate::flat::rows(view, by_function, crate::Order::Total);
+    let rows = flat::rows(view, Grouping::new(&[Key::Function]), Order::Total);
     let mut found: Vec<Neighbours> = (rows.into_iter())
         .filter(|row| is_marked(row.place))
         .map(|row| Neighbours {
@@ -78,9 +75,8 @@ pub(crate) fn neighbours(view: &View<'_>, marked: &[bool]) -> Vec<Neighbours> {
         })
         .collect();
     let index: FxHashMap<u32, usize> = found.iter().map(|it| it.row.place).zip(0..).collect();
-    for edge in edges(view, |caller, callee| {
-        is_marked(callee) || caller.is_some_and(is_marked)
-    }) {
+    let wanted = |caller: Option<u32>, callee| is_marked(callee) || caller.is_some_and(is_marked);
+    for edge in edges(view, wanted) {
         if let Some(&callee) = index.get(&edge.callee) {
             found[callee].callers.push(edge);
         }

@@ -1,85 +1,88 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! What a row stands for: who ran (a task) and what ran (a place).
+//! Groups samples into rows. A row stands for a [`Task`], which says who ran, and a [`Place`],
+//! which says what code ran.
 
 use crate::View;
-use crate::code::{Routine, Site};
+use crate::code::{Frame, Routine};
 use oxprof_profile::text::printable;
 use oxprof_profile::{FileId, Id, Process, ProcessId, Thread, ThreadId};
 use rustc_hash::FxHashMap;
 
-/// Something to group samples by.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+/// A property by which samples can be grouped.
+///
+/// The keys from `Program` to `Thread` say who ran, and those from `File` to `Line` say what ran.
+/// Within each of the two series, a later key is finer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Key {
-    /// The CPU
+    /// The CPU that took the sample.
     Cpu,
-    /// All processes of one name
+    /// All processes that have the same name.
     Program,
-    /// A process, with its command line
+    /// One process.
     Process,
-    /// A thread
+    /// One thread.
     Thread,
-    /// A program file, library or kernel module
+    /// A program file, a library or a kernel module.
     File,
-    /// A function
+    /// One function.
     Function,
-    /// A source line
+    /// One source line.
     Line,
 }
 
-/// The keys of a view. A finer key stands for the coarser ones of its kind.
+/// The keys by which a view is grouped.
+///
+/// Only the finest key of each series is kept, because it implies the coarser ones: a thread
+/// belongs to one process, and a line to one function.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Grouping {
-    pub(crate) cpu: bool,
-    /// Program, process or thread.
-    pub(crate) who: Option<Key>,
-    /// File, function or line.
-    pub(crate) what: Option<Key>,
+pub(crate) struct Grouping {
+    pub cpu: bool,
+    /// One of [`Key::Program`], [`Key::Process`] and [`Key::Thread`].
+    pub who: Option<Key>,
+    /// One of [`Key::File`], [`Key::Function`] and [`Key::Line`].
+    pub what: Option<Key>,
 }
 
-/// Who ran, as far as the grouping tells tasks apart.
+/// Says who ran. The parts that the grouping does not tell apart are `None`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Task {
-    pub cpu: Option<u32>,
-    /// For a program, its first process.
-    pub process: Option<ProcessId>,
-    pub thread: Option<ThreadId>,
+pub struct Task {
+    pub(crate) cpu: Option<u32>,
+    /// When grouping by program, this is the first process that has the program's name.
+    pub(crate) process: Option<ProcessId>,
+    pub(crate) thread: Option<ThreadId>,
 }
 
-/// The parts of a place.
+/// Says what code ran: a file, a routine in a file, or a line of a routine.
+///
+/// Rows store a place as a number, which is the ID of the file or the index of the routine or line,
+/// depending on the grouping. [`Grouping::place`] expands the number.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Place<'a> {
     pub file: FileId,
     pub routine: Option<&'a Routine>,
-    /// A source file and a line, if known.
+    /// The source file and the line number, if grouping by line and if they are known.
     pub line: Option<(&'a str, u32)>,
 }
 
 impl Grouping {
     /// Groups by all of `keys`.
     pub fn new(keys: &[Key]) -> Self {
-        let finest = |from, to| {
-            keys.iter()
-                .copied()
-                .filter(|key| (from..=to).contains(key))
-                .max()
-        };
+        let finest = |from, to| keys.iter().filter(|it| (from..=to).contains(*it)).max();
         Self {
             cpu: keys.contains(&Key::Cpu),
-            who: finest(Key::Program, Key::Thread),
-            what: finest(Key::File, Key::Line),
+            who: finest(Key::Program, Key::Thread).copied(),
+            what: finest(Key::File, Key::Line).copied(),
         }
     }
 
-    pub(crate) fn has_tasks(self) -> bool {
+    /// Returns whether the grouping tells any tasks apart.
+    pub fn has_tasks(self) -> bool {
         self.cpu || self.who.is_some()
     }
 
-    /// A function from a thread and a CPU to their task.
-    pub(crate) fn tasks<'a>(
-        self,
-        view: &View<'a>,
-    ) -> impl Fn(ThreadId, Option<u32>) -> Task + use<'a> {
+    /// Returns a function that gives the task of a thread that ran on a CPU.
+    pub fn tasks<'a>(self, view: &View<'a>) -> impl Fn(ThreadId, Option<u32>) -> Task + use<'a> {
         let profile = view.profile;
         let mut first = FxHashMap::default();
         let programs: Vec<ProcessId> = (profile.processes.iter())
@@ -98,39 +101,32 @@ impl Grouping {
         }
     }
 
-    /// The task of each of the view's contexts.
-    pub(crate) fn context_tasks(self, view: &View<'_>) -> Vec<Task> {
+    /// Returns the task of each context, so that an entry's `context` indexes the result.
+    pub fn context_tasks(self, view: &View<'_>) -> Vec<Task> {
         let task = self.tasks(view);
-        view.contexts
-            .iter()
-            .map(|it| task(it.thread, it.cpu))
-            .collect()
+        let contexts = view.tally.contexts.iter();
+        contexts.map(|it| task(it.thread, it.cpu)).collect()
     }
 
-    /// The number of the place that holds `site`.
+    /// Returns the number of the place that holds `frame`.
     #[inline]
-    pub(crate) fn place_of(self, view: &View<'_>, site: Site) -> u32 {
+    pub fn place_of(self, view: &View<'_>, frame: Frame) -> u32 {
         match self.what {
             None => 0,
-            Some(Key::File) => view.code.routine(site.routine).file.0,
-            Some(Key::Line) => site.line,
-            Some(_) => site.routine,
+            Some(Key::File) => view.code.routine(frame.routine).file.0,
+            Some(Key::Line) => frame.line,
+            Some(_) => frame.routine,
         }
     }
 
-    /// A bound on the numbers of places.
-    pub(crate) fn places(self, view: &View<'_>) -> usize {
-        view.code.lines.len().max(view.profile.files.len())
-    }
-
-    /// The place that has the number `place`.
-    pub(crate) fn place<'a>(self, view: &View<'a>, place: u32) -> Option<Place<'a>> {
+    /// Expands the number `place`. Returns `None` if the grouping does not tell places apart.
+    pub fn place<'a>(self, view: &View<'a>, place: u32) -> Option<Place<'a>> {
         let code = view.code;
         let (routine, line) = match self.what? {
             Key::File => (None, None),
             Key::Line => {
                 let line = code.lines[place as usize];
-                let source = &*code.sources[line.source as usize];
+                let source = code.source(line.source);
                 let known = (!source.is_empty()).then_some((source, line.number));
                 (Some(code.routine(line.routine)), known)
             }
@@ -143,14 +139,12 @@ impl Grouping {
         })
     }
 
-    /// A task in a few words.
-    pub(crate) fn task_name(self, view: &View<'_>, task: Task) -> String {
+    /// Describes `task` in a few words, as in `CPU 2: make (1234)`.
+    pub fn task_name(self, view: &View<'_>, task: Task) -> String {
         let mut words = Vec::new();
         if self.cpu {
-            words.push(
-                task.cpu
-                    .map_or("CPU unknown".to_owned(), |cpu| format!("CPU {cpu}")),
-            );
+            let cpu = task.cpu.map(|cpu| format!("CPU {cpu}"));
+            words.push(cpu.unwrap_or("CPU unknown".to_owned()));
         }
         match (task.thread(view), task.process(view)) {
             (Some(thread), _) => words.push(format!("{} ({})", name(&thread.name), thread.tid)),
@@ -163,7 +157,7 @@ impl Grouping {
     }
 }
 
-/// The name of a process or thread, which may be empty.
+/// Returns the name of a process or thread as printable text, or `[unknown]` if it is empty.
 pub(crate) fn name(name: &[u8]) -> String {
     match name {
         [] => "[unknown]".to_owned(),
@@ -172,11 +166,11 @@ pub(crate) fn name(name: &[u8]) -> String {
 }
 
 impl Task {
-    pub fn process<'a>(self, view: &View<'a>) -> Option<&'a Process> {
+    pub(crate) fn process<'a>(self, view: &View<'a>) -> Option<&'a Process> {
         self.process.map(|id| &view.profile.processes[id])
     }
 
-    pub fn thread<'a>(self, view: &View<'a>) -> Option<&'a Thread> {
+    pub(crate) fn thread<'a>(self, view: &View<'a>) -> Option<&'a Thread> {
         self.thread.map(|id| &view.profile.threads[id])
     }
 }

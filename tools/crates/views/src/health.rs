@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! How far a profile can be trusted: losses, unnamed code and broken stacks, with their remedies.
+//! Says how far a profile can be trusted. It finds lost samples, unnamed code and broken stacks,
+//! and words a remedy for each.
 
 use crate::filter::stacks_through;
 use crate::text::{number, percent};
@@ -9,8 +10,10 @@ use oxprof_profile::text::printable;
 use oxprof_profile::{CallGraph, FileId, FileKind, Id, Loss, Origin, Profile, Runtime, StackEnd};
 use std::collections::BTreeMap;
 
-/// Where programs and threads begin. A C library built without frame pointers ends every walk badly
-/// just beyond these, and the user has lost nothing by it.
+/// The functions in which programs and threads begin.
+///
+/// If the C library was built without frame pointers, every walk by frame pointers fails just
+/// beyond these functions. The user misses no caller then, so such a stack counts as whole.
 pub(crate) const ENTRIES: &[&str] = &[
     "main",
     "_start",
@@ -27,16 +30,17 @@ pub(crate) const ENTRIES: &[&str] = &[
     "runtime.goexit.abi0",
 ];
 
-/// Shares below this many per cent are stated, but get no advice.
+/// A problem that affects less than this percentage of a view gets no note of its own.
 const WORTH_ADVICE: f64 = 1.0;
 
-/// Something that the user should know before reading the rows.
+/// A problem that the user should know about before trusting a report. It is displayed as `fact:
+/// remedy`.
 #[derive(Debug)]
 pub struct Note {
-    /// What is amiss.
+    /// What is wrong, and how much of the profile it affects.
     pub fact: String,
     /// What to do about it.
-    pub remedy: String,
+    pub remedy: &'static str,
 }
 
 impl std::fmt::Display for Note {
@@ -45,66 +49,46 @@ impl std::fmt::Display for Note {
     }
 }
 
-/// What holds for the whole run: its losses, and whether it was cut.
+/// Returns the notes that apply to every event: the [`losses`], and whether the input is cut short.
 pub(crate) fn run_notes(profile: &Profile) -> Vec<Note> {
     let cut = profile.counts.cut.then(|| Note {
         fact: "The input was cut short".to_owned(),
-        remedy: "this is the part before the cut".to_owned(),
+        remedy: "this is the part before the cut",
     });
     losses(profile).into_iter().chain(cut).collect()
 }
 
-/// What was lost from the whole run, whatever the event.
+/// Returns one note for each cause of lost samples, the largest first, and one for each event that
+/// had a hardware counter for only part of the run.
 pub fn losses(profile: &Profile) -> Vec<Note> {
     let counts = &profile.counts;
-    let mut causes: Vec<_> = counts
-        .lost
-        .iter()
-        .map(|(&loss, &count)| (count, explain(loss)))
-        .collect();
-    causes.push(match profile.about.origin {
-        Origin::Perf => (
-            counts.lost_elsewhere,
-            ("by perf", "raise perf record's -m, or lower -F"),
-        ),
-        _ => (
-            counts.lost_elsewhere,
-            ("in damaged parts of the file", "copy or record it again"),
-        ),
-    });
+    let elsewhere = match profile.about.origin {
+        Origin::Perf => ("by perf", "raise perf record's -m, or lower -F"),
+        _ => ("in damaged parts of the file", "copy or record it again"),
+    };
+    let causes = counts.lost.iter().map(|(&loss, &n)| (n, explain(loss)));
+    let mut causes: Vec<_> = causes.chain([(counts.lost_elsewhere, elsewhere)]).collect();
     causes.sort_by_key(|&(count, _)| std::cmp::Reverse(count));
-    let mut notes: Vec<Note> = (causes.into_iter())
-        .filter(|&(count, _)| count > 0)
-        .map(|(count, (cause, remedy))| Note {
-            fact: format!(
-                "{} samples ({}) lost {cause}",
-                number(count),
-                percent(100.0 * count as f64 / counts.taken() as f64)
-            ),
-            remedy: remedy.to_owned(),
-        })
-        .collect();
-    for event in profile
-        .events
-        .rows()
-        .iter()
-        .filter(|it| it.running < it.enabled)
-    {
+    let mut notes = Vec::new();
+    for (count, (cause, remedy)) in causes.into_iter().filter(|&(count, _)| count > 0) {
+        let share = percent(100.0 * count as f64 / counts.taken() as f64);
+        let fact = format!("{} samples ({share}) lost {cause}", number(count));
+        notes.push(Note { fact, remedy });
+    }
+    for event in profile.events.rows() {
         let share = 100.0 * event.running as f64 / event.enabled as f64;
-        if share < 100.0 - WORTH_ADVICE {
-            let name = printable(event.name.as_bytes());
+        if event.running < event.enabled && share < 100.0 - WORTH_ADVICE {
+            let (name, share) = (printable(event.name.as_bytes()), percent(share));
             notes.push(Note {
-                fact: format!(
-                    "{name} had a counter for only {} of the time",
-                    percent(share)
-                ),
-                remedy: "lower -F, or record fewer events at once".to_owned(),
+                fact: format!("{name} had a counter for only {share} of the time"),
+                remedy: "lower -F, or record fewer events at once",
             });
         }
     }
     notes
 }
 
+/// Returns the words that complete "samples lost ...", and the remedy.
 fn explain(loss: Loss) -> (&'static str, &'static str) {
     match loss {
         Loss::RingFull => ("to a full CPU ring", "raise --buffer-size, or lower -F"),
@@ -122,17 +106,20 @@ fn explain(loss: Loss) -> (&'static str, &'static str) {
     }
 }
 
-/// The doubtful parts of one view.
+/// The parts of one view that are in the kernel, have no name or have a broken stack.
 #[derive(Debug, Default)]
 pub(crate) struct Health {
+    /// Samples taken in the kernel.
     pub kernel: Weight,
     /// Samples taken in code that has no name.
     pub unnamed: Weight,
+    /// Samples whose stacks lack their outer callers.
     pub broken: Weight,
     pub broken_by_cause: BTreeMap<StackEnd, Weight>,
-    /// Whether callers were looked for.
+    /// Whether the stack of any sample was walked.
     pub walked: bool,
-    /// With each file, the flag that would name it.
+    /// The unnamed samples by file. For JIT code, the key also holds the remedy that suits the
+    /// process's runtime.
     unnamed_by_file: BTreeMap<(FileId, Option<&'static str>), Weight>,
 }
 
@@ -148,7 +135,7 @@ impl Health {
         let reached = stacks_through(profile, code, &entries);
         let mut health = Self::default();
         let mut add_leaf = |thread, leaf, weight| {
-            let routine = code.routine(code.holder(leaf));
+            let routine = code.routine(code.outer_routine(leaf));
             let kind = profile.files[routine.file].kind;
             if kind.is_kernel() {
                 health.kernel += weight;
@@ -158,14 +145,12 @@ impl Health {
                 let is_jit = matches!(kind, FileKind::Anonymous | FileKind::Jit);
                 let flag = is_jit.then(|| Runtime::of_process(process).remedy());
                 health.unnamed += weight;
-                *health
-                    .unnamed_by_file
-                    .entry((routine.file, flag))
-                    .or_default() += weight;
+                let key = (routine.file, flag);
+                *health.unnamed_by_file.entry(key).or_default() += weight;
             }
         };
         for arc in view.arcs {
-            add_leaf(arc.thread, arc.callee, crate::data::own_weight(arc));
+            add_leaf(arc.thread, arc.callee, Weight::own(arc));
         }
         for entry in view.entries {
             let leaf = profile.stacks.location(entry.stack);
@@ -187,23 +172,20 @@ impl Health {
         health
     }
 
+    /// Returns notes on unnamed code, and on the commonest cause of broken stacks.
     pub fn notes(&self, view: &View<'_>) -> Vec<Note> {
         let mut notes = self.unnamed_notes(view);
-        let commonest = self
-            .broken_by_cause
-            .iter()
-            .max_by_key(|(_, weight)| **weight);
+        let commonest = self.broken_by_cause.iter().max_by_key(|it| *it.1);
         if let Some((&end, _)) = commonest.filter(|_| view.share(self.broken) >= WORTH_ADVICE) {
-            let (fact, remedy) = broken_remedy(view.profile, end);
-            notes.push(Note {
-                fact: format!("{} of stacks {fact}", percent(view.share(self.broken))),
-                remedy: remedy.to_owned(),
-            });
+            let (what, remedy) = broken_remedy(view.profile, end);
+            let fact = format!("{} of stacks {what}", percent(view.share(self.broken)));
+            notes.push(Note { fact, remedy });
         }
         notes
     }
 
-    /// One note for each remedy, which names the file that needs it most.
+    /// Returns one note for each remedy for unnamed code. A note names the file with the most
+    /// samples.
     fn unnamed_notes(&self, view: &View<'_>) -> Vec<Note> {
         let mut by_remedy = BTreeMap::<_, Vec<(Weight, FileId)>>::new();
         for (&(file, flag), &weight) in &self.unnamed_by_file {
@@ -229,7 +211,6 @@ impl Health {
                 0 => format!("{share} unnamed in {name}"),
                 more => format!("{share} unnamed in {name} and {more} more"),
             };
-            let remedy = remedy.to_owned();
             notes.push((weight, Note { fact, remedy }));
         }
         notes.retain(|&(weight, _)| view.share(weight) >= WORTH_ADVICE);
@@ -238,6 +219,7 @@ impl Health {
     }
 }
 
+/// Returns the words that complete "N% of stacks ...", and the remedy.
 fn broken_remedy(profile: &Profile, end: StackEnd) -> (&'static str, &'static str) {
     match (end, profile.about.call_graph) {
         (StackEnd::DepthLimit, _) => ("reach the depth limit", "--bottom-up is still right"),

@@ -1,15 +1,60 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Reports and exports of a profile.
+//! Views of a profile: reports, comparisons, annotated listings and exports.
 //!
-//! A reader sends its samples to a [`Tally`], which keeps one sum for each distinct stack. [`Data`]
-//! then names the code and applies the [`Filter`], and gives a [`View`] of each event. Everything
-//! else is a function of a view: a flat table, a tree or a graph, written as text, JSON or an export.
+//! Every view is made in the same three steps.
+//!
+//! 1. A reader sends its samples to a [`Tally`], which keeps one sum for each distinct stack.
+//! 2. When the input has ended, [`Analysis::new`] names the code and applies the [`Filter`]. The
+//!    analysis offers one [`View`] for each event that was sampled.
+//! 3. One of [`report`], [`diff`], [`annotate`], [`export`] and [`page`] turns views into output.
+//!
+//! This crate parses no command line and never looks at a terminal or at the environment. The
+//! caller passes plain settings, a [`text::Screen`] that gives the width and says whether to use
+//! colours, and a writer for the output.
+//!
+//! # Examples
+//!
+//! A reader normally fills the profile and the tally. Here both are made by hand, with three
+//! samples in which `main` called `parse`, and exported as folded stacks.
+//!
+//! ```
+//! use oxprof_profile::{Event, File, Function, Location, Process, Profile, Thread};
+//! use oxprof_profile::{Sample, Sink, StackEnd};
+//! use oxprof_views::{Analysis, Detail, Tally, export};
+//!
+//! let mut profile = Profile::default();
+//! let event = profile.events.push(Event::default());
+//! let process = profile.processes.push(Process { name: "app".into(), ..Process::default() });
+//! let thread = profile.threads.push(Thread { process, tid: 1, name: "app".into() });
+//! let file = profile.files.push(File::default());
+//! let frames = [("main", 0x100), ("parse", 0x200)].map(|(name, start)| {
+//!     let function = Function { file, name: name.into(), start, size: 16 };
+//!     let function = Some(profile.functions.push(function));
+//!     profile.locations.push(Location { function, ..Location::new(file, start) })
+//! });
+//! let stack = profile.stacks.intern_all(frames).unwrap();
+//!
+//! let mut tally = Tally::default();
+//! let (end, count, cost) = (StackEnd::Whole, 3, 3_000_000);
+//! let sample = Sample { time: 0, cpu: None, event, thread, stack, end, count, cost, record: None
+//! };
+//! tally.sample(&profile, &sample)?;
+//!
+//! // The last argument finds source lines, which this level of detail does not need.
+//! let analysis = Analysis::new(&profile, tally, Detail::Functions, &mut |_, _| Vec::new())?;
+//! let folded = export::FORMATS.iter().find(|format| format.name == "folded").unwrap();
+//! let mut text = Vec::new();
+//! folded.export(&analysis.first_view()?, None, &mut text)?;
+//! assert_eq!(text, b"app;main;parse 3\n");
+//! # anyhow::Ok(())
+//! ```
 
 #![forbid(unsafe_code)]
 
+mod analysis;
+pub mod annotate;
 mod code;
-mod data;
 pub mod diff;
 pub mod export;
 mod filter;
@@ -17,19 +62,26 @@ mod flat;
 mod graph;
 mod group;
 mod health;
+pub mod page;
 mod pattern;
 pub mod report;
 mod tally;
 pub mod text;
-pub mod top;
 mod tree;
+mod view;
 mod weight;
 
-pub use code::{Code, Detail, Lookup};
-pub use data::{Data, View};
-pub use filter::Filter;
+pub use analysis::Analysis;
+pub use code::{Detail, SourceLookup};
+pub use filter::{Filter, parse_range};
 pub use flat::Order;
-pub use group::{Grouping, Key};
+pub use group::{Key, Task};
 pub use health::{Note, losses};
 pub use tally::Tally;
-pub use weight::Weight;
+pub use view::View;
+
+use group::Grouping;
+use weight::Weight;
+
+/// A set that numbers its values from 0, in the order in which they were first inserted.
+type IndexSet<T> = indexmap::IndexSet<T, rustc_hash::FxBuildHasher>;

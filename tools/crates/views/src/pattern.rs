@@ -2,7 +2,7 @@
 
 //! Matches the names that users type against the names in a profile.
 
-/// Whether `text` is `pattern`, in which a `*` stands for any run of characters.
+/// Returns whether `text` matches `pattern`, in which `*` stands for any run of characters.
 pub fn matches(pattern: &str, text: &str) -> bool {
     let mut pieces = pattern.split('*');
     let Some(mut rest) = text.strip_prefix(pieces.next().unwrap_or_default()) else {
@@ -20,7 +20,7 @@ pub fn matches(pattern: &str, text: &str) -> bool {
     rest.ends_with(last)
 }
 
-/// Whether `pattern` is `path`, or its last components.
+/// Returns whether `pattern` matches the whole of `path` or its last few components.
 pub fn matches_path(pattern: &str, path: &str) -> bool {
     let tails = path.match_indices('/').map(|(at, _)| &path[at + 1..]);
     std::iter::once(path)
@@ -28,7 +28,8 @@ pub fn matches_path(pattern: &str, path: &str) -> bool {
         .any(|tail| matches(pattern, tail))
 }
 
-/// Whether `name` is `short` with a scope before it, or with parameters or a suffix after it.
+/// Returns whether `name` is `short` with a scope before it, or with parameters or a suffix after
+/// it. For example, `get` abbreviates `ns::Map::get(int) const`.
 pub fn abbreviates(short: &str, name: &str) -> bool {
     name.match_indices(short).any(|(at, _)| {
         let (before, after) = (&name[..at], &name[at + short.len()..]);
@@ -45,7 +46,8 @@ pub fn abbreviates(short: &str, name: &str) -> bool {
     })
 }
 
-/// Whether the template arguments that begin `text` are those of a class, and not of a function.
+/// Returns whether `::` follows the template arguments with which `text` begins. If so, they belong
+/// to a class and not to a function.
 fn is_scope(text: &str) -> bool {
     let mut depth = 0;
     let close = text.find(|c| {
@@ -55,7 +57,7 @@ fn is_scope(text: &str) -> bool {
     close.is_some_and(|at| text[at + 1..].starts_with("::"))
 }
 
-/// What follows the last slash.
+/// Returns the last component of `path`, ignoring any slashes at its end.
 pub fn base_name(path: &str) -> &str {
     path.rsplit('/')
         .find(|part| !part.is_empty())

@@ -1,119 +1,101 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Sums samples as they stream past, so that memory follows distinct stacks and not samples.
+//! Sums samples while they are read, so that memory grows with the number of distinct stacks and
+//! not with the number of samples.
 
-use crate::{Filter, Weight};
+use crate::{Filter, IndexSet, Weight};
 use oxprof_profile::{EventId, Id, Profile, Sample, Sink, StackEnd, StackId, ThreadId};
 use rustc_hash::FxHashMap;
 
-/// All that tells samples apart, other than their stacks and times.
+/// The properties by which a [`Tally`] keeps samples apart, other than their stacks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Context {
     pub event: EventId,
     pub thread: ThreadId,
+    /// `None` if the CPU is unknown, or if the tally does not keep CPUs apart.
     pub cpu: Option<u32>,
     pub end: StackEnd,
 }
 
-/// The samples that have one stack and context.
+/// The sum of the samples that have the same stack and the same [`Context`].
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Entry {
-    /// Indexes [`Tally::contexts`].
+    /// An index into [`Tally::contexts`].
     pub context: u32,
     pub stack: StackId,
     pub weight: Weight,
 }
 
-/// A sample with its time.
+/// A single sample with its time, for exports that show a timeline.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Moment {
+pub(crate) struct TimedEntry {
+    /// In nanoseconds since the start of the run.
     pub time: u64,
     pub entry: Entry,
 }
 
-/// The samples of a stretch of time.
-#[derive(Debug)]
-pub(crate) struct Period {
-    entries: Vec<Entry>,
-    offered: Vec<Weight>,
-}
-
-/// What the IBS registers of an [`Entry`]'s samples say, by its context and stack.
-pub(crate) type IbsSums = FxHashMap<(u32, StackId), oxprof_ibs::Sums>;
-
-/// The [`Sink`] of every view.
+/// The [`Sink`] that collects samples for every view.
+///
+/// A tally keeps one sum for each distinct combination of event, thread and stack. It drops the
+/// samples that fail the filter's tests of CPU and time at once. The filter's other tests need
+/// names, so [`Analysis::new`](crate::Analysis::new) applies those when the input has ended.
 #[derive(Clone, Debug, Default)]
 pub struct Tally {
     pub(crate) filter: Filter,
-    pub(crate) contexts: Vec<Context>,
-    context_index: FxHashMap<Context, u32>,
+    pub(crate) contexts: IndexSet<Context>,
+    /// The weight of the samples, by the index of their context and by their stack.
     sums: FxHashMap<(u32, StackId), Weight>,
-    pub(crate) ibs: IbsSums,
-    /// For each event, before any filter.
-    offered: Vec<Weight>,
-    pub(crate) timeline: Option<Vec<Moment>>,
-    keep_cpus: bool,
-    /// The time of the first sample, for an input that does not say when it began.
-    first: Option<u64>,
+    /// The sums of the samples' AMD IBS registers, under the same keys as `sums`.
+    pub(crate) ibs: FxHashMap<(u32, StackId), oxprof_ibs::Sums>,
+    /// The weight of all samples before any filter, indexed by event.
+    pub(crate) unfiltered: Vec<Weight>,
+    /// Every sample, if `keep_times` is set.
+    pub(crate) timeline: Vec<TimedEntry>,
+    /// Whether to keep each sample with its time. Memory then grows with the number of samples.
+    pub(crate) keep_times: bool,
+    /// Whether to keep the samples of different CPUs apart, which takes more memory.
+    pub(crate) keep_cpus: bool,
+    /// The time of the first sample. It stands for the start of a run that does not state its own.
+    first_time: Option<u64>,
 }
 
 impl Tally {
-    /// An empty tally of the samples that pass `filter`.
-    pub fn new(filter: &Filter) -> Self {
+    /// Makes an empty tally for the samples that pass `filter`.
+    pub fn new(filter: Filter) -> Self {
         Self {
-            filter: filter.clone(),
+            filter,
             ..Self::default()
         }
     }
 
-    /// Whether to keep the samples of each CPU apart, which takes more memory.
-    pub fn by_cpu(self, keep_cpus: bool) -> Self {
-        Self { keep_cpus, ..self }
-    }
-
-    /// Whether to keep each sample's time, so that memory grows with samples.
-    pub fn with_times(self, keep: bool) -> Self {
-        let timeline = keep.then(Vec::new);
-        Self { timeline, ..self }
-    }
-
-    /// Takes the samples so far out of the tally.
-    pub(crate) fn cut(&mut self) -> Period {
-        Period {
-            entries: self.take_entries().collect(),
-            offered: std::mem::take(&mut self.offered),
+    /// Adds the sums of `other`, which must be a tally of the same profile. Its timeline and its
+    /// IBS sums are left out.
+    pub fn merge(&mut self, other: &Self) {
+        for (&(context, stack), &weight) in &other.sums {
+            self.add(other.contexts[context as usize], stack, weight);
+        }
+        for (event, &weight) in other.unfiltered.iter().enumerate() {
+            self.add_unfiltered(event, weight);
         }
     }
 
-    /// A tally of just `periods`, which were cut from this one.
-    pub(crate) fn of<'a>(&self, periods: impl Iterator<Item = &'a Period>) -> Self {
-        let mut tally = Self {
-            contexts: self.contexts.clone(),
-            ..Self::default()
-        };
-        for period in periods {
-            for entry in &period.entries {
-                *tally.sums.entry((entry.context, entry.stack)).or_default() += entry.weight;
-            }
-            for (event, &weight) in period.offered.iter().enumerate() {
-                tally.offer(event, weight);
-            }
-        }
-        tally
+    /// Adds `weight` to the sum for `context` and `stack`, and returns the index of the context.
+    #[inline]
+    fn add(&mut self, context: Context, stack: StackId, weight: Weight) -> u32 {
+        let context = self.contexts.insert_full(context).0 as u32;
+        *self.sums.entry((context, stack)).or_default() += weight;
+        context
     }
 
     #[inline]
-    fn offer(&mut self, event: usize, weight: Weight) {
-        if self.offered.len() <= event {
-            self.offered.resize(event + 1, Weight::default());
+    fn add_unfiltered(&mut self, event: usize, weight: Weight) {
+        if self.unfiltered.len() <= event {
+            self.unfiltered.resize(event + 1, Weight::default());
         }
-        self.offered[event] += weight;
+        self.unfiltered[event] += weight;
     }
 
-    pub(crate) fn offered(&self, event: EventId) -> Weight {
-        self.offered.get(event.index()).copied().unwrap_or_default()
-    }
-
+    /// Moves the sums out of the tally, in no particular order.
     pub(crate) fn take_entries(&mut self) -> impl Iterator<Item = Entry> + use<> {
         let sums = std::mem::take(&mut self.sums).into_iter();
         sums.map(|((context, stack), weight)| Entry {
@@ -126,16 +108,14 @@ impl Tally {
 
 impl Sink for Tally {
     fn sample(&mut self, profile: &Profile, sample: &Sample<'_>) -> anyhow::Result<()> {
-        let weight = Weight {
-            cost: sample.cost,
-            count: sample.count,
-        };
-        self.offer(sample.event.index(), weight);
-        let start = match profile.about.start {
-            0 => *self.first.get_or_insert(sample.time),
+        let (stack, cost, count) = (sample.stack, sample.cost, sample.count);
+        let weight = Weight { cost, count };
+        self.add_unfiltered(sample.event.index(), weight);
+        let time = sample.time.saturating_sub(match profile.about.start {
+            0 => *self.first_time.get_or_insert(sample.time),
             start => start,
-        };
-        if !self.filter.admits(sample, start) {
+        });
+        if !self.filter.admits(time, sample.cpu) {
             return Ok(());
         }
         let context = Context {
@@ -144,25 +124,18 @@ impl Sink for Tally {
             cpu: sample.cpu.filter(|_| self.keep_cpus),
             end: sample.end,
         };
-        let context = *self.context_index.entry(context).or_insert_with(|| {
-            self.contexts.push(context);
-            self.contexts.len() as u32 - 1
-        });
-        *self.sums.entry((context, sample.stack)).or_default() += weight;
+        let context = self.add(context, stack, weight);
         let record = sample.record;
         if let Some(record) = record.and_then(|it| oxprof_ibs::Record::new(it.kind, it.words)) {
-            let sums = self.ibs.entry((context, sample.stack)).or_default();
-            sums.add(&record);
+            self.ibs.entry((context, stack)).or_default().add(&record);
         }
-        if let Some(timeline) = &mut self.timeline {
-            timeline.push(Moment {
-                time: sample.time.saturating_sub(start),
-                entry: Entry {
-                    context,
-                    stack: sample.stack,
-                    weight,
-                },
-            });
+        if self.keep_times {
+            let entry = Entry {
+                context,
+                stack,
+                weight,
+            };
+            self.timeline.push(TimedEntry { time, entry });
         }
         Ok(())
     }

@@ -1,26 +1,40 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The measure that every view sums.
+//! The quantity that every view adds up.
 
+use oxprof_profile::CallArc;
 use std::iter::Sum;
 use std::ops::{Add, AddAssign};
 
-/// Some samples, or calls, and what they cost. Sums saturate, as an input may hold any number.
+/// A number of samples or calls, together with their cost.
+///
+/// Addition saturates, because an input file may hold any number.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Weight {
-    /// In the event's unit. It comes first, so that it decides the order.
+pub(crate) struct Weight {
+    /// The cost in the event's unit. This field comes first so that weights are ordered by cost.
     pub cost: u64,
-    /// How many samples or calls.
+    /// The number of samples, executions or calls.
     pub count: u64,
 }
 
 impl Weight {
-    /// Whether there is nothing in it.
+    /// Returns the calls of `arc`, with their cost in the callee itself.
+    pub fn own(arc: &CallArc) -> Self {
+        let (cost, count) = (arc.self_cost, arc.calls);
+        Self { cost, count }
+    }
+
+    /// Returns the calls of `arc`, with their cost in the callee and in all that it calls.
+    pub fn total(arc: &CallArc) -> Self {
+        let (cost, count) = (arc.total_cost, arc.calls);
+        Self { cost, count }
+    }
+
     pub fn is_zero(self) -> bool {
         self == Self::default()
     }
 
-    /// Its share of `whole`, in per cent: of the cost, or of the count where no cost is known.
+    /// Returns this weight as a percentage of `whole`: by cost, or by count if `whole` has no cost.
     pub fn percent_of(self, whole: Self) -> f64 {
         match whole {
             Self { cost: 0, count: 0 } => 0.0,

@@ -1,15 +1,14 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! `oxprof annotate`.
+//! `oxprof annotate`, which shows where in one function its samples fell.
 
-use crate::input::{self, name};
-use crate::output::print;
+use crate::options::{self, Filters};
+use crate::{input, output};
 use anyhow::Result;
-use oxprof_annotate::{Listing, Options, choose, write_json, write_text};
 use oxprof_symbols::Search;
-use oxprof_views::text::Screen;
-use oxprof_views::{Detail, Filter, Tally};
-use std::collections::HashSet;
+use oxprof_views::Tally;
+use oxprof_views::annotate::{self, Parts, Settings};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 /// Show the source lines and instructions of a function, with their shares
@@ -26,43 +25,46 @@ pub struct Args {
     /// Print everything as JSON, one line for each event
     #[arg(long, conflicts_with_all = ["source", "disassembly"])]
     json: bool,
-    #[command(flatten)]
-    options: Options,
+    /// Show only the source lines
+    #[arg(long, conflicts_with = "disassembly")]
+    source: bool,
+    /// Show only the instructions
+    #[arg(long)]
+    disassembly: bool,
+    /// Leave out no lines or instructions, however long the function is
+    #[arg(long)]
+    all: bool,
+    /// Use Intel's syntax for x86, not AT&T's
+    #[arg(long)]
+    intel: bool,
+    /// Look here first for source files, and take them to be those that were compiled
+    #[arg(long = "source-dir", value_name = "DIR", value_parser = oxprof_symbols::directory)]
+    source_dirs: Vec<PathBuf>,
     #[command(flatten)]
     search: Search,
     #[command(flatten)]
-    filter: Filter,
+    filters: Filters,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let mut tally = Tally::new(&args.filter);
+    let mut tally = Tally::new(args.filters.into());
     let profile = input::read(&args.input.path, &args.search, &mut tally)?;
-    let detail = match args.inline {
-        true => Detail::Inlined,
-        false => Detail::Functions,
+    let analysis = input::analyse(&profile, tally, options::detail(args.inline), &args.search)?;
+    let settings = Settings {
+        search: &args.search,
+        source_dirs: &args.source_dirs,
+        intel: args.intel,
     };
-    let data = name(&profile, tally, detail, &args.search)?;
-    data.first_view()?;
-    let target = choose(&data.views().collect::<Vec<_>>(), args.wanted.as_deref())?;
-    let mut listings = Vec::new();
-    for view in data.views() {
-        listings.extend(Listing::new(view, target, &args.search, &args.options)?);
-    }
+    let listings = annotate::listings(&analysis, args.wanted.as_deref(), settings)?;
     oxprof_views::losses(&profile).iter().for_each(crate::tell);
-    let mut told: HashSet<_> = profile.warnings.iter().collect();
-    let warnings = listings.iter().flat_map(|listing| &listing.warnings);
-    warnings.filter(|it| told.insert(it)).for_each(crate::tell);
-    print(|out| {
-        for (index, listing) in listings.iter().enumerate() {
-            if args.json {
-                write_json(out, listing)?;
-                continue;
-            }
-            if index > 0 {
-                writeln!(out)?;
-            }
-            write_text(out, listing, &Screen::of_stdout(), &args.options)?;
-        }
-        Ok(())
-    })
+    input::tell_warnings(&profile, listings.iter().flat_map(|it| &it.warnings));
+    if args.json {
+        return output::show(|printer| Ok(annotate::write_json(&listings, printer)?));
+    }
+    let parts = match (args.source, args.disassembly) {
+        (true, _) => Parts::Source,
+        (_, true) => Parts::Instructions,
+        _ => Parts::Both,
+    };
+    output::show(|printer| Ok(annotate::write_text(&listings, parts, args.all, printer)?))
 }

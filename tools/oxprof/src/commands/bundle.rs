@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! `oxprof bundle`.
+//! `oxprof bundle`, which copies a profile and the files that annotating it needs into one
+//! directory.
 
 use crate::{input, shell};
 use anyhow::{Context, Result, ensure};
@@ -39,12 +40,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     );
     let mut ignore = |_: &Profile, _: &Sample<'_>| Ok(());
     let profile = input::read(&args.input.path, &args.search, &mut ignore)?;
-    let name = Path::new(
-        args.input
-            .path
-            .file_name()
-            .unwrap_or(input::DEFAULT.as_ref()),
-    );
+    let name = args.input.path.file_name();
+    let name = Path::new(name.unwrap_or(input::DEFAULT.as_ref()));
     let (files, size) = write(&args, &profile, name, &output)
         .map_err(|error| anyhow::anyhow!("{error:#}; name another directory with -o"))
         .with_context(|| format!("cannot write {shown}"))?;
@@ -57,7 +54,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Fills a temporary directory, which becomes `output` only when it is whole.
+/// Writes the bundle, and returns its number of files and its size in bytes. The profile gets the
+/// file name `name`.
+///
+/// The files go into a temporary directory, which is renamed to `output` only when it is complete.
 fn write(args: &Args, profile: &Profile, name: &Path, output: &Path) -> Result<(usize, u64)> {
     let parent = output.parent().filter(|it| !it.as_os_str().is_empty());
     let mut builder = tempfile::Builder::new();
@@ -73,8 +73,7 @@ fn write(args: &Args, profile: &Profile, name: &Path, output: &Path) -> Result<(
     if args.sources {
         bundle.add_sources(profile)?;
     }
-    let warnings = bundle.warnings.iter();
-    (warnings.filter(|it| !profile.warnings.contains(it))).for_each(crate::tell);
+    input::tell_warnings(profile, &bundle.warnings);
     std::fs::rename(root.path(), output)?;
     Ok((bundle.files, bundle.size))
 }

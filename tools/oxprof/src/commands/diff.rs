@@ -1,15 +1,25 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! `oxprof diff`.
+//! `oxprof diff`, which reads two profiles with the same filters and compares them.
 
-use crate::input::{self, name};
-use crate::output::{create, print, save};
+use crate::options::{self, Filters, one_of};
+use crate::{input, output};
 use anyhow::{Context, Result};
 use oxprof_symbols::Search;
-use oxprof_views::text::Screen;
-use oxprof_views::{Filter, Tally, diff};
+use oxprof_views::Tally;
+use oxprof_views::diff::{self, By, Settings};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+
+const KEYS: [(&str, By, &str); 3] = [
+    ("function", By::Function, "Functions"),
+    (
+        "file",
+        By::File,
+        "Program files, libraries and kernel modules",
+    ),
+    ("program", By::Program, "All processes of one name"),
+];
 
 /// Show what grew and what shrank from one profile to another
 #[derive(clap::Args)]
@@ -23,38 +33,57 @@ pub struct Args {
     /// Also write a differential flame graph of the first event to this file
     #[arg(long, value_name = "SVG")]
     flamegraph: Option<PathBuf>,
-    #[command(flatten)]
-    options: diff::Options,
+    /// What to compare
+    #[arg(short, long, value_name = "KEY", default_value = "function", value_parser = one_of(KEYS))]
+    by: By,
+    /// Compare the cost with callees, instead of the cost in the code itself
+    #[arg(long)]
+    total: bool,
+    /// Compare shares instead of costs, for runs that did unlike amounts of work
+    #[arg(long)]
+    shares: bool,
+    /// Leave out smaller changes, as a share of the larger run [default: 0.1; 0 in JSON]
+    #[arg(long, value_name = "PERCENT", value_parser = options::percent)]
+    threshold: Option<f64>,
+    /// Show at most this many rows [default: 30; all in JSON]
+    #[arg(short = 'n', long, value_name = "ROWS")]
+    limit: Option<usize>,
+    /// Show inlined functions as frames of their own
+    #[arg(long)]
+    inline: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
     #[command(flatten)]
     search: Search,
     #[command(flatten)]
-    filter: Filter,
+    filters: Filters,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let paths: [&Path; 2] = [&args.old, &args.new];
-    let picture = args
-        .flamegraph
-        .as_deref()
-        .map(|path| create(path, &paths))
-        .transpose()?;
-    let mut tallies = paths.map(|_| Tally::new(&args.filter));
-    let old = input::read(paths[0], &args.search, &mut tallies[0])?;
-    let new = input::read(paths[1], &args.search, &mut tallies[1])?;
-    let named = |profile, tally, path: &Path| {
-        let data = name(profile, tally, args.options.detail(), &args.search);
-        data.with_context(|| path.display().to_string())
+    let settings = Settings {
+        by: args.by,
+        total: args.total,
+        shares: args.shares,
+        threshold: args.threshold,
+        limit: args.limit,
+        json: args.json,
     };
-    let [old_tally, new_tally] = tallies;
-    let (old, new) = (
-        named(&old, old_tally, paths[0])?,
-        named(&new, new_tally, paths[1])?,
-    );
+    let picture = (args.flamegraph).map(|path| output::create(&path, &[&args.old, &args.new]));
+    let picture = picture.transpose()?;
+    let mut old_tally = Tally::new(args.filters.into());
+    let mut new_tally = old_tally.clone();
+    let old = input::read(&args.old, &args.search, &mut old_tally)?;
+    let new = input::read(&args.new, &args.search, &mut new_tally)?;
+    let analyse = |profile, tally, path: &Path| {
+        let analysis = input::analyse(profile, tally, options::detail(args.inline), &args.search);
+        analysis.with_context(|| path.display().to_string())
+    };
+    let old = analyse(&old, old_tally, &args.old)?;
+    let new = analyse(&new, new_tally, &args.new)?;
     let comparisons = diff::compare(&old, &new, &|line| crate::tell(line))?;
-    if let Some(picture) = picture {
-        save(picture, |out| {
-            comparisons[0].write_flame_graph(&args.options, out)
-        })?;
+    if let Some(file) = picture {
+        output::save(file, |out| comparisons[0].write_flame_graph(&settings, out))?;
     }
-    print(|out| diff::write(&comparisons, &args.options, &Screen::of_stdout(), out))
+    output::show(|printer| diff::write(&comparisons, &settings, printer))
 }

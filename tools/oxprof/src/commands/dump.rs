@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! `oxprof dump`. Each record becomes a JSON object, which is printed as it is or as text.
+//! `oxprof dump`, which prints an input record by record.
+//!
+//! [`stream`] dumps the records of a raw stream, and [`model`] dumps the named samples of any
+//! input. Both turn each record into a JSON object, which this module prints as JSON or as text.
 
 mod model;
 mod stream;
@@ -11,7 +14,7 @@ use oxprof_profile::ArchRecord;
 use oxprof_profile::text::printable;
 use oxprof_symbols::Search;
 use serde_json::{Value, json};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 /// Print every sample with its named frames, or every record of a raw stream
@@ -31,21 +34,23 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let input = Input::open(&args.input.path)?;
-    let mut out = BufWriter::new(io::stdout().lock());
-    let mut print = |record: &Value| match args.json {
-        true => Ok(writeln!(out, "{record}")?),
-        false => Ok(write_text(&mut out, record)?),
-    };
-    match input.format {
-        Format::Stream if !args.samples => stream::dump(input, &mut print)?,
-        _ => model::dump(input, &args.search, &mut print)?,
-    }
-    out.flush()?;
-    Ok(ExitCode::SUCCESS)
+    crate::output::print(|out| {
+        let mut print = |record: &Value| {
+            if args.json {
+                return Ok(writeln!(out, "{record}")?);
+            }
+            Ok(write_text(out, record)?)
+        };
+        match input.format {
+            Format::Stream if !args.samples => stream::dump(input, &mut print),
+            _ => model::dump(input, &args.search, &mut print),
+        }
+    })
 }
 
-/// A line with the record's type and fields, and then one for each of its frames.
-fn write_text(out: &mut impl Write, record: &Value) -> io::Result<()> {
+/// Writes one line with the type and the fields of `record`, and then a line for each of its
+/// frames.
+fn write_text(out: &mut dyn Write, record: &Value) -> io::Result<()> {
     let fields = |object: &Value| {
         let fields = object.as_object().into_iter().flatten();
         let shown = fields.filter(|(key, it)| *key != "type" && *key != "frames" && !it.is_null());
@@ -56,26 +61,23 @@ fn write_text(out: &mut impl Write, record: &Value) -> io::Result<()> {
     writeln!(out, "{kind} {}", fields(record))?;
     for frame in record["frames"].as_array().into_iter().flatten() {
         let text = |key| printable(frame[key].as_str().unwrap_or("?").as_bytes());
+        let [function, file, offset] = ["function", "file", "offset"].map(text);
+        // Only a named frame has a file. A frame of a raw stream is shown field by field.
         match frame.get("file") {
-            Some(_) => writeln!(
-                out,
-                "\t{} ({}+{})",
-                text("function"),
-                text("file"),
-                text("offset")
-            )?,
+            Some(_) => writeln!(out, "\t{function} ({file}+{offset})")?,
             None => writeln!(out, "\t{}", fields(frame))?,
         }
     }
     Ok(())
 }
 
-/// Addresses are texts, as many readers of JSON round numbers above 2^53.
+/// Formats an address as a JSON string, because many readers of JSON round numbers above 2^53.
 fn hex(number: u64) -> Value {
     format!("{number:#x}").into()
 }
 
-/// Adds what the hardware said to a sample.
+/// Adds a sample's architecture record to its JSON object: the raw words, and their meaning if they
+/// are AMD IBS registers.
 fn add_arch_record(sample: &mut Value, record: ArchRecord<'_>) {
     let words: Vec<_> = record.words.iter().copied().map(hex).collect();
     sample["arch"] = json!({ "kind": record.kind, "words": words });

@@ -1,9 +1,13 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! `oxprof info`.
+//! `oxprof info`, which describes an input without naming its code.
+//!
+//! The facts are gathered in one JSON object. `--json` prints that object, and otherwise it is
+//! worded as labelled lines.
 
 use crate::input::{self, Format, Input};
 use anyhow::Result;
+use humantime::format_rfc3339_seconds;
 use oxprof_profile::text::printable;
 use oxprof_profile::{CallGraph, Id, Origin, Profile, Sample, Sink, StackEnd, Unit};
 use serde_json::{Value, json};
@@ -22,13 +26,16 @@ pub struct Args {
     json: bool,
 }
 
+/// Counts the samples of the input while it is read.
 #[derive(Default)]
-struct Tally {
+struct SampleCounts {
+    /// The number of samples, indexed by event.
     by_event: Vec<u64>,
+    /// The number of samples, by the way in which the walk of their stacks ended.
     by_end: BTreeMap<StackEnd, u64>,
 }
 
-impl Sink for Tally {
+impl Sink for SampleCounts {
     fn sample(&mut self, profile: &Profile, sample: &Sample<'_>) -> Result<()> {
         self.by_event.resize(profile.events.len(), 0);
         let event = &mut self.by_event[sample.event.index()];
@@ -42,33 +49,29 @@ impl Sink for Tally {
 pub fn run(args: Args) -> Result<ExitCode> {
     let input = Input::open(&args.input.path)?;
     let (format, bytes) = (input.format, input.size);
-    let mut tally = Tally::default();
-    let profile = input.read(None, &mut tally)?;
-    let facts = facts(&profile, &tally, format, bytes);
-    let mut out = io::stdout().lock();
-    if args.json {
-        writeln!(out, "{facts}")?;
-        return Ok(ExitCode::SUCCESS);
-    }
-    for (label, text) in lines(&profile, &facts) {
-        if !text.is_empty() {
-            writeln!(out, "{label:<11} {}", printable(text.as_bytes()))?;
+    let mut samples = SampleCounts::default();
+    let profile = input.read(None, &mut samples)?;
+    let facts = facts(&profile, &samples, format, bytes);
+    crate::output::print(|out| {
+        if args.json {
+            return Ok(writeln!(out, "{facts}")?);
         }
-    }
-    Ok(ExitCode::SUCCESS)
+        Ok(write_text(&profile, &facts, out)?)
+    })
 }
 
-fn facts(profile: &Profile, tally: &Tally, format: Format, bytes: u64) -> Value {
+/// Gathers the facts about an input of `bytes` bytes in a JSON object.
+fn facts(profile: &Profile, samples: &SampleCounts, format: Format, bytes: u64) -> Value {
     let (about, counts) = (&profile.about, &profile.counts);
     let causes = counts.lost.iter().map(|(cause, &n)| (cause.name(), n));
     let causes = causes.chain([("elsewhere", counts.lost_elsewhere)]);
-    let ends = tally.by_end.iter().map(|(end, &count)| (end.name(), count));
+    let ends = samples.by_end.iter().map(|(end, &n)| (end.name(), n));
     let events = profile.events.iter().map(|(id, event)| {
         json!({
             "name": event.name,
             "unit": event.unit.name(),
             "period": event.period,
-            "samples": tally.by_event.get(id.index()).unwrap_or(&0),
+            "samples": samples.by_event.get(id.index()).unwrap_or(&0),
             "enabled_ns": event.enabled,
             "running_ns": event.running,
         })
@@ -120,65 +123,56 @@ fn facts(profile: &Profile, tally: &Tally, format: Format, bytes: u64) -> Value 
     })
 }
 
-/// The facts for a person to read, each with its label. An empty one is not known.
-fn lines(profile: &Profile, facts: &Value) -> Vec<(&'static str, String)> {
+/// Writes the facts as labelled lines. A fact that is not known gets no line.
+fn write_text(profile: &Profile, facts: &Value, out: &mut dyn Write) -> io::Result<()> {
     let (about, counts) = (&profile.about, &profile.counts);
+    let mut line = |label: &str, text: String| match &*printable(text.as_bytes()) {
+        "" => Ok(()),
+        text => writeln!(out, "{label:<11} {text}"),
+    };
     let text = |key: &str| facts[key].as_str().unwrap_or_default().to_owned();
+    // Lists those of `keys` whose values are not 0, as in `idle 7, overruns 2`.
     let listed = |keys: &[&str]| {
         let present = keys.iter().filter(|&key| facts[key] != 0);
-        let items: Vec<_> = present.map(|key| format!("{key} {}", facts[key])).collect();
-        items.join(", ")
+        Vec::from_iter(present.map(|key| format!("{key} {}", facts[key]))).join(", ")
     };
-    let words: Vec<_> = about.command.iter().map(ToString::to_string).collect();
-    let started = (about.wall_start > 0).then(|| {
-        let time = UNIX_EPOCH + Duration::from_nanos(about.wall_start);
-        humantime::format_rfc3339_seconds(time).to_string()
-    });
-    let cpus = (about.cpus > 0).then(|| about.cpus.to_string());
+    let (format, bytes) = (text("format"), &facts["bytes"]);
     let cut = if counts.cut { ", cut short" } else { "" };
+    line("file", format!("{format}, {bytes} bytes{cut}"))?;
+    let words: Vec<_> = about.command.iter().map(ToString::to_string).collect();
+    line("command", words.join(" "))?;
+    for key in ["host", "kernel", "processor"] {
+        line(key, text(key))?;
+    }
+    if about.cpus > 0 {
+        line("cpus", about.cpus.to_string())?;
+    }
+    if about.wall_start > 0 {
+        let time = UNIX_EPOCH + Duration::from_nanos(about.wall_start);
+        line("started", format_rfc3339_seconds(time).to_string())?;
+    }
     let seconds = about.end.saturating_sub(about.start) as f64 / 1e9;
-    let mut lines = vec![
-        (
-            "file",
-            format!("{}, {} bytes{cut}", text("format"), facts["bytes"]),
-        ),
-        ("command", words.join(" ")),
-        ("host", text("host")),
-        ("kernel", text("kernel")),
-        ("processor", text("processor")),
-        ("cpus", cpus.unwrap_or_default()),
-        ("started", started.unwrap_or_default()),
-        ("duration", format!("{seconds:.3} s")),
-    ];
+    line("duration", format!("{seconds:.3} s"))?;
     for (id, event) in profile.events.iter() {
         let period = match (event.period, event.unit) {
             (0, _) => String::new(),
             (period, Unit::Nanoseconds) => format!(", one every {period} ns"),
             (period, Unit::Count) => format!(", one every {period} events"),
         };
-        let samples = &facts["events"][id.index()]["samples"];
-        lines.push((
-            "event",
-            format!("{}: {samples} samples{period}", event.name),
-        ));
+        let (name, samples) = (&event.name, &facts["events"][id.index()]["samples"]);
+        line("event", format!("{name}: {samples} samples{period}"))?;
     }
     let (taken, recorded, lost) = (counts.taken(), counts.recorded, counts.lost());
-    lines.push((
-        "samples",
-        format!("{taken} taken = {recorded} recorded + {lost} lost"),
-    ));
-    let losses = oxprof_views::losses(profile).into_iter();
-    lines.extend(losses.map(|note| ("note", note.to_string())));
+    let balance = format!("{taken} taken = {recorded} recorded + {lost} lost");
+    line("samples", balance)?;
+    for note in oxprof_views::losses(profile) {
+        line("note", note.to_string())?;
+    }
+    line("not taken", listed(&["idle", "unrelated", "overruns"]))?;
+    line("call graph", text("call_graph"))?;
     let ends = facts["stack_ends"].as_object().into_iter().flatten();
     let ends: Vec<_> = ends.map(|(end, count)| format!("{end} {count}")).collect();
-    lines.extend([
-        ("not taken", listed(&["idle", "unrelated", "overruns"])),
-        ("call graph", text("call_graph")),
-        ("stacks", ends.join(", ")),
-        (
-            "holds",
-            listed(&["processes", "threads", "files", "functions", "arcs"]),
-        ),
-    ]);
-    lines
+    line("stacks", ends.join(", "))?;
+    let tables = ["processes", "threads", "files", "functions", "arcs"];
+    line("holds", listed(&tables))
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! `oxprof manual`.
+//! `oxprof manual`, which generates the manual pages from the options' definitions.
 
 use anyhow::Context;
 use clap::CommandFactory;
@@ -15,13 +15,9 @@ pub struct Args {
 }
 
 pub fn run(Args { directory }: Args) -> anyhow::Result<ExitCode> {
+    let shown = directory.display();
     std::fs::create_dir_all(&directory)
         .and_then(|()| clap_mangen::generate_to(crate::Cli::command(), &directory))
-        .with_context(|| {
-            format!(
-                "cannot write into {}; choose a folder of yours",
-                directory.display()
-            )
-        })?;
+        .with_context(|| format!("cannot write into {shown}; choose a folder of yours"))?;
     Ok(ExitCode::SUCCESS)
 }

@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The subcommands. Each module has its `Args`, whose doc comments are its help, and a `run`.
+//! The subcommands of `oxprof`, one module each.
+//!
+//! A module has a struct `Args` with the command's options, and a function `run`. The doc comments
+//! on `Args` and on its fields are the text of `--help` and of the manual page. To add a command,
+//! write such a module and add it to the three lists in this file.
 
 mod annotate;
 mod arcs;
@@ -21,6 +25,7 @@ mod top;
 
 use std::process::ExitCode;
 
+// The help lists the commands in this order.
 #[derive(clap::Subcommand)]
 pub enum Command {
     Record(record::Args),
@@ -42,6 +47,7 @@ pub enum Command {
 }
 
 impl Command {
+    /// Runs the command, and returns the status with which the process should exit.
     pub fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Record(args) => record::run(args),

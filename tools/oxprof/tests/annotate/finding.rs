@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Binaries, debug files and sources that are no longer where they were.
+//! Tests how binaries, debug files and sources are found after they were rebuilt, moved or removed.
 
 use crate::support::{PROGRAM, Work, rows};
 use oxprof_symbols::{Cache, Image};
@@ -74,7 +74,9 @@ fn the_command_that_a_bundle_suggests_can_be_pasted() {
     assert!(!work.path("ran").exists());
 }
 
-/// A debuginfod server on loopback for the files in `served/`, by the last part of their URLs.
+/// Starts a debuginfod server on the loopback interface. It answers a request with the file in
+/// `served/` that is named like the last part of the URL. Returns the environment setting that
+/// points to the server, and the URLs that it is asked for.
 fn serve(work: &Work) -> (String, Receiver<String>) {
     let (listener, served) = (
         TcpListener::bind("127.0.0.1:0").unwrap(),
@@ -129,7 +131,7 @@ fn debuginfod_gives_the_binary_its_debug_file_and_its_source_once() {
 }
 
 #[test]
-fn a_server_is_neither_believed_nor_pestered() {
+fn a_missing_file_is_asked_for_once_and_a_wrong_one_is_refused() {
     let work = Work::with_program("; strip -g program");
     let (setting, requests) = serve(&work);
     let annotate = format!("{setting} oxprof annotate");

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! What a listing says.
+//! Tests the lines, instructions and figures that a listing shows.
 
 use crate::support::{Instruction, PROGRAM, Work, rows};
 use oxprof_profile::*;
@@ -101,7 +101,8 @@ fn the_keys_of_version_1() {
     );
 }
 
-/// Addresses and mnemonics are objdump's, but for x86's size suffixes.
+/// Asserts that the addresses and the mnemonics are the same as objdump's, ignoring x86's size
+/// suffixes.
 fn assert_disassembly(listing: &Value, truth: &[Instruction]) {
     let ours = listing["instructions"].as_array().unwrap();
     assert_eq!(ours.len(), truth.len());

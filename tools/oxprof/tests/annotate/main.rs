@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! `oxprof annotate` and `oxprof bundle`, on recordings of real binaries with known counts.
+//! Tests `oxprof annotate` and `oxprof bundle` on real binaries, with made-up recordings whose
+//! counts are known.
 
 mod finding;
 mod listing;

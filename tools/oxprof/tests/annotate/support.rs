@@ -9,7 +9,8 @@ use serde_json::Value;
 use std::path::PathBuf;
 use std::process::{Command, Output};
 
-/// Lines 4 and 9 are marked by constants that one instruction each holds.
+/// The program under test. Lines 4 and 9 each store a constant, by which a test can recognise that
+/// line's instruction.
 pub const PROGRAM: &str = "volatile int state;
 static inline __attribute__((always_inline)) void inner(void)
 {
@@ -27,7 +28,7 @@ int main(void)
 }
 ";
 
-/// A directory that is also the home of the commands that run in it.
+/// A temporary directory, which is both the working directory and the home of the commands.
 pub struct Work(tempfile::TempDir);
 
 /// An instruction, according to `objdump`.
@@ -42,7 +43,8 @@ impl Work {
         Self(tempfile::tempdir().unwrap())
     }
 
-    /// Has `program`, and `oxprof.data` with 30 samples on line 4 and 10 on line 9, from `main`.
+    /// Compiles [`PROGRAM`], with `build` appended to the command, and makes up a recording of it
+    /// with 30 samples on line 4 and 10 on line 9, all called from `main`.
     pub fn with_program(build: &str) -> Self {
         let work = Self::new();
         work.write("program.c", PROGRAM);
@@ -145,7 +147,8 @@ impl Work {
         std::fs::write(self.path(name), text).unwrap();
     }
 
-    /// No server, proxy or cache of the user's is in its environment.
+    /// Runs a shell script in an empty environment, so that none of the user's servers, proxies or
+    /// caches is used.
     pub fn output(&self, script: &str) -> Output {
         let mut shell = Command::new("bash");
         shell
@@ -161,7 +164,8 @@ impl Work {
         shell.current_dir(self.0.path()).output().unwrap()
     }
 
-    /// Its standard output and standard error.
+    /// Runs `script`, checks whether it `succeeds`, and returns its standard output and standard
+    /// error.
     pub fn run(&self, script: &str, succeeds: bool) -> (String, String) {
         let output = self.output(script);
         let [out, errors] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
@@ -173,7 +177,7 @@ impl Work {
         self.run(script, true).0
     }
 
-    /// The one line that a failing command prints.
+    /// Runs a script that must fail, and returns the single line of its error.
     pub fn refusal(&self, script: &str) -> String {
         let (out, errors) = self.run(script, false);
         assert!(
@@ -188,7 +192,7 @@ impl Work {
     }
 }
 
-/// The words of each line of `text` that holds `part`.
+/// Returns the lines of `text` that contain `part`, with each run of spaces reduced to one.
 pub fn rows(text: &str, part: &str) -> Vec<String> {
     let lines = text.lines().filter(|line| line.contains(part));
     lines

@@ -1,12 +1,13 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The views of exact call arcs.
+//! Tests the views of a profile that has call arcs instead of samples.
 
 use crate::export::{callgrind_counts, drawn};
 use crate::support::*;
 use oxprof_profile::{CallArc, Origin};
 
-/// `main` calls `fib` twice, which calls itself, and `log`, which `fib` calls too.
+/// Makes a recording in which `main` calls `fib`, `fib` calls itself `recursions` times, and both
+/// call `log`.
 fn arcs(recursions: u64) -> Recording {
     let mut maker = Maker::new();
     maker.profile.about.origin = Origin::Arcs;

@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The flame graph in headless Chromium.
+//! Tests the flame graph's script in headless Chromium.
 
 use crate::support::*;
 use serde_json::{Value, json};
 
-/// Helpers for the steps of a test. They act as a user does, and measure what is on the screen.
+/// JavaScript functions for the steps of a test. They click and type as a user does, and measure
+/// what is on the screen.
 const DRIVER: &str = r##"
 const nodes = [...document.querySelectorAll("#frames g")];
 const find = (name) => nodes.find((node) => node.firstChild.textContent.startsWith(name + " ("));
@@ -25,7 +26,7 @@ function type(text) {
 const press = (key) => dispatchEvent(new KeyboardEvent("keydown", { key }));
 "##;
 
-/// Opens the picture, runs `steps` in it, and returns what they return.
+/// Opens `svg` in the browser, runs the JavaScript `steps` in it, and returns their result.
 fn in_browser(recording: &Recording, svg: &str, steps: &str) -> Value {
     let script = format!(
         "<script><![CDATA[ addEventListener('load', () => {{ {DRIVER}\n\

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! `diff`, across rates, rebuilds and renames.
+//! Tests `diff` on profiles that differ in their sampling rates, builds and file names.
 
 use crate::support::*;
 use oxprof_profile::{FileKind, Unit};
@@ -11,7 +11,8 @@ fn diff(old: Maker, new: Maker) -> Recording {
     new
 }
 
-/// Each row as `name old new`, in milliseconds, with a `~` if the change is noise.
+/// Runs `diff`, and returns each row as `name old new`. The costs are in milliseconds, and `~`
+/// follows if the change is noise.
 fn changes(recording: &Recording, options: &[&str]) -> Vec<String> {
     let row = |row: &serde_json::Value| {
         let [old, new] =
@@ -130,7 +131,8 @@ fn namesakes_keep_their_order_and_offsets_do_not_outlast_a_build() {
 
 #[test]
 fn chance_alone_is_marked_as_noise() {
-    // Two runs of one program at unlike rates: each sample falls in one of 200 functions.
+    // These are two runs of one program at different rates. Each sample falls in one of 200
+    // functions, chosen by a generator with a fixed seed.
     let mut state = 1_u64;
     let mut run = |samples: u64| {
         let mut maker = Maker::new();

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Each export in the program that it is for, with the totals of `report`.
+//! Loads each export into the viewer that it is meant for, and checks the viewer's totals.
 
 use crate::support::*;
 use serde_json::Value;
@@ -9,7 +9,8 @@ fn cases() -> [(Recording, Counts); 2] {
     [(typical().save(), typical_counts()), awkward()]
 }
 
-/// The first figure of each function in `callgrind_annotate`'s two listings.
+/// Exports `recording` as callgrind, and returns the own and total count that `callgrind_annotate`
+/// shows for each function.
 pub fn callgrind_counts(recording: &Recording) -> Counts {
     recording.run(&["export", "--format", "callgrind", "-o", "callgrind.out"]);
     let mut counts = Counts::new();
@@ -63,6 +64,8 @@ fn callgrind_annotate_reads_callgrind() {
     }
 }
 
+/// Exports `recording` as pprof, and returns the own and total count that `pprof -top` shows for
+/// each function.
 pub fn pprof_counts(recording: &Recording, options: &[&str]) -> Counts {
     recording.run(&["export", "--format", "pprof", "-o", "profile.pb.gz"]);
     let top = [
@@ -95,7 +98,8 @@ fn pprof_reads_pprof() {
     }
 }
 
-/// The lines of text that Graphviz draws in each node, and beside each edge.
+/// Exports `recording` as dot, and returns the lines of text that Graphviz draws in each node and
+/// beside each edge.
 pub fn drawn(recording: &Recording, options: &[&str]) -> [Vec<Vec<String>>; 2] {
     recording.run(&[&["export", "--format", "dot", "-o", "graph.dot"], options].concat());
     let graph: Value =
@@ -137,7 +141,8 @@ fn graphviz_draws_dot() {
     );
 }
 
-/// Own and total counts of stacks that are given from the innermost frame.
+/// Works out each function's own and total count from stacks, which are given innermost frame
+/// first.
 fn count_stacks(stacks: impl Iterator<Item = (Vec<String>, u64)>) -> Counts {
     let mut counts = Counts::new();
     for (frames, count) in stacks {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! What `info` prints for a person to read.
+//! Tests the text that `info` prints.
 
 use crate::support::*;
 use oxprof_profile::{Event, EventId, Loss};

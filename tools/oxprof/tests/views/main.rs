@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! `info`, `report`, `diff`, `export` and `top`, on profiles whose contents are known.
+//! Tests `info`, `report`, `diff`, `export` and `top` by running them on profiles whose contents
+//! are known.
 
 mod arcs;
 mod browser;

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Every view of random stacks, against sums that are worked out from their definitions.
+//! Checks every view of random stacks against sums that are worked out straight from the views'
+//! definitions. The seed is fixed, so each run checks the same cases.
 
 use crate::support::*;
 use proptest::collection::vec;
@@ -12,7 +13,8 @@ const PROGRAMS: [&str; 2] = ["one", "two"];
 
 type Sums = BTreeMap<String, u64>;
 
-/// A program, a stack from its outermost frame, and a count.
+/// The name of a program, the frames of a stack from the outermost inwards, and a number of
+/// samples.
 type Stack = (&'static str, Vec<&'static str>, u64);
 
 /// Adds each stack's count to each distinct key that `keys` gives for it.

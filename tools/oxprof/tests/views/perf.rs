@@ -1,10 +1,12 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! A real program under `perf record`: our figures against those of `perf report`.
+//! Records a real program with `perf record`, and compares our figures with those of `perf report`.
 
 use crate::export::{callgrind_counts, pprof_counts};
 use crate::support::*;
 
+/// The program runs for a quarter of a second of CPU time, which is about 1,000 sampling periods
+/// however fast or busy the machine is.
 const SOURCE: &str = "\
 volatile unsigned long sink;
 static inline __attribute__((always_inline)) void mix(unsigned long i) { sink = sink * 31 + i; }
@@ -14,7 +16,8 @@ __attribute__((noinline)) void recurse(int depth) {
     if (depth) recurse(depth - 1); else leaf(100000);
     sink++;
 }
-int main(void) { for (int i = 0; i < 400; i++) { recurse(i % 8); leaf(50000); } }
+#include <time.h>
+int main(void) { for (int i = 0; clock() < CLOCKS_PER_SEC / 4; i++) { recurse(i % 8); leaf(50000); } }
 ";
 
 #[test]
@@ -88,11 +91,12 @@ fn functions_totals_and_lines_equal_perfs() {
     }
 
     let lines = recording.rows(&["report", "--by", "line", "--file", "real"]);
+    let perf_lines = perf(&["--no-children", "--sort", "srcline"]);
     for line in [2, 3, 5] {
         let here = lines
             .iter()
             .filter(|row| row["line"] == line && text(&row["source"]).ends_with("real.c"));
-        let theirs = perf(&["--no-children", "--sort", "srcline"]).into_iter();
+        let theirs = perf_lines.iter();
         let theirs = theirs.filter(|row| row[2] == format!("real.c:{line}"));
         let ours: u64 = here.map(|row| count(row, "self")).sum();
         assert!(ours > 0);

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! What `report` says, and how it behaves as a command.
+//! Tests what `report` prints, and how it handles filters, bad input and a closed pipe.
 
 use crate::support::*;
 use oxprof_profile::{CallGraph, FileKind, Location, Loss, SourceFrame, StackEnd, Unit};
@@ -241,7 +241,7 @@ fn code_is_merged_only_where_it_is_the_same() {
 }
 
 #[test]
-fn doubts_come_with_their_remedies() {
+fn losses_unnamed_code_and_broken_stacks_come_with_remedies() {
     let make = |call_graph| {
         let mut maker = Maker::new();
         maker.profile.about.call_graph = call_graph;

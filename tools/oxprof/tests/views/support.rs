@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Writes recordings by hand, and runs commands on them.
+//! Makes up recordings with known contents, and runs commands on them.
 
 use oxprof_profile::*;
 use oxprof_recording::Writer;
@@ -14,11 +14,12 @@ pub const OXPROF: &str = env!("CARGO_BIN_EXE_oxprof");
 pub const MILLISECOND: u64 = 1_000_000;
 pub const START: u64 = 5_000 * MILLISECOND;
 
-/// A profile in the making. Samples take their settings from `next`, one period after another.
+/// Builds a recording. Each sample that is added is a copy of `next`, one millisecond after the one
+/// before. Adding an event, a process or a thread makes it the current one in `next`.
 pub struct Maker {
     pub profile: Profile,
     pub next: Sample<'static>,
-    /// Where functions are unless their names end in `@kernel`.
+    /// The file that holds new functions, except those whose names end in `@kernel`.
     pub file: FileId,
     kernel: FileId,
     samples: Vec<Sample<'static>>,
@@ -26,7 +27,8 @@ pub struct Maker {
 }
 
 impl Maker {
-    /// One process `app` (100) that runs `/nowhere/app`, sampled each millisecond.
+    /// Starts a profile of the process `app`, with PID 100, which runs `/nowhere/app` and is
+    /// sampled every millisecond.
     pub fn new() -> Self {
         let mut profile = Profile::default();
         profile.about.start = START;
@@ -107,7 +109,7 @@ impl Maker {
         });
     }
 
-    /// A location in a new function of the current file.
+    /// Adds a function to the current file, and returns a location in it.
     pub fn function(&mut self, name: &[u8], start: u64) -> LocationId {
         let (file, name) = (self.file, name.into());
         let function = Some(self.profile.functions.push(Function {
@@ -122,6 +124,7 @@ impl Maker {
         })
     }
 
+    /// Returns a location in the function `name`, adding the function if it is new.
     pub fn at(&mut self, name: &str) -> LocationId {
         let (file, name) = name
             .strip_suffix("@kernel")
@@ -136,7 +139,8 @@ impl Maker {
         location
     }
 
-    /// Samples of a stack that is given as `outer inner`.
+    /// Adds `count` samples of a stack that is written as names with spaces between, outermost
+    /// first.
     pub fn add(&mut self, count: u64, stack: &str) {
         let frames: Vec<_> = stack.split(' ').map(|name| self.at(name)).collect();
         self.add_at(count, &frames);
@@ -169,7 +173,7 @@ impl Maker {
     }
 }
 
-/// `oxprof.data` in a folder of its own, where commands run.
+/// A file `oxprof.data` in a temporary folder, which is the working directory of the commands.
 pub struct Recording {
     pub folder: TempDir,
     pub path: PathBuf,
@@ -197,7 +201,7 @@ impl Recording {
         serde_json::from_str(&self.run(&[arguments, &["--json"]].concat())).unwrap()
     }
 
-    /// The rows of the first event.
+    /// Runs a command with `--json`, and returns the rows of its first event.
     pub fn rows(&self, arguments: &[&str]) -> Vec<Value> {
         self.json(arguments)["events"][0]["rows"]
             .as_array()
@@ -205,7 +209,7 @@ impl Recording {
             .clone()
     }
 
-    /// The own and total count of each row of a flat report, by the value of `key`.
+    /// Runs a flat report, and returns each row's own and total count under the value of its `key`.
     pub fn counts(&self, key: &str, options: &[&str]) -> Counts {
         let rows = self.rows(&[&["report"], options].concat());
         let entry = |row: &Value| (text(&row[key]), [count(row, "self"), count(row, "total")]);
@@ -214,7 +218,7 @@ impl Recording {
         counts
     }
 
-    /// Runs a command that must fail, and returns the last line that it says.
+    /// Runs a command that must fail without output, and returns the last line of its errors.
     pub fn refusal(&self, arguments: &[&str]) -> String {
         let output = self.command(OXPROF, arguments).output().unwrap();
         let said = String::from_utf8(output.stderr).unwrap();
@@ -226,11 +230,13 @@ impl Recording {
         said.lines().last().unwrap().to_owned()
     }
 
+    /// Returns the path of the file `name` in the recording's folder.
     pub fn beside(&self, name: impl AsRef<Path>) -> PathBuf {
         self.folder.path().join(name)
     }
 }
 
+/// The own and the total number of samples, by name.
 pub type Counts = BTreeMap<String, [u64; 2]>;
 
 pub fn counts<const N: usize>(rows: [(&str, u64, u64); N]) -> Counts {
@@ -260,12 +266,13 @@ pub fn output(command: &mut Command) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-/// The lines of `text`, with each run of spaces as one.
+/// Returns the lines of `text`, with each run of spaces reduced to one.
 pub fn squeezed(text: &str) -> Vec<String> {
     let squeeze = |line: &str| line.split_whitespace().collect::<Vec<_>>().join(" ");
     text.lines().map(squeeze).collect()
 }
 
+/// Asserts that `text` contains each of `wanted`, however its columns are padded.
 #[track_caller]
 pub fn assert_has(text: &str, wanted: &[&str]) {
     let all = squeezed(text).join("\n");
@@ -274,7 +281,8 @@ pub fn assert_has(text: &str, wanted: &[&str]) {
     }
 }
 
-/// 100 samples, with recursion, a shared callee, the kernel, and a stack that lacks its root.
+/// Makes a profile of 100 samples that has recursion, a function with several callers, kernel code,
+/// and a stack that lacks its outermost frame.
 pub fn typical() -> Maker {
     let mut maker = Maker::new();
     maker.add(50, "main parse hash");
@@ -297,7 +305,8 @@ pub fn typical_counts() -> Counts {
     ])
 }
 
-/// Names that break one format or another, and the counts that every view must show for them.
+/// Makes a recording with names that need escaping in one format or another. Also returns the names
+/// and the counts that every view must show.
 pub fn awkward() -> (Recording, Counts) {
     let huge = format!("huge<{}int>(int)", "pair<a, b>, ".repeat(1700));
     let script = "</script><script>document.documentElement.id='run'</script>]]>&amp;";

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! `top`, and colours, in a real terminal: a private tmux server.
+//! Tests `top`, and the use of colours, in a real terminal. Each test starts its own tmux server.
 
 use crate::support::*;
 use std::time::{Duration, Instant};
@@ -10,7 +10,8 @@ struct Terminal(Recording);
 impl Terminal {
     fn run(recording: Recording, script: &str) -> Self {
         let terminal = Self(recording);
-        let script = format!("oxprof={OXPROF:?}; {script}; sleep 60");
+        // `cat` keeps the window open until the server is stopped.
+        let script = format!("oxprof={OXPROF:?}; {script}; cat");
         terminal.tmux(&[
             "new-session",
             "-d",
@@ -32,13 +33,14 @@ impl Terminal {
         )
     }
 
-    /// Presses `keys`, and returns the screen once it shows `wanted`.
+    /// Presses `keys`, and returns the screen as soon as it shows `wanted`. The deadline only stops
+    /// a test that has failed.
     #[track_caller]
     fn press(&self, keys: &[&str], wanted: &str) -> String {
         if !keys.is_empty() {
             self.tmux(&[&["send-keys"], keys].concat());
         }
-        let deadline = Instant::now() + Duration::from_secs(30);
+        let deadline = Instant::now() + Duration::from_secs(120);
         loop {
             let screen = squeezed(&self.tmux(&["capture-pane", "-p"])).join("\n");
             if screen.contains(wanted) {

@@ -1,91 +1,83 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The size of a change, and whether sampling alone could explain it.
+//! Measures a change, and decides whether sampling noise alone could explain it.
 
 use crate::{View, Weight};
 
-/// A change within this many standard deviations is noise. A profile has hundreds of functions, and
-/// at two, several of them would seem to change in every run.
+/// A change of up to this many standard deviations counts as noise. Two would be too few: a profile
+/// has hundreds of functions, and several of them would seem to change in every run.
 const DEVIATIONS: f64 = 3.0;
 
+/// How the cost of one function, file or program differs between the two profiles.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Change {
-    /// Old and new.
+    /// The old and the new weight.
     pub weights: [Weight; 2],
-    /// The old and new cost, or share in per cent.
+    /// The old and the new value. These are costs, or percentages if shares are compared.
     pub values: [f64; 2],
-    /// The new value less the old.
+    /// The new value minus the old one.
     pub amount: f64,
-    /// The largest amount that is noise.
+    /// The largest amount, up or down, that counts as noise.
     pub margin: f64,
     pub noise: bool,
 }
 
 impl Change {
-    /// The amount in per cent of the old value, if there was one.
+    /// Returns the amount as a percentage of the old value, or `None` if the old value is 0.
     pub fn relative(&self) -> Option<f64> {
         (self.values[0] > 0.0).then(|| 100.0 * self.amount / self.values[0])
     }
 }
 
-/// How the weights of two profiles are compared.
+/// Converts the weights of two views to values that can be compared: costs, or shares.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Scale {
-    wholes: [Weight; 2],
-    /// For each side, the value of a unit of cost.
-    pub factors: [f64; 2],
-    exact: bool,
+pub(super) struct Scale<'a> {
+    pub views: [View<'a>; 2],
+    /// Whether values are shares in per cent, instead of costs.
+    pub shares: bool,
 }
 
-impl Scale {
-    pub fn new(views: &[View<'_>; 2], shares: bool) -> Self {
-        Self {
-            wholes: views.map(|view| view.whole),
-            factors: views.map(|view| {
-                if shares {
-                    100.0 / view.base.cost.max(1) as f64
-                } else {
-                    1.0
-                }
-            }),
-            exact: views[0].is_exact(),
-        }
+impl<'a> Scale<'a> {
+    pub fn new(views: [View<'a>; 2], shares: bool) -> Self {
+        Self { views, shares }
     }
 
+    /// Returns the change of the views as a whole.
     pub fn whole(&self) -> Change {
-        self.change(self.wholes)
+        self.change([self.views[0].whole, self.views[1].whole])
     }
 
-    /// Takes each side's count to be Poisson. If nothing changed, both sides estimate one value, and
-    /// the variance of each is that value times what one of its samples is worth.
+    /// Measures the change from the old to the new of `weights`.
+    ///
+    /// Each side's number of samples is taken to have a Poisson distribution. If nothing changed,
+    /// both sides estimate the same value, and the variance of each estimate is that value times
+    /// the value of one of that side's samples.
     pub fn change(&self, weights: [Weight; 2]) -> Change {
-        let values = [0, 1].map(|side| weights[side].cost as f64 * self.factors[side]);
+        let factor = |view: &View<'_>| self.shares.then(|| 100.0 / view.base.cost.max(1) as f64);
+        let factors = [0, 1].map(|side| factor(&self.views[side]).unwrap_or(1.0));
+        let values = [0, 1].map(|side| weights[side].cost as f64 * factors[side]);
+        // The value of one sample. A side without samples here takes the mean of its whole view.
         let [old, new] = [0, 1].map(|side| {
-            let known = if weights[side].count > 0 {
-                weights[side]
-            } else {
-                self.wholes[side]
-            };
-            self.factors[side] * known.cost as f64 / known.count.max(1) as f64
+            let here = Some(weights[side]).filter(|weight| weight.count > 0);
+            let known = here.unwrap_or(self.views[side].whole);
+            factors[side] * known.cost as f64 / known.count.max(1) as f64
         });
-        // The pooled value is (n₀ + n₁) / (1/old + 1/new), so the variance comes to this.
+        // With n₀ and n₁ samples, the best estimate of the common value is (n₀ + n₁) / (1/old +
+        // 1/new). The variance of the difference is that times (old + new).
         let variance = (weights[0].count as f64 + weights[1].count as f64) * old * new;
-        let margin = if self.exact {
-            0.0
-        } else {
-            DEVIATIONS * variance.sqrt()
-        };
+        let exact = self.views[0].is_exact();
+        let margin = DEVIATIONS * if exact { 0.0 } else { variance.sqrt() };
         let amount = values[1] - values[0];
         Change {
             weights,
             values,
             amount,
             margin,
-            noise: !self.exact && amount.abs() <= margin,
+            noise: !exact && amount.abs() <= margin,
         }
     }
 
-    /// The size of `change` in per cent of the larger whole.
+    /// Returns the size of `change` as a percentage of the larger of the two views.
     pub fn percent(&self, change: &Change) -> f64 {
         let [old, new] = self.whole().values;
         100.0 * change.amount.abs() / old.max(new).max(f64::MIN_POSITIVE)

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Finds what is the same code in two profiles, though it was rebuilt, moved or renamed.
+//! Finds out which files and functions of two profiles are the same code, even if the code was
+//! rebuilt, moved or renamed between the runs.
 
 use crate::View;
 use crate::code::Routine;
@@ -11,17 +12,27 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
 use std::hash::Hash;
 
-/// Something of the old profile and its like in the new one. Either may be missing.
+/// An item of the old profile and its counterpart in the new one. Either may be missing.
 type Pair<T> = [Option<T>; 2];
 
-/// A file or a function of either profile or both.
+/// The names of a row of the comparison, which is in one of the profiles or in both.
 #[derive(Clone, Debug)]
 pub(super) struct Item {
+    /// The name of the file. It is empty if the item is a program.
     pub file: String,
-    /// Empty for a file.
+    /// The name of the function or program. It is empty if the item is a file.
     pub name: String,
 }
 
+impl Item {
+    pub fn new(file: &str, name: &str) -> Self {
+        let (file, name) = (file.to_owned(), name.to_owned());
+        Self { file, name }
+    }
+}
+
+/// One list of files and one of functions that cover both profiles, and the tables that lead from
+/// each profile into those lists. Code that is in both profiles is listed once.
 #[derive(Debug, Default)]
 pub(super) struct Matching {
     pub files: Vec<Item>,
@@ -33,17 +44,17 @@ pub(super) struct Matching {
 }
 
 impl Matching {
+    /// Matches the files of the two views first, and then the functions within each pair of files.
     pub fn new(views: &[View<'_>; 2]) -> Self {
         let mut matching = Self {
             file_of: views.map(|view| vec![0; view.profile.files.len()]),
             function_of: views.map(|view| vec![0; view.code.routines.len()]),
             ..Self::default()
         };
-        // All JIT code begins in file 0: no process of one run is a process of the other.
-        matching.files.push(Item {
-            file: "[jit]".to_owned(),
-            name: String::new(),
-        });
+        // Each process has a JIT file of its own, and processes cannot be matched between runs. All
+        // JIT files therefore keep the index 0, which stands for one common file.
+        matching.files.push(Item::new("[jit]", ""));
+        // For each of `matching.files`, whether an offset means the same code on both sides.
         let mut same_build = vec![false];
         for pair in pair_files(views) {
             let name = |side: usize| pair[side].map(|id| views[side].code.file_name(id));
@@ -51,17 +62,12 @@ impl Matching {
             for (side, id) in pair.iter().enumerate() {
                 id.inspect(|id| matching.file_of[side][id.index()] = matching.files.len() as u32);
             }
-            same_build.push(
-                file(0)
-                    .zip(file(1))
-                    .is_none_or(|(old, new)| is_same_build(old, new)),
-            );
-            let file = name(1).or(name(0)).unwrap_or_default().to_owned();
-            matching.files.push(Item {
-                file,
-                name: String::new(),
-            });
+            let both = file(0).zip(file(1));
+            same_build.push(both.is_none_or(|(old, new)| is_same_build(old, new)));
+            let name = name(1).or(name(0)).unwrap_or_default();
+            matching.files.push(Item::new(name, ""));
         }
+        // Only routines that have the same name in the same file can be paired.
         let mut namesakes = BTreeMap::<_, [Vec<u32>; 2]>::new();
         for (side, view) in views.iter().enumerate() {
             for (index, routine) in view.code.routines.iter().enumerate() {
@@ -72,44 +78,48 @@ impl Matching {
         }
         for ((file, name), left) in namesakes {
             let routine = |side: usize, index: u32| views[side].code.routine(index);
-            // Offsets are all that unnamed code has, and they do not outlast a build.
+            // Unnamed code is known only by its offsets, which a rebuild changes, so all of it
+            // becomes one item. So do all JIT methods of one name.
             if file == 0 || (name.is_none() && !same_build[file]) {
                 let unnamed = format!("[unnamed in {}]", matching.files[file].file);
                 matching.add(file, name.unwrap_or(&unnamed), left);
                 continue;
             }
-            let pairs = match same_build[file] {
-                true => pair_unchanged(left, routine),
-                false => pair_rebuilt(left, routine),
+            let pairs = if same_build[file] {
+                pair_unchanged(left, routine)
+            } else {
+                pair_rebuilt(left, routine)
             };
+            // If one name yields several items, each needs its start to tell it from the others.
             let apart = pairs.len() > 1 && name.is_some();
             for pair in pairs {
                 let side = usize::from(pair[1].is_some());
                 let Some(it) = pair[side].map(|index| routine(side, index)) else {
                     continue;
                 };
-                let name = match apart && it.name == it.plain_name() && !it.inlined {
-                    true => &format!("{}@{:#x}", it.name, it.start),
-                    false => &it.name,
-                };
-                matching.add(file, name, pair.map(Vec::from_iter));
+                let mut name = it.name.clone();
+                if apart && name == it.plain_name() && !it.inlined {
+                    name += &format!("@{:#x}", it.start);
+                }
+                matching.add(file, &name, pair.map(Vec::from_iter));
             }
         }
         matching
     }
 
+    /// Adds one function that stands for all of `routines`, which are given for each side.
     fn add(&mut self, file: usize, name: &str, routines: [Vec<u32>; 2]) {
         for (function_of, routines) in self.function_of.iter_mut().zip(routines) {
             for routine in routines {
                 function_of[routine as usize] = self.functions.len() as u32;
             }
         }
-        let (file, name) = (self.files[file].file.clone(), name.to_owned());
-        self.functions.push(Item { file, name });
+        self.functions.push(Item::new(&self.files[file].file, name));
     }
 }
 
-/// Whether offsets in the two mean the same code. A kernel's addresses change at each boot.
+/// Returns whether an offset means the same code in both files. That is never so for a kernel,
+/// whose addresses change at each boot.
 fn is_same_build(old: &File, new: &File) -> bool {
     let same_id = !old.build_id.is_empty() && old.build_id == new.build_id;
     let same_stamp =
@@ -117,23 +127,24 @@ fn is_same_build(old: &File, new: &File) -> bool {
     matches!(old.kind, FileKind::Elf | FileKind::Vdso) && (same_id || same_stamp)
 }
 
-/// Pairs functions of one name, or of none, in one build of a file.
+/// Pairs routines that have the same name, or no name, in two runs of the same build of a file.
+/// `left` holds the indexes of each side's routines.
 fn pair_unchanged<'a>(
     mut left: [Vec<u32>; 2],
     routine: impl Fn(usize, u32) -> &'a Routine,
 ) -> Vec<Pair<u32>> {
     let mut pairs = pair_by(&mut left, |side, it| Some(routine(side, it).start));
-    // Inlined functions have no start.
+    // Inlined functions have no start, so they are paired by their numbered names.
+    let inlined_name = |it: &'a Routine| it.inlined.then_some(&it.name);
     pairs.extend(pair_by(&mut left, |side, it| {
-        Some(routine(side, it))
-            .filter(|it| it.inlined)
-            .map(|it| &it.name)
+        inlined_name(routine(side, it))
     }));
     pairs.extend(unpaired(left));
     pairs
 }
 
-/// Pairs functions of one name in two builds of a file.
+/// Pairs routines that have the same name in two different builds of a file: by symbol, then by
+/// size if the sides have unequal numbers left, and then by their order in the file.
 fn pair_rebuilt<'a>(
     mut left: [Vec<u32>; 2],
     routine: impl Fn(usize, u32) -> &'a Routine,
@@ -146,19 +157,18 @@ fn pair_rebuilt<'a>(
         pairs.extend(unpaired(left));
         return pairs;
     }
-    // A linker keeps its inputs in their order.
+    // A linker keeps its inputs in order, so the first routine left on one side is taken to be the
+    // first on the other, and so on.
     for (side, routines) in left.iter_mut().enumerate() {
         routines.sort_by_key(|&it| routine(side, it).start);
     }
-    pairs.extend(
-        left[0]
-            .iter()
-            .zip(&left[1])
-            .map(|(&old, &new)| [Some(old), Some(new)]),
-    );
+    let in_order = left[0].iter().zip(&left[1]);
+    pairs.extend(in_order.map(|(&old, &new)| [Some(old), Some(new)]));
     pairs
 }
 
+/// Pairs the files that hold routines, other than JIT files: by build ID, then by path, then by
+/// base name, and then by the functions that they have in common.
 fn pair_files(views: &[View<'_>; 2]) -> Vec<Pair<FileId>> {
     let file = |side: usize, id: FileId| &views[side].profile.files[id];
     let names = views.each_ref().map(|view| {
@@ -168,7 +178,8 @@ fn pair_files(views: &[View<'_>; 2]) -> Vec<Pair<FileId>> {
             let named = (!routine.symbol.is_empty()).then(|| routine.plain_name());
             names.entry(routine.file).or_default().extend(named);
         }
-        // Every program has these, so they tell something only if nothing else does.
+        // Every program has `main` and the other entry points, so those are compared only for a
+        // file that has no other names.
         for all in names.values_mut() {
             if all.iter().any(|name| !ENTRIES.contains(name)) {
                 all.retain(|name| !ENTRIES.contains(name));
@@ -176,9 +187,7 @@ fn pair_files(views: &[View<'_>; 2]) -> Vec<Pair<FileId>> {
         }
         names
     });
-    let mut left = names
-        .each_ref()
-        .map(|names| names.keys().copied().collect::<Vec<_>>());
+    let mut left = [0, 1].map(|side| Vec::from_iter(names[side].keys().copied()));
     let mut pairs = pair_by(&mut left, |side, id| {
         Some(&file(side, id).build_id).filter(|id| !id.is_empty())
     });
@@ -186,16 +195,15 @@ fn pair_files(views: &[View<'_>; 2]) -> Vec<Pair<FileId>> {
     pairs.extend(pair_by(&mut left, |side, id| {
         Some(base_name(views[side].code.file_name(id)))
     }));
-    // A renamed file has at least half of its sampled functions in common with its former self.
+    // A file counts as renamed if the two have at least half of their sampled functions in common.
+    // The pairs with the most in common are taken first.
+    let [olds, news] = [0, 1].map(|side| {
+        let is_elf = move |id: &&FileId| file(side, **id).kind == FileKind::Elf;
+        left[side].iter().filter(is_elf)
+    });
     let mut likenesses = Vec::new();
-    for &old in left[0]
-        .iter()
-        .filter(|&&id| file(0, id).kind == FileKind::Elf)
-    {
-        for &new in left[1]
-            .iter()
-            .filter(|&&id| file(1, id).kind == FileKind::Elf)
-        {
+    for &old in olds {
+        for &new in news.clone() {
             let (before, after) = (&names[0][&old], &names[1][&new]);
             let shared = before.intersection(after).count();
             if shared > 0 && 2 * shared >= before.len().max(after.len()) {
@@ -215,7 +223,7 @@ fn pair_files(views: &[View<'_>; 2]) -> Vec<Pair<FileId>> {
     pairs
 }
 
-/// Takes out of `left` the items whose `key` is on each side exactly once.
+/// Pairs the items whose `key` occurs exactly once on each side, and removes them from `left`.
 fn pair_by<T: Copy + Ord + Hash, K: Eq + Hash>(
     left: &mut [Vec<T>; 2],
     key: impl Fn(usize, T) -> Option<K>,
@@ -228,12 +236,9 @@ fn pair_by<T: Copy + Ord + Hash, K: Eq + Hash>(
             }
         }
     }
-    let sole = groups
-        .into_values()
-        .filter(|[old, new]| old.len() == 1 && new.len() == 1);
-    let mut pairs: Vec<Pair<T>> = sole
-        .map(|[old, new]| [Some(old[0]), Some(new[0])])
-        .collect();
+    groups.retain(|_, [old, new]| old.len() == 1 && new.len() == 1);
+    let pair = |group: [Vec<T>; 2]| group.map(|items| Some(items[0]));
+    let mut pairs: Vec<Pair<T>> = groups.into_values().map(pair).collect();
     pairs.sort_unstable();
     for (side, items) in left.iter_mut().enumerate() {
         let taken: FxHashSet<T> = pairs.iter().filter_map(|pair| pair[side]).collect();
@@ -242,8 +247,8 @@ fn pair_by<T: Copy + Ord + Hash, K: Eq + Hash>(
     pairs
 }
 
-fn unpaired<T>([old, new]: [Vec<T>; 2]) -> Vec<Pair<T>> {
+/// Makes a pair with one side missing for each item that has found no counterpart.
+fn unpaired<T>([old, new]: [Vec<T>; 2]) -> impl Iterator<Item = Pair<T>> {
     let gone = old.into_iter().map(|item| [Some(item), None]);
     gone.chain(new.into_iter().map(|item| [None, Some(item)]))
-        .collect()
 }

@@ -1,17 +1,22 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! `oxprof diff`: what grew and what shrank from one profile to another.
+//! Compares two profiles, and shows what grew and what shrank.
+//!
+//! [`compare`] pairs the events of the old and the new profile. For each pair, [`matching`] finds
+//! out which files and functions are the same, and [`change`] tells real changes from sampling
+//! noise. [`write()`] then prints tables or JSON. Throughout this module, an array of two holds the
+//! old value and then the new one, and an index into such an array is called a side.
 
 mod change;
 mod flame;
 mod matching;
 mod print;
 
-use crate::filter::Absent;
+use crate::code::Frame;
+use crate::filter::Unmatched;
 use crate::group::name;
-use crate::report::parse_percent;
-use crate::text::Screen;
-use crate::{Data, Detail, Grouping, Key, Order, View, Weight, flat};
+use crate::text::Printer;
+use crate::{Analysis, Grouping, Key, Order, View, Weight, flat};
 use anyhow::{Result, bail};
 use change::{Change, Scale};
 use matching::{Item, Matching};
@@ -19,77 +24,59 @@ use oxprof_profile::{Id, Unit};
 use rustc_hash::FxHashMap;
 use std::io::Write;
 
-/// What to compare.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+/// What the rows of a comparison stand for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum By {
-    /// Functions
-    #[default]
+    /// Functions.
     Function,
-    /// Program files, libraries and kernel modules
+    /// Program files, libraries and kernel modules.
     File,
-    /// All processes of one name
+    /// Programs, each of which is all the processes that have one name.
     Program,
 }
 
-/// How to compare.
-#[derive(Clone, Debug, Default, clap::Args)]
-#[command(about = None, long_about = None)]
-pub struct Options {
-    /// What to compare
-    #[arg(short, long, value_name = "KEY", value_enum, default_value_t)]
+/// Describes a comparison.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// What to compare.
     pub by: By,
-    /// Compare the cost with callees, instead of the cost in the code itself
-    #[arg(long)]
+    /// Whether to compare the cost with callees, instead of the cost in the code itself.
     pub total: bool,
-    /// Compare shares instead of costs, for runs that did unlike amounts of work
-    #[arg(long)]
+    /// Whether to compare each profile's shares, instead of its costs.
     pub shares: bool,
-    /// Leave out smaller changes, as a share of the larger run [default: 0.1; 0 in JSON]
-    #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
+    /// The least change to show, in per cent of the larger profile. The default is 0.1 for tables
+    /// and 0 for JSON.
     pub threshold: Option<f64>,
-    /// Show at most this many rows [default: 30; all in JSON]
-    #[arg(short = 'n', long, value_name = "ROWS")]
+    /// The most rows to show. The default is 30 for tables and all for JSON.
     pub limit: Option<usize>,
-    /// Show inlined functions as frames of their own
-    #[arg(long)]
-    pub inline: bool,
-    /// Print one JSON object
-    #[arg(long)]
+    /// Whether to write one JSON object instead of tables.
     pub json: bool,
 }
 
-impl Options {
-    /// How closely it looks at code.
-    pub fn detail(&self) -> Detail {
-        if self.inline {
-            Detail::Inlined
-        } else {
-            Detail::Functions
-        }
-    }
-}
-
-/// One event in an old and a new profile.
+/// One event in an old and a new profile, with their code matched up.
 #[derive(Debug)]
 pub struct Comparison<'a> {
     views: [View<'a>; 2],
     matching: Matching,
 }
 
-/// Pairs the events of two profiles: by name, and then any two clocks. `tell` is given a line for
-/// each that is left over.
+/// Pairs the events of two profiles, and fails if there is no pair.
+///
+/// Events are paired by name first. Any that are left and measure time are then paired whatever
+/// their names, so that `timer` can be compared with `cpu-clock`. `tell` is called with a message
+/// for each event that has no partner.
 pub fn compare<'a>(
-    old: &'a Data<'_>,
-    new: &'a Data<'_>,
+    old: &'a Analysis<'_>,
+    new: &'a Analysis<'_>,
     tell: &dyn Fn(&str),
 ) -> Result<Vec<Comparison<'a>>> {
-    let in_neither = |it: &&Absent| new.absent.iter().any(|other| other.value == it.value);
-    if let Some(absent) = old.absent.iter().find(in_neither) {
-        bail!("{}", absent.message);
+    let in_neither = |it: &&Unmatched| new.unmatched.iter().any(|other| other.value == it.value);
+    if let Some(unmatched) = old.unmatched.iter().find(in_neither) {
+        bail!("{}", unmatched.error);
     }
-    let counted = |data: &Data<'_>, side: &'static str| match data.all_views().next() {
-        Some(view) => Ok(view.counted()),
-        None => Err(data.why_empty().context(side)),
+    let counted = |it: &Analysis<'_>, side: &'static str| match it.all_views().next() {
+        Some(view) => Ok(view.counted.name()),
+        None => Err(it.why_empty().context(side)),
     };
     let (before, after) = (counted(old, "OLD")?, counted(new, "NEW")?);
     if before != after {
@@ -98,7 +85,7 @@ pub fn compare<'a>(
     if old.views().chain(new.views()).next().is_none() {
         return Err(new.why_empty());
     }
-    let mut left = [old, new].map(|data| Vec::from_iter(data.all_views()));
+    let mut left = [old, new].map(|analysis| Vec::from_iter(analysis.all_views()));
     let mut pairs = Vec::new();
     for by_name in [true, false] {
         let [olds, news] = &mut left;
@@ -114,14 +101,9 @@ pub fn compare<'a>(
         });
     }
     if pairs.is_empty() {
-        let names = |data: &Data<'_>| {
-            let names: Vec<_> = data
-                .all_views()
-                .map(|view| view.event.name.clone())
-                .collect();
-            names.join(", ")
-        };
-        let (old, new) = (names(old), names(new));
+        let names =
+            |views: Vec<View>| Vec::from_iter(views.iter().map(|it| &*it.event.name)).join(", ");
+        let [old, new] = left.map(names);
         bail!("one profile has {old} and the other {new}; record both with the same -e");
     }
     for (side, views) in ["OLD", "NEW"].iter().zip(left) {
@@ -138,124 +120,95 @@ pub fn compare<'a>(
     Ok(pairs.into_iter().map(comparison).collect())
 }
 
-/// Writes the changes as a table for each event, or as JSON.
-pub fn write(
-    comparisons: &[Comparison<'_>],
-    options: &Options,
-    screen: &Screen,
-    out: &mut dyn Write,
-) -> Result<()> {
-    let has_arcs = comparisons.iter().any(|it| it.views[0].has_arcs());
-    if has_arcs && options.total && options.by == By::File {
+/// Writes the changes as one table for each event, or as JSON.
+pub fn write(comparisons: &[Comparison], settings: &Settings, printer: &mut Printer) -> Result<()> {
+    let unknown = |it: &Comparison| !it.views[0].knows_totals(Grouping::new(&[Key::File]));
+    if settings.total && settings.by == By::File && comparisons.iter().any(unknown) {
         bail!("call arcs have totals only for functions; leave out --total or --by");
     }
-    match options.json {
-        true => print::json(comparisons, options, out),
-        false => print::text(comparisons, options, screen, out),
-    }?;
-    Ok(())
+    if settings.json {
+        return Ok(print::json(comparisons, settings, printer)?);
+    }
+    Ok(print::text(comparisons, settings, printer)?)
 }
 
+/// The change of one function, file or program.
 struct Row {
     item: Item,
     change: Change,
 }
 
 impl Comparison<'_> {
-    /// Writes a flame graph whose colours are the changes.
-    pub fn write_flame_graph(&self, options: &Options, out: &mut dyn Write) -> Result<()> {
+    /// Writes a flame graph whose colours show the changes.
+    pub fn write_flame_graph(&self, settings: &Settings, out: &mut dyn Write) -> Result<()> {
         self.views[0].need_stacks("a flame graph")?;
-        Ok(flame::write(self, options, out)?)
+        Ok(flame::write(self, settings, out)?)
     }
 
-    fn scale(&self, options: &Options) -> Scale {
-        Scale::new(&self.views, options.shares)
-    }
-
-    /// The rows to show, the largest real changes first, and how many more there are.
-    fn rows(&self, options: &Options) -> (Vec<Row>, usize) {
-        let scale = self.scale(options);
-        let mut rows: Vec<Row> = (self.sums(options).into_iter())
-            .map(|(item, weights)| Row {
-                item,
-                change: scale.change(weights),
-            })
-            .collect();
-        let all = rows.len();
-        let least = options
-            .threshold
-            .unwrap_or(if options.json { 0.0 } else { 0.1 });
-        let recounted = |change: &Change| change.weights[0].count != change.weights[1].count;
-        rows.retain(|Row { change, .. }| {
-            scale.percent(change) >= least || (self.views[0].has_arcs() && recounted(change))
-        });
+    /// Returns the rows to show, and the number of rows that are hidden. Real changes come before
+    /// noise, and larger changes before smaller ones.
+    fn rows(&self, settings: &Settings) -> (Vec<Row>, usize) {
+        let scale = Scale::new(self.views, settings.shares);
+        let sums = match settings.by {
+            By::Program => self.sum_programs(),
+            By::File => self.sum_code(Key::File, settings.total),
+            By::Function => self.sum_code(Key::Function, settings.total),
+        };
+        let row = |(item, weights)| {
+            let change = scale.change(weights);
+            Row { item, change }
+        };
+        let mut rows: Vec<Row> = sums.into_iter().map(row).collect();
         rows.sort_by(|a, b| {
             (a.change.noise.cmp(&b.change.noise))
                 .then(b.change.amount.abs().total_cmp(&a.change.amount.abs()))
                 .then_with(|| (&a.item.name, &a.item.file).cmp(&(&b.item.name, &b.item.file)))
         });
-        rows.truncate(
-            options
-                .limit
-                .unwrap_or(if options.json { usize::MAX } else { 30 }),
-        );
-        let hidden = all - rows.len();
+        let json = settings.json;
+        let least = settings.threshold.unwrap_or(if json { 0.0 } else { 0.1 });
+        let limit = settings.limit.unwrap_or(if json { usize::MAX } else { 30 });
+        let hidden = crate::report::trim(&mut rows, limit, |Row { change, .. }| {
+            // A change in the number of calls is shown however small the change in cost is.
+            let [old, new] = change.weights.map(|weight| weight.count);
+            scale.percent(change) >= least || (self.views[0].counts_calls() && old != new)
+        });
         (rows, hidden)
     }
 
-    fn sums(&self, options: &Options) -> Vec<(Item, [Weight; 2])> {
-        let matching = &self.matching;
-        if options.by == By::Program {
-            let mut sums = FxHashMap::<String, [Weight; 2]>::default();
-            for (side, view) in self.views.iter().enumerate() {
-                for row in flat::rows(view, Grouping::new(&[Key::Program]), Order::Own) {
-                    let program = row.task.process(view).map(|process| name(&process.name));
-                    sums.entry(program.unwrap_or_default()).or_default()[side] += row.own;
-                }
+    /// Sums both sides by the name of the program.
+    fn sum_programs(&self) -> Vec<(Item, [Weight; 2])> {
+        let mut sums = FxHashMap::<String, [Weight; 2]>::default();
+        for (side, view) in self.views.iter().enumerate() {
+            for row in flat::rows(view, Grouping::new(&[Key::Program]), Order::Own) {
+                let program = row.task.process(view).map(|process| name(&process.name));
+                sums.entry(program.unwrap_or_default()).or_default()[side] += row.own;
             }
-            let item = |name| Item {
-                name,
-                file: String::new(),
-            };
-            return sums
-                .into_iter()
-                .map(|(name, sums)| (item(name), sums))
-                .collect();
         }
-        let items = if options.by == By::File {
-            &matching.files
-        } else {
-            &matching.functions
+        let item = |(name, sums): (String, _)| (Item::new("", &name), sums);
+        sums.into_iter().map(item).collect()
+    }
+
+    /// Sums both sides by matched file or matched function, as `key` says. If `total` is set, the
+    /// sums include callees.
+    fn sum_code(&self, key: Key, total: bool) -> Vec<(Item, [Weight; 2])> {
+        let matching = &self.matching;
+        let items = match key {
+            Key::File => &matching.files,
+            _ => &matching.functions,
         };
         let mut sums = vec![[Weight::default(); 2]; items.len()];
+        // Without a key, the rows' totals are their own costs, and no caller needs to be visited.
+        let grouping = Grouping::new(total.then_some(key).as_slice());
         for (side, view) in self.views.iter().enumerate() {
-            let item_of = |routine: u32| match options.by {
-                By::File => matching.file_of[side][view.code.routine(routine).file.index()],
+            let item_of = |Frame { routine, .. }| match key {
+                Key::File => matching.file_of[side][view.code.routine(routine).file.index()],
                 _ => matching.function_of[side][routine as usize],
-            } as usize;
-            // Several routines can be one item, and a sample counts once in its total.
-            let mut latest = vec![usize::MAX; items.len()];
-            for (index, entry) in view.entries.iter().enumerate() {
-                for site in
-                    view.frames(entry.stack)
-                        .take(if options.total { usize::MAX } else { 1 })
-                {
-                    let item = item_of(site.routine);
-                    if std::mem::replace(&mut latest[item], index) != index {
-                        sums[item][side] += entry.weight;
-                    }
-                }
-            }
-            for arc in view.arcs {
-                sums[item_of(view.code.holder(arc.callee))][side] +=
-                    match options.total && options.by == By::Function {
-                        true => crate::data::total_weight(arc),
-                        false => crate::data::own_weight(arc),
-                    };
+            };
+            for row in flat::unsorted_rows(view, grouping, item_of) {
+                sums[row.place as usize][side] = row.total;
             }
         }
         let sums = items.iter().cloned().zip(sums);
-        sums.filter(|(_, [old, new])| !(old.is_zero() && new.is_zero()))
-            .collect()
+        sums.filter(|it| it.1 != [Weight::default(); 2]).collect()
     }
 }

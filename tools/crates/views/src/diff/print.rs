@@ -1,32 +1,27 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! A comparison as text and as JSON.
+//! Writes a comparison as text or as JSON.
 
-use super::change::Change;
-use super::{By, Comparison, Options, Row};
-use crate::View;
+use super::change::{Change, Scale};
+use super::{By, Comparison, Row, Settings};
 use crate::health::{Health, run_notes};
 use crate::report::{JSON_VERSION, summary};
-use crate::text::{Cell, Column, Screen, Style, Table, duration, number, percent, shorten};
+use crate::text::{Cell, Column, Printer, Style, TextTable, duration, number, percent, shorten};
+use crate::view::Counted;
 use serde_json::{Value, json};
-use std::io::{self, Write};
+use std::io;
 
-/// Spells the values of a [`Change`].
-#[derive(Clone, Copy)]
-pub(super) struct Speller<'a> {
-    pub view: &'a View<'a>,
-    pub shares: bool,
-}
-
-impl Speller<'_> {
-    pub fn value(self, value: f64) -> String {
-        match self.shares {
-            true => percent(value),
-            false => self.view.cost(value.round() as u64),
+impl Scale<'_> {
+    /// Formats one of the values of a [`Change`], as a cost or as a percentage.
+    pub fn value(&self, value: f64) -> String {
+        if self.shares {
+            return percent(value);
         }
+        self.views[1].cost(value.round() as u64)
     }
 
-    pub fn amount(self, change: &Change) -> String {
+    /// Formats the amount of `change` with its sign, as in `+1.20 s`.
+    fn amount(&self, change: &Change) -> String {
         match change.amount {
             0.0 => "0".to_owned(),
             ..0.0 => format!("-{}", self.value(-change.amount)),
@@ -34,17 +29,15 @@ impl Speller<'_> {
         }
     }
 
-    /// As in `+1.20 s (+35%)`.
-    pub fn sentence(self, change: &Change) -> String {
-        let noise = if change.noise {
-            ", within sampling noise"
-        } else {
-            ""
-        };
-        format!("{} ({}{noise})", self.amount(change), relative(change))
+    /// Describes `change`, as in `+1.20 s (+35%)`, and says so if it is within the noise.
+    pub fn sentence(&self, change: &Change) -> String {
+        let noise = change.noise.then_some(", within sampling noise");
+        let (amount, relative) = (self.amount(change), relative(change));
+        format!("{amount} ({relative}{})", noise.unwrap_or_default())
     }
 }
 
+/// Formats `change` as a percentage of the old value, or as `new` or `gone`.
 fn relative(change: &Change) -> String {
     match change.relative() {
         _ if change.weights[0].is_zero() => "new".to_owned(),
@@ -54,60 +47,48 @@ fn relative(change: &Change) -> String {
     }
 }
 
+/// Writes, for each event, a summary of both profiles and a table of the changes.
 pub(super) fn text(
-    comparisons: &[Comparison<'_>],
-    options: &Options,
-    screen: &Screen,
-    out: &mut dyn Write,
+    all: &[Comparison],
+    settings: &Settings,
+    printer: &mut Printer,
 ) -> io::Result<()> {
-    for (index, comparison) in comparisons.iter().enumerate() {
-        if index > 0 {
-            writeln!(out)?;
-        }
+    for (index, comparison) in all.iter().enumerate() {
+        printer.section(index)?;
         for (side, view) in ["Old", "New"].iter().zip(&comparison.views) {
             let mut line = format!("{side}: {}", shorten(&summary::subject(view.profile), 60));
-            line.extend(
-                summary::wall_time(view.profile).map(|it| format!(", {} wall", duration(it))),
-            );
-            screen.paragraph(out, Style::Bold, &line)?;
-            screen.paragraph(out, Style::Plain, &summary::total(view))?;
-            summary::write_notes(&run_notes(view.profile), screen, out)?;
-            summary::write_notes(&Health::of(view).notes(view), screen, out)?;
+            let wall = summary::wall_time(view.profile).map(duration);
+            line.extend(wall.map(|wall| format!(", {wall} wall")));
+            printer.paragraph(Style::Bold, &line)?;
+            printer.paragraph(Style::Plain, &summary::total(view))?;
+            summary::write_notes(&run_notes(view.profile), printer)?;
+            summary::write_notes(&Health::of(view).notes(view), printer)?;
         }
-        let view = &comparison.views[1];
-        let whole = super::Scale::new(&comparison.views, false).whole();
-        let sentence = Speller {
-            view,
-            shares: false,
-        }
-        .sentence(&whole);
-        screen.paragraph(out, Style::Bold, &format!("Change: {sentence}"))?;
-        writeln!(out)?;
-        let (rows, hidden) = comparison.rows(options);
-        table(view, &rows, options).write(out, screen)?;
+        // The change of the whole is always given as a cost, because its share cannot change.
+        let costs = Scale::new(comparison.views, false);
+        let sentence = costs.sentence(&costs.whole());
+        printer.paragraph(Style::Bold, &format!("Change: {sentence}"))?;
+        printer.line("")?;
+        let (rows, hidden) = comparison.rows(settings);
+        printer.table(&table(comparison, &rows, settings))?;
         if hidden > 0 {
-            let text = format!(
-                "{} more; --threshold and -n show them",
-                number(hidden as u64)
-            );
-            screen.paragraph(out, Style::Dim, &text)?;
+            let text = number(hidden as u64) + " more; --threshold and -n show them";
+            printer.paragraph(Style::Dim, &text)?;
         }
     }
     Ok(())
 }
 
-fn table(view: &View<'_>, rows: &[Row], options: &Options) -> Table {
-    let speller = Speller {
-        view,
-        shares: options.shares,
-    };
+fn table(comparison: &Comparison<'_>, rows: &[Row], settings: &Settings) -> TextTable {
+    let scale = Scale::new(comparison.views, settings.shares);
+    let counted = comparison.views[1].counted;
     let mut columns = ["Change", "", "Old", "New"].map(Column::Figure).to_vec();
-    columns.extend_from_slice(match view {
-        _ if view.has_arcs() => &[Column::Figure("Old calls"), Column::Figure("New calls")],
-        _ if view.is_exact() => &[],
-        _ => &[Column::Figure("Verdict")],
+    columns.extend_from_slice(match counted {
+        Counted::Calls => &[Column::Figure("Old calls"), Column::Figure("New calls")],
+        Counted::Executions => &[],
+        Counted::Samples => &[Column::Figure("Verdict")],
     });
-    columns.extend_from_slice(match options.by {
+    columns.extend_from_slice(match settings.by {
         By::Function => &[Column::Text("File"), Column::Text("Function")],
         By::File => &[Column::Text("File")],
         By::Program => &[Column::Text("Program")],
@@ -119,28 +100,27 @@ fn table(view: &View<'_>, rows: &[Row], options: &Options) -> Table {
             ..0.0 => ("shrank", Style::Good),
             _ => ("grew", Style::Hot),
         };
-        let mut cells = vec![
-            Cell::styled(speller.amount(change), style),
-            Cell::styled(relative(change), style),
-        ];
-        cells.extend(change.values.map(|value| speller.value(value).into()));
-        if view.has_arcs() {
-            cells.extend(change.weights.map(|weight| number(weight.count).into()));
-        } else if !view.is_exact() {
-            cells.push(Cell::styled(verdict, style));
+        let amounts = [scale.amount(change), relative(change)];
+        let mut cells = Vec::from(amounts.map(|text| Cell::styled(text, style)));
+        cells.extend(change.values.map(|value| scale.value(value).into()));
+        match counted {
+            Counted::Calls => cells.extend(change.weights.map(|it| number(it.count).into())),
+            Counted::Executions => {}
+            Counted::Samples => cells.push(Cell::styled(verdict, style)),
         }
-        cells.extend((options.by != By::Program).then(|| item.file.as_str().into()));
-        cells.extend((options.by != By::File).then(|| item.name.as_str().into()));
+        cells.extend((settings.by != By::Program).then(|| item.file.as_str().into()));
+        cells.extend((settings.by != By::File).then(|| item.name.as_str().into()));
         cells
     };
     let rows = rows.iter().map(cells).collect();
-    Table { columns, rows }
+    TextTable { columns, rows }
 }
 
+/// Writes the changes of all events as one JSON object on one line.
 pub(super) fn json(
-    comparisons: &[Comparison<'_>],
-    options: &Options,
-    out: &mut dyn Write,
+    all: &[Comparison],
+    settings: &Settings,
+    printer: &mut Printer,
 ) -> io::Result<()> {
     let row = |Row { item, change }: &Row| {
         let mut value = json!({
@@ -150,14 +130,14 @@ pub(super) fn json(
             "margin": change.margin,
             "noise": change.noise,
         });
-        let fields = match options.by {
-            By::Function => vec![("file", &item.file), ("function", &item.name)],
-            By::File => vec![("file", &item.file)],
-            By::Program => vec![("program", &item.name)],
-        };
-        fields
-            .into_iter()
-            .for_each(|(key, text)| value[key] = text.as_str().into());
+        if settings.by != By::Program {
+            value["file"] = item.file.as_str().into();
+        }
+        match settings.by {
+            By::Function => value["function"] = item.name.as_str().into(),
+            By::Program => value["program"] = item.name.as_str().into(),
+            By::File => {}
+        }
         value
     };
     let event = |comparison: &Comparison<'_>| {
@@ -166,13 +146,9 @@ pub(super) fn json(
             value["lost"] = view.profile.counts.lost().into();
             value
         });
-        let rows: Value = comparison.rows(options).0.iter().map(row).collect();
+        let rows: Value = comparison.rows(settings).0.iter().map(row).collect();
         json!({"old": old, "new": new, "rows": rows})
     };
-    let events: Value = comparisons.iter().map(event).collect();
-    serde_json::to_writer(
-        &mut *out,
-        &json!({"version": JSON_VERSION, "events": events}),
-    )?;
-    writeln!(out)
+    let events: Value = all.iter().map(event).collect();
+    printer.line(&json!({"version": JSON_VERSION, "events": events}).to_string())
 }

@@ -2,192 +2,168 @@
 
 //! The callgrind format, with source files and lines.
 //!
-//! Its readers take a function's total to be the sum of the calls to it. So each program gets a
-//! function that calls its outermost frames, and of the calls to one function on one stack, only
-//! the outermost carries the cost.
+//! Readers of this format take a function's total cost to be the sum of the calls to it, which has
+//! two consequences. Each program gets a made-up function that calls its outermost frames, so that
+//! those have a total too. And if a stack has several calls to one function, only the outermost
+//! call carries the cost, so that recursion does not count a sample twice.
 
 use super::labels::Labels;
-use crate::code::Site;
-use crate::data::{own_weight, total_weight};
+use crate::code::Frame;
 use crate::group::name;
 use crate::report::summary;
-use crate::{Grouping, Key, View, Weight};
+use crate::{Grouping, IndexSet, Key, View, Weight};
 use oxprof_profile::text::printable;
 use oxprof_profile::{ProcessId, Unit};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
+/// A function of the exported file.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-enum Owner {
+enum Function {
+    /// The made-up caller of a program's outermost frames.
     Program(Option<ProcessId>),
     Routine(u32),
 }
 
-/// A function, an index of [`Code::lines`](crate::Code), and the routine that it calls there.
-type Position = (Owner, Option<u32>, Option<u32>);
+/// Where a cost arises: a function, the index of a [`Line`](crate::code::Line) in it, and the
+/// routine that is called there. Without a routine, the cost is the line's own.
+type Position = (Function, Option<u32>, Option<u32>);
 
 #[derive(Clone, Copy, Default)]
 struct Cost {
+    /// The number of calls. Samples do not tell it, so the number of samples stands in.
     calls: u64,
     weight: Weight,
 }
 
+/// Sums `view` by position. The result is sorted by function, as the file must be.
 fn costs(view: &View<'_>) -> BTreeMap<Position, Cost> {
     let program_of = Grouping::new(&[Key::Program]).tasks(view);
     let mut costs = FxHashMap::<Position, Cost>::default();
-    let mut add = |thread, site: Option<Site>, callee, calls: u64, weight| {
-        let program = || Owner::Program(program_of(thread, None).process);
-        let owner = site.map_or_else(program, |site| Owner::Routine(site.routine));
-        let cost = costs
-            .entry((owner, site.map(|site| site.line), callee))
-            .or_default();
+    let mut add = |thread, at: Option<Frame>, callee, calls: u64, weight| {
+        let position = match at {
+            Some(frame) => (Function::Routine(frame.routine), Some(frame.line), callee),
+            None => (
+                Function::Program(program_of(thread, None).process),
+                None,
+                callee,
+            ),
+        };
+        let cost = costs.entry(position).or_default();
         cost.calls = cost.calls.saturating_add(calls);
         cost.weight += weight;
     };
+    // For each routine, the last entry on whose stack it was seen.
     let mut latest = vec![usize::MAX; view.code.routines.len()];
     let mut frames = Vec::new();
     for (index, entry) in view.entries.iter().enumerate() {
         let (thread, mut caller) = (view.context(entry).thread, None);
         frames.extend(view.frames(entry.stack));
-        while let Some(site) = frames.pop() {
-            let outermost = std::mem::replace(&mut latest[site.routine as usize], index) != index;
-            let weight = if outermost {
-                entry.weight
-            } else {
-                Weight::default()
-            };
-            add(
-                thread,
-                caller,
-                Some(site.routine),
-                entry.weight.count,
-                weight,
-            );
-            caller = Some(site);
+        while let Some(frame) = frames.pop() {
+            let outermost = std::mem::replace(&mut latest[frame.routine as usize], index) != index;
+            let weight = Some(entry.weight).filter(|_| outermost).unwrap_or_default();
+            let calls = entry.weight.count;
+            add(thread, caller, Some(frame.routine), calls, weight);
+            caller = Some(frame);
         }
         add(thread, caller, None, 0, entry.weight);
     }
     for arc in view.arcs {
-        let site = |location| view.code.all_sites(location)[0];
-        let callee = site(arc.callee);
-        add(
-            arc.thread,
-            arc.caller.map(site),
-            Some(callee.routine),
-            arc.calls,
-            total_weight(arc),
-        );
-        add(arc.thread, Some(callee), None, 0, own_weight(arc));
+        let frame = |location| view.code.all_frames(location)[0];
+        let (caller, callee) = (arc.caller.map(frame), frame(arc.callee));
+        let total = Weight::total(arc);
+        add(arc.thread, caller, Some(callee.routine), arc.calls, total);
+        add(arc.thread, Some(callee), None, 0, Weight::own(arc));
     }
     costs.into_iter().collect()
 }
 
-/// Spells each name out once, and as a number after that.
-#[derive(Default)]
-struct Names(FxHashMap<String, usize>);
-
-impl Names {
-    fn refer(&mut self, name: &str) -> String {
-        if let Some(number) = self.0.get(name) {
-            return format!("({number})");
-        }
-        let number = self.0.len() + 1;
-        self.0.insert(name.to_owned(), number);
-        format!("({number}) {name}")
+/// Spells `name` in the format's compressed way: as `(1) name` the first time, and as `(1)` after
+/// that. `known` holds the names of the same kind that were spelt before.
+fn compress(known: &mut IndexSet<String>, name: &str) -> String {
+    match known.get_index_of(name) {
+        Some(index) => format!("({})", index + 1),
+        None => format!("({}) {name}", known.insert_full(name.to_owned()).0 + 1),
     }
 }
 
-pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
-    let (code, labels) = (view.code, Labels::global(view));
-    // A function's source file and the first line seen of it. Readers split a function that has two.
-    let mut homes = vec![(0, 0); code.routines.len()];
-    for line in code
-        .lines
-        .iter()
-        .filter(|line| line.source != 0 && line.number != 0)
-    {
-        let home = &mut homes[line.routine as usize];
-        if home.0 == 0 || (home.0 == line.source && line.number < home.1) {
-            *home = (line.source, line.number);
+/// Returns, for each routine, the index of its source file and the lowest line seen in that file.
+///
+/// A routine can have lines in several files, but readers would split it in two if the export said
+/// so. It therefore gets the first file seen, and its lines in other files are written as 0.
+fn definitions(view: &View<'_>) -> Vec<(u32, u32)> {
+    let mut definitions = vec![(0, 0); view.code.routines.len()];
+    let lines = view.code.lines.iter();
+    for line in lines.filter(|line| line.source != 0 && line.number != 0) {
+        let (source, number) = &mut definitions[line.routine as usize];
+        if *source == 0 || (*source == line.source && line.number < *number) {
+            (*source, *number) = (line.source, line.number);
         }
     }
-    let (mut objects, mut sources, mut functions) = <(Names, Names, Names)>::default();
-    let mut refer = |owner| {
-        let (object, source, function) = match owner {
-            Owner::Program(id) => {
+    definitions
+}
+
+pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
+    let (code, labels, definitions) = (view.code, Labels::global(view), definitions(view));
+    let source_of = |routine: u32| definitions[routine as usize].0;
+    let [mut objects, mut sources, mut names] = Default::default();
+    let mut refer = |function| {
+        let (object, source, name) = match function {
+            Function::Program(id) => {
                 let program = id.map(|id| name(&view.profile.processes[id].name));
-                (
-                    "???".into(),
-                    "",
-                    format!("[process {}]", program.unwrap_or_default()).into(),
-                )
+                let name = format!("[process {}]", program.unwrap_or_default());
+                ("???".into(), "", name.into())
             }
-            Owner::Routine(index) => (
+            Function::Routine(index) => (
                 printable(&view.profile.files[code.routine(index).file].path),
-                &*code.sources[homes[index as usize].0 as usize],
+                code.source(source_of(index)),
                 labels.of(None, index),
             ),
         };
-        let source = if source.is_empty() { "???" } else { source };
-        (
-            objects.refer(&object),
-            sources.refer(source),
-            functions.refer(&function),
-        )
+        let source = compress(&mut sources, if source.is_empty() { "???" } else { source });
+        let object = compress(&mut objects, &object);
+        (object, source, compress(&mut names, &name))
     };
-    let figures = |weight: Weight| match view.has_arcs() {
-        true => weight.cost.to_string(),
-        false => format!("{} {}", weight.count, weight.cost),
+    // The format has its own field for calls, so only a count of samples needs a column.
+    let count_column = (!view.counts_calls()).then_some("Samples ");
+    let figures = |weight: Weight| match count_column {
+        Some(_) => format!("{} {}", weight.count, weight.cost),
+        None => weight.cost.to_string(),
     };
     let unit = match view.event.unit {
         Unit::Nanoseconds => "Nanoseconds",
         Unit::Count => "Events",
     };
+    let event = printable(view.event.name.as_bytes());
     writeln!(out, "# callgrind format\nversion: 1\ncreator: oxprof")?;
     writeln!(out, "cmd: {}", summary::subject(view.profile))?;
-    writeln!(
-        out,
-        "desc: Event: {}\npositions: line",
-        printable(view.event.name.as_bytes())
-    )?;
-    writeln!(
-        out,
-        "events: {}{unit}",
-        if view.has_arcs() { "" } else { "Samples " }
-    )?;
+    writeln!(out, "desc: Event: {event}\npositions: line")?;
+    writeln!(out, "events: {}{unit}", count_column.unwrap_or_default())?;
     writeln!(out, "summary: {}", figures(view.whole))?;
     let mut current = None;
-    for ((owner, line, callee), cost) in costs(view) {
-        if current.replace(owner) != Some(owner) {
-            let (object, source, function) = refer(owner);
-            writeln!(out, "\nob={object}\nfl={source}\nfn={function}")?;
+    for ((function, line, callee), cost) in costs(view) {
+        if current.replace(function) != Some(function) {
+            let (object, source, name) = refer(function);
+            writeln!(out, "\nob={object}\nfl={source}\nfn={name}")?;
         }
         if let Some(callee) = callee {
-            let (object, source, function) = refer(Owner::Routine(callee));
+            let (object, source, name) = refer(Function::Routine(callee));
             writeln!(out, "cob={object}")?;
-            // callgrind_annotate shortens the paths in `fl=` but not in `cfi=`, and lists both.
-            if !matches!(owner, Owner::Routine(it) if homes[it as usize].0 == homes[callee as usize].0)
-            {
+            // `cfi=` is left out within one file. callgrind_annotate shortens the paths in `fl=`
+            // but not those in `cfi=`, and would list the callee under both.
+            if !matches!(function, Function::Routine(it) if source_of(it) == source_of(callee)) {
                 writeln!(out, "cfi={source}")?;
             }
-            writeln!(out, "cfn={function}")?;
-            // Readers take the cost after `calls=0` for the caller's own.
-            writeln!(
-                out,
-                "calls={} {}",
-                cost.calls.max(1),
-                homes[callee as usize].1
-            )?;
+            // The count is at least 1, because readers take the cost after `calls=0` for the
+            // caller's own.
+            let (calls, first_line) = (cost.calls.max(1), definitions[callee as usize].1);
+            writeln!(out, "cfn={name}\ncalls={calls} {first_line}")?;
         }
         let line = line.map(|line| code.lines[line as usize]);
-        let line = line.filter(|line| line.source == homes[line.routine as usize].0);
-        writeln!(
-            out,
-            "{} {}",
-            line.map_or(0, |line| line.number),
-            figures(cost.weight)
-        )?;
+        let line = line.filter(|line| line.source == source_of(line.routine));
+        let number = line.map_or(0, |line| line.number);
+        writeln!(out, "{number} {}", figures(cost.weight))?;
     }
     Ok(())
 }

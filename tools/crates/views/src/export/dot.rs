@@ -1,50 +1,44 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The call graph for Graphviz, pruned and coloured by heat.
+//! The call graph in Graphviz's language. Cheap functions are left out, and colours show the cost.
 
 use crate::report::summary;
 use crate::text::{number, percent, shorten};
 use crate::{Grouping, Key, Order, View, flat, graph};
 use std::io::{self, Write};
 
-/// In per cent of the whole, for nodes. Edges may have a fifth of it.
+/// The default for the least total share of a node, in per cent. An edge needs a fifth as much.
 const THRESHOLD: f64 = 0.5;
 
-/// Without a given threshold. Graphviz needs minutes for many more, and nobody can read them.
+/// The most nodes in a graph for which the user gave no threshold. Graphviz needs minutes to lay
+/// out many more, and nobody can read the result.
 const MOST_NODES: usize = 80;
 
-pub(super) fn write(
-    view: &View<'_>,
-    threshold: Option<f64>,
-    out: &mut dyn Write,
-) -> io::Result<()> {
+pub(super) fn write(view: &View, threshold: Option<f64>, out: &mut dyn Write) -> io::Result<()> {
     let mut rows = flat::rows(view, Grouping::new(&[Key::Function]), Order::Total);
     let all = rows.len();
     let least = threshold.unwrap_or(THRESHOLD);
     rows.retain(|row| view.share(row.total) >= least);
     if threshold.is_none() {
-        // Where time is spent matters more than what it passes through.
+        // Own cost gets extra weight, because the functions in which time is spent matter more than
+        // those that it passes through.
         rows.sort_by_key(|row| std::cmp::Reverse(row.own + row.own + row.own + row.total));
         rows.truncate(MOST_NODES);
     }
     let mut shown = vec![false; view.code.routines.len()];
     let subject = summary::subject(view.profile);
-    let title = [
+    let title = quote(&[
         shorten(&subject, 100).into_owned(),
         summary::total(view),
         format!("{} of {all} functions", rows.len()),
-    ];
-    writeln!(out, "digraph profile {{")?;
+    ]);
     writeln!(
         out,
-        "  graph [label={}, labelloc=t, fontname=Helvetica];",
-        quote(&title)
+        r#"digraph profile {{
+  graph [label={title}, labelloc=t, fontname=Helvetica];
+  node [shape=box, style="filled,rounded", fontname=Helvetica];
+  edge [fontname=Helvetica];"#
     )?;
-    writeln!(
-        out,
-        "  node [shape=box, style=\"filled,rounded\", fontname=Helvetica];"
-    )?;
-    writeln!(out, "  edge [fontname=Helvetica];")?;
     for row in &rows {
         shown[row.place as usize] = true;
         let routine = view.code.routine(row.place);
@@ -54,7 +48,7 @@ pub(super) fn write(
             shorten(view.code.file_name(routine.file), 40).into_owned(),
             format!("{} total, {} self", percent(total), percent(own)),
         ];
-        lines.extend(view.has_arcs().then(|| calls(row.own.count)));
+        lines.extend(calls(view, row.own.count));
         writeln!(
             out,
             "  n{} [label={}, fontsize={:.0}, color={}, fillcolor={}];",
@@ -66,21 +60,15 @@ pub(super) fn write(
         )?;
     }
     let is_shown = |routine: u32| shown[routine as usize];
-    for edge in graph::edges(view, |caller, callee| {
-        caller.is_some_and(is_shown) && is_shown(callee)
-    }) {
+    let wanted = |caller: Option<u32>, callee| caller.is_some_and(is_shown) && is_shown(callee);
+    for edge in graph::edges(view, wanted) {
         let share = view.share(edge.weight);
-        let Some(caller) = edge
-            .caller
-            .filter(|_| view.has_arcs() || share >= least / 5.0)
-        else {
+        let kept = share >= view.noise_floor(least / 5.0);
+        let Some(caller) = edge.caller.filter(|_| kept) else {
             continue;
         };
         let mut lines = vec![format!(" {}", percent(share))];
-        lines.extend(
-            view.has_arcs()
-                .then(|| format!(" {}", calls(edge.weight.count))),
-        );
+        lines.extend(calls(view, edge.weight.count).map(|calls| format!(" {calls}")));
         writeln!(
             out,
             "  n{caller} -> n{} [label={}, color={}, penwidth={:.1}, weight={:.0}];",
@@ -94,31 +82,27 @@ pub(super) fn write(
     writeln!(out, "}}")
 }
 
-fn calls(count: u64) -> String {
-    format!(
-        "{} call{}",
-        number(count),
-        if count == 1 { "" } else { "s" }
-    )
+/// Words `count` as a number of calls, or returns `None` if `view` counts something else.
+fn calls(view: &View<'_>, count: u64) -> Option<String> {
+    let plural = if count == 1 { "" } else { "s" };
+    (view.counts_calls()).then(|| format!("{} call{plural}", number(count)))
 }
 
-/// From blue for nothing, through green and yellow, to red for everything.
+/// Returns a quoted HSV colour for `share`: blue for 0%, then green and yellow, and red for 100%.
 fn heat(share: f64, saturation: f64, value: f64) -> String {
     let hue = 0.62 * (1.0 - (share / 100.0).min(1.0).sqrt());
     format!("\"{hue:.3} {saturation:.3} {value:.3}\"")
 }
 
-/// Lines of printable text as one label. Graphviz expands both escapes and HTML entities in those.
+/// Joins lines of printable text into one quoted label. Graphviz expands both backslash escapes and
+/// HTML entities in a label, so both are escaped.
 fn quote(lines: &[String]) -> String {
     let escape = |line: &String| {
-        let line = line
-            .replace('\\', r"\\")
-            .replace('"', "\\\"")
-            .replace('&', "&amp;");
+        let line = line.replace('\\', r"\\").replace('"', "\\\"");
+        let line = line.replace('&', "&amp;");
+        // Graphviz copies labels into SVG, which cannot hold these two characters.
         line.replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}")
     };
-    format!(
-        "\"{}\"",
-        lines.iter().map(escape).collect::<Vec<_>>().join(r"\n")
-    )
+    let lines = Vec::from_iter(lines.iter().map(escape));
+    format!("\"{}\"", lines.join(r"\n"))
 }

@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The Firefox Profiler's processed format, with a track for each thread.
+//! The Firefox Profiler's processed format, with one track for each thread.
 
 use super::labels::Labels;
 use crate::group::name;
 use crate::report::summary;
+use crate::tally::TimedEntry;
 use crate::{Grouping, Key, View};
 use fxprof_processed_profile::{
     CategoryColor, CpuDelta, Frame, FrameFlags, FrameInfo, Profile, ReferenceTimestamp,
@@ -17,11 +18,8 @@ use std::io::{self, Write};
 pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
     let profile = view.profile;
     let is_time = view.event.unit == Unit::Nanoseconds;
-    let interval = view
-        .whole
-        .cost
-        .checked_div(view.whole.count)
-        .filter(|&time| is_time && time > 0);
+    let mean_cost = view.whole.cost.checked_div(view.whole.count);
+    let interval = mean_cost.filter(|&time| is_time && time > 0);
     let mut firefox = Profile::new(
         &summary::subject(profile),
         ReferenceTimestamp::from_millis_since_unix_epoch(profile.about.wall_start as f64 / 1e6),
@@ -33,54 +31,50 @@ pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
     let labels = Labels::by_program(view);
     let program_of = Grouping::new(&[Key::Program]).tasks(view);
 
-    let mut moments: Vec<_> = view.moments().collect();
-    moments.sort_by_key(|moment| (view.context(&moment.entry).thread, moment.time));
+    let mut samples = Vec::from_iter(&view.tally.timeline);
+    samples.retain(|sample| view.context(&sample.entry).event == view.event_id);
+    let thread_of = |sample: &TimedEntry| view.context(&sample.entry).thread;
+    samples.sort_by_key(|sample| (thread_of(sample), sample.time));
     let mut processes = FxHashMap::default();
-    for run in
-        moments.chunk_by(|a, b| view.context(&a.entry).thread == view.context(&b.entry).thread)
-    {
-        let id = view.context(&run[0].entry).thread;
+    for run in samples.chunk_by(|a, b| thread_of(a) == thread_of(b)) {
+        let id = thread_of(run[0]);
         let (thread, program) = (&profile.threads[id], program_of(id, None).process);
         let process = &profile.processes[thread.process];
         let at = Timestamp::from_nanos_since_reference;
         let owner = *processes
             .entry(thread.process.index())
             .or_insert_with(|| firefox.add_process(&name(&process.name), process.pid, at(0)));
-        let track = firefox.add_thread(
-            owner,
-            thread.tid,
-            at(run[0].time),
-            thread.tid == process.pid,
-        );
+        let is_main = thread.tid == process.pid;
+        let track = firefox.add_thread(owner, thread.tid, at(run[0].time), is_main);
         firefox.set_thread_name(track, &name(&thread.name));
+        let add_frame = |firefox: &mut Profile, routine| {
+            let category = match profile.files[view.code.routine(routine).file].kind {
+                FileKind::Kernel | FileKind::Module => kernel,
+                FileKind::Jit => jit,
+                _ => user,
+            };
+            let info = FrameInfo {
+                frame: Frame::Label(firefox.intern_string(&labels.of(program, routine))),
+                category_pair: category.into(),
+                flags: FrameFlags::empty(),
+            };
+            firefox.intern_frame(track, info)
+        };
+        // The format numbers stacks and frames separately for each thread.
         let (mut stacks, mut frames) = (FxHashMap::default(), FxHashMap::default());
-        for moment in run {
-            let stack = *stacks.entry(moment.entry.stack).or_insert_with(|| {
-                let sites: Vec<_> = view.frames(moment.entry.stack).collect();
-                sites.iter().rev().fold(None, |caller, site| {
-                    let frame = *frames.entry(site.routine).or_insert_with(|| {
-                        let category =
-                            match profile.files[view.code.routine(site.routine).file].kind {
-                                FileKind::Kernel | FileKind::Module => kernel,
-                                FileKind::Jit => jit,
-                                _ => user,
-                            };
-                        let info = FrameInfo {
-                            frame: Frame::Label(
-                                firefox.intern_string(&labels.of(program, site.routine)),
-                            ),
-                            category_pair: category.into(),
-                            flags: FrameFlags::empty(),
-                        };
-                        firefox.intern_frame(track, info)
-                    });
+        for &&TimedEntry { time, entry } in run {
+            let stack = *stacks.entry(entry.stack).or_insert_with(|| {
+                let routines = Vec::from_iter(view.frames(entry.stack).map(|it| it.routine));
+                routines.iter().rev().fold(None, |caller, &routine| {
+                    let add = || add_frame(&mut firefox, routine);
+                    let frame = *frames.entry(routine).or_insert_with(add);
                     Some(firefox.intern_stack(track, caller, frame))
                 })
             });
-            let weight = moment.entry.weight;
+            let weight = entry.weight;
             let busy = CpuDelta::from_nanos(if is_time { weight.cost } else { 1_000_000 });
             let count = i32::try_from(weight.count).unwrap_or(i32::MAX);
-            firefox.add_sample(track, at(moment.time), stack, busy, count);
+            firefox.add_sample(track, at(time), stack, busy, count);
         }
     }
     Ok(serde_json::to_writer(out, &firefox)?)

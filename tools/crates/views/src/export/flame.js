@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-// Zoom and search in a flame graph. Names are only ever read and written as text.
+// Adds zooming and searching to a flame graph. Names come from the profiled programs, so they are
+// only ever read and written as text, never as markup.
 "use strict";
 
 const CHARACTER = 7.25;
@@ -10,7 +11,7 @@ const [head, search, status, matched] = ["head", "search", "status", "matched"].
   document.getElementById(id),
 );
 
-// Each frame comes after its caller, and before that caller's next callee.
+// The SVG lists frames depth first, so a frame's caller is the latest frame of the row before.
 const path = [];
 const boxes = new Map();
 for (const node of document.getElementById("frames").children) {
@@ -32,6 +33,7 @@ for (const node of document.getElementById("frames").children) {
 const all = path[0];
 let zoomed = all;
 
+// Returns as much of `name` as fits in `pixels`, or else of its shortened form, `brief`.
 function fit(name, pixels, brief) {
   const room = Math.floor((pixels - 4) / CHARACTER);
   if (name.length <= room) return name;
@@ -39,6 +41,7 @@ function fit(name, pixels, brief) {
   return room < 3 ? "" : name.slice(0, room - 1) + "…";
 }
 
+// Stretches the zoomed frame and its callees over the whole width, and hides unrelated frames.
 function draw() {
   const callers = new Set();
   for (let box = zoomed.caller; box; box = box.caller) callers.add(box);
@@ -65,6 +68,7 @@ function matcher(query) {
   return (name) => query !== "" && name.toLowerCase().includes(query.toLowerCase());
 }
 
+// Highlights the frames that match the search, and shows their combined share.
 function mark() {
   let matches;
   try {
@@ -76,7 +80,7 @@ function mark() {
   let share = 0;
   for (const box of boxes.values()) {
     const hit = box !== all && matches(box.name);
-    // A match above another is part of that one's share already.
+    // If one of a frame's callers matches too, that caller's share already includes the frame.
     if (hit && !box.caller.counted) share += box.width;
     box.counted = hit || Boolean(box.caller?.counted);
     box.node.classList.toggle("match", hit);

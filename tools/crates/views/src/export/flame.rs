@@ -1,8 +1,10 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Flame graphs, as SVG that is complete without its script.
+//! Flame graphs, as SVG.
 //!
-//! They are drawn here because the usual libraries take folded text, which cannot hold every name.
+//! The picture is complete without its script, `flame.js`, which adds zooming and searching. No
+//! library draws it, because the usual ones take folded stacks as input, and those cannot hold
+//! every name.
 
 use super::labels::named_tree;
 use crate::health::run_notes;
@@ -15,19 +17,25 @@ use std::fmt::{self, Display};
 use std::hash::{BuildHasher, BuildHasherDefault};
 use std::io::{self, Write};
 
-/// In per cent. Narrower frames would be under a pixel wide even when zoomed ten times.
+/// The default for the least share of a frame, in per cent. A narrower frame would be about a pixel
+/// wide at most, even when zoomed ten times.
 const THRESHOLD: f64 = 0.01;
 
-/// Sizes in pixels. The script fits the picture to the window.
+/// The width of the picture in pixels, until the script fits it to the window.
 const WIDTH: f64 = 1200.0;
+/// The height of a row of frames, in pixels.
 const ROW: usize = 17;
+/// The height of the title and the search box, in pixels.
 const HEAD: usize = 72;
+/// The width of a character in pixels. `flame.js` has the same constant.
 const CHARACTER: f64 = 7.25;
 
-/// A graph with more rows than a window holds hangs from the top, so that its base is seen first.
+/// The most rows of a graph that rises from the bottom. A taller graph would not fit in a window,
+/// so it hangs from the top, where its base is seen without scrolling.
 const MOST_RISING: usize = 36;
 
-/// The script labels a frame that is too narrow for its name with one shortened to this.
+/// The length of the shortened name that is stored with each frame. The script shows that name if
+/// the frame is too narrow for the full one.
 const BRIEF: usize = 36;
 
 /// A hue in degrees, then saturation and lightness in per cent.
@@ -35,64 +43,54 @@ pub(crate) type Colour = (u32, u32, u32);
 
 pub(crate) const GREY: Colour = (0, 0, 84);
 
-/// How to draw a node.
-pub(crate) struct Look {
-    /// What its tooltip says after its name.
+/// The parts of a frame's appearance that differ between plain and differential flame graphs.
+pub(crate) struct Appearance {
+    /// The text that follows the name in the frame's tooltip.
     pub detail: String,
     pub colour: Colour,
 }
 
-/// A picture's text, and what to leave out of it.
+/// The settings of a whole flame graph.
 pub(crate) struct Picture {
     pub title: String,
     pub subtitle: String,
+    /// The least share of a frame that is drawn, in per cent. `None` means [`THRESHOLD`].
     pub threshold: Option<f64>,
 }
 
-pub(super) fn write(
-    view: &View<'_>,
-    threshold: Option<f64>,
-    out: &mut dyn Write,
-) -> io::Result<()> {
+pub(super) fn write(view: &View, threshold: Option<f64>, out: &mut dyn Write) -> io::Result<()> {
     let (tree, frames) = named_tree(view);
     let totals = tree.totals();
     let frame = |index: usize| &frames[tree.nodes[index].label as usize];
-    let look = |index: usize| {
+    let appearance = |index: usize| {
         let (total, file) = (totals[index], frame(index).file.filter(|_| index > 0));
         let mut detail = format!(
             "{} {}, {}, {}",
             number(total.count),
-            view.counted(),
+            view.counted.name(),
             view.cost(total.cost),
             percent(view.share(total))
         );
         detail.extend(file.map(|file| format!(", in {}", view.code.file_name(file))));
         let kind = file.map(|file| view.profile.files[file].kind);
         let colour = kind.map_or(GREY, |kind| colour(kind, &frame(index).name));
-        Look { detail, colour }
+        Appearance { detail, colour }
     };
     let mut subtitle = summary::total(view);
-    subtitle.extend(
-        run_notes(view.profile)
-            .iter()
-            .map(|note| format!(". {}", note.fact)),
-    );
+    for note in run_notes(view.profile) {
+        subtitle += &format!(". {}", note.fact);
+    }
     let picture = Picture {
         title: summary::subject(view.profile),
         subtitle: subtitle + ". Orange is user code, blue the kernel, green a JIT's.",
         threshold,
     };
-    draw(
-        &picture,
-        &tree,
-        &totals,
-        |index| &frame(index).name,
-        look,
-        out,
-    )
+    let name = |index| &*frame(index).name;
+    draw(&picture, &tree, &totals, name, appearance, out)
 }
 
-/// The kind of code gives the hue. The name varies it, so that neighbours differ.
+/// Chooses a frame's colour. The kind of code gives the hue, and a hash of the name varies it a
+/// little, so that neighbouring frames differ.
 fn colour(kind: FileKind, name: &str) -> Colour {
     let hash = BuildHasherDefault::<rustc_hash::FxHasher>::default().hash_one(name) as u32;
     let (hue, lightness) = (hash % 32, 62 + (hash >> 8) % 14);
@@ -104,25 +102,20 @@ fn colour(kind: FileKind, name: &str) -> Colour {
     }
 }
 
-/// Draws `tree` with nodes as wide as their `widths`. Node 0 is its base.
+/// Draws `tree` as a flame graph. `widths`, `name` and `appearance` describe each node by its index. Node
+/// 0 is the base of the graph, and spans the whole picture.
 pub(crate) fn draw<'a>(
     picture: &Picture,
     tree: &Tree,
     widths: &[Weight],
     name: impl Fn(usize) -> &'a str,
-    look: impl Fn(usize) -> Look,
+    appearance: impl Fn(usize) -> Appearance,
     out: &mut dyn Write,
 ) -> io::Result<()> {
     let share = |index: usize| widths[index].percent_of(widths[0]);
-    let listed = tree.walk(
-        |index| share(index) >= picture.threshold.unwrap_or(THRESHOLD),
-        &name,
-    );
-    let rows = listed
-        .iter()
-        .map(|&(depth, _)| depth + 2)
-        .max()
-        .unwrap_or(1);
+    let least = picture.threshold.unwrap_or(THRESHOLD);
+    let listed = tree.walk(|index| share(index) >= least, &name);
+    let rows = listed.iter().map(|it| it.0 + 2).max().unwrap_or(1);
     let height = HEAD + rows * ROW + 4;
     let (title, subtitle) = (shorten(&picture.title, 88), &picture.subtitle);
     let (title, subtitle, style) = (Xml(&title), Xml(subtitle), include_str!("flame.css"));
@@ -136,7 +129,7 @@ pub(crate) fn draw<'a>(
 <g id="frames">
 "#
     )?;
-    // Where the next frame of each row begins.
+    // For each row, the position at which its next frame begins, in per cent of the width.
     let mut lefts = vec![0.0];
     let all = std::iter::once((0, 0));
     for (row, index) in all.chain(listed.iter().map(|&(depth, index)| (depth + 1, index))) {
@@ -144,17 +137,10 @@ pub(crate) fn draw<'a>(
         lefts.truncate(row);
         lefts.extend([left + share, left]);
         let name = if index == 0 { "all" } else { name(index) };
-        let Look {
-            detail,
-            colour: (hue, saturation, lightness),
-        } = look(index);
-        let top = HEAD
-            + ROW
-                * if rows > MOST_RISING {
-                    row
-                } else {
-                    rows - 1 - row
-                };
+        let Appearance { detail, colour } = appearance(index);
+        let (hue, saturation, lightness) = colour;
+        let hangs = rows > MOST_RISING;
+        let top = HEAD + ROW * if hangs { row } else { rows - 1 - row };
         let brief = Some(shorten(name, BRIEF)).filter(|brief| brief != name);
         writeln!(
             out,
@@ -193,7 +179,7 @@ pub(crate) fn draw<'a>(
     )
 }
 
-/// As much of `name` as fits in a frame of `share` per cent.
+/// Returns as much of `name` as fits in a frame that takes `share` per cent of the width.
 fn label(name: &str, share: f64) -> String {
     match ((share / 100.0 * WIDTH - 4.0) / CHARACTER) as usize {
         room if room < 3 && room < width(name) => String::new(),
@@ -201,7 +187,7 @@ fn label(name: &str, share: f64) -> String {
     }
 }
 
-/// Printable text as XML character data.
+/// Displays printable text as XML character data.
 struct Xml<'a>(&'a str);
 
 impl Display for Xml<'_> {
@@ -210,7 +196,7 @@ impl Display for Xml<'_> {
             '<' => out.write_str("&lt;"),
             '>' => out.write_str("&gt;"),
             '&' => out.write_str("&amp;"),
-            // XML has no way to spell these.
+            // XML cannot hold these two characters, even as escapes.
             '\u{fffe}' | '\u{ffff}' => out.write_str("\u{fffd}"),
             c => fmt::Write::write_char(out, c),
         })

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Folded stacks: `process;outer;...;leaf count`.
+//! Folded stacks: one line of the form `process;outer;...;leaf count` for each distinct stack.
 
 use super::labels::named_tree;
 use crate::View;
@@ -10,6 +10,7 @@ pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
     let (tree, frames) = named_tree(view);
     let names: Vec<String> = frames.iter().map(|frame| one_frame(&frame.name)).collect();
     let name = |index: usize| &names[tree.nodes[index].label as usize];
+    // `line` is the path to the current node, and `ends` holds its length at each depth.
     let (mut line, mut ends) = (String::new(), Vec::new());
     for (depth, index) in tree.walk(|_| true, name) {
         ends.truncate(depth);
@@ -26,6 +27,8 @@ pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
     Ok(())
 }
 
+/// Changes `name` so that readers take it for exactly one frame.
+///
 /// The format has no escapes. A semicolon would end the frame, and a last word that is a number
 /// would be read as the first of the two counts of a differential line.
 fn one_frame(name: &str) -> String {

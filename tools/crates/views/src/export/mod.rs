@@ -1,6 +1,14 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! `oxprof export`: one event of a profile in the format of another viewer.
+//! Exports one event of a profile in the format of another viewer.
+//!
+//! Each format is one file in this folder, and [`FORMATS`] lists them. **To add a format**, write a
+//! file with a function `write(view, out)`, declare the module below, and add an entry to
+//! [`FORMATS`]. `oxprof export --format` takes its values, its help and its shell completions from
+//! that list, so no other code needs to change. `folded.rs` is the shortest example, and
+//! `labels.rs` has the names to use for a viewer that knows functions by name alone. Describe the
+//! format in `Documentation/exports.rst`, and test it with its real viewer in
+//! `tools/oxprof/tests/views/export.rs`.
 
 mod callgrind;
 mod dot;
@@ -10,75 +18,114 @@ mod folded;
 mod labels;
 mod pprof;
 
-use crate::report::parse_percent;
 use crate::{Detail, Filter, Tally, View};
-use anyhow::{Result, ensure};
-use std::io::Write;
+use anyhow::{Result, bail};
+use std::io::{self, Write};
 
-/// A format to export.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Format {
-    /// A line for each stack: `process;outer;...;leaf count`
-    Folded,
-    /// An SVG picture to search and zoom in a browser
-    Flamegraph,
-    /// For KCachegrind and callgrind_annotate, with source lines
-    Callgrind,
-    /// A call graph for Graphviz
-    Dot,
-    /// For pprof, with source lines
-    Pprof,
-    /// For the Firefox Profiler, with a timeline of each thread
-    Firefox,
+/// Every export format, in the order in which the help lists them.
+pub const FORMATS: &[Format] = &[
+    Format {
+        name: "folded",
+        about: "A line for each stack: `process;outer;...;leaf count`",
+        needs: &[Need::Stacks],
+        writer: Writer::Complete(folded::write),
+    },
+    Format {
+        name: "flamegraph",
+        about: "An SVG picture to search and zoom in a browser",
+        needs: &[Need::Stacks],
+        writer: Writer::Pruned(flame::write),
+    },
+    Format {
+        name: "callgrind",
+        about: "For KCachegrind and callgrind_annotate, with source lines",
+        needs: &[Need::Lines],
+        writer: Writer::Complete(callgrind::write),
+    },
+    Format {
+        name: "dot",
+        about: "A call graph for Graphviz",
+        needs: &[],
+        writer: Writer::Pruned(dot::write),
+    },
+    Format {
+        name: "pprof",
+        about: "For pprof, with source lines",
+        needs: &[Need::Stacks, Need::Lines, Need::BinaryOutput],
+        writer: Writer::Complete(pprof::write),
+    },
+    Format {
+        name: "firefox",
+        about: "For the Firefox Profiler, with a timeline of each thread",
+        needs: &[Need::Stacks, Need::Times],
+        writer: Writer::Complete(firefox::write),
+    },
+];
+
+/// An export format. To export, read a profile into [`Self::tally`], analyse it with at least
+/// [`Self::detail`], and pass one of its views to [`Self::export`].
+#[derive(Debug)]
+pub struct Format {
+    /// The name by which the user chooses the format.
+    pub name: &'static str,
+    /// A description of one line, for the help.
+    pub about: &'static str,
+    /// What the format requires of the profile and of the output.
+    pub needs: &'static [Need],
+    writer: Writer,
 }
 
-/// What to export.
-#[derive(Clone, Debug, clap::Args)]
-#[command(about = None, long_about = None)]
-pub struct Options {
-    /// The format to write
-    #[arg(short, long)]
-    pub format: Format,
-    /// Show inlined functions as frames of their own
-    #[arg(long)]
-    pub inline: bool,
-    /// In pictures, leave out what has a smaller share [default: 0.5 in dot, 0.01 in flamegraph]
-    #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
-    pub threshold: Option<f64>,
+/// Something that a [`Format`] requires.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Need {
+    /// Whole stacks, so the format cannot show call arcs.
+    Stacks,
+    /// Source lines, for which debug files are read.
+    Lines,
+    /// The time of each sample, so memory grows with the number of samples.
+    Times,
+    /// An output that takes bytes which are not text.
+    BinaryOutput,
 }
 
-impl Options {
-    /// The sink that keeps what this format needs.
-    pub fn tally(&self, filter: &Filter) -> Tally {
-        Tally::new(filter).with_times(self.format == Format::Firefox)
+/// The function that writes a format.
+#[derive(Debug)]
+enum Writer {
+    /// Writes every sample.
+    Complete(fn(&View<'_>, &mut dyn Write) -> io::Result<()>),
+    /// Leaves out whatever has a share below a threshold, which is in per cent. Given `None`, the
+    /// function chooses the threshold.
+    Pruned(fn(&View<'_>, Option<f64>, &mut dyn Write) -> io::Result<()>),
+}
+
+impl Format {
+    /// Makes the tally that keeps what this format needs of the samples that pass `filter`.
+    pub fn tally(&self, filter: Filter) -> Tally {
+        let mut tally = Tally::new(filter);
+        tally.keep_times = self.needs.contains(&Need::Times);
+        tally
     }
 
-    /// How closely it looks at code.
+    /// Returns the least detail that this format needs.
     pub fn detail(&self) -> Detail {
-        match self.format {
-            _ if self.inline => Detail::Inlined,
-            Format::Callgrind | Format::Pprof => Detail::Lines,
-            _ => Detail::Functions,
+        if self.needs.contains(&Need::Lines) {
+            return Detail::Lines;
+        }
+        Detail::Functions
+    }
+
+    /// Writes `view` in this format. Only pictures accept a `threshold`, which is the least share,
+    /// in per cent, of what they show.
+    pub fn export(&self, view: &View, threshold: Option<f64>, out: &mut dyn Write) -> Result<()> {
+        if self.needs.contains(&Need::Stacks) {
+            view.need_stacks("this format")?;
+        }
+        match self.writer {
+            Writer::Pruned(write) => Ok(write(view, threshold, out)?),
+            Writer::Complete(write) if threshold.is_none() => Ok(write(view, out)?),
+            Writer::Complete(_) => {
+                bail!("--threshold is for flamegraph and dot; the other formats hold every sample")
+            }
         }
     }
-}
-
-/// Writes `view` as `options` say.
-pub fn write(view: &View<'_>, options: &Options, out: &mut dyn Write) -> Result<()> {
-    if !matches!(options.format, Format::Callgrind | Format::Dot) {
-        view.need_stacks("this format")?;
-    }
-    ensure!(
-        options.threshold.is_none() || matches!(options.format, Format::Flamegraph | Format::Dot),
-        "--threshold is for flamegraph and dot; the other formats hold every sample"
-    );
-    match options.format {
-        Format::Folded => folded::write(view, out),
-        Format::Flamegraph => flame::write(view, options.threshold, out),
-        Format::Callgrind => callgrind::write(view, out),
-        Format::Dot => dot::write(view, options.threshold, out),
-        Format::Pprof => pprof::write(view, out),
-        Format::Firefox => firefox::write(view, out),
-    }?;
-    Ok(())
 }

@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! pprof's format: a gzipped `perftools.profiles.Profile` message.
+//! pprof's format, which is a `perftools.profiles.Profile` protocol buffer compressed with gzip.
 
 use super::labels::Labels;
-use crate::View;
 use crate::group::name;
 use crate::report::summary;
+use crate::{IndexSet, View};
 use flate2::{Compression, write::GzEncoder};
 use oxprof_profile::text::printable;
 use oxprof_profile::{ByteSlice, FileKind, Id, Unit};
@@ -13,7 +13,8 @@ use prost::Message;
 use rustc_hash::FxHashMap;
 use std::io::{self, Write};
 
-/// The fields that are written, by their numbers in `profile.proto`. Text is an index of `strings`.
+/// The fields of pprof's `profile.proto` that we write, with their numbers from that file. A field
+/// that holds text holds an index into the profile's `strings`.
 mod proto {
     use prost::Message;
 
@@ -118,13 +119,9 @@ pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
         period: view.event.period,
         ..proto::Profile::default()
     };
-    let mut indexes = FxHashMap::<String, u64>::default();
-    let mut text = |text: &str| {
-        *indexes.entry(text.to_owned()).or_insert_with(|| {
-            message.strings.push(text.to_owned());
-            message.strings.len() as u64 - 1
-        })
-    };
+    let mut strings = IndexSet::default();
+    let mut text = |text: &str| strings.insert_full(text.to_owned()).0 as u64;
+    // The format requires the first string to be empty.
     text("");
     let cost = match view.event.unit {
         Unit::Nanoseconds => ("cpu", "nanoseconds"),
@@ -151,14 +148,13 @@ pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
             })
         })
         .collect();
-    // Messages that follow each other merge, so samples are written one by one and never kept.
+    // A reader merges protocol buffers that follow each other. Each sample is therefore written as
+    // a profile of its own, and the samples are never all in memory.
     let mut out = io::BufWriter::new(GzEncoder::new(out, Compression::fast()));
     let mut used = vec![false; profile.locations.len()];
     for entry in view.entries {
-        let frames = profile
-            .stacks
-            .frames(entry.stack)
-            .inspect(|id| used[id.index()] = true);
+        let frames = profile.stacks.frames(entry.stack);
+        let frames = frames.inspect(|id| used[id.index()] = true);
         let sample = proto::Sample {
             locations: frames.map(id).collect(),
             values: vec![entry.weight.count, entry.weight.cost],
@@ -172,27 +168,24 @@ pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
     }
 
     let labels = Labels::global(view);
-    let (mut functions, mut mappings) = (FxHashMap::default(), FxHashMap::default());
+    let (mut functions, mut mappings) = (IndexSet::default(), FxHashMap::default());
     for (location, at) in profile.locations.iter().filter(|(id, _)| used[id.index()]) {
-        let lines = code.sites(location).iter().rev().map(|site| {
-            let line = code.lines[site.line as usize];
-            let function = *functions
-                .entry((line.routine, line.source))
-                .or_insert_with(|| {
-                    let id = message.functions.len() as u64 + 1;
-                    // With a system name, pprof may demangle it afresh and so merge overloads.
-                    let name = text(&labels.of(None, line.routine));
-                    let source = text(&code.sources[line.source as usize]);
-                    message.functions.push(proto::Function { id, name, source });
-                    id
-                });
-            proto::Line {
-                function,
-                number: line.number.into(),
+        let lines = code.frames(location).iter().rev().map(|frame| {
+            let line = code.lines[frame.line as usize];
+            let (index, is_new) = functions.insert_full((line.routine, line.source));
+            let (id, number) = (index as u64 + 1, line.number.into());
+            if is_new {
+                // The mangled name is left out. Given that, pprof may demangle it again without the
+                // parameters, and so merge overloaded functions.
+                let name = text(&labels.of(None, line.routine));
+                let source = text(code.source(line.source));
+                message.functions.push(proto::Function { id, name, source });
             }
+            let function = id;
+            proto::Line { function, number }
         });
         let lines = lines.collect();
-        let file = code.routine(code.holder(location)).file;
+        let file = code.routine(code.outer_routine(location)).file;
         let mapping = *mappings.entry(file).or_insert_with(|| {
             message.mappings.push(proto::Mapping {
                 id: id(file),
@@ -210,16 +203,17 @@ pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
             lines,
         });
     }
-    // pprof takes the first mapping for the program.
+    // pprof takes the first mapping to be the main program, so libraries and the kernel go last.
     message.mappings.sort_by_key(|mapping| {
         let file = &profile.files.rows()[mapping.id as usize - 1];
         file.kind != FileKind::Elf || file.path.contains_str(".so")
     });
+    message.strings = strings.into_iter().collect();
     out.write_all(&message.encode_to_vec())?;
     out.into_inner()?.finish().map(drop)
 }
 
-/// pprof's IDs count from 1.
+/// Converts one of the profile's IDs to one of pprof's, which count from 1.
 fn id(id: impl Id) -> u64 {
     id.index() as u64 + 1
 }

@@ -1,29 +1,33 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! A report as JSON. `Documentation/reports.rst` lists the keys.
+//! Writes a report as JSON. `Documentation/reports.rst` lists the keys.
 
 use super::{Body, summary};
-use crate::flat::{self, Row};
+use crate::flat::Row;
+use crate::graph::Edge;
 use crate::group::{Task, name};
-use crate::health::{Health, run_notes};
+use crate::health::{Health, Note, run_notes};
+use crate::text::Printer;
 use crate::{Grouping, Key, View, Weight};
 use oxprof_profile::text::printable;
 use oxprof_profile::{BString, Profile};
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
-use std::io::{self, Write};
+use std::io;
 
-/// Rises when a key is removed or changes its meaning.
+/// The version of the JSON format. Raise it when a key is removed or changes its meaning.
 pub(crate) const VERSION: u32 = 1;
 
-/// One event. Its rows are made as they are written, since a tree can have millions.
+/// The JSON object of one event.
 #[derive(Serialize)]
-struct Event<'a> {
+pub(super) struct Event<'a> {
     #[serde(flatten)]
     facts: Value,
     rows: Rows<'a>,
 }
 
+/// The rows of one event. They are converted one at a time while they are written, because a tree
+/// can have millions of them.
 struct Rows<'a> {
     view: &'a View<'a>,
     body: &'a Body,
@@ -37,35 +41,33 @@ struct Report<E> {
     events: Vec<E>,
 }
 
-pub(super) fn write<'a>(
-    profile: &Profile,
-    bodies: impl Iterator<Item = (&'a View<'a>, &'a Body)>,
-    grouping: Grouping,
-    out: &mut dyn Write,
-) -> io::Result<()> {
-    let events = bodies.map(|(view, body)| Event {
-        facts: facts(view),
-        rows: Rows {
-            view,
-            body,
-            grouping,
-        },
-    });
-    write_run(profile, events.collect(), out)
+/// Makes the JSON object of `view`, whose rows are `body`.
+pub(super) fn event<'a>(view: &'a View<'a>, body: &'a Body, grouping: Grouping) -> Event<'a> {
+    let health = Health::of(view);
+    let causes = health.broken_by_cause.iter();
+    let mut facts = view.to_json();
+    facts["unfiltered"] = view.unfiltered.into();
+    facts["kernel"] = health.kernel.into();
+    facts["unnamed"] = health.unnamed.into();
+    facts["broken"] = health.broken.into();
+    facts["broken_by_cause"] = causes.map(|(end, &weight)| (end.name(), weight)).collect();
+    facts["notes"] = notes(health.notes(view));
+    let rows = Rows {
+        view,
+        body,
+        grouping,
+    };
+    Event { facts, rows }
 }
 
-/// Writes what holds for the whole run, and `events`.
-pub(super) fn write_run(
+/// Writes one line with the facts of the whole run and the objects of its `events`.
+pub(super) fn write(
     profile: &Profile,
     events: Vec<impl Serialize>,
-    out: &mut dyn Write,
+    printer: &mut Printer,
 ) -> io::Result<()> {
     let counts = &profile.counts;
-    let mut causes: Value = counts
-        .lost
-        .iter()
-        .map(|(loss, &count)| (loss.name(), count))
-        .collect();
+    let mut causes = Value::from_iter(counts.lost.iter().map(|(loss, &n)| (loss.name(), n)));
     if counts.lost_elsewhere > 0 {
         causes["elsewhere"] = counts.lost_elsewhere.into();
     }
@@ -80,15 +82,15 @@ pub(super) fn write_run(
         "cut": counts.cut,
         "notes": notes(run_notes(profile)),
     });
-    serde_json::to_writer(&mut *out, &Report { run, events })?;
-    writeln!(out)
+    serde_json::to_writer(&mut *printer.out, &Report { run, events })?;
+    printer.line("")
 }
 
 fn words(words: &[BString]) -> Value {
     words.iter().map(|word| printable(word)).collect()
 }
 
-fn notes(notes: Vec<crate::health::Note>) -> Value {
+fn notes(notes: Vec<Note>) -> Value {
     notes.iter().map(ToString::to_string).collect()
 }
 
@@ -99,28 +101,15 @@ impl From<Weight> for Value {
 }
 
 impl View<'_> {
-    /// The event's name and unit, and its sum.
+    /// Returns a JSON object with the event's name and unit, and the sum of the view.
     pub(crate) fn to_json(self) -> Value {
         json!({
             "name": self.event.name,
             "unit": self.event.unit.name(),
-            "counted": self.counted(),
+            "counted": self.counted.name(),
             "total": Value::from(self.whole),
         })
     }
-}
-
-fn facts(view: &View<'_>) -> Value {
-    let health = Health::of(view);
-    let causes = health.broken_by_cause.iter();
-    let mut event = view.to_json();
-    event["unfiltered"] = view.offered.into();
-    event["kernel"] = health.kernel.into();
-    event["unnamed"] = health.unnamed.into();
-    event["broken"] = health.broken.into();
-    event["broken_by_cause"] = causes.map(|(end, &weight)| (end.name(), weight)).collect();
-    event["notes"] = notes(health.notes(view));
-    event
 }
 
 impl Serialize for Rows<'_> {
@@ -130,19 +119,18 @@ impl Serialize for Rows<'_> {
             body,
             grouping,
         } = *self;
-        let has_totals = !view.has_arcs() || flat::has_totals(view, grouping);
         let flat = |row: &Row| {
             let mut value = place(view, grouping, row.place);
             add_task(&mut value, view, grouping, row.task);
             value["self"] = row.own.into();
-            value["total"] = has_totals.then_some(row.total).into();
+            value["total"] = view.knows_totals(grouping).then_some(row.total).into();
             value
         };
         match body {
             Body::Flat(rows) => serializer.collect_seq(rows.iter().map(flat)),
-            Body::Tree(listing) => serializer.collect_seq(listing.branches.iter().map(|branch| {
+            Body::Tree(tree) => serializer.collect_seq(tree.branches.iter().map(|branch| {
                 let mut value = json!({});
-                match listing.task(branch) {
+                match tree.task(branch) {
                     Some(task) => add_task(&mut value, view, grouping, task),
                     None => value = place(view, grouping, branch.label),
                 }
@@ -152,29 +140,24 @@ impl Serialize for Rows<'_> {
                 value
             })),
             Body::Neighbours(found) => serializer.collect_seq(found.iter().map(|it| {
-                let other = |routine: Option<u32>, weight: Weight| {
+                let other = |routine: Option<u32>, edge: &Edge| {
                     let named = routine.map(|routine| place(view, grouping, routine));
                     let mut value = named.unwrap_or_else(|| json!({"function": null}));
-                    value["total"] = weight.into();
+                    value["total"] = edge.weight.into();
                     value
                 };
                 let mut value = flat(&it.row);
-                value["callers"] = it
-                    .callers
-                    .iter()
-                    .map(|it| other(it.caller, it.weight))
-                    .collect();
-                value["callees"] = it
-                    .callees
-                    .iter()
-                    .map(|it| other(Some(it.callee), it.weight))
-                    .collect();
+                let callers = it.callers.iter().map(|edge| other(edge.caller, edge));
+                let callees = it.callees.iter().map(|edge| other(Some(edge.callee), edge));
+                value["callers"] = callers.collect();
+                value["callees"] = callees.collect();
                 value
             })),
         }
     }
 }
 
+/// Returns an object with the keys that describe the place with the number `place`.
 pub(super) fn place(view: &View<'_>, grouping: Grouping, place: u32) -> Value {
     let mut value = json!({});
     let Some(place) = grouping.place(view, place) else {
@@ -184,9 +167,8 @@ pub(super) fn place(view: &View<'_>, grouping: Grouping, place: u32) -> Value {
     value["path"] = printable(&view.profile.files[place.file].path).into();
     if let Some(routine) = place.routine {
         value["function"] = routine.name.as_str().into();
-        value["symbol"] = (!routine.symbol.is_empty())
-            .then(|| printable(&routine.symbol))
-            .into();
+        let symbol = (!routine.symbol.is_empty()).then(|| printable(&routine.symbol));
+        value["symbol"] = symbol.into();
         value["inlined"] = routine.inlined.into();
     }
     if grouping.what == Some(Key::Line) {
@@ -196,6 +178,7 @@ pub(super) fn place(view: &View<'_>, grouping: Grouping, place: u32) -> Value {
     value
 }
 
+/// Adds the keys that describe `task` to the object `value`.
 fn add_task(value: &mut Value, view: &View<'_>, grouping: Grouping, task: Task) {
     if grouping.cpu {
         value["cpu"] = task.cpu.into();

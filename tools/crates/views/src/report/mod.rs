@@ -1,6 +1,11 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! `oxprof report`: its options, and the choice among its views.
+//! Reports, which show where the cost of a profile went, as text or as JSON.
+//!
+//! The caller describes a report with [`Settings`], reads the profile into [`Settings::tally`], and
+//! calls [`write()`]. For each event, the rows are first worked out as a [`Body`]. The modules
+//! `rows` and `calls` turn a body into a table, and `json` turns it into JSON. The overview and the
+//! memory report have several tables each, and modules of their own.
 
 pub(crate) mod calls;
 mod json;
@@ -10,103 +15,75 @@ pub(crate) mod rows;
 pub(crate) mod summary;
 
 pub(crate) use json::VERSION as JSON_VERSION;
+pub use summary::subject;
 
-use crate::group::Task;
-use crate::text::{Screen, Style, number};
+use crate::text::{Printer, Style, number};
 use crate::tree::{Branch, Tree};
-use crate::{Data, Detail, Filter, Grouping, Key, Order, Tally, View, Weight, flat, graph};
+use crate::{Analysis, Filter, Grouping, Key, Order, Tally, Task, View, Weight, flat, graph};
 use anyhow::{Result, ensure};
-use std::io::Write;
 
-/// What to report.
-#[derive(Clone, Debug, Default, clap::Args)]
-#[command(about = None, long_about = None)]
-pub struct Options {
-    /// Group by these, as in `--by process,function`
-    #[arg(short, long, value_name = "KEYS", value_delimiter = ',')]
+/// The kinds of report.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Shape {
+    /// One screen of the costliest processes, files and functions. It is always text.
+    Overview,
+    /// One row for each group, in this order.
+    Flat(Order),
+    /// The call tree, from the outermost callers down.
+    TopDown,
+    /// The call tree, from the sampled functions up.
+    BottomUp,
+    /// The callers and the callees of each function that this name stands for.
+    Callers(String),
+    /// The cache misses, mispredicted branches and slow fetches that AMD IBS recorded.
+    Memory,
+}
+
+/// Describes a report.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// The kind of report.
+    pub shape: Shape,
+    /// The keys to group by. If there are none, rows are functions.
     pub by: Vec<Key>,
-    /// Show the call tree, from the outermost callers down
-    #[arg(short, long, visible_alias = "top-down", group = "shape")]
-    pub tree: bool,
-    /// Show the call tree, from the sampled functions up
-    #[arg(long, group = "shape")]
-    pub bottom_up: bool,
-    /// Show the callers and the callees of a function
-    #[arg(
-        short,
-        long,
-        visible_alias = "callees",
-        value_name = "FUNCTION",
-        group = "shape"
-    )]
-    #[arg(conflicts_with = "by")]
-    pub callers: Option<String>,
-    /// Show cache and TLB misses, mispredicted branches and slow fetches, from AMD IBS
-    #[arg(long, group = "shape", conflicts_with = "threshold")]
-    pub memory: bool,
-    /// Sort a flat report by this [default: self]
-    #[arg(short, long, value_name = "ORDER", conflicts_with = "shape")]
-    pub sort: Option<Order>,
-    /// Leave out what has a smaller total share [default: 0.5 in trees, else 0.1; 0 in JSON]
-    #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
+    /// The least total share, in per cent, of a row that is shown. The default suits the shape.
     pub threshold: Option<f64>,
-    /// Show at most this many rows
-    #[arg(short = 'n', long, value_name = "ROWS")]
+    /// The most rows to show.
     pub limit: Option<usize>,
-    /// Show inlined functions as frames of their own
-    #[arg(long)]
-    pub inline: bool,
-    /// Print one JSON object
-    #[arg(long)]
+    /// Whether to write one JSON object instead of text.
     pub json: bool,
 }
 
-/// Parses `2.5` or `2.5%`.
-pub(crate) fn parse_percent(text: &str) -> Result<f64, &'static str> {
-    let value = text.trim().trim_end_matches('%').parse().ok();
-    let value = value.filter(|value| (0.0..=100.0).contains(value));
-    value.ok_or("expected a percentage from 0 to 100, such as 0.5")
-}
-
-impl Options {
-    /// The sink that keeps what this report needs.
-    pub fn tally(&self, filter: &Filter) -> Tally {
-        Tally::new(filter).by_cpu(self.by.contains(&Key::Cpu))
-    }
-
-    /// How closely it looks at code. A line belongs to the innermost function, inlined or not.
-    pub fn detail(&self) -> Detail {
-        match self.inline || self.by.contains(&Key::Line) {
-            true => Detail::Inlined,
-            false => Detail::Functions,
-        }
+impl Settings {
+    /// Makes the tally that keeps what this report needs of the samples that pass `filter`.
+    pub fn tally(&self, filter: Filter) -> Tally {
+        let mut tally = Tally::new(filter);
+        tally.keep_cpus = self.by.contains(&Key::Cpu);
+        tally
     }
 
     fn is_tree(&self) -> bool {
-        self.tree || self.bottom_up
+        matches!(self.shape, Shape::TopDown | Shape::BottomUp)
     }
 
-    fn is_overview(&self) -> bool {
-        let tuned = self.sort.is_some() || self.threshold.is_some() || self.limit.is_some();
-        self.by.is_empty() && self.callers.is_none() && !(self.is_tree() || tuned || self.json)
-    }
-
-    fn threshold(&self) -> f64 {
-        self.threshold.unwrap_or(match self {
-            Self { json: true, .. } => 0.0,
+    fn threshold(&self, view: &View<'_>) -> f64 {
+        self.threshold.unwrap_or(view.noise_floor(match self.shape {
+            _ if self.json => 0.0,
             _ if self.is_tree() => 0.5,
-            // A call that costs little may be just what its count is wanted for.
-            _ if self.limit.is_some() || self.sort == Some(Order::Count) => 0.0,
+            // Someone who sorts by count wants to see frequent calls, however little they cost.
+            Shape::Flat(Order::Count) => 0.0,
+            _ if self.limit.is_some() => 0.0,
             _ => 0.1,
-        })
+        }))
     }
 
+    /// Completes the user's keys. A tree needs places, and a top-down tree also needs roots.
     fn grouping(&self) -> Grouping {
         let mut grouping = Grouping::new(&self.by);
         if self.by.is_empty() || self.is_tree() {
             grouping.what.get_or_insert(Key::Function);
         }
-        if self.tree && !grouping.has_tasks() {
+        if self.shape == Shape::TopDown && !grouping.has_tasks() {
             grouping.who = Some(Key::Program);
         }
         grouping
@@ -116,154 +93,144 @@ impl Options {
 /// The rows of one event's report, before they become text or JSON.
 enum Body {
     Flat(Vec<flat::Row>),
-    Tree(Listing),
+    Tree(CallTree),
     Neighbours(Vec<graph::Neighbours>),
 }
 
-/// A tree whose labels are places, except that those of its roots index `tasks`, if it has any.
-struct Listing {
+/// The rows of a call tree. The label of a branch is the number of a place, except that the labels
+/// of the roots are indexes into `tasks` if the tree is grouped by task.
+struct CallTree {
     branches: Vec<Branch>,
     tasks: Vec<Task>,
     bottom_up: bool,
 }
 
-impl Listing {
+impl CallTree {
+    /// Builds the tree of `view`, with only the branches for whose total `kept` is true.
+    fn new(view: &View<'_>, settings: &Settings, kept: impl Fn(Weight) -> bool) -> Self {
+        let (grouping, bottom_up) = (settings.grouping(), settings.shape == Shape::BottomUp);
+        let context_tasks = grouping.context_tasks(view);
+        let mut tasks = context_tasks.clone();
+        tasks.retain(|_| grouping.has_tasks());
+        tasks.sort_unstable();
+        tasks.dedup();
+        let root = |task| tasks.binary_search(task).ok().map(|index| index as u32);
+        let roots: Vec<Option<u32>> = context_tasks.iter().map(root).collect();
+        let mut tree = Tree::default();
+        tree.add(
+            view,
+            |entry| roots[entry.context as usize],
+            |_, frame| grouping.place_of(view, frame),
+            grouping.what == Some(Key::File),
+        );
+        let branches = if bottom_up {
+            tree.bottom_up(grouping.has_tasks(), kept)
+        } else {
+            tree.top_down(kept)
+        };
+        Self {
+            branches,
+            tasks,
+            bottom_up,
+        }
+    }
+
+    /// Returns the task that `branch` stands for, or `None` if it stands for a place.
     fn task(&self, branch: &Branch) -> Option<Task> {
-        self.tasks
-            .get(branch.label as usize)
-            .copied()
-            .filter(|_| branch.depth == 0)
+        let task = self.tasks.get(branch.label as usize);
+        task.copied().filter(|_| branch.depth == 0)
     }
 }
 
-/// The body, and how many rows it leaves out. Of a tree, those below the threshold are not counted.
-fn body(view: &View<'_>, options: &Options) -> Result<(Body, usize)> {
-    let grouping = options.grouping();
+/// Keeps the first `limit` of the `rows` for which `kept` is true. Returns how many were removed.
+pub(crate) fn trim<T>(rows: &mut Vec<T>, limit: usize, kept: impl FnMut(&T) -> bool) -> usize {
+    let all = rows.len();
+    rows.retain(kept);
+    rows.truncate(limit);
+    all - rows.len()
+}
+
+/// Works out the rows of `view`, and how many rows are hidden. The branches of a tree that are
+/// below the threshold are never built, so they are not counted.
+fn body(view: &View<'_>, settings: &Settings) -> Result<(Body, usize)> {
+    let grouping = settings.grouping();
     ensure!(
-        !(grouping.cpu && view.has_arcs()),
+        !(grouping.cpu && view.counts_calls()),
         "call arcs have no CPUs; group them by something else"
     );
-    // Every call arc is exact, so a cheap one is no noise to hide.
-    let all = view.has_arcs() && options.threshold.is_none();
-    let least = if all { 0.0 } else { options.threshold() };
-    let kept = |weight: Weight| view.share(weight) >= least;
-    let limit = options.limit.unwrap_or(usize::MAX);
-    if let Some(name) = &options.callers {
-        let mut found = graph::neighbours(view, &view.code.find(name)?);
-        let mut hidden = 0;
-        for it in &mut found {
-            let whole = it.row.total;
-            for edges in [&mut it.callers, &mut it.callees] {
-                let all = edges.len();
-                edges.retain(|edge| edge.weight.percent_of(whole) >= least);
-                edges.truncate(limit);
-                hidden += all - edges.len();
+    let least = settings.threshold(view);
+    let limit = settings.limit.unwrap_or(usize::MAX);
+    Ok(match &settings.shape {
+        Shape::Callers(name) => {
+            let (mut found, mut hidden) = (graph::neighbours(view, &view.code.find(name)?), 0);
+            for it in &mut found {
+                let kept = |edge: &graph::Edge| edge.weight.percent_of(it.row.total) >= least;
+                hidden += trim(&mut it.callers, limit, kept) + trim(&mut it.callees, limit, kept);
             }
+            (Body::Neighbours(found), hidden)
         }
-        return Ok((Body::Neighbours(found), hidden));
-    }
-    if !options.is_tree() {
-        let mut rows = flat::rows(view, grouping, options.sort.unwrap_or_default());
-        let all = rows.len();
-        rows.retain(|row| kept(row.total));
-        rows.truncate(limit);
-        let hidden = all - rows.len();
-        return Ok((Body::Flat(rows), hidden));
-    }
-    view.need_stacks("a call tree")?;
-    let context_tasks = grouping.context_tasks(view);
-    let mut tasks = if grouping.has_tasks() {
-        context_tasks.clone()
-    } else {
-        Vec::new()
-    };
-    tasks.sort_unstable();
-    tasks.dedup();
-    let root = |task| tasks.binary_search(task).ok().map(|index| index as u32);
-    let roots: Vec<Option<u32>> = context_tasks.iter().map(root).collect();
-    let mut tree = Tree::default();
-    tree.add(
-        view,
-        |entry| roots[entry.context as usize],
-        |_, site| grouping.place_of(view, site),
-        grouping.what == Some(Key::File),
-    );
-    let mut branches = match options.bottom_up {
-        true => tree.bottom_up(grouping.has_tasks(), kept),
-        false => tree.top_down(kept),
-    };
-    let hidden = branches.len().saturating_sub(limit);
-    branches.truncate(limit);
-    let listing = Listing {
-        branches,
-        tasks,
-        bottom_up: options.bottom_up,
-    };
-    Ok((Body::Tree(listing), hidden))
+        Shape::Flat(order) => {
+            let mut rows = flat::rows(view, grouping, *order);
+            let hidden = trim(&mut rows, limit, |row| view.share(row.total) >= least);
+            (Body::Flat(rows), hidden)
+        }
+        // Only the two trees are left, because `write` handles the other shapes itself.
+        _ => {
+            view.need_stacks("a call tree")?;
+            let mut tree = CallTree::new(view, settings, |total| view.share(total) >= least);
+            let hidden = trim(&mut tree.branches, limit, |_| true);
+            (Body::Tree(tree), hidden)
+        }
+    })
 }
 
-/// Writes the report of every event in `data`.
-pub fn write(
-    data: &Data<'_>,
-    options: &Options,
-    screen: &Screen,
-    out: &mut dyn Write,
-) -> Result<()> {
-    data.first_view()?;
-    if options.memory {
-        return memory::write(data, options, screen, out);
+/// Writes the report of every event in `analysis`. If the report cannot be made, nothing is written
+/// and the error tells the user why.
+pub fn write(analysis: &Analysis<'_>, settings: &Settings, printer: &mut Printer) -> Result<()> {
+    analysis.first_view()?;
+    match settings.shape {
+        Shape::Memory => return memory::write(analysis, settings, printer),
+        Shape::Overview => return Ok(overview::write(analysis, printer)?),
+        _ => {}
     }
-    if options.is_overview() {
-        return Ok(overview::write(data, screen, out)?);
-    }
-    let bodies = data.views().map(|view| Ok((view, body(&view, options)?)));
+    let bodies = analysis.views().map(|it| Ok((it, body(&it, settings)?)));
     let bodies = bodies.collect::<Result<Vec<_>>>()?;
-    let grouping = options.grouping();
-    if options.json {
-        let bodies = bodies.iter().map(|(view, (body, _))| (view, body));
-        return Ok(json::write(data.profile, bodies, grouping, out)?);
+    let grouping = settings.grouping();
+    if settings.json {
+        let events = (bodies.iter()).map(|(view, (body, _))| json::event(view, body, grouping));
+        return Ok(json::write(analysis.profile, events.collect(), printer)?);
     }
-    summary::write_run(data.profile, screen, out)?;
+    summary::write_run(analysis.profile, printer)?;
     for (index, (view, (body, hidden))) in bodies.iter().enumerate() {
-        if index > 0 {
-            writeln!(out)?;
-        }
-        summary::write_event(view, screen, out)?;
-        writeln!(out)?;
+        printer.section(index)?;
+        summary::write_event(view, printer)?;
+        printer.line("")?;
         match body {
             Body::Flat(rows) => {
-                rows::table(view, grouping, rows, screen.width).write(out, screen)?
+                printer.table(&rows::table(view, grouping, rows, printer.screen.width))?;
             }
-            Body::Tree(listing) => {
-                calls::tree(view, grouping, listing).write(out, screen)?;
-                let (below, least) = (
-                    if options.tree { "callee" } else { "caller" },
-                    options.threshold(),
-                );
+            Body::Tree(tree) => {
+                printer.table(&calls::tree(view, grouping, tree))?;
+                let below = if tree.bottom_up { "caller" } else { "callee" };
+                let least = settings.threshold(view);
                 let text = format!(
                     "Each {below} is below its function; only forks indent. --threshold is {least}%."
                 );
-                screen.paragraph(out, Style::Dim, &text)?;
+                printer.paragraph(Style::Dim, &text)?;
             }
             Body::Neighbours(found) if found.is_empty() => {
-                screen.paragraph(
-                    out,
-                    Style::Plain,
-                    "None of these passes through that function.",
-                )?;
+                printer.paragraph(Style::Plain, "None of these passes through that function.")?;
             }
-            Body::Neighbours(found) => calls::neighbours(view, found).write(out, screen)?,
+            Body::Neighbours(found) => printer.table(&calls::neighbours(view, found))?,
         }
         if *hidden > 0 {
-            let text = format!(
-                "{} more; --threshold 0 without -n shows all",
-                number(*hidden as u64)
-            );
-            screen.paragraph(out, Style::Dim, &text)?;
+            let hidden = number(*hidden as u64);
+            let text = format!("{hidden} more; --threshold 0 without -n shows all");
+            printer.paragraph(Style::Dim, &text)?;
         }
         if !matches!(body, Body::Flat(_)) && !view.has_callers() && !view.is_exact() {
             let text = "No callers were recorded: record with -g, or --call-graph table.";
-            screen.paragraph(out, Style::Warm, text)?;
+            printer.paragraph(Style::Warm, text)?;
         }
     }
     Ok(())

@@ -1,84 +1,70 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The default report: one screen of processes, files and functions.
+//! The default report, which fits the costliest processes, files and functions on one screen.
 
 use super::{rows, summary};
 use crate::flat::{self, Row};
-use crate::text::{Screen, Style, number};
-use crate::{Data, Grouping, Key, Order, View};
-use std::io::{self, Write};
+use crate::text::{Printer, Style, number, percent};
+use crate::{Analysis, Grouping, Key, Order, View};
+use std::io;
 
-/// The height that is assumed in a pipe, and the most that is used of a terminal.
+/// The most lines that the overview takes. It is also the height that is assumed for a pipe.
 const HEIGHT: usize = 48;
 
-/// Functions are shown even if the screen has no room for them.
+/// This many functions are shown even if the screen has no room for them.
 const LEAST_FUNCTIONS: usize = 5;
 
-/// A table's heading and the blank line before it.
-const FRAME: usize = 2;
+/// The lines that a table takes besides its rows: its heading, and a blank line before that.
+const TABLE_OVERHEAD: usize = 2;
 
-pub(super) fn write(data: &Data<'_>, screen: &Screen, out: &mut dyn Write) -> io::Result<()> {
-    let lines = |text: &[u8]| text.iter().filter(|&&byte| byte == b'\n').count();
-    let (mut head, mut foot) = (Vec::new(), Vec::new());
-    summary::write_run(data.profile, screen, &mut head)?;
-    let hint = match data.profile.arcs[..] {
-        [] if data.views().any(|view| super::memory::applies(&view)) => {
-            "More: --memory, --by function|process|line"
-        }
-        [] => "More: --by function|process|line, --tree, --bottom-up, --callers FUNCTION",
-        _ => "More: --by function, --sort count, --callers FUNCTION",
+/// Writes the overview, and shares the screen's lines equally among the events.
+pub(super) fn write(analysis: &Analysis<'_>, printer: &mut Printer) -> io::Result<()> {
+    summary::write_run(analysis.profile, printer)?;
+    let hint = if analysis.views().any(|view| view.counts_calls()) {
+        "More: --by function, --sort count, --callers FUNCTION"
+    } else if analysis.views().any(|view| super::memory::applies(&view)) {
+        "More: --memory, --by function|process|line"
+    } else {
+        "More: --by function|process|line, --tree, --bottom-up, --callers FUNCTION"
     };
-    screen.paragraph(&mut foot, Style::Dim, hint)?;
-    // One line is left for the shell's prompt.
-    let height = screen
-        .height
-        .map_or(HEIGHT, |height| HEIGHT.min(height - 1));
-    let room = height.saturating_sub(lines(&head) + lines(&foot)) / data.views().count();
-    out.write_all(&head)?;
-    for (index, view) in data.views().enumerate() {
-        let mut intro = if index > 0 {
-            b"\n".to_vec()
-        } else {
-            Vec::new()
-        };
-        summary::write_event(&view, screen, &mut intro)?;
-        out.write_all(&intro)?;
-        write_tables(&view, room.saturating_sub(lines(&intro)), screen, out)?;
+    // One line of the screen is left for the shell's prompt.
+    let height = (printer.screen.height).map_or(HEIGHT, |it| HEIGHT.min(it.saturating_sub(1)));
+    let taken = printer.lines + printer.screen.wrap(hint).len();
+    let room = height.saturating_sub(taken) / analysis.views().count();
+    for (index, view) in analysis.views().enumerate() {
+        let end = printer.lines + room;
+        printer.section(index)?;
+        summary::write_event(&view, printer)?;
+        write_tables(&view, end.saturating_sub(printer.lines), printer)?;
     }
-    out.write_all(&foot)
+    printer.paragraph(Style::Dim, hint)
 }
 
-fn write_tables(
-    view: &View<'_>,
-    room: usize,
-    screen: &Screen,
-    out: &mut dyn Write,
-) -> io::Result<()> {
+/// Writes as many tables and rows of `view` as fit in `room` lines.
+fn write_tables(view: &View<'_>, room: usize, printer: &mut Printer) -> io::Result<()> {
     let rows_by = |key| flat::rows(view, Grouping::new(&[key]), Order::Own);
     let mut show = |key, rows: &[Row]| {
-        writeln!(out)?;
-        let width = screen.width.or(Some(120));
-        rows::table(view, Grouping::new(&[key]), rows, width).write(out, screen)
+        printer.line("")?;
+        let width = printer.screen.width.or(Some(120));
+        printer.table(&rows::table(view, Grouping::new(&[key]), rows, width))
     };
     let (processes, functions) = (rows_by(Key::Process), rows_by(Key::Function));
     let mut files = rows_by(Key::File);
     files.retain(|row| view.share(row.own) >= 0.1);
     let most = (room / 8).max(2);
-    let programs = if processes.len() > most {
-        rows_by(Key::Program)
-    } else {
-        Vec::new()
-    };
-    // The other tables get what is left when functions have a third, in the order of their worth.
-    let mut spare =
-        room.saturating_sub(FRAME + 1 + LEAST_FUNCTIONS.max(room / 3).min(functions.len()));
-    let mut used = FRAME;
+    // Programs are worth a table only if the processes are too many to list.
+    let programs = (processes.len() > most).then(|| rows_by(Key::Program));
+    let programs = programs.unwrap_or_default();
+    // A third of the room is kept for functions. The rest goes to processes first, then to files
+    // and then to programs. A table with one row would say nothing, so it is left out.
+    let kept = TABLE_OVERHEAD + 1 + LEAST_FUNCTIONS.max(room / 3).min(functions.len());
+    let (mut spare, mut used) = (room.saturating_sub(kept), TABLE_OVERHEAD);
     let mut allot = |rows: &[Row]| {
         let count = rows.len().min(most);
-        let shown = count > 1 && FRAME + count <= spare;
-        let lines = if shown { FRAME + count } else { 0 };
+        let shown = count > 1 && TABLE_OVERHEAD + count <= spare;
+        let lines = if shown { TABLE_OVERHEAD + count } else { 0 };
         (spare, used) = (spare - lines, used + lines);
-        lines.saturating_sub(FRAME)
+        lines.saturating_sub(TABLE_OVERHEAD)
     };
     let [process_rows, file_rows, program_rows] =
         [&processes, &files, &programs].map(|it| allot(it));
@@ -97,7 +83,7 @@ fn write_tables(
     }
     let (shown, rest) = functions.split_at(room.saturating_sub(1).max(LEAST_FUNCTIONS));
     show(Key::Function, shown)?;
-    let share = crate::text::percent(view.share(rest.iter().map(|row| row.own).sum()));
+    let share = percent(view.share(rest.iter().map(|row| row.own).sum()));
     let text = format!("{share:>5} in {} more functions", number(rest.len() as u64));
-    writeln!(out, "{}", screen.paint(Style::Dim, &text))
+    printer.line(&printer.screen.paint(Style::Dim, &text))
 }

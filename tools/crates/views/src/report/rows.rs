@@ -1,27 +1,33 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! A flat profile as a table.
+//! Makes the table of a flat profile, and the columns that other tables share with it.
 
-use crate::flat::{self, Row};
-use crate::group::{Place, name};
-use crate::text::{Cell, Column, Commands, Style, Table, number, percent};
+use crate::flat::Row;
+use crate::group::name;
+use crate::text::{Cell, Column, Commands, Style, TextTable, number, percent};
+use crate::view::Counted;
 use crate::{Grouping, Key, View, Weight};
+use oxprof_profile::Unit;
 
-/// The columns that [`amounts`] fills.
+/// Returns the columns for a cost and a count, which [`amounts`] fills.
 pub(crate) fn amount_columns(view: &View<'_>) -> [Column; 2] {
-    let counted = match view.counted() {
-        "calls" => "Calls",
-        "executions" => "Executed",
-        _ => "Samples",
+    let cost = match view.event.unit {
+        Unit::Nanoseconds => "Time",
+        Unit::Count => "Events",
     };
-    [Column::Figure(view.cost_heading()), Column::Figure(counted)]
+    let count = match view.counted {
+        Counted::Samples => "Samples",
+        Counted::Executions => "Executed",
+        Counted::Calls => "Calls",
+    };
+    [cost, count].map(Column::Figure)
 }
 
 pub(crate) fn amounts(view: &View<'_>, weight: Weight) -> [Cell; 2] {
     [view.cost(weight.cost).into(), number(weight.count).into()]
 }
 
-/// The columns that [`place_cells`] fills.
+/// Returns the columns that name a place, which [`place_cells`] fills.
 pub(crate) fn place_columns(grouping: Grouping) -> Vec<Column> {
     let headings: &[_] = match grouping.what {
         None => &[],
@@ -32,62 +38,47 @@ pub(crate) fn place_columns(grouping: Grouping) -> Vec<Column> {
     headings.iter().copied().map(Column::Text).collect()
 }
 
+/// Returns the cells that name the place with the number `place`.
 pub(crate) fn place_cells(view: &View<'_>, grouping: Grouping, place: u32) -> Vec<Cell> {
-    let Some(Place {
-        file,
-        routine,
-        line,
-    }) = grouping.place(view, place)
-    else {
+    let Some(place) = grouping.place(view, place) else {
         return Vec::new();
     };
-    let is_kernel = view.profile.files[file].kind.is_kernel();
-    let styled = |text: &str| {
-        Cell::styled(
-            text,
-            if is_kernel {
-                Style::Kernel
-            } else {
-                Style::Plain
-            },
-        )
+    let in_kernel = view.profile.files[place.file].kind.is_kernel();
+    let style = in_kernel.then_some(Style::Kernel);
+    let styled = |text: &str| Cell::styled(text, style.unwrap_or_default());
+    let file = view.code.file_name(place.file);
+    let Some(function) = place.routine.map(|routine| styled(&routine.name)) else {
+        return vec![styled(file)];
     };
-    let file = view.code.file_name(file);
-    match (routine, line) {
-        (None, _) => vec![styled(file)],
-        (Some(routine), Some((source, number))) => {
-            vec![
-                styled(&routine.name),
-                styled(&format!("{}:{number}", short_path(source))),
-            ]
-        }
-        (Some(routine), None) if grouping.what == Some(Key::Line) => {
-            vec![
-                styled(&routine.name),
-                Cell::styled(format!("(no line in {file})"), Style::Dim),
-            ]
-        }
-        (Some(routine), None) => vec![Cell::styled(file, Style::Dim), styled(&routine.name)],
+    if grouping.what != Some(Key::Line) {
+        return vec![Cell::styled(file, Style::Dim), function];
     }
+    let line = match place.line {
+        Some((source, number)) => styled(&format!("{}:{number}", short_path(source))),
+        None => Cell::styled(format!("(no line in {file})"), Style::Dim),
+    };
+    vec![function, line]
 }
 
-/// The last two components of `path`, since many sources are called `mod.rs` or `main.c`.
+/// Returns the last two components of `path`. One would not do, because many source files are
+/// called `mod.rs` or `main.c`.
 fn short_path(path: &str) -> &str {
-    path.rmatch_indices('/')
-        .nth(1)
-        .map_or(path, |(at, _)| &path[at + 1..])
+    let slash = path.rmatch_indices('/').nth(1);
+    slash.map_or(path, |(at, _)| &path[at + 1..])
 }
 
-/// `width` only guides how command lines are shortened.
+/// Makes the table of `rows`. `width` is that of the screen, and is used only to decide how far to
+/// shorten command lines.
 pub(crate) fn table(
     view: &View<'_>,
     grouping: Grouping,
     rows: &[Row],
     width: Option<usize>,
-) -> Table {
-    let totals = flat::has_totals(view, grouping);
-    // With calls, a caller's whole cost is the figure that is asked for as often as its own.
-    let total_costs = totals && view.has_arcs();
+) -> TextTable {
+    // The total is worth a column only if it can differ from the own cost.
+    let totals = grouping.what.is_some() && view.knows_totals(grouping) && view.has_callers();
+    // For call arcs the total is also given as a cost, since that is what a call takes.
+    let total_costs = totals && view.counts_calls();
     let mut columns = vec![Column::Figure("Self")];
     let [cost, count] = amount_columns(view);
     match (totals, total_costs) {
@@ -122,12 +113,8 @@ pub(crate) fn table(
             _ => cells.extend([cost, count]),
         }
         if grouping.cpu {
-            cells.push(
-                row.task
-                    .cpu
-                    .map_or("?".to_owned(), |cpu| cpu.to_string())
-                    .into(),
-            );
+            let cpu = row.task.cpu.map_or("?".to_owned(), |cpu| cpu.to_string());
+            cells.push(cpu.into());
         }
         if let Some(process) = row.task.process(view) {
             let texts = match (row.task.thread(view), &commands) {
@@ -141,5 +128,5 @@ pub(crate) fn table(
         cells
     };
     let rows = rows.iter().map(cells).collect();
-    Table { columns, rows }
+    TextTable { columns, rows }
 }

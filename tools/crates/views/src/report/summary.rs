@@ -1,24 +1,27 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The lines that head every report: what ran, for how long, and how far to trust it.
+//! The lines at the head of every report, which say what ran, for how long, and how far the figures
+//! can be trusted.
 
 use crate::View;
 use crate::health::{Health, Note, run_notes};
 use crate::text::{
-    Screen, Style, command_line, duration, magnitude, number, percent, shorten, width,
+    Printer, Style, command_line, duration, magnitude, number, percent, shorten, width,
 };
+use crate::view::Counted;
 use oxprof_profile::text::printable;
 use oxprof_profile::{Origin, Profile, Unit};
-use std::io::{self, Write};
+use std::io;
 
-/// How long the run took, in nanoseconds, if that is known.
+/// Returns how long the run took, in nanoseconds, if that is known.
 pub(crate) fn wall_time(profile: &Profile) -> Option<u64> {
     let about = &profile.about;
     about.end.checked_sub(about.start).filter(|&time| time > 0)
 }
 
-/// The command that was profiled, or else the programs that ran.
-pub(crate) fn subject(profile: &Profile) -> String {
+/// Returns a title for `profile`: the command that was profiled, or else the name of its only
+/// process, or else the number of its processes.
+pub fn subject(profile: &Profile) -> String {
     if !profile.about.command.is_empty() {
         return command_line(&profile.about.command);
     }
@@ -28,82 +31,67 @@ pub(crate) fn subject(profile: &Profile) -> String {
     }
 }
 
-/// What holds for all events: the subject, the counts and the losses.
-pub(crate) fn write_run(profile: &Profile, screen: &Screen, out: &mut dyn Write) -> io::Result<()> {
+/// Writes the lines that apply to all events: the subject, the number of samples and the losses.
+pub(crate) fn write_run(profile: &Profile, printer: &mut Printer) -> io::Result<()> {
+    let [recorded, lost] = [profile.counts.recorded, profile.counts.lost()].map(number);
     let counts = match profile.about.origin {
         Origin::Arcs => ": exact call arcs".to_owned(),
         Origin::Trace => ": exact counts from a trace".to_owned(),
-        _ => format!(
-            ": {} samples, {} lost",
-            number(profile.counts.recorded),
-            number(profile.counts.lost())
-        ),
+        _ => format!(": {recorded} samples, {lost} lost"),
     };
-    let room = screen
-        .width
-        .unwrap_or(160)
-        .saturating_sub(width(&counts))
-        .max(8);
+    let columns = printer.screen.width.unwrap_or(160);
+    let room = columns.saturating_sub(width(&counts)).max(8);
     let line = shorten(&subject(profile), room).into_owned() + &counts;
-    screen.paragraph(out, Style::Bold, &line)?;
-    write_notes(&run_notes(profile), screen, out)
+    printer.paragraph(Style::Bold, &line)?;
+    write_notes(&run_notes(profile), printer)
 }
 
-/// An event's total, and how much of the profile's it is.
+/// Describes the sum of `view`, as in `timer: 60.0 ms CPU from 60 of 100 samples`. The second count
+/// is there only if the filter removed some samples.
 pub(crate) fn total(view: &View<'_>) -> String {
     let name = printable(view.event.name.as_bytes());
     let cost = match view.event.unit {
-        Unit::Nanoseconds if view.has_arcs() => duration(view.whole.cost),
-        Unit::Nanoseconds => format!("{} CPU", duration(view.whole.cost)),
+        _ if view.is_cpu_time() => format!("{} CPU", duration(view.whole.cost)),
+        Unit::Nanoseconds => duration(view.whole.cost),
         Unit::Count => format!("{} events", magnitude(view.whole.cost)),
     };
     let mut count = number(view.whole.count);
-    if view.whole != view.offered {
-        count += &format!(" of {}", number(view.offered.count));
+    if view.whole != view.unfiltered {
+        count += &format!(" of {}", number(view.unfiltered.count));
     }
-    format!("{name}: {cost} from {count} {}", view.counted())
+    format!("{name}: {cost} from {count} {}", view.counted.name())
 }
 
-/// One event's total beside the wall time, its doubtful shares, and their remedies.
-pub(crate) fn write_event(view: &View<'_>, screen: &Screen, out: &mut dyn Write) -> io::Result<()> {
+/// Writes the lines about one event: its total beside the wall time, the shares that are in the
+/// kernel, unnamed or broken, and the notes on those.
+pub(crate) fn write_event(view: &View<'_>, printer: &mut Printer) -> io::Result<()> {
     let mut line = total(view);
-    let whole_run = view.whole == view.offered;
     match wall_time(view.profile) {
-        Some(wall) if whole_run => {
+        Some(wall) if view.whole == view.unfiltered => {
             line += &format!(" in {} wall", duration(wall));
-            if view.event.unit == Unit::Nanoseconds && !view.has_arcs() {
+            if view.is_cpu_time() {
                 line += &format!(" ({:.2} CPUs busy)", view.whole.cost as f64 / wall as f64);
             }
         }
         Some(wall) => line += &format!("; the run took {} wall", duration(wall)),
         None => {}
     }
-    screen.paragraph(out, Style::Plain, &line)?;
+    printer.paragraph(Style::Plain, &line)?;
     let health = Health::of(view);
-    let share = |weight| percent(view.share(weight));
-    let unnamed = format!("{} unnamed code", share(health.unnamed));
-    let line = match view {
-        _ if view.has_arcs() => unnamed,
-        _ if view.is_exact() => format!("{} kernel, {unnamed}", share(health.kernel)),
-        _ if health.walked || view.has_callers() => {
-            let broken = share(health.broken);
-            format!(
-                "{} kernel, {unnamed}, {broken} broken stacks",
-                share(health.kernel)
-            )
+    let [kernel, unnamed, broken] =
+        [health.kernel, health.unnamed, health.broken].map(|it| percent(view.share(it)));
+    let line = match view.counted {
+        Counted::Calls => format!("{unnamed} unnamed code"),
+        Counted::Executions => format!("{kernel} kernel, {unnamed} unnamed code"),
+        Counted::Samples if health.walked || view.has_callers() => {
+            format!("{kernel} kernel, {unnamed} unnamed code, {broken} broken stacks")
         }
-        _ => format!(
-            "{} kernel, {unnamed}, no callers (record with -g)",
-            share(health.kernel)
-        ),
+        _ => format!("{kernel} kernel, {unnamed} unnamed code, no callers (record with -g)"),
     };
-    screen.paragraph(out, Style::Plain, &line)?;
-    write_notes(&health.notes(view), screen, out)
+    printer.paragraph(Style::Plain, &line)?;
+    write_notes(&health.notes(view), printer)
 }
 
-pub(crate) fn write_notes(notes: &[Note], screen: &Screen, out: &mut dyn Write) -> io::Result<()> {
-    for note in notes {
-        screen.paragraph(out, Style::Warm, &format!("! {note}"))?;
-    }
-    Ok(())
+pub(crate) fn write_notes(notes: &[Note], printer: &mut Printer) -> io::Result<()> {
+    (notes.iter()).try_for_each(|note| printer.paragraph(Style::Warm, &format!("! {note}")))
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Command lines, shortened so that they still say which of many like processes is meant.
+//! Shortens command lines so that they still tell similar processes apart.
 
 use super::{shorten, width};
 use crate::pattern::base_name;
@@ -8,15 +8,18 @@ use oxprof_profile::text::printable;
 use oxprof_profile::{BString, Process, Profile};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-/// `arguments` as one printable line.
+/// Joins `arguments` into one printable line.
 pub(crate) fn command_line(arguments: &[BString]) -> String {
     let words: Vec<_> = arguments.iter().map(|word| printable(word)).collect();
     words.join(" ")
 }
 
-/// Knows which arguments the processes of each program share.
+/// Describes processes by their command lines.
+///
+/// A build runs the same compiler hundreds of times with nearly the same arguments. This type
+/// counts how common each argument is, so that a shortened line can keep the rare ones.
 pub(crate) struct Commands<'a> {
-    /// How many processes of a name have an argument.
+    /// For each process name and argument, the number of processes that have both.
     uses: FxHashMap<(&'a BString, &'a BString), usize>,
 }
 
@@ -31,8 +34,10 @@ impl<'a> Commands<'a> {
         Self { uses }
     }
 
-    /// The name and arguments of `process` in `limit` columns. If they do not fit, operands are
-    /// kept before options, and rare ones before common ones: a compiler keeps its source file.
+    /// Returns the name and the arguments of `process` in at most `limit` columns.
+    ///
+    /// If the arguments do not all fit, operands are kept before options, inputs before output
+    /// files, and rare arguments before common ones. A compiler therefore keeps its source file.
     pub fn describe(&self, process: &Process, limit: usize) -> String {
         let name = crate::group::name(&process.name);
         let arguments = process.arguments.get(1..).unwrap_or_default();
@@ -50,30 +55,23 @@ impl<'a> Commands<'a> {
         let mut room = limit.saturating_sub(width(&name) + 2);
         let mut kept: Vec<Option<String>> = vec![None; arguments.len()];
         for (rank, index) in ranked.into_iter().enumerate() {
-            let word = printable(&arguments[index]);
+            let mut word = printable(&arguments[index]).into_owned();
             // Each word may need a space and a mark of omission before it.
             let most = room.saturating_sub(3);
-            let word = match width(&word) > most && rank == 0 {
-                true => shorten(base_name(&word), most).into_owned(),
-                false => word.into_owned(),
-            };
+            if width(&word) > most && rank == 0 {
+                word = shorten(base_name(&word), most).into_owned();
+            }
             if width(&word) > most || arguments[index].starts_with(b"-") && rank > 0 {
                 break;
             }
-            if !kept
-                .iter()
-                .flatten()
-                .any(|other| base_name(other) == base_name(&word))
-            {
+            let mut earlier = kept.iter().flatten();
+            if !earlier.any(|other| base_name(other) == base_name(&word)) {
                 room -= room.min(width(&word) + 3);
                 kept[index] = Some(word);
             }
         }
         kept.dedup();
         let words = kept.iter().map(|word| word.as_deref().unwrap_or("…"));
-        std::iter::once(&*name)
-            .chain(words)
-            .collect::<Vec<_>>()
-            .join(" ")
+        Vec::from_iter(std::iter::once(&*name).chain(words)).join(" ")
     }
 }

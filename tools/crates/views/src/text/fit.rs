@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Makes names fit, keeping the parts that tell them apart.
+//! Shortens names to fit a width, keeping the parts that tell functions apart.
 
 use std::borrow::Cow;
 use unicode_width::UnicodeWidthChar;
 
-/// How many columns of a terminal `text` takes.
+/// Returns how many columns of a terminal `text` takes.
 pub fn width(text: &str) -> usize {
     text.chars().map(char_width).sum()
 }
@@ -14,8 +14,11 @@ fn char_width(c: char) -> usize {
     c.width().unwrap_or(0)
 }
 
-/// `name` in at most `limit` columns. Template arguments go first, the deepest before the others,
-/// then outer scopes and parameters, and then the middle.
+/// Shortens `name` to at most `limit` columns, with `…` in place of what is left out.
+///
+/// Template arguments are dropped first, beginning with the most deeply nested. If that is not
+/// enough, a function loses its outer scopes and part of its parameters, and any other text loses
+/// its middle.
 pub fn shorten(name: &str, limit: usize) -> Cow<'_, str> {
     if width(name) <= limit {
         return name.into();
@@ -33,7 +36,7 @@ pub fn shorten(name: &str, limit: usize) -> Cow<'_, str> {
     }
 }
 
-/// The start of `text`, in at most `limit` columns.
+/// Shortens `text` to at most `limit` columns by cutting off its end.
 pub fn clip(text: &str, limit: usize) -> Cow<'_, str> {
     if width(text) <= limit {
         return text.into();
@@ -42,7 +45,8 @@ pub fn clip(text: &str, limit: usize) -> Cow<'_, str> {
     start.into_iter().chain(['…']).collect()
 }
 
-/// Where the qualified name of a function ends, if `name` looks like one.
+/// Returns the index at which a function's qualified name ends and its parameters begin, or `None`
+/// if `name` does not look like the name of a function.
 fn parameters_at(name: &str) -> Option<usize> {
     let is_name = |&at: &usize| {
         name[at..].starts_with("(anonymous namespace)") || name[..at].ends_with("operator")
@@ -54,7 +58,8 @@ fn parameters_at(name: &str) -> Option<usize> {
     (is_function || head.contains("::") || head.contains("<…>")).then_some(head.len())
 }
 
-/// Gives up the return type and the outer scopes, and some of the parameters.
+/// Fits a function's name, `head`, and its `parameters` in `limit` columns. The name loses its
+/// return type and outer scopes, and the parameters lose their middle.
 fn fit_signature(head: &str, parameters: &str, limit: usize) -> String {
     let room = limit - width(parameters).min((limit / 4).max(3));
     let ends = head
@@ -70,28 +75,27 @@ fn fit_signature(head: &str, parameters: &str, limit: usize) -> String {
     head + &parameters
 }
 
+/// Shortens `text` to at most `limit` columns by replacing its middle with `…`.
 fn cut_middle(text: &str, limit: usize) -> String {
     let Some(room) = limit.checked_sub(1).filter(|_| width(text) > limit) else {
         return take(text.chars(), limit).into_iter().collect();
     };
     let head: String = take(text.chars(), room - room / 2).into_iter().collect();
-    let tail: String = take(text.chars().rev(), room / 2)
-        .into_iter()
-        .rev()
-        .collect();
+    let tail = String::from_iter(take(text.chars().rev(), room / 2).iter().rev());
     format!("{head}…{tail}")
 }
 
+/// Returns as many of the first `chars` as fit in `room` columns.
 fn take(chars: impl Iterator<Item = char>, mut room: usize) -> Vec<char> {
     let fits = |&c: &char| {
-        room.checked_sub(char_width(c))
-            .map(|left| room = left)
-            .is_some()
+        let left = room.checked_sub(char_width(c));
+        left.map(|left| room = left).is_some()
     };
     chars.take_while(fits).collect()
 }
 
-/// Replaces what is in more than `kept` angle brackets. `None` if the brackets do not pair up.
+/// Replaces with `…` whatever is nested in more than `kept` pairs of angle brackets. Returns `None`
+/// if the brackets do not pair up, as in `operator<<`.
 fn fold_arguments(name: &str, kept: usize) -> Option<String> {
     // Rust's `<Type as Trait>::method` begins with a bracket that holds no arguments.
     let mut qualified = name.starts_with('<');

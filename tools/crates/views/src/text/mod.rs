@@ -1,6 +1,20 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Text for people: numbers, names that fit, and tables on a terminal or in a pipe.
+//! Text for people to read: numbers, names that fit, paragraphs and tables.
+//!
+//! The caller describes its output with a [`Screen`], and views write through a [`Printer`]. Text
+//! that comes from a profile must be made [printable](oxprof_profile::text::printable) before it is
+//! passed to this module, which does not escape control characters.
+//!
+//! # Examples
+//!
+//! ```
+//! use oxprof_views::text::{duration, shorten};
+//!
+//! assert_eq!(duration(1_234_567), "1.23 ms");
+//! let name = "std::vector<std::pair<long, long>>::push_back(int)";
+//! assert_eq!(shorten(name, 30), "std::vector<…>::push_back(int)");
+//! ```
 
 mod command;
 mod fit;
@@ -8,33 +22,35 @@ mod table;
 mod units;
 
 pub(crate) use command::{Commands, command_line};
-pub use fit::{clip, shorten, width};
-pub use table::{Cell, Column, Table};
-pub use units::{duration, magnitude, number, percent};
+pub(crate) use fit::clip;
+pub use fit::{shorten, width};
+pub use table::{Cell, Column, TextTable};
+pub use units::duration;
+pub(crate) use units::{magnitude, number, percent};
 
 use std::borrow::Cow;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 
-/// Where text is going.
+/// The size and the abilities of the place where text is shown. The default suits a pipe.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Screen {
-    /// In columns. Without one, names are never shortened.
+    /// The width in columns. If it is `None`, lines are neither wrapped nor shortened.
     pub width: Option<usize>,
-    /// In lines.
+    /// The height in lines, if there is a limit.
     pub height: Option<usize>,
-    /// Whether to use colours.
+    /// Whether to show styles, by means of ANSI escape sequences.
     pub colour: bool,
 }
 
 /// How text stands out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Style {
-    /// It does not.
+    /// Ordinary text.
     #[default]
     Plain,
     /// A heading.
     Bold,
-    /// What matters less.
+    /// A hint, or a detail that matters less.
     Dim,
     /// A large or growing cost.
     Hot,
@@ -47,7 +63,7 @@ pub enum Style {
 }
 
 impl Style {
-    /// The style for a share of `percent` per cent.
+    /// Returns the style for a cost that is `percent` per cent of the whole.
     pub fn heat(percent: f64) -> Self {
         match percent {
             10.0.. => Self::Hot,
@@ -58,24 +74,7 @@ impl Style {
 }
 
 impl Screen {
-    /// Standard output, as the terminal, `COLUMNS`, `LINES`, `TERM` and `NO_COLOR` describe it.
-    pub fn of_stdout() -> Self {
-        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-        let window = rustix::termios::tcgetwinsize(io::stdout()).ok();
-        let size = |name, actual: Option<u16>| {
-            let given = variable(name).and_then(|value| value.parse().ok());
-            given.or(actual).filter(|&size| size > 0).map(usize::from)
-        };
-        Self {
-            width: size("COLUMNS", window.map(|window| window.ws_col)),
-            height: size("LINES", window.map(|window| window.ws_row)),
-            colour: io::stdout().is_terminal()
-                && variable("NO_COLOR").is_none()
-                && variable("TERM").as_deref() != Some("dumb"),
-        }
-    }
-
-    /// `text` in `style`.
+    /// Wraps `text` in the escape sequences for `style`, if the screen has colours.
     pub fn paint<'a>(&self, style: Style, text: &'a str) -> Cow<'a, str> {
         let code = match style {
             _ if !self.colour || text.is_empty() => return text.into(),
@@ -90,8 +89,8 @@ impl Screen {
         format!("\x1b[{code}m{text}\x1b[0m").into()
     }
 
-    /// `pieces` as one line, cut at the screen's edge.
-    pub(crate) fn line(&self, pieces: &[Cell]) -> String {
+    /// Joins `pieces` into one line, and shortens those that would pass the screen's edge.
+    pub fn line(&self, pieces: &[Cell]) -> String {
         let mut room = self.width.unwrap_or(usize::MAX);
         let mut line = String::new();
         for piece in pieces {
@@ -103,21 +102,60 @@ impl Screen {
         line
     }
 
-    /// Writes `text`, broken at spaces into indented lines if it is too wide.
-    pub fn paragraph(&self, out: &mut dyn Write, style: Style, text: &str) -> io::Result<()> {
+    /// Breaks `text` at spaces into lines that fit. All lines but the first are indented.
+    pub(crate) fn wrap(&self, text: &str) -> Vec<String> {
         let limit = self.width.unwrap_or(usize::MAX);
-        let mut line = String::new();
+        let (mut lines, mut line) = (Vec::new(), String::new());
         for word in text.split(' ') {
             let word = shorten(word, limit.saturating_sub(2));
             if !line.is_empty() && width(&line) + 1 + width(&word) > limit {
-                writeln!(out, "{}", self.paint(style, &line))?;
-                line = " ".to_owned();
+                lines.push(std::mem::replace(&mut line, " ".to_owned()));
             }
             if !line.is_empty() {
                 line.push(' ');
             }
             line += &word;
         }
-        writeln!(out, "{}", self.paint(style, &line))
+        lines.push(line);
+        lines
+    }
+}
+
+/// Writes paragraphs and tables to an output, and fits them to a [`Screen`].
+pub struct Printer<'a> {
+    pub(crate) out: &'a mut dyn Write,
+    pub(crate) screen: Screen,
+    /// The number of lines that the methods of this printer have written.
+    pub(crate) lines: usize,
+}
+
+impl<'a> Printer<'a> {
+    /// Makes a printer that writes to `out`.
+    pub fn new(out: &'a mut dyn Write, screen: Screen) -> Self {
+        let lines = 0;
+        Self { out, screen, lines }
+    }
+
+    /// Writes `text` as it is, and ends the line.
+    pub(crate) fn line(&mut self, text: &str) -> io::Result<()> {
+        self.lines += 1;
+        writeln!(self.out, "{text}")
+    }
+
+    /// Begins one of several sections. A blank line precedes all but the one whose `index` is 0.
+    pub(crate) fn section(&mut self, index: usize) -> io::Result<()> {
+        if index > 0 { self.line("") } else { Ok(()) }
+    }
+
+    /// Writes `text` in `style`, on as many lines as it needs.
+    pub(crate) fn paragraph(&mut self, style: Style, text: &str) -> io::Result<()> {
+        let lines = self.screen.wrap(text);
+        (lines.iter()).try_for_each(|line| self.line(&self.screen.paint(style, line)))
+    }
+
+    /// Writes the headings and the rows of `table`.
+    pub(crate) fn table(&mut self, table: &TextTable) -> io::Result<()> {
+        let mut lines = table.lay_out(self.screen.width, 0);
+        lines.try_for_each(|pieces| self.line(&self.screen.line(&pieces)))
     }
 }

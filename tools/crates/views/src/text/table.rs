@@ -2,45 +2,45 @@
 
 //! Tables whose columns line up and fit the screen.
 
-use super::{Screen, Style, percent, shorten, width};
-use std::io::{self, Write};
+use super::{Style, percent, shorten, width};
 
+/// The space between two columns.
 const GAP: &str = "  ";
 
-/// A text column is never squeezed below this.
+/// A text column is never narrowed to fewer characters than this.
 const NARROWEST: usize = 8;
 
-/// One huge name does not pad every other row of its column to match.
+/// The most spaces that pad a cell, so that one huge name does not make every row as wide.
 const MOST_PADDING: usize = 120;
 
 /// A column, with its heading.
 #[derive(Clone, Copy, Debug)]
 pub enum Column {
-    /// Set to the right, and never shortened.
+    /// A column of numbers, which are aligned to the right and never shortened.
     Figure(&'static str),
-    /// Set to the left. The last one gets the room that the others leave.
+    /// A column of names, which are aligned to the left and shortened if the table is too wide.
     Text(&'static str),
 }
 
-/// Printable text in a table.
+/// A piece of printable text with its style: a cell of a table, or part of a line.
 #[derive(Clone, Debug, Default)]
 pub struct Cell {
-    /// Lines of a tree, which go before the text.
+    /// A dim prefix, such as the lines of a tree. If it takes too much room, it loses its start.
     pub guide: String,
-    /// What it says.
+    /// The text itself.
     pub text: String,
-    /// How it stands out.
+    /// The style of the text.
     pub style: Style,
 }
 
 impl Cell {
-    /// A cell that stands out.
+    /// Makes a cell that shows `text` in `style`.
     pub fn styled(text: impl Into<String>, style: Style) -> Self {
         let (guide, text) = (String::new(), text.into());
         Self { guide, text, style }
     }
 
-    /// A share in per cent, coloured by its size.
+    /// Makes a cell that shows the percentage `share`, coloured by its size.
     pub fn share(share: f64) -> Self {
         Self::styled(percent(share), Style::heat(share))
     }
@@ -58,41 +58,33 @@ impl<T: Into<String>> From<T> for Cell {
 
 /// Rows of cells under headings.
 #[derive(Clone, Debug, Default)]
-pub struct Table {
-    /// Its columns.
+pub struct TextTable {
+    /// The columns, from left to right.
     pub columns: Vec<Column>,
-    /// Its rows. One without cells is a blank line.
+    /// The rows. A row without cells is a blank line.
     pub rows: Vec<Vec<Cell>>,
 }
 
-impl Table {
-    /// A table without rows.
+impl TextTable {
+    /// Makes a table that has no rows yet.
     pub fn new(columns: Vec<Column>) -> Self {
         let rows = Vec::new();
         Self { columns, rows }
     }
 
-    /// Writes the headings and the rows.
-    pub fn write(&self, out: &mut dyn Write, screen: &Screen) -> io::Result<()> {
-        let mut lines = self.lay_out(screen.width, 0);
-        lines.try_for_each(|pieces| writeln!(out, "{}", screen.line(&pieces)))
-    }
-
-    /// The headings and then each row from `first` on, as pieces that are padded and shortened.
-    pub(crate) fn lay_out(
-        &self,
-        limit: Option<usize>,
-        first: usize,
-    ) -> impl Iterator<Item = Vec<Cell>> {
+    /// Lays the table out in at most `limit` columns of the screen.
+    ///
+    /// Returns the line of headings, and then a line for each row from the one with the index
+    /// `first`. Each line is a list of pieces for [`Screen::line`](super::Screen::line).
+    pub fn lay_out(&self, limit: Option<usize>, first: usize) -> impl Iterator<Item = Vec<Cell>> {
         let heading =
             |&(Column::Figure(text) | Column::Text(text)): &Column| Cell::styled(text, Style::Bold);
         let headings: Vec<Cell> = self.columns.iter().map(heading).collect();
         let mut widths = vec![0; self.columns.len()];
         for row in std::iter::once(&headings).chain(&self.rows) {
-            widths
-                .iter_mut()
-                .zip(row)
-                .for_each(|(most, cell)| *most = cell.width().max(*most));
+            for (most, cell) in widths.iter_mut().zip(row) {
+                *most = cell.width().max(*most);
+            }
         }
         if let Some(limit) = limit {
             self.squeeze(&mut widths, limit);
@@ -102,7 +94,8 @@ impl Table {
         std::iter::once(headings).chain(rows.map(move |row| self.lay_out_row(row, &widths)))
     }
 
-    /// Narrows text columns until the table fits, leaving the last three times as wide as others.
+    /// Narrows the text columns until the table fits in `limit`. The last column holds the most
+    /// important name, so it may stay three times as wide as the others.
     fn squeeze(&self, widths: &mut [usize], limit: usize) {
         let last = widths.len().saturating_sub(1);
         let is_text = |index: &usize| matches!(self.columns[*index], Column::Text(_));
@@ -110,9 +103,7 @@ impl Table {
             widths[index] = widths[index].min(limit.max(NARROWEST));
         }
         while widths.iter().sum::<usize>() + GAP.len() * last > limit {
-            let wide = (0..widths.len())
-                .filter(is_text)
-                .filter(|&it| widths[it] > NARROWEST);
+            let wide = (0..widths.len()).filter(|it| is_text(it) && widths[*it] > NARROWEST);
             match wide.max_by_key(|&it| widths[it] * if it == last { 1 } else { 3 }) {
                 Some(widest) => widths[widest] -= 1,
                 None => break,
@@ -120,21 +111,18 @@ impl Table {
         }
     }
 
+    /// Shortens and pads each cell of `row` to the width of its column.
     fn lay_out_row(&self, row: &[Cell], widths: &[usize]) -> Vec<Cell> {
         let mut pieces = Vec::new();
         for (index, (cell, &room)) in row.iter().zip(widths).enumerate() {
             let mut guide = cell.guide.clone();
             let spare = room.saturating_sub(width(&cell.text)).max(room / 2);
             if let Some(excess @ 1..) = width(&guide).checked_sub(spare) {
-                guide = std::iter::once('…')
-                    .chain(guide.chars().skip(excess + 1))
-                    .collect();
+                guide = format!("…{}", String::from_iter(guide.chars().skip(excess + 1)));
             }
             let text = shorten(&cell.text, room.saturating_sub(width(&guide)));
-            let padding = " ".repeat(
-                room.saturating_sub(width(&guide) + width(&text))
-                    .min(MOST_PADDING),
-            );
+            let unused = room.saturating_sub(width(&guide) + width(&text));
+            let padding = " ".repeat(unused.min(MOST_PADDING));
             let (before, after) = match self.columns[index] {
                 Column::Figure(_) => (padding, String::new()),
                 Column::Text(_) => (String::new(), padding),

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Numbers as people read them.
+//! Formats numbers for people to read.
 
-/// `1,234,567`.
+/// Formats a count with separators, as in `1,234,567`.
 pub fn number(value: u64) -> String {
     let digits = value.to_string();
     let mut text = String::new();
@@ -15,25 +15,26 @@ pub fn number(value: u64) -> String {
     text
 }
 
-/// `12.3%`. Only nothing is `0.0%`.
+/// Formats a percentage, as in `12.3%`. A tiny share is `<0.1%`, so that `0.0%` always means zero.
 pub fn percent(value: f64) -> String {
-    match value > 0.0 && value < 0.05 {
-        true => "<0.1%".to_owned(),
-        false => format!("{value:.1}%"),
+    if value > 0.0 && value < 0.05 {
+        return "<0.1%".to_owned();
     }
+    format!("{value:.1}%")
 }
 
-/// `1.23 ms`, from nanoseconds.
+/// Formats a time, as in `1.23 ms`.
 pub fn duration(nanoseconds: u64) -> String {
     scaled(nanoseconds, &[" ns", " us", " ms", " s"])
 }
 
-/// `1.23 M`.
+/// Formats a large count briefly, as in `1.23 M`.
 pub fn magnitude(value: u64) -> String {
     scaled(value, &["", " k", " M", " G", " T"])
 }
 
-/// Three significant digits, with the one of `units` that fits. Each is 1,000 of the one before.
+/// Formats `value` to three significant digits, in whichever of `units` suits its size. Each unit
+/// is 1,000 times the one before it.
 fn scaled(value: u64, units: &[&str]) -> String {
     if value == 0 {
         return "0".to_owned();

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The processes, samples and arcs of any input, with their names.
+//! Dumps the processes, samples and call arcs of any input, with the names of their code.
 
 use super::{add_arch_record, hex};
 use crate::input::Input;
@@ -11,24 +11,22 @@ use oxprof_profile::{
 use oxprof_symbols::{Search, demangle};
 use serde_json::{Value, json};
 
+/// Reads `input`, and calls `print` with a JSON object for each process, sample and arc.
 pub fn dump(
     input: Input<'_>,
     search: &Search,
     print: &mut dyn FnMut(&Value) -> Result<()>,
 ) -> Result<()> {
-    // Names may come as late as the end of the input, which may be a pipe, so the samples wait.
+    // All samples are kept until the input ends. Names may come that late, and the input may be a
+    // pipe, which cannot be read twice.
     let mut samples = Vec::new();
     let mut keep = |_: &Profile, sample: &Sample<'_>| {
-        let record = sample
-            .record
-            .map(|it| (it.kind, Box::<[u64]>::from(it.words)));
-        samples.push((
-            Sample {
-                record: None,
-                ..*sample
-            },
-            record,
-        ));
+        let record = sample.record.map(|it| (it.kind, it.words.to_vec()));
+        let sample = Sample {
+            record: None,
+            ..*sample
+        };
+        samples.push((sample, record));
         Ok(())
     };
     let profile = input.read(Some(search), &mut keep)?;
@@ -57,7 +55,7 @@ fn process_object(process: &Process) -> Value {
     })
 }
 
-/// The fields that samples and arcs share.
+/// Makes an object of the type `kind`, with the fields that samples and arcs share.
 fn object(profile: &Profile, kind: &str, event: EventId, thread: ThreadId) -> Value {
     let thread = &profile.threads[thread];
     let process = &profile.processes[thread.process];

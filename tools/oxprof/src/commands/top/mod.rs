@@ -1,17 +1,31 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! `oxprof top`.
+//! `oxprof top`, which lets the user browse a live or a stored profile in a terminal.
+//!
+//! The contents of each screen come from [`oxprof_views::page`]. [`browser`] keeps track of where
+//! the user is and what each key does, and [`terminal`] reads the keys and draws. For a live
+//! profile, [`live`] starts the sampling and [`window`] keeps the last few seconds of samples. This
+//! module has the options, and the loops that tie those parts together.
 
+mod browser;
 mod live;
+mod terminal;
+mod window;
 
-use crate::input::{self, name};
+use crate::{input, output};
 use anyhow::Result;
+use browser::{Browser, Effect};
 use live::Sampling;
 use oxprof_symbols::Search;
-use oxprof_views::top::{self, Feed, Pace};
-use oxprof_views::{Detail, Tally};
+use oxprof_views::{Analysis, Detail, Tally};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::{Duration, Instant};
+use terminal::Terminal;
+use window::{Feed, Pace, Window};
+
+/// The longest wait for a key. After each wait, live samples are read and signals are checked.
+const TICK: Duration = Duration::from_millis(50);
 
 /// Watch where the time goes, live, or browse a profile
 ///
@@ -43,11 +57,70 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if let Some(path) = &args.input {
         let mut tally = Tally::default();
         let profile = input::read(path, &args.search, &mut tally)?;
-        top::browse(&name(&profile, tally, Detail::Functions, &args.search)?)?;
-    } else {
-        let dirs = args.search.symbol_dirs;
-        let mut feed = live::start(args.sampling, args.pid, args.no_java_agent, dirs)?;
-        top::live(&mut feed, args.pace)?;
+        let analysis = input::analyse(&profile, tally, Detail::Functions, &args.search)?;
+        return browse(&analysis);
     }
-    Ok(ExitCode::SUCCESS)
+    let dirs = args.search.symbol_dirs;
+    let mut feed = live::start(args.sampling, args.pid, args.no_java_agent, dirs)?;
+    watch(&mut feed, args.pace)
+}
+
+/// Shows a stored profile until the user quits. Without a terminal, prints its first page.
+fn browse(analysis: &Analysis<'_>) -> Result<ExitCode> {
+    analysis.first_view()?;
+    let mut browser = Browser::new(false);
+    let title = oxprof_views::report::subject(analysis.profile);
+    browser.load(analysis, &title);
+    let Some(mut terminal) = Terminal::open()? else {
+        return print(&browser);
+    };
+    terminal.draw(&mut browser)?;
+    loop {
+        match terminal.wait(&mut browser, 10 * TICK)? {
+            None => continue,
+            Some(Effect::Quit) => return Ok(ExitCode::SUCCESS),
+            Some(Effect::Reload) => browser.load(analysis, &title),
+            Some(_) => {}
+        }
+        terminal.draw(&mut browser)?;
+    }
+}
+
+/// Shows the samples of `feed` until the user quits. Without a terminal, prints one page after one
+/// interval.
+fn watch(feed: &mut dyn Feed, pace: Pace) -> Result<ExitCode> {
+    let mut window = Window::new(pace, Instant::now());
+    let mut browser = Browser::new(true);
+    let Some(mut terminal) = Terminal::open()? else {
+        while !window.fill(feed, Instant::now())? {
+            std::thread::sleep(TICK);
+        }
+        window.show(feed.profile(), &mut browser)?;
+        return print(&browser);
+    };
+    let mut next = Some(Effect::Reload);
+    loop {
+        if window.fill(feed, Instant::now())? {
+            next = Some(Effect::Reload);
+        }
+        if let Some(effect) = next {
+            if effect != Effect::Redraw {
+                window.show(feed.profile(), &mut browser)?;
+            }
+            terminal.draw(&mut browser)?;
+        }
+        next = terminal.wait(&mut browser, TICK)?;
+        match next {
+            Some(Effect::Quit) => return Ok(ExitCode::SUCCESS),
+            Some(Effect::Pause) => window.paused = !window.paused,
+            Some(Effect::Zero) => window.intervals.clear(),
+            _ => {}
+        }
+    }
+}
+
+/// Prints the browser's page as plain lines, for when there is no terminal.
+fn print(browser: &Browser) -> Result<ExitCode> {
+    let lines = browser.render_once(&output::screen());
+    output::print(|out| Ok(writeln!(out, "{}", lines.join("\n"))?))
 }

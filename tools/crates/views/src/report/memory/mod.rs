@@ -1,51 +1,52 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! `oxprof report --memory`: what IBS samples say about loads, stores, branches and fetches.
+//! The memory report, which shows what AMD IBS samples say about loads, stores, branches and
+//! instruction fetches.
+//!
+//! The tally sums the IBS registers for each stack. This module adds those sums up by function and
+//! by instruction, and [`tables`] defines the columns in which they are shown.
 
 mod tables;
 
-use super::{Options, json, rows, summary};
-use crate::text::{Cell, Column, Screen, Style, Table, number};
-use crate::{Data, Grouping, Key, View};
+use super::{Settings, json, rows, summary};
+use crate::text::{Cell, Column, Printer, Style, TextTable, number};
+use crate::{Analysis, Grouping, Key, View};
 use anyhow::{Result, ensure};
 use oxprof_ibs::Sums;
 use oxprof_profile::LocationId;
 use rustc_hash::FxHashMap;
 use serde_json::Value;
 use std::cmp::Reverse;
-use std::io::{self, Write};
+use std::io;
 
-/// The rows of a table, unless `-n` says otherwise.
+/// The number of rows in each table, unless the settings give a limit.
 const ROWS: usize = 10;
 
-/// What a row stands for.
+/// The code that a row stands for.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 struct Subject {
-    /// A number that the grouping gives.
+    /// The number of a [`Place`](crate::group::Place).
     place: u32,
-    /// The instruction, if rows are that fine.
+    /// The instruction within the place, if the breakdown is by instruction.
     instruction: Option<LocationId>,
 }
 
-/// The sums of one event, at one fineness.
-struct Listing {
+/// The IBS sums of one event, broken down by place or by instruction.
+struct Breakdown {
     grouping: Grouping,
     by_instruction: bool,
     rows: Vec<(Subject, Sums)>,
 }
 
-impl Listing {
+impl Breakdown {
     fn new(view: &View<'_>, grouping: Grouping, by_instruction: bool) -> Self {
         let mut rows = FxHashMap::<_, Sums>::default();
         let mut instructions = FxHashMap::default();
         for (location, sums) in sums(view) {
-            let site = *view
-                .code
-                .sites(location)
-                .last()
-                .expect("a location has a frame");
-            let place = grouping.place_of(view, site);
-            // Each process may have its own location for one instruction of one file.
+            let frames = view.code.frames(location);
+            let place = grouping.place_of(view, frames[frames.len() - 1]);
+            // Different processes may have different locations for the same instruction. The first
+            // of those stands for them all.
             let offset = view.profile.locations[location].offset;
             let instruction =
                 by_instruction.then(|| *instructions.entry((place, offset)).or_insert(location));
@@ -60,6 +61,7 @@ impl Listing {
         }
     }
 
+    /// Returns the word for what one row stands for.
     fn name(&self) -> &'static str {
         match self.grouping.what {
             _ if self.by_instruction => "instruction",
@@ -69,17 +71,20 @@ impl Listing {
         }
     }
 
-    fn table(&self, view: &View<'_>, topic: &tables::Topic, whole: &Sums, limit: usize) -> Table {
-        let mut table = Table::new(topic.columns.to_vec());
-        table
-            .columns
-            .extend(self.by_instruction.then_some(Column::Figure("Offset")));
-        table.columns.extend(rows::place_columns(self.grouping));
-        let mut rows = Vec::from_iter(
-            self.rows
-                .iter()
-                .filter(|row| (topic.rank)(&row.1) != [0, 0]),
-        );
+    /// Makes the table of the first `limit` rows for `topic`. `whole` holds the event's sums.
+    fn table(
+        &self,
+        view: &View<'_>,
+        topic: &tables::Topic,
+        whole: &Sums,
+        limit: usize,
+    ) -> TextTable {
+        let mut columns = topic.columns.to_vec();
+        columns.extend(self.by_instruction.then_some(Column::Figure("Offset")));
+        columns.extend(rows::place_columns(self.grouping));
+        let mut table = TextTable::new(columns);
+        let mut rows = Vec::from_iter(&self.rows);
+        rows.retain(|row| (topic.rank)(&row.1) != [0, 0]);
         rows.sort_by_key(|row| Reverse((topic.rank)(&row.1)));
         for (subject, sums) in rows.into_iter().take(limit) {
             let mut cells = (topic.cells)(sums, whole);
@@ -106,125 +111,116 @@ impl Listing {
     }
 }
 
-/// The sums of the samples that passed the filter, each with the instruction that was sampled.
+/// Returns the IBS sums of the view's entries, each with the instruction that was sampled.
 fn sums<'a>(view: &View<'a>) -> impl Iterator<Item = (LocationId, &'a Sums)> + use<'a> {
-    let (ibs, stacks) = (view.ibs, &view.profile.stacks);
+    let (ibs, stacks) = (&view.tally.ibs, &view.profile.stacks);
     view.entries.iter().filter_map(move |entry| {
         let sums = ibs.get(&(entry.context, entry.stack))?;
         Some((stacks.location(entry.stack), sums))
     })
 }
 
-/// Whether `view` has anything for this report.
+/// Returns whether any sample of `view` has IBS registers.
 pub(super) fn applies(view: &View<'_>) -> bool {
     sums(view).next().is_some()
 }
 
+/// Returns the IBS sums of the whole view.
 fn whole(view: &View<'_>) -> Sums {
     let mut whole = Sums::default();
     sums(view).for_each(|(_, sums)| whole += sums);
     whole
 }
 
-/// From the start of the file, if no function is known.
+/// Returns the offset of `location` from the start of its function, or from the start of its file
+/// if no function is known.
 fn offset_in_function(view: &View<'_>, location: LocationId) -> u64 {
     let location = &view.profile.locations[location];
     let start = location.function.map(|it| view.profile.functions[it].start);
     location.offset.wrapping_sub(start.unwrap_or(0))
 }
 
+/// Adds the keys for `sums` to the JSON object `value`.
 fn add_sums(value: &mut Value, sums: &Sums) {
     value["accesses"] = sums.accesses.into();
-    value["sources"] = sums
-        .sources()
-        .map(|(source, served)| (source.name(), served))
-        .collect();
+    let sources = sums.sources().map(|(it, served)| (it.name(), served));
+    value["sources"] = sources.collect();
     value["branches"] = sums.branches.into();
     value["fetches"] = sums.fetches.into();
 }
 
-/// By `--by`, or else by function and by instruction.
-fn listings(view: &View<'_>, options: &Options) -> Vec<Listing> {
-    let list = |by_instruction| Listing::new(view, options.grouping(), by_instruction);
-    match options.by[..] {
-        [] => vec![list(false), list(true)],
-        _ => vec![list(false)],
+/// Returns the breakdown by the settings' keys. If they have none, returns one by function and one
+/// by instruction.
+fn breakdowns(view: &View<'_>, settings: &Settings) -> Vec<Breakdown> {
+    let make = |by_instruction| Breakdown::new(view, settings.grouping(), by_instruction);
+    match settings.by[..] {
+        [] => vec![make(false), make(true)],
+        _ => vec![make(false)],
     }
 }
 
-pub(super) fn write(
-    data: &Data<'_>,
-    options: &Options,
-    screen: &Screen,
-    out: &mut dyn Write,
-) -> Result<()> {
+/// Writes the memory report of each event that has IBS samples.
+pub(super) fn write(analysis: &Analysis, settings: &Settings, printer: &mut Printer) -> Result<()> {
     ensure!(
-        !options.grouping().has_tasks(),
+        !settings.grouping().has_tasks(),
         "--memory groups by file, function or line; choose tasks with the filters, such as --process"
     );
-    let views = Vec::from_iter(data.views().filter(applies));
+    let views = Vec::from_iter(analysis.views().filter(applies));
     ensure!(
         !views.is_empty(),
         "--memory needs the registers of AMD IBS; record with `-e ibs_op,ibs_fetch`, or with \
          `perf record -R -e ibs_op//`"
     );
-    if options.json {
-        let events = views.iter().map(|view| event_json(view, options));
-        return Ok(json::write_run(data.profile, events.collect(), out)?);
+    if settings.json {
+        let events = views.iter().map(|view| event_json(view, settings));
+        return Ok(json::write(analysis.profile, events.collect(), printer)?);
     }
-    summary::write_run(data.profile, screen, out)?;
+    summary::write_run(analysis.profile, printer)?;
     for (index, view) in views.iter().enumerate() {
-        if index > 0 {
-            writeln!(out)?;
-        }
-        write_event(view, options, screen, out)?;
+        printer.section(index)?;
+        write_event(view, settings, printer)?;
     }
     Ok(())
 }
 
-fn event_json(view: &View<'_>, options: &Options) -> Value {
+fn event_json(view: &View<'_>, settings: &Settings) -> Value {
     let (mut event, whole) = (view.to_json(), whole(view));
     event["unplaced"] = whole.unplaced.into();
     add_sums(&mut event, &whole);
-    for listing in listings(view, options) {
-        event[format!("{}s", listing.name())] =
-            listing.to_json(view, options.limit.unwrap_or(usize::MAX));
+    let limit = settings.limit.unwrap_or(usize::MAX);
+    for breakdown in breakdowns(view, settings) {
+        event[format!("{}s", breakdown.name())] = breakdown.to_json(view, limit);
     }
     event
 }
 
-fn write_event(
-    view: &View<'_>,
-    options: &Options,
-    screen: &Screen,
-    out: &mut dyn Write,
-) -> io::Result<()> {
+fn write_event(view: &View<'_>, settings: &Settings, printer: &mut Printer) -> io::Result<()> {
     let whole = whole(view);
-    summary::write_event(view, screen, out)?;
-    screen.paragraph(out, Style::Plain, &tables::totals(&whole))?;
+    summary::write_event(view, printer)?;
+    printer.paragraph(Style::Plain, &tables::totals(&whole))?;
     if whole.unplaced > 0 {
         let count = number(whole.unplaced);
         let text = format!(
             "{count} samples are left out, as the hardware did not capture their instruction."
         );
-        screen.paragraph(out, Style::Warm, &text)?;
+        printer.paragraph(Style::Warm, &text)?;
     }
-    let mut show = |title: &str, table: Table| {
+    let mut show = |title: &str, table: TextTable| {
         if table.rows.is_empty() {
             return Ok(());
         }
-        writeln!(out)?;
-        screen.paragraph(out, Style::Bold, title)?;
-        table.write(out, screen)
+        printer.line("")?;
+        printer.paragraph(Style::Bold, title)?;
+        printer.table(&table)
     };
     show("Where loads were served", tables::sources(&whole))?;
-    let listings = listings(view, options);
+    let breakdowns = breakdowns(view, settings);
     for topic in &tables::TOPICS {
-        for listing in &listings {
-            let table = listing.table(view, topic, &whole, options.limit.unwrap_or(ROWS));
-            show(&format!("{}, by {}", topic.title, listing.name()), table)?;
+        for breakdown in &breakdowns {
+            let table = breakdown.table(view, topic, &whole, settings.limit.unwrap_or(ROWS));
+            show(&format!("{}, by {}", topic.title, breakdown.name()), table)?;
         }
     }
     let text = "Wait is a share of all cycles waited, and Cycles the mean of one wait.";
-    screen.paragraph(out, Style::Dim, text)
+    printer.paragraph(Style::Dim, text)
 }

@@ -1,21 +1,23 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The columns of the memory view.
+//! The tables of the memory report: their columns, and how IBS sums fill them.
 
 use crate::text::Column::{self, Figure, Text};
-use crate::text::{Cell, Table, number, percent};
+use crate::text::{Cell, TextTable, number, percent};
 use oxprof_ibs::{Source, Sums};
 
-/// One question, and the table that answers it.
+/// One subject of the memory report, such as mispredicted branches, and how to tabulate it.
 pub(super) struct Topic {
     pub title: &'static str,
     pub columns: &'static [Column],
-    /// Rows are sorted by it, greatest first. One with only zeros has nothing to show.
+    /// Gives the key by which rows are sorted, the greatest first. A row whose key is all zeros is
+    /// left out.
     pub rank: fn(&Sums) -> [u64; 2],
-    /// The cells for a row's sums and those of the whole event.
+    /// Makes a row's cells from the sums of the row and the sums of the whole event.
     pub cells: fn(&Sums, &Sums) -> Vec<Cell>,
 }
 
+/// The topics, in the order in which the report shows them.
 pub(super) const TOPICS: [Topic; 3] = [
     Topic {
         title: "Loads and stores that missed",
@@ -61,6 +63,7 @@ fn share(part: u64, whole: u64) -> f64 {
     100.0 * part as f64 / whole.max(1) as f64
 }
 
+/// Makes a cell with `part` as a percentage of `whole`, or with `-` if `whole` is 0.
 fn rate(part: u64, whole: u64) -> Cell {
     match whole {
         0 => "-".into(),
@@ -68,6 +71,7 @@ fn rate(part: u64, whole: u64) -> Cell {
     }
 }
 
+/// Makes a cell with the rounded mean of `count` waits that took `cycles` in all.
 fn mean(cycles: u64, count: u64) -> Cell {
     let mean = (cycles + count / 2).checked_div(count);
     mean.map_or("-".to_owned(), number).into()
@@ -110,9 +114,10 @@ fn fetch_cells(sums: &Sums, whole: &Sums) -> Vec<Cell> {
     ]
 }
 
-pub(super) fn sources(whole: &Sums) -> Table {
+/// Makes the table that shows which cache or memory served the loads.
+pub(super) fn sources(whole: &Sums) -> TextTable {
     let figures = ["Wait", "Cycles", "Samples", "Loads"].map(Figure);
-    let mut table = Table::new([&figures[..], &[Text("Source")]].concat());
+    let mut table = TextTable::new([&figures[..], &[Text("Source")]].concat());
     for (source, served) in whole.sources() {
         let timed = if served.latency > 0 { served.loads } else { 0 };
         table.rows.push(vec![
@@ -126,14 +131,10 @@ pub(super) fn sources(whole: &Sums) -> Table {
     table
 }
 
-/// A sentence on what the samples were.
+/// Returns a sentence that counts the sampled operations, or the fetches if the event samples
+/// those.
 pub(super) fn totals(whole: &Sums) -> String {
-    let Sums {
-        accesses,
-        branches,
-        fetches,
-        ..
-    } = whole;
+    let (accesses, branches, fetches) = (whole.accesses, whole.branches, whole.fetches);
     let counts: &[_] = match fetches.count + fetches.abandoned {
         0 => &[
             ("Loads", accesses.loads),
@@ -148,8 +149,6 @@ pub(super) fn totals(whole: &Sums) -> String {
             ("page walks", fetches.page_walks),
         ],
     };
-    let parts = counts
-        .iter()
-        .map(|&(what, count)| format!("{what}: {}", number(count)));
-    Vec::from_iter(parts).join(", ") + "."
+    let part = |&(what, count): &(&str, u64)| format!("{what}: {}", number(count));
+    Vec::from_iter(counts.iter().map(part)).join(", ") + "."
 }

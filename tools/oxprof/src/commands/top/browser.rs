@@ -1,66 +1,71 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! What each key does, and how a page fills the screen. Nothing here touches a terminal.
+//! Decides what each key does, and how a page fills the screen. Nothing here reads from the
+//! terminal or writes to it.
 
-use super::page::{Page, Topic};
-use crate::health::{Health, run_notes};
-use crate::report::summary;
-use crate::text::{Cell, Column, Screen, Style, Table, width};
-use crate::{Data, Key, Order};
 use crossterm::event::KeyCode;
+use oxprof_views::page::{Page, Topic};
+use oxprof_views::text::{Cell, Screen, Style, width};
+use oxprof_views::{Analysis, Key, Order};
 
+/// The lists that Tab cycles through.
 const LISTS: [Key; 4] = [Key::Function, Key::Process, Key::Thread, Key::File];
+/// The orders that `s` cycles through.
 const ORDERS: [Order; 4] = [Order::Own, Order::Total, Order::Count, Order::Name];
 
-/// More notes than this would crowd out the rows. `report` has them all.
-const MOST_NOTES: usize = 2;
-
-/// What a key asks of the loop around the browser.
+/// What the loop around the browser must do after a key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Effect {
+    /// Draw the same page again.
     Redraw,
-    /// Call [`Browser::load`], then redraw.
+    /// Call [`Browser::load`], and then draw.
     Reload,
+    /// Pause a live view, or resume it.
     Pause,
+    /// Forget the samples of a live view.
     Zero,
     Quit,
 }
 
-/// A page that the user is on, or will come back to.
-#[derive(Debug)]
+/// The user's position on a page that is shown, or that they can go back to.
+#[derive(Debug, Default)]
 struct Visit {
-    topic: Topic,
+    /// The topic that a row led to. It is `None` for the list from which browsing starts.
+    topic: Option<Topic>,
+    /// Only the rows that contain this text are shown.
     search: String,
+    /// The index of the selected row.
     cursor: usize,
-    /// The row that the cursor follows when rows change places.
+    /// The link of the selected row. The cursor moves with that row when a reload reorders rows.
     followed: Option<Topic>,
 }
 
-impl Visit {
-    fn new(topic: Topic) -> Self {
-        Self {
-            topic,
-            search: String::new(),
-            cursor: 0,
-            followed: None,
-        }
-    }
-}
-
-#[derive(Debug)]
+/// The state of browsing: the current page, the way back, and the user's choices.
+///
+/// A browser keeps no samples. When a key needs another page, [`Self::press`] returns
+/// [`Effect::Reload`], and the caller passes the current samples to [`Self::load`].
+#[derive(Debug, Default)]
 pub(super) struct Browser {
+    /// Whether the samples are live, so that the keys for pausing and zeroing apply.
     live: bool,
     visit: Visit,
+    /// The pages from which the user came, the most recent last.
     history: Vec<Visit>,
-    /// These count key presses, and wrap around their choices.
+    /// How often Tab was pressed. It indexes [`LISTS`], and wraps around.
     list: usize,
+    /// How often `s` was pressed. It indexes [`ORDERS`], and wraps around.
     order: usize,
+    /// How often `e` was pressed. It indexes the events, and wraps around.
     event: usize,
+    /// The number of events that had samples at the last load.
     events: usize,
+    /// Whether keys are being typed into the search.
     typing: bool,
-    header: Vec<Cell>,
+    title: Cell,
     page: Page,
+    /// The index of the row at the top of the screen.
     first_row: usize,
+    /// The number of rows that fitted when the page was last drawn.
     rows_shown: usize,
 }
 
@@ -68,75 +73,32 @@ impl Browser {
     pub fn new(live: bool) -> Self {
         Self {
             live,
-            visit: Visit::new(Topic::List(LISTS[0])),
-            history: Vec::new(),
-            list: 0,
-            order: 0,
-            event: 0,
-            events: 0,
-            typing: false,
-            header: Vec::new(),
-            page: Page::default(),
-            first_row: 0,
-            rows_shown: 1,
+            ..Self::default()
         }
     }
 
-    /// Makes the current page from `data`.
-    pub fn load(&mut self, data: &Data<'_>, title: &str) {
-        self.header = vec![Cell::styled(title, Style::Bold)];
-        self.events = data.views().count();
-        let Some(view) = data.views().nth(self.event % self.events.max(1)) else {
-            let heading = "No samples yet".to_owned();
-            self.page = Page {
-                heading,
-                ..Page::default()
-            };
+    /// Makes the current page again from `analysis`, with `title` as its first line.
+    pub fn load(&mut self, analysis: &Analysis<'_>, title: &str) {
+        self.title = Cell::styled(title, Style::Bold);
+        self.events = analysis.views().count();
+        let Some(view) = analysis.views().nth(self.event % self.events.max(1)) else {
+            self.page = Page::default();
+            self.page.heading = "No samples yet".to_owned();
             return;
         };
-        self.header.push(summary::total(&view).into());
-        let notes = run_notes(data.profile)
-            .into_iter()
-            .chain(Health::of(&view).notes(&view));
-        let notes = notes.map(|note| Cell::styled(format!("! {note}"), Style::Warm));
-        self.header.extend(notes.take(MOST_NOTES));
-
-        let Page {
-            heading,
-            table,
-            links,
-        } = Page::new(&view, &self.visit.topic, ORDERS[self.order % ORDERS.len()]);
-        let search = self.visit.search.to_lowercase();
-        let found = |cells: &[Cell]| {
-            let mut cells = cells.iter().zip(&table.columns);
-            cells.any(|(cell, column)| {
-                matches!(column, Column::Text(_) | Column::Figure("PID" | "TID"))
-                    && cell.text.to_lowercase().contains(&search)
-            })
-        };
-        let rows = table.rows.into_iter().zip(links);
-        let (rows, links): (_, Vec<_>) = rows.filter(|(cells, _)| found(cells)).unzip();
-        let visit = &mut self.visit;
-        let still_there = links
-            .get(visit.cursor)
-            .is_some_and(|link| *link == visit.followed);
-        if visit.followed.is_some() && !still_there {
-            visit.cursor = links
-                .iter()
-                .position(|link| *link == visit.followed)
-                .unwrap_or(visit.cursor);
+        let (visit, list) = (&mut self.visit, Topic::List(LISTS[self.list % LISTS.len()]));
+        let topic = visit.topic.as_ref().unwrap_or(&list);
+        let order = ORDERS[self.order % ORDERS.len()];
+        self.page = Page::new(&view, topic, order, crate::output::screen().width);
+        self.page.search(&visit.search);
+        let links = &self.page.links;
+        if visit.followed.is_some() && links.get(visit.cursor) != Some(&visit.followed) {
+            let moved_to = links.iter().position(|link| *link == visit.followed);
+            visit.cursor = moved_to.unwrap_or(visit.cursor);
         }
-        let table = Table {
-            columns: table.columns,
-            rows,
-        };
-        self.page = Page {
-            heading,
-            table,
-            links,
-        };
     }
 
+    /// Acts on `key`, and returns what the caller must do next.
     pub fn press(&mut self, key: KeyCode) -> Effect {
         let page = self.rows_shown as isize;
         match key {
@@ -164,10 +126,8 @@ impl Browser {
                 if let Some(Some(topic)) = self.page.links.get(self.visit.cursor) {
                     self.typing = false;
                     self.visit.followed = Some(topic.clone());
-                    self.history.push(std::mem::replace(
-                        &mut self.visit,
-                        Visit::new(topic.clone()),
-                    ));
+                    self.history.push(std::mem::take(&mut self.visit));
+                    self.visit.topic = Some(topic.clone());
                 }
                 Effect::Reload
             }
@@ -180,7 +140,7 @@ impl Browser {
             KeyCode::Tab => {
                 self.list += 1;
                 self.history.clear();
-                self.visit = Visit::new(Topic::List(LISTS[self.list % LISTS.len()]));
+                self.visit = Visit::default();
                 Effect::Reload
             }
             KeyCode::Char('s') => {
@@ -198,84 +158,73 @@ impl Browser {
         }
     }
 
-    /// Edits the search, and begins again from the first row.
+    /// Applies `edit` to the text of the search, and moves the cursor back to the first row.
     fn search(&mut self, edit: impl FnOnce(&mut String)) -> Effect {
         edit(&mut self.visit.search);
         (self.visit.cursor, self.visit.followed) = (0, None);
         Effect::Reload
     }
 
+    /// Moves the cursor down by `rows`, or up if that is negative.
     fn step(&mut self, rows: isize) -> Effect {
         let last = self.page.links.len().saturating_sub(1);
         let cursor = self.visit.cursor.saturating_add_signed(rows).min(last);
         self.visit.cursor = cursor;
-        // At the top, the user is watching whatever is costliest.
-        self.visit.followed = self
-            .page
-            .links
-            .get(cursor)
-            .filter(|_| cursor > 0)
-            .cloned()
-            .flatten();
+        // In the first row the cursor follows nothing, so it stays on whatever is costliest.
+        let link = self.page.links.get(cursor).filter(|_| cursor > 0);
+        self.visit.followed = link.cloned().flatten();
         Effect::Redraw
     }
 
-    /// Exactly as many lines as the screen has.
+    /// Returns exactly as many lines as the screen has, and scrolls so that the cursor is on them.
     pub fn render(&mut self, screen: &Screen) -> Vec<String> {
         let height = screen.height.unwrap_or(24);
         let mut lines = self.head(screen);
         lines.truncate(height.saturating_sub(3));
         self.rows_shown = height.saturating_sub(lines.len() + 2).max(1);
-        let cursor = self
-            .visit
-            .cursor
-            .min(self.page.links.len().saturating_sub(1));
+        let last = self.page.links.len().saturating_sub(1);
+        let cursor = self.visit.cursor.min(last);
         self.visit.cursor = cursor;
-        self.first_row = self
-            .first_row
-            .clamp((cursor + 1).saturating_sub(self.rows_shown), cursor);
+        let least_first = (cursor + 1).saturating_sub(self.rows_shown);
+        self.first_row = self.first_row.clamp(least_first, cursor);
         let rows = self.page.table.lay_out(screen.width, self.first_row);
         for (index, pieces) in rows.take(1 + self.rows_shown).enumerate() {
-            lines.push(match index > 0 && self.first_row + index - 1 == cursor {
-                true => {
-                    let line = Screen {
-                        colour: false,
-                        ..*screen
-                    }
-                    .line(&pieces);
-                    let padding = screen.width.unwrap_or(0).saturating_sub(width(&line));
-                    format!("\x1b[7m{line}{:padding$}\x1b[0m", "")
-                }
-                false => screen.line(&pieces),
-            });
+            // The line with the index 0 holds the headings.
+            if index != 1 + cursor - self.first_row {
+                lines.push(screen.line(&pieces));
+                continue;
+            }
+            // The selected row is in reverse video, which the end of a colour would switch off.
+            let colour = false;
+            let line = Screen { colour, ..*screen }.line(&pieces);
+            let padding = screen.width.unwrap_or(0).saturating_sub(width(&line));
+            lines.push(format!("\x1b[7m{line}{:padding$}\x1b[0m", ""));
         }
         lines.resize(height - 1, String::new());
         lines.push(screen.line(&[self.footer()]));
         lines
     }
 
-    /// The top of the page, without a cursor or help.
+    /// Returns one screenful from the top of the page, without a cursor or the line of keys.
     pub fn render_once(&self, screen: &Screen) -> Vec<String> {
         let rows = self.page.table.lay_out(screen.width, 0);
-        let lines = self
-            .head(screen)
-            .into_iter()
-            .chain(rows.map(|it| screen.line(&it)));
+        let rows = rows.map(|pieces| screen.line(&pieces));
+        let lines = self.head(screen).into_iter().chain(rows);
         lines.take(screen.height.unwrap_or(24)).collect()
     }
 
+    /// Returns the lines above the table.
     fn head(&self, screen: &Screen) -> Vec<String> {
         let mut heading = self.page.heading.clone();
         if !self.visit.search.is_empty() {
             heading += &format!(", with \"{}\"", self.visit.search);
         }
         let rest = [Cell::default(), Cell::styled(heading, Style::Bold)];
-        let cells = self.header.iter().chain(&rest);
-        cells
-            .map(|cell| screen.line(std::slice::from_ref(cell)))
-            .collect()
+        let cells = [std::slice::from_ref(&self.title), &self.page.summary, &rest].concat();
+        cells.into_iter().map(|it| screen.line(&[it])).collect()
     }
 
+    /// Returns the last line: the search while it is typed, and otherwise the keys that apply.
     fn footer(&self) -> Cell {
         if self.typing {
             return format!("/{}_", self.visit.search).into();

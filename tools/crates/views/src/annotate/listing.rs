@@ -2,27 +2,29 @@
 
 //! Gathers the instructions of one function, each with its cost and its source.
 
-use crate::disassembly::{Decoded, disassemble};
-use crate::source::{SourceFiles, Texts};
-use crate::{Options, Target};
+use super::Settings;
+use super::choice::Target;
+use super::disassembly::{Decoded, disassemble};
+use super::source::{SourceFiles, Texts};
+use crate::{View, Weight};
 use anyhow::{Context, Result, bail};
 use oxprof_profile::text::printable;
-use oxprof_profile::{BString, FileId, FileKind, Location, Origin, SourceFrame};
-use oxprof_symbols::{Elf, ElfAddress, FileOffset, Found, Search, Sources, demangle};
-use oxprof_views::{View, Weight};
+use oxprof_profile::{BString, FileId, FileKind, Id, Location, LocationId, SourceFrame};
+use oxprof_symbols::{Elf, ElfAddress, FileOffset, Found, Sources, demangle};
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-/// The greatest function that is disassembled, in bytes.
+/// The size, in bytes, of the largest function that is disassembled.
 const MAX_FUNCTION: u64 = 16 << 20;
-/// How much is shown from a sampled address that no function is known to hold.
+/// The number of bytes that are disassembled from a sampled address that is in no known function.
 const LOOSE_CODE: u64 = 64;
 
-/// What was spent at one place.
+/// The cost of an instruction, a source line or a function.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Spent {
+    /// The samples that were taken there.
     pub own: Weight,
-    /// In what it calls.
+    /// The samples that were taken in the functions called from there.
     pub calls: Weight,
 }
 
@@ -37,52 +39,71 @@ impl Spent {
     }
 }
 
-/// An instruction. Without the binary there is one for each sampled address, and it has no text.
+/// Returns the cost of each location that is on any stack of `view`. If recursion puts a function
+/// on a stack several times, the sample counts only at the innermost of those frames.
+pub(super) fn spent_by_location(view: &View) -> impl Iterator<Item = (LocationId, Spent)> + use<> {
+    let mut sums = vec![None::<Spent>; view.profile.locations.len()];
+    // For each routine, the last entry on whose stack it was seen.
+    let mut latest = vec![usize::MAX; view.code.routines.len()];
+    for (index, entry) in view.entries.iter().enumerate() {
+        for (depth, location) in view.profile.stacks.frames(entry.stack).enumerate() {
+            let Spent { own, calls } = sums[location.index()].get_or_insert_default();
+            let function = view.code.outer_routine(location) as usize;
+            if std::mem::replace(&mut latest[function], index) != index {
+                *(if depth == 0 { own } else { calls }) += entry.weight;
+            }
+        }
+    }
+    let sums = (0..).map(LocationId).zip(sums);
+    sums.filter_map(|(id, spent)| Some((id, spent?)))
+}
+
+/// One instruction of a listing. If the binary is missing, there is one for each sampled location.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Instruction {
+    /// The address to show. It is an ELF address, or the location's offset if the binary is
+    /// missing.
     pub address: u64,
+    /// The disassembly, which is empty if the binary is missing.
     pub text: String,
-    /// Where it jumps or calls.
-    pub target: Option<u64>,
-    /// Innermost first.
+    /// The destination of a direct jump or call.
+    pub target: Option<ElfAddress>,
+    /// The instruction's source lines, from the innermost inlined function outwards.
     pub frames: Vec<SourceFrame>,
     pub spent: Spent,
 }
 
-/// The costs of source lines, by file and number.
+/// The costs of source lines, by the path of the file and then by line number.
 pub(crate) type Lines = BTreeMap<BString, BTreeMap<u32, Spent>>;
 
-/// One function, for one event.
+/// Everything that is known of one function for one event: its instructions, its source lines and
+/// the cost of each.
 pub struct Listing<'a> {
-    pub(crate) view: View<'a>,
-    pub(crate) target: Target<'a>,
-    pub(crate) file: FileId,
-    pub(crate) spent: Spent,
-    pub(crate) instructions: Vec<Instruction>,
-    /// The function's own lines, each with what was inlined into it.
-    pub(crate) lines: Lines,
-    /// The innermost lines of what was inlined.
-    pub(crate) inlined: Lines,
-    pub(crate) texts: Texts,
-    /// What the user should know.
+    pub(super) view: View<'a>,
+    pub(super) target: Target<'a>,
+    pub(super) file: FileId,
+    /// The cost of the whole function.
+    pub(super) spent: Spent,
+    pub(super) instructions: Vec<Instruction>,
+    /// The function's own lines. The cost of each includes the code that was inlined there.
+    pub(super) lines: Lines,
+    /// The lines of the inlined functions. An instruction counts only at its innermost line.
+    pub(super) inlined: Lines,
+    pub(super) texts: Texts,
+    /// Messages for the user, such as that a source file is missing or has changed.
     pub warnings: Vec<String>,
 }
 
 impl<'a> Listing<'a> {
-    /// `None` if `target` is in none of the view's samples.
-    pub fn new(
+    /// Gathers the listing of `target`. Returns `None` if it is on none of the view's stacks.
+    pub(super) fn new(
         view: View<'a>,
         target: Target<'a>,
-        search: &Search,
-        options: &Options,
+        settings: Settings,
     ) -> Result<Option<Self>> {
-        let profile = view.profile;
-        let mut sampled = Vec::new();
-        for ((id, location), sums) in profile.locations.iter().zip(view.by_location()) {
-            if let Some((own, calls)) = sums.filter(|_| Target::of(&view, id) == target) {
-                sampled.push((location, Spent { own, calls }));
-            }
-        }
+        let (profile, search) = (view.profile, settings.search);
+        let sampled = spent_by_location(&view).filter(|it| Target::of(&view, it.0) == target);
+        let mut sampled = Vec::from_iter(sampled.map(|(id, it)| (&profile.locations[id], it)));
         sampled.sort_by_key(|(location, _)| location.offset);
         let Some(&(first, _)) = sampled.first() else {
             return Ok(None);
@@ -101,19 +122,16 @@ impl<'a> Listing<'a> {
         sampled.iter().for_each(|it| listing.spent.add(it.1));
 
         let mut found = search.find_in(profile, first.file);
-        listing
-            .warnings
-            .extend(found.iter_mut().flat_map(|it| it.warnings.drain(..)));
+        if let Some(found) = &mut found {
+            listing.warnings.append(&mut found.warnings);
+        }
         let mut sources = Sources::new(search);
-        if let Err(error) = listing.add_code(&sampled, found.as_ref(), &mut sources, options) {
+        if let Err(error) = listing.add_code(&sampled, found.as_ref(), &mut sources, settings) {
             listing.add_addresses(&sampled, &mut sources);
             let has_lines = listing.instructions.iter().any(|it| !it.frames.is_empty());
             match profile.files[first.file].kind {
                 FileKind::Elf if !has_lines => {
-                    let others = listing
-                        .warnings
-                        .iter()
-                        .map(|warning| format!(" ({warning})"));
+                    let others = listing.warnings.iter().map(|it| format!(" ({it})"));
                     let others: String = others.collect();
                     bail!("cannot annotate {}: {error}{others}", target.function)
                 }
@@ -133,25 +151,26 @@ impl<'a> Listing<'a> {
         let files = SourceFiles {
             file: &profile.files[first.file],
             found: &found.unwrap_or_default(),
-            search,
-            options,
+            settings,
         };
         let paths = listing.lines.keys().chain(listing.inlined.keys());
         listing.texts = files.read(paths, &mut listing.warnings);
         Ok(Some(listing))
     }
 
-    /// Whether the instructions are known, and not only the sampled addresses.
-    pub(crate) fn has_code(&self) -> bool {
+    /// Returns whether the function was disassembled. If not, only its sampled addresses are known.
+    pub(super) fn has_code(&self) -> bool {
         self.instructions.iter().any(|it| !it.text.is_empty())
     }
 
+    /// Disassembles the function, and gives each instruction its source lines and the cost of the
+    /// `sampled` locations within it. Those must be sorted by offset.
     fn add_code(
         &mut self,
         sampled: &[(&Location, Spent)],
         found: Option<&Found>,
         sources: &mut Sources,
-        options: &Options,
+        settings: Settings<'_>,
     ) -> Result<()> {
         let (profile, first) = (self.view.profile, sampled[0].0);
         let found =
@@ -170,21 +189,21 @@ impl<'a> Listing<'a> {
         let address = segments.address(FileOffset(start));
         let address = address.context("its binary loads no code there")?;
         let code = elf.read_loaded(address, size)?;
-        let decoded = disassemble(elf.machine(), &code, options.intel);
+        let decoded = disassemble(elf.machine(), &code, settings.intel);
         let mut decoded = decoded.context("only x86 and arm64 code can be disassembled")?;
-        let end = address.0.saturating_add(code.bytes.len() as u64);
-        name_targets(&mut decoded, address.0..end, elf, found);
+        let end = ElfAddress(address.0.saturating_add(code.bytes.len() as u64));
+        name_targets(&mut decoded, address..end, elf, found);
 
         let mut sampled = sampled.iter().peekable();
         for instruction in decoded {
-            let offset = start.wrapping_add(instruction.address.wrapping_sub(address.0));
+            let offset = start.wrapping_add(instruction.address.0.wrapping_sub(address.0));
             let after = offset.saturating_add(instruction.size);
             let mut spent = Spent::default();
             while let Some((_, here)) = sampled.next_if(|(location, _)| location.offset < after) {
                 spent.add(*here);
             }
             self.instructions.push(Instruction {
-                address: instruction.address,
+                address: instruction.address.0,
                 text: instruction.text,
                 target: instruction.target,
                 frames: sources.frames_at(profile, self.file, offset),
@@ -194,12 +213,13 @@ impl<'a> Listing<'a> {
         Ok(())
     }
 
+    /// Adds an instruction without text for each of the `sampled` locations.
     fn add_addresses(&mut self, sampled: &[(&Location, Spent)], sources: &mut Sources) {
         let addresses = sampled.iter().map(|&(location, spent)| Instruction {
             address: location.offset,
-            frames: match location.source.is_empty() {
-                true => sources.frames_at(self.view.profile, self.file, location.offset),
-                false => location.source.to_vec(),
+            frames: match &location.source[..] {
+                [] => sources.frames_at(self.view.profile, self.file, location.offset),
+                recorded => recorded.to_vec(),
             },
             spent,
             ..Instruction::default()
@@ -207,14 +227,16 @@ impl<'a> Listing<'a> {
         self.instructions = addresses.collect();
     }
 
+    /// Adds up the instructions' costs by source line.
     fn sum_lines(&mut self) {
-        let exact = self.view.profile.about.origin == Origin::Trace;
+        let exact = self.view.is_exact();
         let add = |lines: &mut Lines, frame: &SourceFrame, spent: Spent| {
             let file = lines.entry(frame.path.clone()).or_default();
             let line = file.entry(frame.line).or_default();
             let most = line.own.count.max(spent.own.count);
             line.add(spent);
-            // A line ran as often as the most frequent of its instructions.
+            // A trace counts executions, and a line ran as often as its most frequent instruction,
+            // not as often as all of them together.
             if exact {
                 line.own.count = most;
             }
@@ -236,23 +258,22 @@ impl<'a> Listing<'a> {
     }
 }
 
-/// Appends the function that each jump or call out of `own` leads to.
-fn name_targets(decoded: &mut [Decoded], own: Range<u64>, elf: &Elf, found: &Found) {
+/// Appends the name of the destination, as in `<puts@plt>`, to each jump or call that leaves the
+/// range `own`.
+fn name_targets(decoded: &mut [Decoded], own: Range<ElfAddress>, elf: &Elf, found: &Found) {
     let Some(Ok(image)) = found.image() else {
         return;
     };
     let leaving = decoded.iter_mut().filter_map(|instruction| {
         let target = instruction.target.filter(|target| !own.contains(target))?;
-        let offset = elf.segments().offset(ElfAddress(target))?;
+        let offset = elf.segments().offset(target)?;
         Some((offset, &mut instruction.text))
     });
     let (offsets, texts): (Vec<_>, Vec<_>) = leaving.unzip();
     let (symbols, indices) = image.lookup(&offsets);
     for ((offset, text), index) in offsets.iter().zip(texts).zip(indices) {
-        let Some(symbol) = index
-            .map(|it| &symbols[it])
-            .filter(|it| !it.name.is_empty())
-        else {
+        let symbol = index.map(|index| &symbols[index]);
+        let Some(symbol) = symbol.filter(|symbol| !symbol.name.is_empty()) else {
             continue;
         };
         let name = printable(&demangle(&symbol.name)).into_owned();

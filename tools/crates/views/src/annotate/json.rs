@@ -1,19 +1,24 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! A listing as JSON.
+//! Writes listings as JSON. `Documentation/annotate.rst` lists the keys.
 
-use crate::Listing;
-use crate::listing::{Instruction, Lines, Spent};
+use super::listing::{Instruction, Lines, Listing, Spent};
+use crate::text::Printer;
 use oxprof_profile::SourceFrame;
 use oxprof_profile::text::printable;
 use oxprof_symbols::{demangle, hex};
 use serde_json::{Value, json};
-use std::io::{self, Write};
+use std::io;
 
+/// The version of the JSON format. Raise it when a key is removed or changes its meaning.
 const VERSION: u32 = 1;
 
-/// Writes `listing` as one object on one line. Nothing is left out of it.
-pub fn write_json(out: &mut dyn Write, listing: &Listing<'_>) -> io::Result<()> {
+/// Writes each listing as one JSON object on a line of its own, with every line and instruction.
+pub fn write_json(listings: &[Listing<'_>], printer: &mut Printer) -> io::Result<()> {
+    (listings.iter()).try_for_each(|listing| printer.line(&object(listing).to_string()))
+}
+
+fn object(listing: &Listing<'_>) -> Value {
     let view = &listing.view;
     let file = &view.profile.files[listing.file];
     let object = json!({
@@ -29,9 +34,10 @@ pub fn write_json(out: &mut dyn Write, listing: &Listing<'_>) -> io::Result<()> 
         "inlined_lines": lines(listing, &listing.inlined),
         "instructions": listing.instructions.iter().map(instruction).collect::<Value>(),
     });
-    writeln!(out, "{}", costed(object, listing.spent))
+    costed(object, listing.spent)
 }
 
+/// Adds the keys for `spent` to `object`.
 fn costed(mut object: Value, spent: Spent) -> Value {
     object["self"] = spent.own.into();
     object["calls"] = spent.calls.into();
@@ -57,7 +63,7 @@ fn instruction(instruction: &Instruction) -> Value {
             "line": frame.line,
         })
     };
-    // A string, since many readers of JSON would round a kernel address.
+    // The address is a string, because many readers of JSON would round a kernel address.
     let object = json!({
         "address": format!("{:#x}", instruction.address),
         "text": Some(&instruction.text).filter(|text| !text.is_empty()),

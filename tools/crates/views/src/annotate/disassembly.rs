@@ -1,24 +1,25 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Turns bytes into instructions, for x86 and arm64.
+//! Disassembles x86 and arm64 code. To add an architecture, add a case to [`disassemble`].
 
 use iced_x86::{Decoder, DecoderOptions, Formatter, GasFormatter, IntelFormatter};
 use object::elf;
-use oxprof_symbols::Blob;
+use oxprof_symbols::{Blob, ElfAddress};
 use yaxpeax_arch::{Decoder as _, U8Reader};
-use yaxpeax_arm::armv8::a64::{InstDecoder, Opcode, Operand};
+use yaxpeax_arm::armv8::a64::{InstDecoder, Instruction, Opcode, Operand};
 
-/// One instruction.
+/// One disassembled instruction.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Decoded {
-    pub address: u64,
+    pub address: ElfAddress,
     pub size: u64,
     pub text: String,
-    /// Where it jumps or calls, if it says so itself.
-    pub target: Option<u64>,
+    /// The destination of a direct jump or call.
+    pub target: Option<ElfAddress>,
 }
 
-/// The instructions in `code`. `None` for an architecture that is not known.
+/// Disassembles `code` for the architecture whose ELF `e_machine` is `machine`. Returns `None` if
+/// that architecture is not supported.
 pub(crate) fn disassemble(machine: u16, code: &Blob, intel: bool) -> Option<Vec<Decoded>> {
     match machine {
         elf::EM_X86_64 => Some(x86(64, code, intel)),
@@ -29,9 +30,10 @@ pub(crate) fn disassemble(machine: u16, code: &Blob, intel: bool) -> Option<Vec<
 }
 
 fn x86(bits: u32, code: &Blob, intel: bool) -> Vec<Decoded> {
-    let formatter: &mut dyn Formatter = match intel {
-        true => &mut IntelFormatter::new(),
-        false => &mut GasFormatter::new(),
+    let formatter: &mut dyn Formatter = if intel {
+        &mut IntelFormatter::new()
+    } else {
+        &mut GasFormatter::new()
     };
     let options = formatter.options_mut();
     options.set_first_operand_char_index(7);
@@ -48,11 +50,12 @@ fn x86(bits: u32, code: &Blob, intel: bool) -> Vec<Decoded> {
         if instruction.is_ip_rel_memory_operand() {
             text += &format!("  # {:#x}", instruction.ip_rel_memory_address());
         }
+        let target = instruction.near_branch_target();
         Decoded {
-            address: instruction.ip(),
+            address: ElfAddress(instruction.ip()),
             size: instruction.len() as u64,
             text,
-            target: Some(instruction.near_branch_target()).filter(|&target| target != 0),
+            target: (target != 0).then_some(ElfAddress(target)),
         }
     });
     decoded.collect()
@@ -62,7 +65,7 @@ fn arm64(code: &Blob) -> Vec<Decoded> {
     let decoder = InstDecoder::default();
     let words = code.bytes.chunks_exact(4).zip(0u64..);
     let decoded = words.map(|(word, index)| {
-        let address = code.address.0.wrapping_add(4 * index);
+        let address = ElfAddress(code.address.0.wrapping_add(4 * index));
         let (text, target) = match decoder.decode(&mut U8Reader::new(word)) {
             Ok(instruction) => arm64_text(&instruction, address),
             Err(_) => {
@@ -81,24 +84,23 @@ fn arm64(code: &Blob) -> Vec<Decoded> {
     decoded.collect()
 }
 
-/// The library writes a last operand `$+0x10`, where a listing wants the address.
-fn arm64_text(
-    instruction: &yaxpeax_arm::armv8::a64::Instruction,
-    address: u64,
-) -> (String, Option<u64>) {
+/// Returns the text of `instruction`, and its destination if it is a direct jump or call.
+///
+/// The library writes a PC-relative operand as a distance, such as `$+0x10`. That operand is always
+/// the last, and is replaced here by the address that it refers to.
+fn arm64_text(instruction: &Instruction, address: ElfAddress) -> (String, Option<ElfAddress>) {
     let text = instruction.to_string();
-    let distance = instruction
-        .operands
-        .iter()
-        .find_map(|operand| match operand {
-            Operand::PCOffset(distance) => Some(*distance),
-            _ => None,
-        });
+    let distance = instruction.operands.iter().find_map(|it| match it {
+        Operand::PCOffset(distance) => Some(*distance),
+        _ => None,
+    });
     let Some((distance, (before, _))) = distance.zip(text.split_once('$')) else {
         return (text, None);
     };
+    // ADRP counts from the start of the instruction's 4 KiB page, and yields a page, not code.
     let paged = instruction.opcode == Opcode::ADRP;
-    let base = if paged { address & !0xfff } else { address };
+    let base = if paged { address.0 & !0xfff } else { address.0 };
     let target = base.wrapping_add_signed(distance);
-    (format!("{before}{target:#x}"), (!paged).then_some(target))
+    let text = format!("{before}{target:#x}");
+    (text, (!paged).then_some(ElfAddress(target)))
 }
