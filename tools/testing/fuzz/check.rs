@@ -20,6 +20,9 @@ fn location(profile: &Profile, id: LocationId) {
 
 pub fn profile(profile: &Profile, samples: u64) {
     assert!(samples == 0 || profile.counts.recorded == samples);
+    let counts = &profile.counts;
+    let adds_up = counts.taken() == counts.recorded.saturating_add(counts.lost());
+    assert!(adds_up || !profile.warnings.is_empty());
     for stack in (0..profile.stacks.len()).map(StackId::from_index) {
         assert!(profile.stacks.caller(stack) < Some(stack));
         location(profile, profile.stacks.location(stack));

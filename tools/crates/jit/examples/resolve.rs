@@ -6,8 +6,8 @@
 //! one sample for each load, at times spread over that span. Prints how many got a name.
 
 use anyhow::{Result, bail};
-use oxprof_abi::Task;
-use oxprof_jit::Jit;
+use oxprof_abi::{RuntimeAddress, Task};
+use oxprof_jit::JitNames;
 use oxprof_profile::Profile;
 
 fn main() -> Result<()> {
@@ -20,13 +20,12 @@ fn main() -> Result<()> {
         inner_pid: pid.try_into()?,
         ..Task::default()
     };
-    let (mut jit, mut profile, mut named) = (Jit::default(), Profile::default(), 0);
+    let (mut jit, mut profile, mut named) = (JitNames::default(), Profile::default(), 0);
+    jit.resolver.want(&task, end);
+    jit.resolver.poll_to_end();
     for load in 0..loads {
-        let address = 0x2000_0000 + load / 2 * 7919 % 50021 * 48 + load % 16;
-        jit.hold(&task, begin + (end - begin) * load / loads, 0, address);
-    }
-    jit.hurry();
-    while let Some((address, mut namer)) = jit.take() {
+        let address = RuntimeAddress(0x2000_0000 + load / 2 * 7919 % 50021 * 48 + load % 16);
+        let mut namer = jit.namer(&task, begin + (end - begin) * load / loads);
         let location = namer.locate(&mut profile, address);
         named += u64::from(profile.locations[location].function.is_some());
     }

@@ -34,9 +34,9 @@ struct Header {
 
 /// The process whose code is wanted.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Subject {
+pub struct DumpOwner {
     /// Its ID as it knows it, if the file is one that it inherited and shares with its parent.
-    pub heir: Option<u32>,
+    pub inheriting_pid: Option<u32>,
     /// When it, or the parent whose file this is, began.
     pub start_time: u64,
     /// What its time namespace adds to the clock.
@@ -44,7 +44,7 @@ pub struct Subject {
 }
 
 pub struct Dump {
-    subject: Subject,
+    owner: DumpOwner,
     header: Option<Header>,
     texts: Texts,
     /// For the next load, with the address that they are meant for.
@@ -65,9 +65,9 @@ struct Head {
 }
 
 impl Dump {
-    pub fn new(subject: Subject) -> Self {
+    pub fn new(owner: DumpOwner) -> Self {
         Self {
-            subject,
+            owner,
             header: None,
             texts: Texts::default(),
             lines: None,
@@ -84,7 +84,7 @@ impl Dump {
     }
 
     fn time(&self, stamp: u64) -> u64 {
-        stamp.saturating_add_signed(self.subject.clock_offset.saturating_neg())
+        stamp.saturating_add_signed(self.owner.clock_offset.saturating_neg())
     }
 
     /// Returns the header's length, once it is all there.
@@ -126,10 +126,10 @@ impl Dump {
         if self.is_lost {
             // Only a load says enough to be told from chance.
             let ([pid, _], [_, _, size, _]) = (fields.u32s()?, fields.u64s()?);
-            let is_known =
-                Some(pid) == self.header.map(|header| header.pid) || Some(pid) == self.subject.heir;
+            let is_known = Some(pid) == self.header.map(|header| header.pid)
+                || Some(pid) == self.owner.inheriting_pid;
             let is_sound = kind == format::LOAD && size < length as u64;
-            if !is_known || !is_sound || time < self.subject.start_time {
+            if !is_known || !is_sound || time < self.owner.start_time {
                 return None;
             }
         }
@@ -184,8 +184,8 @@ impl Dump {
 
     /// A forked child may go on writing to its parent's file, under its own ID.
     fn is_wanted(&self, pid: u32) -> bool {
-        match self.subject.heir {
-            Some(heir) => pid == heir,
+        match self.owner.inheriting_pid {
+            Some(own) => pid == own,
             None => {
                 pid == 0
                     || self
@@ -269,7 +269,7 @@ impl Format for Dump {
 
     fn restart(&mut self, time: u64, history: &mut History) {
         history.wipe(time.max(self.newest));
-        *self = Self::new(self.subject);
+        *self = Self::new(self.owner);
     }
 
     fn junk(&self) -> u64 {

@@ -59,7 +59,7 @@ pub struct Finder {
     /// It had exited before it was last looked for, and its container with it.
     pub is_out_of_reach: bool,
     /// Where it or its parent has had a jitdump file, and so where another is likely to be.
-    pub home: Option<PathBuf>,
+    pub dump_directory: Option<PathBuf>,
     start_time: u64,
     /// It is in our PID namespace, so a file under our root that has its ID is not another's.
     is_local: bool,
@@ -79,7 +79,7 @@ impl Finder {
             inner_pid: inner_pid.unwrap_or(pid),
             runtime: Runtime::of_paths([name]).unwrap_or(Runtime::Other),
             refusal: None,
-            home: None,
+            dump_directory: None,
             start_time,
             is_local,
             users: status.map_or(vec![rustix::process::geteuid().as_raw()], |it| it.uids),
@@ -113,7 +113,7 @@ impl Finder {
         let best = mapped.min_by_key(|(dump, pid)| (*pid != self.inner_pid, dump.is_deleted));
         if let Some((dump, pid)) = best {
             let path = dump.path.to_path().ok()?;
-            self.home = path.parent().map(Path::to_owned);
+            self.dump_directory = path.parent().map(Path::to_owned);
             // The link needs privilege, but leads to the very file that is mapped.
             let link = format!("map_files/{:x}-{:x}", dump.range.start.0, dump.range.end.0);
             let file = self.process.as_ref()?.locate(link).ok().or_else(|| {
@@ -127,9 +127,9 @@ impl Finder {
 
         let name = PathBuf::from(format!("jit-{}.dump", self.inner_pid));
         let cwd = self.directory("cwd", ".");
-        let home = self.home.clone();
+        let dump_directory = self.dump_directory.clone();
         let places = [
-            (Some(&root), home.as_deref()),
+            (Some(&root), dump_directory.as_deref()),
             (Some(&root), elsewhere),
             (Some(&root), Some(Path::new("/tmp"))),
             (cwd.as_ref(), Some(Path::new(""))),

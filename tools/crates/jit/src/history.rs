@@ -7,6 +7,7 @@
 //! searches, however the ranges overlap and however often an address is reused.
 
 use crate::code::Code;
+use oxprof_abi::RuntimeAddress;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use std::ops::Range;
@@ -56,7 +57,7 @@ pub struct Found<'a> {
     /// What it is.
     pub code: &'a Code,
     /// The address of its first byte.
-    pub start: u64,
+    pub start: RuntimeAddress,
     /// Tells it from every other load and move in the same file.
     pub(crate) serial: u32,
     /// Other times that have this answer, for all that is known so far.
@@ -270,7 +271,7 @@ impl History {
         }
         Owner::Code(Found {
             code,
-            start: self.placements[serial as usize].start,
+            start: RuntimeAddress(self.placements[serial as usize].start),
             serial,
             steady: self.arrival(serial).certain..quiet_until.min(self.gone(serial)),
         })

@@ -3,9 +3,10 @@
 //! Names JIT code by address and time.
 //!
 //! A JIT frees code and compiles other code to the same address, and it reports each change late or
-//! through a buffer. So a recorder gives the samples that have anonymous frames to a [`Jit`], which
-//! holds them until the JIT's files reach their time, and then names each frame for good. The
-//! [`Resolver`] under it finds and follows those files, and [`Agents`] makes a JVM write one.
+//! through a buffer. A [`Resolver`] finds and follows each process's perf map and jitdump file,
+//! and answers what code lay at an address at a given time. [`JitNames`] turns those answers into
+//! rows of a profile. This crate keeps no samples: the live pipeline makes each one wait until
+//! [`Resolver::may_learn`] says that the JIT's files have reached the sample's time.
 //!
 //! Where two functions remain possible the answer is [`AMBIGUOUS`], and where none is known the
 //! frame stays an address in `[anon]`.
@@ -18,20 +19,16 @@ mod dump;
 mod find;
 mod format;
 mod history;
-mod hold;
-mod java;
 mod locations;
 mod map;
 mod resolver;
 mod tail;
 mod watch;
 
-pub use clock::now;
 pub use code::{Code, Unwind};
-pub use find::check_owner;
+pub use find::{check_owner, mapped_dumps};
+pub use format::WAKE_TIME;
 pub use history::{Found, Owner};
-pub use hold::Jit;
-pub use java::{AGENT, Agents};
-pub use locations::{AMBIGUOUS, Namer};
+pub use locations::{AMBIGUOUS, FrameNamer, JitNames};
 pub use map::fields as map_line;
-pub use resolver::{Answer, Image, Process, Resolver};
+pub use resolver::{Answer, Resolver};

@@ -2,15 +2,16 @@
 
 //! Turns the resolver's answers into rows of a profile, and tells the user what has no name.
 
-use crate::clock::SECOND;
+use crate::clock::{self, SECOND};
 use crate::code::Text;
 use crate::history::{Found, Owner};
-use crate::resolver::{Answer, Image, Process, Resolver};
+use crate::resolver::{Answer, Resolver};
+use oxprof_abi::Task;
 use oxprof_profile::text::printable;
 use oxprof_profile::{ByteSlice, File, FileId, FileKind, Function, FunctionId};
-use oxprof_profile::{Location, LocationId, Profile};
+use oxprof_profile::{Location, LocationId, ProcessKey, Profile, ProgramKey, RuntimeAddress};
 use rustc_hash::FxHashMap;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 /// The function of an address that several functions may have had.
@@ -18,13 +19,13 @@ pub const AMBIGUOUS: &str = "[ambiguous]";
 
 /// Frames that a file does not reach yet share a location for this long. The shorter, the less
 /// likely that the address changed hands meanwhile, and the more locations.
-const BLANK_SPAN: u64 = 10 * SECOND;
+const UNNAMED_SPAN: u64 = 10 * SECOND;
 /// Fewer unnamed frames than this, or than one in 20, are not worth a warning.
 const FEW_FRAMES: u64 = 5;
 
 /// A location without a name, which gets one in the end if a single piece of code was there for
 /// all of its frames.
-struct Blank {
+struct Unnamed {
     location: LocationId,
     first: u64,
     last: u64,
@@ -38,12 +39,12 @@ struct Program {
     frames: u64,
     ambiguous_frames: u64,
     /// The latest answer for each address, and the times for which it holds.
-    recent: FxHashMap<u64, (Range<u64>, LocationId)>,
+    recent: FxHashMap<RuntimeAddress, (Range<u64>, LocationId)>,
     /// By address, who named it, and which of its loads.
-    named: FxHashMap<(u64, (Process, bool), u32), LocationId>,
-    ambiguous: FxHashMap<u64, LocationId>,
+    named: FxHashMap<(RuntimeAddress, (ProcessKey, bool), u32), LocationId>,
+    ambiguous: FxHashMap<RuntimeAddress, LocationId>,
     /// By address and span of time.
-    blanks: BTreeMap<(u64, u64), Blank>,
+    unnamed: BTreeMap<(RuntimeAddress, u64), Unnamed>,
 }
 
 /// The rows that all programs share.
@@ -67,7 +68,7 @@ impl Shared {
         })
     }
 
-    fn named(&mut self, profile: &mut Profile, name: &Text, address: u64) -> Location {
+    fn named(&mut self, profile: &mut Profile, name: &Text, address: RuntimeAddress) -> Location {
         let file = self.file(profile, FileKind::Jit, "[jit]");
         // All the times that a function was compiled are one function, which may lie anywhere.
         let function = self.functions.entry(name.clone()).or_insert_with(|| {
@@ -80,46 +81,58 @@ impl Shared {
         });
         Location {
             function: Some(*function),
-            ..Location::new(file, address)
+            ..Location::new(file, address.0)
         }
     }
 
-    fn found(&mut self, profile: &mut Profile, found: &Found<'_>, address: u64) -> Location {
+    fn found(
+        &mut self,
+        profile: &mut Profile,
+        found: &Found<'_>,
+        address: RuntimeAddress,
+    ) -> Location {
         Location {
-            source: found.code.source(address - found.start),
+            source: found.code.source(address.0 - found.start.0),
             ..self.named(profile, &found.code.name, address)
         }
     }
 }
 
+/// Names the anonymous frames of samples, and adds their functions and locations to a profile.
+///
+/// Tell [`Self::resolver`] of each fork, exec and exit, and of each sample that will need a name,
+/// and poll it regularly. Then name a sample's frames through [`Self::namer`], at best once
+/// [`Resolver::may_learn`] says that waiting cannot help. Call [`Self::finish`] at the end.
 #[derive(Default)]
-pub struct Locations {
+pub struct JitNames {
+    /// Knows the code of each process.
+    pub resolver: Resolver,
     shared: Shared,
-    programs: BTreeMap<Image, Program>,
-    /// How many frames each process name has lost for each reason.
-    complaints: BTreeMap<([u8; 16], String), u64>,
+    programs: BTreeMap<ProgramKey, Program>,
+    /// How many frames have stayed unnamed, by the process's name and the reason.
+    unnamed_frames: BTreeMap<([u8; 16], String), u64>,
 }
 
 /// Names the anonymous frames of one sample.
-pub struct Namer<'a> {
+pub struct FrameNamer<'a> {
     resolver: &'a Resolver,
     shared: &'a mut Shared,
     program: &'a mut Program,
-    image: Image,
+    key: ProgramKey,
     time: u64,
 }
 
-impl Namer<'_> {
+impl FrameNamer<'_> {
     /// The code that lay at `address` when the sample was taken, if that is certain.
-    pub fn code(&self, address: u64) -> Option<Found<'_>> {
-        match self.resolver.resolve(self.image, address, self.time)?.owner {
+    pub fn code(&self, address: RuntimeAddress) -> Option<Found<'_>> {
+        match self.resolver.resolve(self.key, address, self.time)?.owner {
             Owner::Code(found) => Some(found),
             _ => None,
         }
     }
 
     /// The location of `address` when the sample was taken.
-    pub fn locate(&mut self, profile: &mut Profile, address: u64) -> LocationId {
+    pub fn locate(&mut self, profile: &mut Profile, address: RuntimeAddress) -> LocationId {
         let (shared, program, time) = (&mut *self.shared, &mut *self.program, self.time);
         program.frames += 1;
         if let Some((_, id)) = program
@@ -129,14 +142,14 @@ impl Namer<'_> {
         {
             return *id;
         }
-        let answer = self.resolver.resolve(self.image, address, time);
+        let answer = self.resolver.resolve(self.key, address, time);
         match answer
             .as_ref()
-            .map(|answer| (&answer.owner, answer.witness))
+            .map(|answer| (&answer.owner, answer.reporter))
         {
-            Some((Owner::Code(found), witness)) => {
-                let key = (address, witness, found.serial);
-                let id = *program.named.entry(key).or_insert_with(|| {
+            Some((Owner::Code(found), reporter)) => {
+                let load = (address, reporter, found.serial);
+                let id = *program.named.entry(load).or_insert_with(|| {
                     let location = shared.found(profile, found, address);
                     profile.locations.push(location)
                 });
@@ -150,20 +163,20 @@ impl Namer<'_> {
                     profile.locations.push(location)
                 })
             }
-            unnamed => {
-                let span = unnamed.map_or(1 + time / BLANK_SPAN, |_| 0);
-                let blank = program.blanks.entry((address, span)).or_insert_with(|| {
+            other => {
+                let span = other.map_or(1 + time / UNNAMED_SPAN, |_| 0);
+                let unnamed = program.unnamed.entry((address, span)).or_insert_with(|| {
                     let file = shared.file(profile, FileKind::Anonymous, "[anon]");
-                    Blank {
-                        location: profile.locations.push(Location::new(file, address)),
+                    Unnamed {
+                        location: profile.locations.push(Location::new(file, address.0)),
                         first: time,
                         last: time,
                         frames: 0,
                     }
                 });
-                (blank.first, blank.last) = (blank.first.min(time), blank.last.max(time));
-                blank.frames += 1;
-                blank.location
+                (unnamed.first, unnamed.last) = (unnamed.first.min(time), unnamed.last.max(time));
+                unnamed.frames += 1;
+                unnamed.location
             }
         }
     }
@@ -175,47 +188,50 @@ fn agreed<'a>(first: &Option<Answer<'_>>, last: &'a Option<Answer<'_>>) -> Optio
     let (Owner::Code(one), Owner::Code(other)) = (&first.owner, &last.owner) else {
         return None;
     };
-    (first.witness == last.witness && one.serial == other.serial).then_some(other)
+    (first.reporter == last.reporter && one.serial == other.serial).then_some(other)
 }
 
-impl Locations {
-    pub fn namer<'a>(
-        &'a mut self,
-        resolver: &'a Resolver,
-        image: Image,
-        name: [u8; 16],
-        time: u64,
-    ) -> Namer<'a> {
-        let program = self.programs.entry(image).or_default();
-        program.name = name;
-        Namer {
-            resolver,
+impl JitNames {
+    /// What names the frames of a sample that was taken in `task` at `time`.
+    pub fn namer(&mut self, task: &Task, time: u64) -> FrameNamer<'_> {
+        let key = ProgramKey::of(task);
+        let program = self.programs.entry(key).or_default();
+        program.name = task.process_name;
+        FrameNamer {
+            resolver: &self.resolver,
             shared: &mut self.shared,
             program,
-            image,
+            key,
             time,
         }
     }
 
-    /// Gives the blanks of the processes that are `done` a last try, and forgets those processes.
-    pub fn close(
-        &mut self,
-        resolver: &Resolver,
-        profile: &mut Profile,
-        done: impl Fn(Process) -> bool,
-    ) {
-        self.programs.retain(|&image, program| {
-            if !done(image.process) {
+    /// Forgets the processes that exited long ago, so that memory is bounded. Those in `waiting`
+    /// are kept, because samples of theirs have yet to be named.
+    pub fn forget_exited(&mut self, profile: &mut Profile, waiting: &BTreeSet<ProcessKey>) {
+        let now = clock::now();
+        self.close(profile, |resolver, process| {
+            resolver.has_expired(process, now) && !waiting.contains(&process)
+        });
+        self.resolver.forget(now, waiting.iter().copied());
+    }
+
+    /// Gives the unnamed locations of the processes that are `done` a last try, and forgets them.
+    fn close(&mut self, profile: &mut Profile, done: impl Fn(&Resolver, ProcessKey) -> bool) {
+        let resolver = &self.resolver;
+        self.programs.retain(|&key, program| {
+            if !done(resolver, key.process) {
                 return true;
             }
             let mut reasons = BTreeMap::<String, u64>::new();
-            for (&(address, _), blank) in &program.blanks {
-                let ask = |time| resolver.resolve(image, address, time);
-                let (first, last) = (ask(blank.first), ask(blank.last));
+            for (&(address, _), unnamed) in &program.unnamed {
+                let ask = |time| resolver.resolve(key, address, time);
+                let (first, last) = (ask(unnamed.first), ask(unnamed.last));
                 if let Some(found) = agreed(&first, &last) {
-                    profile.locations[blank.location] = self.shared.found(profile, found, address);
-                } else if let Some(reason) = resolver.explain(image.process, last.as_ref()) {
-                    *reasons.entry(reason).or_default() += blank.frames;
+                    profile.locations[unnamed.location] =
+                        self.shared.found(profile, found, address);
+                } else if let Some(reason) = resolver.explain(key.process, last.as_ref()) {
+                    *reasons.entry(reason).or_default() += unnamed.frames;
                 }
             }
             reasons.retain(|_, &mut frames| frames >= FEW_FRAMES.max(program.frames / 20));
@@ -227,15 +243,19 @@ impl Locations {
                 reasons.insert(reason, program.ambiguous_frames);
             }
             for (reason, frames) in reasons {
-                *self.complaints.entry((program.name, reason)).or_default() += frames;
+                *self
+                    .unnamed_frames
+                    .entry((program.name, reason))
+                    .or_default() += frames;
             }
             false
         });
     }
 
-    /// Warns about the processes that have been closed.
-    pub fn complain(&mut self, profile: &mut Profile) {
-        for ((name, reason), frames) in std::mem::take(&mut self.complaints) {
+    /// Gives each unnamed location a last try, and warns about the frames that stay unnamed.
+    pub fn finish(mut self, profile: &mut Profile) {
+        self.close(profile, |_, _| true);
+        for ((name, reason), frames) in self.unnamed_frames {
             let name = printable(name.split_str("\0").next().unwrap_or_default());
             let what = if frames == 1 { "frame" } else { "frames" };
             profile.warn(format!(

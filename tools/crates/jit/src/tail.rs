@@ -19,7 +19,7 @@ const BLOCK_BYTES: u64 = 4096;
 /// What one look reads at most, so that the recorder soon gets back to its samples.
 const LOOK_BYTES: u64 = 4 << 20;
 /// How much is kept of what was last read, to notice a file that was written anew.
-const WITNESS_BYTES: usize = 64;
+const LAST_BYTES: usize = 64;
 /// A file that holds this much that cannot be read is given up.
 const MAX_JUNK_BYTES: u64 = 16 << 20;
 
@@ -62,7 +62,7 @@ pub struct Tail<F> {
     file: File,
     pub format: F,
     offset: u64,
-    witness: Vec<u8>,
+    last_bytes: Vec<u8>,
     /// Its length and modification time at the last look.
     stamp: (u64, Option<SystemTime>),
     /// Whether it had no name then.
@@ -84,7 +84,7 @@ impl<F: Format> Tail<F> {
             file,
             format,
             offset: 0,
-            witness: Vec::new(),
+            last_bytes: Vec::new(),
             stamp: (0, None),
             is_deleted: false,
             pending: Vec::new(),
@@ -108,7 +108,7 @@ impl<F: Format> Tail<F> {
         let stamp = (stat.len(), stat.modified().ok());
         if std::mem::replace(&mut self.stamp, stamp) != stamp && self.was_rewritten() {
             self.format.restart(self.complete, history);
-            (self.offset, self.witness, self.pending) = Default::default();
+            (self.offset, self.last_bytes, self.pending) = Default::default();
         }
         let length = stat.len().saturating_sub(self.offset);
         let old = self.pending.len();
@@ -121,7 +121,7 @@ impl<F: Format> Tail<F> {
         self.pending.truncate(old + got);
         self.offset += got as u64;
         if got > 0 {
-            self.witness = self.pending[self.pending.len().saturating_sub(WITNESS_BYTES)..].into();
+            self.last_bytes = self.pending[self.pending.len().saturating_sub(LAST_BYTES)..].into();
         }
         let is_all = got as u64 == length || got == 0;
         let is_ragged = is_all && self.offset % BLOCK_BYTES != 0;
@@ -165,10 +165,10 @@ impl<F: Format> Tail<F> {
     }
 
     fn was_rewritten(&self) -> bool {
-        let mut bytes = [0; WITNESS_BYTES];
-        let bytes = &mut bytes[..self.witness.len()];
+        let mut bytes = [0; LAST_BYTES];
+        let bytes = &mut bytes[..self.last_bytes.len()];
         let read = (self.file).read_exact_at(bytes, self.offset - bytes.len() as u64);
-        read.is_err() || *bytes != self.witness
+        read.is_err() || *bytes != self.last_bytes
     }
 }
 

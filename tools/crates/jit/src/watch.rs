@@ -3,7 +3,7 @@
 //! One process that runs anonymous code: its files, and what they have said so far.
 
 use crate::clock::{self, MILLISECOND, SECOND};
-use crate::dump::{Dump, Subject};
+use crate::dump::{Dump, DumpOwner};
 use crate::find::{Finder, Opened};
 use crate::history::{History, Owner};
 use crate::map::Map;
@@ -16,7 +16,7 @@ const MAX_SEARCH_PAUSE: u64 = SECOND;
 const FIRST_SEARCH_PAUSE: u64 = 50 * MILLISECOND;
 
 /// One kind of file, and all that files of that kind have said.
-struct Source<F> {
+struct FollowedFile<F> {
     /// `None` before a file is found, and once it can say no more.
     tail: Option<Tail<F>>,
     /// The latest file.
@@ -26,7 +26,7 @@ struct Source<F> {
     has_junk: bool,
 }
 
-impl<F: Format> Source<F> {
+impl<F: Format> FollowedFile<F> {
     fn new() -> Self {
         Self {
             tail: None,
@@ -58,7 +58,7 @@ impl<F: Format> Source<F> {
     }
 
     /// Reads on, to the end if `is_thorough`. Returns whether that end was reached.
-    fn look(&mut self, is_over: bool, is_thorough: bool, trouble: &mut Option<String>) -> bool {
+    fn look(&mut self, is_over: bool, is_thorough: bool, fault: &mut Option<String>) -> bool {
         while let (Some(tail), Some((_, path))) = (&mut self.tail, &self.file) {
             let looked = tail.look(is_over, &mut self.history);
             self.settled = tail.settled();
@@ -68,7 +68,7 @@ impl<F: Format> Source<F> {
                 Ok(false) if is_thorough => {}
                 Ok(is_all) => return is_all,
                 Err(why) => {
-                    *trouble = Some(format!("{} {why}", path.display()));
+                    *fault = Some(format!("{} {why}", path.display()));
                     self.history.wipe(self.settled);
                     (self.tail, self.settled) = (None, u64::MAX);
                 }
@@ -81,10 +81,10 @@ impl<F: Format> Source<F> {
 pub struct Watch {
     pub finder: Finder,
     start_time: u64,
-    dump: Source<Dump>,
-    map: Source<Map>,
+    dump: FollowedFile<Dump>,
+    map: FollowedFile<Map>,
     /// The jitdump file is its parent's, so one of its own may yet appear.
-    is_heir: bool,
+    has_inherited_dump: bool,
     /// The time of its newest sample.
     pub wanted: u64,
     /// When a jitdump file was last looked for.
@@ -93,12 +93,12 @@ pub struct Watch {
     /// When a map was last looked for.
     probed: u64,
     /// When it was last given cause to have other files: another program, or the agent.
-    pub renewed: u64,
+    pub search_requested: u64,
     /// It has exited, and its files have been read to their ends.
     pub is_finished: bool,
     /// Another process writes to a file of the same name.
     is_shared: bool,
-    trouble: Option<String>,
+    fault: Option<String>,
 }
 
 impl Watch {
@@ -106,17 +106,17 @@ impl Watch {
         Self {
             finder,
             start_time,
-            dump: Source::new(),
-            map: Source::new(),
-            is_heir: false,
+            dump: FollowedFile::new(),
+            map: FollowedFile::new(),
+            has_inherited_dump: false,
             wanted: 0,
             searched: 0,
             search_pause: FIRST_SEARCH_PAUSE,
             probed: 0,
-            renewed: 0,
+            search_requested: 0,
             is_finished: false,
             is_shared: false,
-            trouble: None,
+            fault: None,
         }
     }
 
@@ -125,7 +125,7 @@ impl Watch {
     }
 
     /// Whether a map is being followed, whose lines are dated by when they are seen.
-    pub fn is_timing(&self) -> bool {
+    pub fn follows_map(&self) -> bool {
         self.map.tail.is_some()
     }
 
@@ -135,7 +135,7 @@ impl Watch {
     }
 
     fn needs_search(&self) -> bool {
-        self.is_heir || self.searched <= self.renewed || self.dump.is_lacking()
+        self.has_inherited_dump || self.searched <= self.search_requested || self.dump.is_lacking()
     }
 
     /// Looks for files and reads on. Returns whether a file was found. `is_last`: leave nothing for
@@ -147,19 +147,24 @@ impl Watch {
         let now = clock::now();
         let is_over = has_exited || ((is_last || self.searched == 0) && !self.is_alive());
         let is_due = is_over || is_last || now >= self.searched + self.search_pause;
-        let mut is_news = false;
+        let mut found_file = false;
         if !self.needs_search() {
             self.searched = now;
-        } else if self.searched <= self.renewed || (is_due && self.searched <= self.wanted) {
+        } else if self.searched <= self.search_requested || (is_due && self.searched <= self.wanted)
+        {
             if let Some(opened) = self.finder.dump(elsewhere) {
-                self.is_heir = opened.is_inherited;
+                self.has_inherited_dump = opened.is_inherited;
                 let process = self.finder.process.as_ref();
-                let dump = Dump::new(Subject {
-                    heir: self.is_heir.then_some(self.finder.inner_pid),
-                    start_time: if self.is_heir { 0 } else { self.start_time },
+                let dump = Dump::new(DumpOwner {
+                    inheriting_pid: self.has_inherited_dump.then_some(self.finder.inner_pid),
+                    start_time: if self.has_inherited_dump {
+                        0
+                    } else {
+                        self.start_time
+                    },
                     clock_offset: process.and_then(|it| it.clock_offset()).unwrap_or(0),
                 });
-                is_news |= self.dump.follow(opened, dump, 0);
+                found_file |= self.dump.follow(opened, dump, 0);
             }
             self.searched = now;
             self.search_pause = MAX_SEARCH_PAUSE.min(2 * self.search_pause);
@@ -168,29 +173,29 @@ impl Watch {
             if let Some(opened) = self.finder.map() {
                 // A map that is written at the exit must not be believed about earlier times.
                 let absent = clock::created(&opened.file).max(self.probed);
-                is_news |= self.map.follow(opened, Map::default(), absent);
+                found_file |= self.map.follow(opened, Map::default(), absent);
             }
             self.probed = now;
         }
 
-        let is_all = self.dump.look(is_over, is_last, &mut self.trouble)
-            & self.map.look(is_over, is_last, &mut self.trouble);
+        let is_all = self.dump.look(is_over, is_last, &mut self.fault)
+            & self.map.look(is_over, is_last, &mut self.fault);
         if is_over && is_all {
             (self.is_finished, self.finder.process) = (true, None);
         }
-        is_news
+        found_file
     }
 
     /// The files that bear its own ID.
     pub fn own_files(&self) -> impl Iterator<Item = &(Identity, PathBuf)> {
-        let dump = self.dump.file.iter().filter(|_| !self.is_heir);
+        let dump = self.dump.file.iter().filter(|_| !self.has_inherited_dump);
         dump.chain(&self.map.file)
     }
 
     /// Stops believing its files, because another process has one of them as well.
-    pub fn distrust(&mut self, path: &Path) {
+    pub fn mark_shared(&mut self, path: &Path) {
         self.is_shared = true;
-        self.trouble = Some(format!(
+        self.fault = Some(format!(
             "{} is shared by processes of several PID namespaces; give each its own directory",
             path.display()
         ));
@@ -200,7 +205,7 @@ impl Watch {
     /// another program, which may have emptied the files.
     pub fn may_have_missed(&self, is_replaced: bool) -> bool {
         let has_file = self.own_files().next().is_some();
-        let is_faulty = self.trouble.is_some() || self.finder.refusal.is_some();
+        let is_faulty = self.fault.is_some() || self.finder.refusal.is_some();
         (has_file && is_replaced) || is_faulty || self.dump.has_junk || self.finder.is_out_of_reach
     }
 
@@ -219,7 +224,12 @@ impl Watch {
         if self.searched < time && !self.is_finished {
             return None;
         }
-        fn ask<F>(source: &Source<F>, address: u64, since: u64, time: u64) -> Option<Owner<'_>> {
+        fn ask<F>(
+            source: &FollowedFile<F>,
+            address: u64,
+            since: u64,
+            time: u64,
+        ) -> Option<Owner<'_>> {
             let mut owner = source.history.owner(address, since, time);
             if let Owner::Code(found) = &mut owner {
                 found.steady.end = found.steady.end.min(source.settled);
@@ -244,8 +254,8 @@ impl Watch {
     /// in order.
     pub fn explain(&self, owner: Option<&Owner<'_>>) -> Option<String> {
         let remedy = self.finder.runtime.remedy();
-        if let Some(trouble) = self.trouble.as_ref().or(self.finder.refusal.as_ref()) {
-            return Some(trouble.clone());
+        if let Some(fault) = self.fault.as_ref().or(self.finder.refusal.as_ref()) {
+            return Some(fault.clone());
         }
         if let (true, Some((_, path))) = (self.dump.has_junk, &self.dump.file) {
             return Some(format!("{} is damaged; {remedy}", path.display()));

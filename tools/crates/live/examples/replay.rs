@@ -6,35 +6,31 @@
 //! their paths without a check, so the names are good for nothing else.
 
 use anyhow::{Context, Result};
-use oxprof_live::{Lender, Pipeline, Store};
-use oxprof_stream::{Record, each_record};
+use oxprof_live::{CookieFiles, Pipeline, PipelineOptions, SamplingConfig, Store};
+use oxprof_profile::Cookie;
+use oxprof_stream::{Buffer, Record, Records, each_record};
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
 #[derive(Default)]
-struct Paths(HashMap<u32, String>);
+struct Paths(HashMap<Cookie, String>);
 
-impl Lender for Paths {
-    fn open(&self, cookie: u32) -> io::Result<File> {
+impl CookieFiles for Paths {
+    fn open(&self, cookie: Cookie) -> io::Result<File> {
         File::open(self.0.get(&cookie).ok_or(ErrorKind::NotFound)?)
     }
-
-    fn check(&self, _: u32) -> io::Result<()> {
-        Ok(())
-    }
-
-    fn release(&self, _: u32) {}
 }
 
-/// Not part of the cost: the driver knows the files.
+/// Collects the path of each cookie. Leave this function out of the cost: in a real run the driver
+/// opens the files.
 #[inline(never)]
 fn find_paths(raw: File) -> Result<Paths> {
     let mut paths = Paths::default();
     each_record(raw, |record| {
         if let Record::Cookie(cookie) = record {
-            paths.0.insert(cookie.number, cookie.path.to_string());
+            paths.0.insert(cookie.cookie, cookie.path.to_string());
         }
         Ok(())
     })?;
@@ -52,8 +48,13 @@ fn main() -> Result<()> {
         File::open(argument(1)?)?,
         Store::create(argument(2)?.as_ref(), None)?,
     );
-    let mut pipeline = Pipeline::new(Arc::new(paths), None);
-    while pipeline.pump(&raw, &mut store)? {
+    let (config, options) = (SamplingConfig::default(), PipelineOptions::default());
+    let mut pipeline = Pipeline::new(Arc::new(paths), &config, options);
+    let mut buffer = Buffer::default();
+    while buffer.fill(&raw)? > 0 {
+        // A session too reaches its producer through a trait object.
+        pipeline.feed(&mut buffer as &mut dyn Records, &mut store)?;
+        pipeline.poll(&mut store)?;
         store.tidy(&mut pipeline)?;
     }
     let profile = pipeline.finish(&mut store)?;

@@ -2,6 +2,7 @@
 
 //! The flight recorder: keeps the latest samples in memory, and writes them when asked.
 
+use crate::{Pipeline, store};
 use anyhow::Result;
 use oxprof_profile::{ArchRecord, Counts, Id, LocationId, ProcessId, Profile, Sample, Sink};
 use oxprof_profile::{EventId, FileId, FunctionId, StackEnd, StackId, Stacks, ThreadId};
@@ -10,10 +11,10 @@ use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-/// How many generations a window is divided into. One more than that is kept.
+/// How many generations make up a window. One more is kept, so that the window is always covered.
 const GENERATIONS: u64 = 4;
 
-/// A sample of the driver, which stands for one period of its event.
+/// A sample in compact form. It stands for one period of its event, so its cost is not stored.
 struct Kept {
     time: u64,
     cpu: u32,
@@ -21,32 +22,38 @@ struct Kept {
     thread: ThreadId,
     stack: StackId,
     end: StackEnd,
-    /// The kind and the length of its architecture record.
+    /// The kind and the length in words of the sample's architecture record.
     record: Option<(u8, u16)>,
 }
 
 const _: () = assert!(size_of::<Kept>() == 32);
 
-/// The samples of a stretch of time. Their stacks go when they go.
+/// The samples of one stretch of time, with the stacks that they use.
 #[derive(Default)]
 struct Generation {
     samples: Vec<Kept>,
-    /// Their architecture records, one after the other.
+    /// The samples' architecture records, one after the other.
     words: Vec<u64>,
-    /// Empty in the present generation, whose stacks are the profile's.
+    /// The samples' stacks. The present generation has none: its stacks are still in the profile.
     stacks: Stacks,
-    /// The time of the latest sample before it.
+    /// The time of the latest sample before this generation.
     start: u64,
-    /// The processes that ended in it.
-    gone: Vec<ProcessId>,
+    /// The processes that exited in this generation. Their command lines are freed with it.
+    exited: Vec<ProcessId>,
 }
 
+/// Keeps the samples of a sliding window of time, in bounded memory.
+///
+/// Stacks form a tree from which single stacks cannot be removed. So time is cut into generations,
+/// each with its own tree, and a generation is discarded whole once it has left the window.
 pub struct Flight {
-    /// In nanoseconds.
+    /// The length of the window, in nanoseconds.
     window: u64,
     past: VecDeque<Generation>,
     present: Generation,
-    /// The counts as they stood at some times, the first of which is before the window.
+    /// How many samples were in the generations that have been discarded.
+    discarded: u64,
+    /// The counts at each time when the losses changed. The first entry is from before the window.
     counts: VecDeque<(u64, Counts)>,
 }
 
@@ -55,6 +62,7 @@ impl Flight {
         Self {
             window: window.as_nanos().try_into().unwrap_or(u64::MAX),
             past: VecDeque::new(),
+            discarded: 0,
             present: Generation::default(),
             counts: [(0, Counts::default())].into(),
         }
@@ -76,11 +84,12 @@ impl Flight {
         });
     }
 
-    /// Drops what has become too old. Returns whether it took the profile's stacks away.
-    pub fn age(&mut self, profile: &mut Profile, gone: Vec<ProcessId>) -> bool {
+    /// Discards the generations that have left the window, and begins a new one when it is time.
+    pub fn age(&mut self, pipeline: &mut Pipeline) {
+        self.present.exited.extend(pipeline.take_exited());
+        let profile = pipeline.profile();
         let now = profile.about.end;
         let oldest = now.saturating_sub(self.window);
-        self.present.gone.extend(gone);
         if self
             .counts
             .back()
@@ -92,17 +101,19 @@ impl Flight {
             self.counts.pop_front();
         }
         if now.saturating_sub(self.present.start) < self.window / GENERATIONS {
-            return false;
+            return;
         }
-        self.present.stacks = std::mem::take(&mut profile.stacks);
+        self.present.stacks = pipeline.take_stacks();
         self.past.push_back(std::mem::take(&mut self.present));
         self.present.start = now;
-        while self.past.get(1).is_some_and(|next| next.start < oldest) {
-            for process in self.past.pop_front().into_iter().flat_map(|old| old.gone) {
-                profile.processes[process].arguments = Vec::new();
+        // A generation has left the window when the next one began before the window.
+        let expired = (self.past.iter().skip(1)).take_while(|next| next.start < oldest);
+        for old in self.past.drain(..expired.count()) {
+            self.discarded += old.samples.len() as u64;
+            for process in old.exited {
+                pipeline.profile_mut().processes[process].arguments = Vec::new();
             }
         }
-        true
     }
 
     /// Writes the window that ends at `end`, with only the names that it needs. Returns the
@@ -115,6 +126,7 @@ impl Flight {
         part.about.wall_start += start - all.about.start;
         part.counts = self.counts_since(all, start);
 
+        let mut discarded = self.discarded;
         let past = self.past.iter().map(|past| (past, &past.stacks));
         for (generation, stacks) in past.chain([(&self.present, &all.stacks)]) {
             copy.stacks.clear();
@@ -126,6 +138,7 @@ impl Flight {
                     ArchRecord { kind, words: own }
                 });
                 if kept.time < start {
+                    discarded += 1;
                     continue;
                 }
                 let sample = Sample {
@@ -139,19 +152,20 @@ impl Flight {
                     cost: all.events[kept.event].period,
                     record,
                 };
-                copy.part.counts.recorded += 1;
                 writer.sample(&copy.part, &sample)?;
             }
         }
-        let bytes = writer.finish(&copy.part)?;
-        Ok((copy.part, bytes))
+        let counts = &mut copy.part.counts;
+        // The window's share of the samples taken: all, but for those that were left out on purpose.
+        let left_out = discarded.saturating_add(all.counts.lost() - counts.lost());
+        counts.taken_by_producer = (counts.taken_by_producer).map(|it| it.saturating_sub(left_out));
+        store::close(writer, copy.part)
     }
 
-    /// The losses that were reported after `start`. The other counts are known only for the
-    /// whole run.
+    /// The counts for a window that begins at `start`: the losses that were reported since then.
+    /// Idle, unrelated and overrun counts are known only for the whole run, so a part has none.
     fn counts_since(&self, all: &Profile, start: u64) -> Counts {
         let mut counts = all.counts.clone();
-        counts.recorded = 0;
         if start > all.about.start {
             (counts.idle, counts.unrelated, counts.overruns) = (0, 0, 0);
             let earlier = self.counts.iter().rfind(|(time, _)| *time < start);
@@ -167,7 +181,8 @@ impl Flight {
     }
 }
 
-/// Copies rows from one profile into another as they are asked for.
+/// Copies rows from the whole run's profile into the window's, as the window's samples need them.
+/// Each map gives the new row for an old one.
 struct Copier<'a> {
     all: &'a Profile,
     part: Profile,

@@ -1,16 +1,14 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Records until the command or process ends, the time is up, or a signal says so.
+//! The recorder: runs a session into a recording until the command or process ends, the time is up,
+//! or a signal arrives.
 
-use crate::{Sampling, Session, Store, library};
+use crate::{Agents, LiveSession, PipelineOptions, SamplingConfig, Store, driver};
 use anyhow::Result;
 use oxprof_host::signals::{self, Received, Signals};
-use oxprof_host::{Child, process};
-use oxprof_jit::{AGENT, Agents};
-use oxprof_profile::{BString, CallGraph, Profile};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use oxprof_host::{Child, clock, process, wait_readable};
+use oxprof_profile::{BString, Profile};
 use rustix::process::Signal;
-use rustix::time::{ClockId, clock_gettime};
 use std::ffi::OsString;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -18,11 +16,12 @@ use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
 
-/// How long samples wait to be written: a quarter of the run so far, within these bounds. Each
-/// flush costs a set of compression tables, and a kill loses what has not been flushed.
+/// The least and the most time for which samples wait to be written. Between these bounds they wait
+/// for a quarter of the run so far. Rare flushes make a smaller file, because each flush adds a set
+/// of compression tables, but a recorder that is killed loses what it has not flushed.
 const FLUSH_DELAY: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(4)];
 /// How long a command that has been told to end is waited for.
-const GRACE: Duration = Duration::from_secs(5);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Whose samples are wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,14 +30,14 @@ pub enum Scope {
     Command,
     /// The process that has this thread, and the descendants that it starts from now on.
     Process(u32),
-    /// Everything.
+    /// Every process, and the kernel.
     Machine,
 }
 
 /// What to record.
 pub struct Request {
     /// What to sample and how.
-    pub sampling: Sampling,
+    pub sampling: SamplingConfig,
     /// Whose samples are wanted.
     pub scope: Scope,
     /// A program and its arguments, whose end ends the run. It may be empty.
@@ -47,19 +46,18 @@ pub struct Request {
     pub duration: Option<Duration>,
     /// Keep only this much of the end of the run, and write it on `SIGUSR2` as well.
     pub keep_last: Option<Duration>,
-    /// Leave JVMs as they are.
-    pub no_java_agent: bool,
-    /// The recording.
+    /// The recording's path.
     pub output: PathBuf,
 }
 
 /// What came of a run.
 pub struct Outcome {
-    /// What the recording holds, but for its samples and perhaps its stacks.
+    /// The recording's profile. Its stacks may be incomplete, because a long run forgets them.
     pub profile: Profile,
-    /// Its size.
+    /// The recording's size in bytes.
     pub bytes: u64,
-    /// How the command ended, unless we ended it because the time was up.
+    /// The command's exit status. `None` if there is no command, if it is still running, or if the
+    /// recorder chose to end it.
     pub status: Option<ExitStatus>,
 }
 
@@ -67,30 +65,40 @@ pub struct Outcome {
 enum End {
     /// The command or process ended, or someone stopped the driver.
     ByItself,
+    /// The requested duration has passed.
     TimeUp,
+    /// The recorder has received this signal.
     Signal(Received),
 }
 
-/// Makes a recording. `tell` is given the lines that cannot wait for the end.
+/// Makes a recording. `agents` is used on the JVMs that the request covers, and `tell` is given the
+/// messages that the user should see during the run.
 ///
-/// It blocks signals for good, and must be called before any other thread is started.
-pub fn record(request: &Request, tell: &dyn Fn(&str)) -> Result<Outcome> {
+/// This blocks the signals that end a run and never unblocks them, so call it before starting any
+/// thread.
+pub fn record(request: &Request, mut agents: Agents, tell: &dyn Fn(&str)) -> Result<Outcome> {
     let process = match request.scope {
         Scope::Process(tid) => Some(process::of_thread(tid)?),
         Scope::Command | Scope::Machine => None,
     };
-    Session::check()?;
+    driver::check()?;
     let watched = process.map(process::watch_exit).transpose()?;
     let mut store = Store::create(&request.output, request.keep_last)?;
-    // With SIGXFSZ blocked, a file that is too large is an error like a full disk.
+    // SIGXFSZ would kill the recorder when the file reaches its size limit. With the signal blocked,
+    // the write fails instead, as on a full disk.
     let wanted = [libc::SIGINT, libc::SIGTERM, libc::SIGUSR2, libc::SIGXFSZ];
     let hangup = (!signals::is_ignored(libc::SIGHUP)).then_some(libc::SIGHUP);
     let signals = Signals::catch(wanted.into_iter().chain(hangup))?;
 
-    let (agents, command) = request.prepare_java(process);
+    let command = request.prepare_java(&mut agents, process);
+    let options = PipelineOptions {
+        command: request.command_line(),
+        agents,
+        ..PipelineOptions::default()
+    };
     let start = |pid| {
-        let session = Session::start(&request.sampling, pid)?;
-        if session.fell_back {
+        let session = LiveSession::start(&request.sampling, pid, options)?;
+        if session.fell_back() {
             tell("this machine has no cycle counter to sample, so the timer is used");
         }
         anyhow::Ok(session)
@@ -106,10 +114,8 @@ pub fn record(request: &Request, tell: &dyn Fn(&str)) -> Result<Outcome> {
         }
         None => (None, start(process)?),
     };
-    session.pipeline.decoder.profile.about.command = request.command_line();
-    session.pipeline.jit.set_agents(agents);
     session.pump(&mut store)?;
-    store.begin(session.profile())?;
+    store.begin(session.pipeline().profile())?;
     request.announce(tell);
 
     let ends = child.iter().map(AsFd::as_fd);
@@ -121,7 +127,10 @@ pub fn record(request: &Request, tell: &dyn Fn(&str)) -> Result<Outcome> {
     let profile = session.finish(&mut store)?;
     let (profile, bytes) = store.finish(profile)?;
 
-    let status = child.as_mut().map(|child| child.wait(GRACE)).transpose()?;
+    let status = child
+        .as_mut()
+        .map(|child| child.wait(EXIT_TIMEOUT))
+        .transpose()?;
     if status == Some(None) {
         tell("the command has been asked to end, and is still running");
     }
@@ -133,14 +142,9 @@ pub fn record(request: &Request, tell: &dyn Fn(&str)) -> Result<Outcome> {
 }
 
 impl Request {
-    /// Gets the agent into the JVMs that were asked about. Returns the command to run.
-    fn prepare_java(&self, process: Option<u32>) -> (Agents, Vec<OsString>) {
+    /// Gets the agent into the JVM that is the command or `process`. Returns the command to run.
+    fn prepare_java(&self, agents: &mut Agents, process: Option<u32>) -> Vec<OsString> {
         let mut command = self.command.clone();
-        if self.no_java_agent {
-            return (Agents::default(), command);
-        }
-        let wants_callers = self.sampling.method() != CallGraph::None;
-        let mut agents = Agents::new(library(AGENT), wants_callers);
         match process {
             Some(pid) => agents.attach(pid),
             None => agents.add_to(&mut command),
@@ -148,19 +152,21 @@ impl Request {
         if self.scope != Scope::Machine {
             agents.attach_when_sampled();
         }
-        (agents, command)
+        command
     }
 
+    /// The command as the recording gives it.
     fn command_line(&self) -> Vec<BString> {
-        let kept = if self.sampling.no_arguments {
-            1
-        } else {
+        let kept = if self.sampling.arguments {
             usize::MAX
+        } else {
+            1
         };
         let words = self.command.iter().take(kept);
         words.map(|word| word.as_bytes().into()).collect()
     }
 
+    /// Tells the user how to end the run, or how to get a snapshot.
     fn announce(&self, tell: &dyn Fn(&str)) {
         if self.keep_last.is_some() {
             let pid = std::process::id();
@@ -175,7 +181,8 @@ impl Request {
     }
 }
 
-/// Tells the command to end, unless it has or was told. Returns whether that was our own idea.
+/// Asks the command to end, if it is still running. Returns whether that was the recorder's own
+/// decision, in which case the command's exit status says nothing about the command.
 fn end_command(child: &mut Child, end: &End) -> Result<bool> {
     if child.wait(Duration::ZERO)?.is_some() {
         return Ok(false);
@@ -187,10 +194,11 @@ fn end_command(child: &mut Child, end: &End) -> Result<bool> {
     Ok(!matches!(end, End::Signal(_)))
 }
 
-/// Stores samples until the run ends, which it does when one of `ends` becomes readable.
+/// The recorder's event loop. Stores samples until one of `ends` becomes readable, the time is up,
+/// or a signal ends the run.
 fn run(
     request: &Request,
-    session: &mut Session,
+    session: &mut LiveSession,
     store: &mut Store,
     signals: &Signals,
     ends: &[BorrowedFd<'_>],
@@ -206,23 +214,22 @@ fn run(
         } else {
             flush_at = None;
         }
-        // With nothing to write, no JIT to follow and no deadline, there is no timer.
-        let follow_at = session.pipeline.pause().map(|it| Instant::now() + it);
-        let wake_at = [deadline, flush_at, follow_at].into_iter().flatten().min();
+        // With nothing to write, nothing to poll and no deadline, an idle recorder is never woken.
+        let poll_at = session
+            .pipeline()
+            .poll_interval()
+            .map(|it| Instant::now() + it);
+        let wake_at = [deadline, flush_at, poll_at].into_iter().flatten().min();
         let timeout = wake_at.map(|at| at.saturating_duration_since(Instant::now()));
-        let timeout = timeout.map(Timespec::try_from).transpose()?;
-        let fds = [session.as_fd(), signals.as_fd()].into_iter();
-        let fds = fds.chain(ends.iter().copied());
-        let mut fds: Vec<_> = fds
-            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
-            .collect();
-        rustix::io::retry_on_intr(|| poll(&mut fds, timeout.as_ref()))?;
-        let is_ready = |fd: &PollFd<'_>| !fd.revents().is_empty();
-        let (signalled, ended) = (is_ready(&fds[1]), fds[2..].iter().any(is_ready));
+        let ready = wait_readable(
+            &[&[session.as_fd(), signals.as_fd()], ends].concat(),
+            timeout,
+        )?;
+        let (signalled, ended) = (ready[1], ready[2..].contains(&true));
 
         match signalled.then(|| signals.next()).flatten() {
-            Some(arrival) if arrival.number == libc::SIGUSR2 => snapshot(session, store, tell)?,
-            Some(arrival) if arrival.number != libc::SIGXFSZ => return Ok(End::Signal(arrival)),
+            Some(received) if received.number == libc::SIGUSR2 => snapshot(session, store, tell)?,
+            Some(received) if received.number != libc::SIGXFSZ => return Ok(End::Signal(received)),
             _ => {}
         }
         let now = Instant::now();
@@ -236,23 +243,23 @@ fn run(
             tell("something else has stopped the driver, so the recording ends here");
             return Ok(End::ByItself);
         }
-        store.tidy(&mut session.pipeline)?;
+        store.tidy(session.pipeline())?;
         if flush_at.is_some_and(|at| at <= now) {
-            store.flush(&mut session.pipeline)?;
+            store.flush(session.pipeline())?;
         }
     }
 }
 
-fn snapshot(session: &mut Session, store: &mut Store, tell: &dyn Fn(&str)) -> Result<()> {
-    let now = clock_gettime(ClockId::Monotonic);
-    let now = now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64;
-    session.hurry()?;
+/// Acts on `SIGUSR2`: a flight recorder writes a snapshot, and any other recorder flushes.
+fn snapshot(session: &mut LiveSession, store: &mut Store, tell: &dyn Fn(&str)) -> Result<()> {
+    let now = clock::now();
+    session.flush()?;
     session.pump(store)?;
-    session.pipeline.hurry(store)?;
+    session.pipeline().release_all(store)?;
     // The samples are still in memory, so a failure here need not end the run.
-    match store.snapshot(&mut session.pipeline, now) {
+    match store.snapshot(session.pipeline(), now) {
         Ok(Some(path)) => tell(&format!("wrote the latest samples to {}", path.display())),
-        Ok(None) => store.flush(&mut session.pipeline)?,
+        Ok(None) => store.flush(session.pipeline())?,
         Err(error) => tell(&format!("{error:#}")),
     }
     Ok(())

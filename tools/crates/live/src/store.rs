@@ -10,23 +10,31 @@ use oxprof_recording::Writer;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-/// So many stacks take about 20 MB. Then they are forgotten, and stored again if they recur.
+/// The most stacks that a recorder keeps, which take about 20 MB. Beyond this it forgets them all,
+/// and stores again those that recur.
 const MAX_STACKS: usize = 900_000;
 
-/// The [`Sink`] of a recorder. It writes only when it is told to.
+/// The [`Sink`] of a recorder.
+///
+/// Taking a sample only puts it in memory. The recorder's loop calls [`Self::tidy`] after each
+/// batch of samples and [`Self::flush`] from time to time, and only those calls write. That way
+/// locations are named in bulk, just before the samples that need them are written.
 pub struct Store(Kind);
 
-// There is only one, and a box would cost each sample a step.
+// A run has only one store, so its size does not matter, and a box would slow each sample.
 #[allow(clippy::large_enum_variant)]
 enum Kind {
+    /// Every sample is appended to the recording.
     Growing(Writer),
+    /// The latest samples are kept in memory, to be written to this path.
     Flight(Flight, PathBuf),
 }
 
 impl Store {
-    /// For the recording `path`, which will hold only the `last` of the run if that is given.
+    /// A store for the recording `path`. With `last`, it is a flight recorder that keeps only that
+    /// much of the end of the run.
     pub fn create(path: &Path, last: Option<Duration>) -> Result<Self> {
-        // A flight recorder too should learn now, and not in some hours, that it cannot write.
+        // A flight recorder writes only at the end, but the user should hear at once if it cannot.
         let writer = Writer::create(path)?;
         Ok(Self(match last {
             Some(window) => Kind::Flight(Flight::new(window), path.to_owned()),
@@ -34,7 +42,8 @@ impl Store {
         }))
     }
 
-    /// Marks the run as begun: from here on, a killed recorder leaves what it has flushed.
+    /// Gives the recording its real name, once sampling has begun. From here on, a recorder that is
+    /// killed leaves behind what it has flushed.
     pub fn begin(&mut self, profile: &Profile) -> Result<()> {
         match &mut self.0 {
             Kind::Growing(writer) => writer.flush(profile).and_then(|()| writer.publish()),
@@ -47,21 +56,15 @@ impl Store {
         matches!(&self.0, Kind::Growing(writer) if writer.is_behind())
     }
 
-    /// Keeps the memory in bounds. Call it after each [`Pipeline::pump`].
+    /// Keeps the memory in bounds. Call this after each [`Pipeline::poll`].
     pub fn tidy(&mut self, pipeline: &mut Pipeline) -> Result<()> {
-        let decoder = &mut pipeline.decoder;
         match &mut self.0 {
             Kind::Growing(writer) => {
-                if writer.is_full() || decoder.profile.stacks.len() > MAX_STACKS {
+                if writer.is_full() || pipeline.profile().stacks.len() > MAX_STACKS {
                     self.flush(pipeline)?;
                 }
             }
-            Kind::Flight(flight, _) => {
-                let gone = decoder.take_gone();
-                if flight.age(&mut decoder.profile, gone) {
-                    decoder.stacks_were_taken();
-                }
-            }
+            Kind::Flight(flight, _) => flight.age(pipeline),
         }
         Ok(())
     }
@@ -71,16 +74,16 @@ impl Store {
         let Kind::Growing(writer) = &mut self.0 else {
             return Ok(());
         };
-        pipeline.name();
-        let decoder = &mut pipeline.decoder;
-        if decoder.profile.stacks.len() > MAX_STACKS {
-            writer.forget_stacks(&mut decoder.profile)?;
-            decoder.stacks_were_taken();
+        if pipeline.name().stacks.len() > MAX_STACKS {
+            writer.forget_stacks(pipeline.profile_mut())?;
+            // This also empties the pipeline's cache of the stacks that have just been forgotten.
+            pipeline.take_stacks();
         } else {
-            writer.flush(&decoder.profile)?;
+            writer.flush(pipeline.profile())?;
         }
-        for process in decoder.take_gone() {
-            decoder.profile.processes[process].arguments = Vec::new();
+        // The command lines of exited processes are in the file, and need not stay in memory.
+        for process in pipeline.take_exited() {
+            pipeline.profile_mut().processes[process].arguments = Vec::new();
         }
         Ok(())
     }
@@ -99,16 +102,16 @@ impl Store {
         let is_free = |path: &PathBuf| path.symlink_metadata().is_err();
         let free = (1..).map(numbered).find(is_free);
         if let Some(path) = &free {
-            pipeline.name();
-            flight.write(&pipeline.decoder.profile, end, Writer::create(path)?)?;
+            flight.write(pipeline.name(), end, Writer::create(path)?)?;
         }
         Ok(free)
     }
 
-    /// Completes the recording. Returns the profile that it holds, and its size in bytes.
+    /// Completes the recording. Returns the profile that it holds, and its size in bytes. In that
+    /// profile, a sample that was taken but is not in the file counts as lost.
     pub fn finish(self, profile: Profile) -> Result<(Profile, u64)> {
         match self.0 {
-            Kind::Growing(writer) => writer.finish(&profile).map(|bytes| (profile, bytes)),
+            Kind::Growing(writer) => close(writer, profile),
             Kind::Flight(flight, path) => {
                 flight.write(&profile, profile.about.end, Writer::create(&path)?)
             }
@@ -116,8 +119,15 @@ impl Store {
     }
 }
 
+/// Counts the samples that `writer` really has, compares that with the samples taken, and completes
+/// the recording. Returns the profile with those counts, and the recording's size in bytes.
+pub(crate) fn close(writer: Writer, mut profile: Profile) -> Result<(Profile, u64)> {
+    profile.counts.recorded = writer.samples();
+    profile.check_counts("the recording");
+    writer.finish(&profile).map(|bytes| (profile, bytes))
+}
+
 impl Sink for Store {
-    #[inline(always)]
     fn sample(&mut self, profile: &Profile, sample: &Sample<'_>) -> Result<()> {
         match &mut self.0 {
             Kind::Growing(writer) => writer.push(profile, sample),

@@ -10,6 +10,7 @@
 #![forbid(unsafe_code)]
 
 mod code;
+mod keys;
 mod run;
 mod runtime;
 mod sample;
@@ -19,6 +20,7 @@ pub mod text;
 
 pub use bstr::{BStr, BString, ByteSlice};
 pub use code::{File, FileKind, FileStamp, Function, Location, SourceFrame};
+pub use keys::{ProcessKey, ProgramKey};
 pub use oxprof_abi::{Cookie, FileOffset, Loss, RuntimeAddress, StackEnd};
 pub use run::{About, CallGraph, Counts, Event, Origin, Process, Thread, Unit};
 pub use runtime::Runtime;
@@ -59,6 +61,26 @@ impl Profile {
         let warning = warning.into();
         if !self.warnings.contains(&warning) {
             self.warnings.push(warning);
+        }
+    }
+
+    /// Checks that every sample that the producer took is either recorded or counted as lost.
+    ///
+    /// Call this when no more samples can arrive, with `counts.recorded` set to the number that
+    /// really did arrive. A shortfall becomes a loss, in [`Counts::unaccounted`]. Either a shortfall
+    /// or a surplus earns a warning that names `stage`, the place where the samples were counted.
+    /// Without the producer's own count there is nothing to compare, and nothing happens.
+    pub fn check_counts(&mut self, stage: &str) {
+        let counts = &mut self.counts;
+        let (taken, found) = (counts.taken(), counts.accounted());
+        if found != taken {
+            let missing = taken.saturating_sub(found);
+            counts.lost_elsewhere += missing;
+            counts.unaccounted = counts.unaccounted.saturating_add(missing);
+            self.warn(format!(
+                "the driver took {taken} samples, but {stage} accounts for {found}; unless a part \
+                 of the input was removed, please report this as a bug"
+            ));
         }
     }
 }

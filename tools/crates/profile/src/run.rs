@@ -59,15 +59,25 @@ pub enum CallGraph {
     Table,
 }
 
-/// What became of the samples that were taken. `taken() == recorded + lost()`.
+/// What became of the samples that were taken.
+///
+/// Each sample is either recorded or lost, so `taken() == recorded + lost()`. That is a fact to be
+/// checked and not a definition, because [`Self::taken`] is the producer's own count.
+/// [`Profile::check_counts`](crate::Profile::check_counts) makes the check.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
+    /// How many samples the producer says that it took. The driver says so at the end of its
+    /// stream, so this is `None` during a run, in an input that was cut, and for other origins.
+    pub taken_by_producer: Option<u64>,
     /// The samples in the profile.
     pub recorded: u64,
     /// The samples that the driver lost, by cause.
     pub lost: BTreeMap<Loss, u64>,
-    /// The samples lost elsewhere: in a damaged part of the file, or by perf.
+    /// The samples lost elsewhere: in a damaged part of the file, by perf, or for no known cause.
     pub lost_elsewhere: u64,
+    /// The part of `lost_elsewhere` that has no known cause. The producer took these samples, but
+    /// they never arrived, and no stage reported losing them.
+    pub unaccounted: u64,
     /// Interrupts that found the CPU idle. They are not among the samples taken.
     pub idle: u64,
     /// Interrupts that found a process that was not being profiled. Likewise.
@@ -85,8 +95,13 @@ impl Counts {
         causes.fold(self.lost_elsewhere, |sum, &count| sum.saturating_add(count))
     }
 
-    /// The samples taken. A reader checks this against the driver's own count.
+    /// The samples taken: the producer's own count if it is known, and else recorded plus lost.
     pub fn taken(&self) -> u64 {
+        self.taken_by_producer.unwrap_or(self.accounted())
+    }
+
+    /// The samples that are either recorded or counted as lost.
+    pub(crate) fn accounted(&self) -> u64 {
         self.recorded.saturating_add(self.lost())
     }
 }

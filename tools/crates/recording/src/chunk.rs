@@ -175,12 +175,11 @@ impl<R: BufRead> Scanner<R> {
         let samples = head.samples;
         let sound = crc32fast::hash(&stored) == head.checksum
             && self.zstd.decompress(&mut sections, &stored) == Ok(head.plain as usize);
-        Ok(match sound {
-            true => Found::Chunk { sections, samples },
-            false => Found::Damage {
-                samples: Some(samples),
-            },
-        })
+        if sound {
+            return Ok(Found::Chunk { sections, samples });
+        }
+        let samples = Some(samples);
+        Ok(Found::Damage { samples })
     }
 
     /// Moves on until `window` holds a sound head, or the file ends.

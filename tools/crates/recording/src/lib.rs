@@ -39,4 +39,5 @@ mod section {
     pub const SAMPLES: u64 = 13;
     pub const ARCS: u64 = 14;
     pub const END: u64 = 15;
+    pub const TAKEN: u64 = 16;
 }

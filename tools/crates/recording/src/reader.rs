@@ -79,6 +79,7 @@ impl Reader {
                 section::ABOUT => state::get_about(body, &mut tables.profile)?,
                 section::EVENTS => state::get_events(body, &mut tables.profile)?,
                 section::COUNTS => state::get_counts(body, &mut tables.profile)?,
+                section::TAKEN => state::get_taken(body, &mut tables.profile.counts)?,
                 section::WARNINGS => state::get_warnings(body, &mut tables.profile)?,
                 section::FILES => rows::get_files(body, tables)?,
                 section::PROCESSES => rows::get_processes(body, tables)?,
@@ -103,7 +104,7 @@ impl Reader {
         let missing = self.written.saturating_sub(self.read);
         let counts = &mut profile.counts;
         // A profile of arcs has no samples, and says for itself what it recorded.
-        if self.written.max(self.read) > 0 {
+        if self.written.max(self.read) > 0 || counts.taken_by_producer.is_some() {
             counts.recorded = self.read;
         }
         counts.lost_elsewhere = counts.lost_elsewhere.saturating_add(missing);
@@ -130,6 +131,7 @@ impl Reader {
                 self.read
             ));
         }
+        profile.check_counts("the recording");
         profile
     }
 }

@@ -133,24 +133,28 @@ impl Batch {
         let length = self.ends.0.len() - self.run_start;
         if length > 0 {
             self.lengths.count(length);
+            self.total = self.samples();
             self.run_start += length;
-            let counts = self.run.count.saturating_mul(length as u64);
-            self.total = self.total.saturating_add(counts);
         }
     }
 
-    /// The section's columns, and the sum of its samples' counts.
-    pub fn finish(mut self) -> ([Column; 6], u64) {
+    /// The sum of the samples' counts.
+    pub fn samples(&self) -> u64 {
+        let length = (self.ends.0.len() - self.run_start) as u64;
+        (self.total).saturating_add(self.run.count.saturating_mul(length))
+    }
+
+    /// The section's columns.
+    pub fn finish(mut self) -> [Column; 6] {
         self.end_run();
-        let columns = [
+        [
             self.runs,
             self.lengths,
             self.times,
             self.stacks,
             self.ends,
             self.records,
-        ];
-        (columns, self.total)
+        ]
     }
 }
 

@@ -4,7 +4,7 @@
 
 use crate::wire::{Column, Cursor, code};
 use anyhow::Result;
-use oxprof_profile::{About, CallGraph, Event, EventId, Id, Loss, Origin, Profile, Unit};
+use oxprof_profile::{About, CallGraph, Counts, Event, EventId, Id, Loss, Origin, Profile, Unit};
 
 const ORIGINS: &[Origin] = &[Origin::Driver, Origin::Perf, Origin::Arcs, Origin::Trace];
 const CALL_GRAPHS: &[CallGraph] = &[CallGraph::None, CallGraph::FramePointers, CallGraph::Table];
@@ -110,6 +110,20 @@ pub fn get_counts(section: Cursor<'_>, profile: &mut Profile) -> Result<()> {
             None => counts.lost_elsewhere = counts.lost_elsewhere.saturating_add(count),
         }
     }
+    Ok(())
+}
+
+/// The section that holds the producer's own count of samples, if that count is known.
+pub fn put_taken(counts: &Counts) -> Option<Column> {
+    let mut out = Column::default();
+    out.number(counts.taken_by_producer?);
+    out.number(counts.unaccounted);
+    Some(out)
+}
+
+pub fn get_taken(section: Cursor<'_>, counts: &mut Counts) -> Result<()> {
+    let [mut input] = section.columns()?;
+    (counts.taken_by_producer, counts.unaccounted) = (Some(input.number()?), input.number()?);
     Ok(())
 }
 

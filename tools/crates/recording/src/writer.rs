@@ -58,7 +58,7 @@ pub struct Writer {
     batch: Batch,
     written: Written,
     /// The processes that were written with something missing, and how much they had.
-    vague: Vec<(usize, usize)>,
+    incomplete: Vec<(usize, usize)>,
     /// The locations that were written without a function.
     unnamed: Vec<usize>,
 }
@@ -87,7 +87,7 @@ impl Writer {
                 bytes: MAGIC.len() as u64,
                 ..Written::default()
             },
-            vague: Vec::new(),
+            incomplete: Vec::new(),
             unnamed: Vec::new(),
         })
     }
@@ -100,6 +100,11 @@ impl Writer {
     /// Whether samples wait for a [`Self::flush`].
     pub fn is_behind(&self) -> bool {
         !self.batch.is_empty()
+    }
+
+    /// How many samples have been written, or wait for the next flush.
+    pub fn samples(&self) -> u64 {
+        self.written.samples.saturating_add(self.batch.samples())
     }
 
     /// Whether so many wait that [`Self::push`] should be followed by a flush.
@@ -167,14 +172,17 @@ impl Writer {
 
         self.put_events(profile);
         self.put(section::COUNTS, &[state::put_counts(profile)]);
+        if let Some(taken) = state::put_taken(&profile.counts) {
+            self.put(section::TAKEN, &[taken]);
+        }
         if profile.warnings.len() != self.written.warnings {
             self.written.warnings = profile.warnings.len();
             self.put(section::WARNINGS, &[state::put_warnings(&profile.warnings)]);
         }
         if self.is_behind() {
-            let (columns, count) = std::mem::take(&mut self.batch).finish();
+            self.written.samples = self.samples();
+            let columns = std::mem::take(&mut self.batch).finish();
             self.put(section::SAMPLES, &columns);
-            self.written.samples = self.written.samples.saturating_add(count);
         }
         Ok(())
     }
@@ -203,7 +211,7 @@ impl Writer {
     fn put_tasks(&mut self, profile: &Profile) -> Result<()> {
         let processes = profile.processes.rows();
         let mut changed = Vec::new();
-        self.vague.retain_mut(|(row, had)| {
+        self.incomplete.retain_mut(|(row, had)| {
             if known(&processes[*row]) > *had {
                 *had = known(&processes[*row]);
                 changed.push(*row);
@@ -212,7 +220,7 @@ impl Writer {
         });
         let new = self.written.processes..processes.len();
         let states = new.clone().map(|row| (row, known(&processes[row])));
-        self.vague.extend(states.filter(|&(_, has)| has < 2));
+        self.incomplete.extend(states.filter(|&(_, has)| has < 2));
         changed.extend(new);
         for piece in changed.chunks(LONG_ROWS) {
             let columns = rows::put_processes(processes, piece);

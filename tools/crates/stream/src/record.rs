@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Takes one record apart, without regard to the others.
+//! The typed records, and the parser that makes one from its words.
 
-use oxprof_abi::{Head, Sample, Task, Totals, kind};
-use oxprof_profile::{BStr, FileStamp};
+use oxprof_abi::{Cookie, Head, RuntimeAddress, Sample, Task, Totals, kind};
+use oxprof_profile::{BStr, BString, FileStamp, ProcessKey, ProgramKey};
 use std::fmt;
 
-/// What is wrong with a stream.
+/// The error for a stream that breaks the rules of its format. The text says which rule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Malformed(pub &'static str);
 
@@ -20,7 +20,11 @@ impl std::error::Error for Malformed {}
 
 const SHORT: Malformed = Malformed("a record is too short for its contents");
 
-/// A record. [`oxprof_abi::kind`] explains each kind and its fields.
+/// One thing that a producer of samples reports: a sample, or a fact that explains samples.
+///
+/// Records depend on those before them. A sample belongs to the latest `Cpu` and `Task`, and the
+/// `Event`, `Cookie` and `Symbol` records that it needs come before it. [`oxprof_abi::kind`]
+/// explains each kind and its fields. Times are in nanoseconds of `CLOCK_MONOTONIC`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Record<'a> {
@@ -43,33 +47,27 @@ pub enum Record<'a> {
     Cpu(u32),
     Task(Task),
     Sample(RawSample<'a>),
-    Cookie(Cookie<'a>),
+    Cookie(CookieRecord<'a>),
     Symbol {
-        address: u64,
+        address: RuntimeAddress,
         size: u64,
         name: &'a BStr,
         module: &'a BStr,
     },
     Fork {
         time: u64,
-        pid: u32,
-        parent: u32,
-        start_time: u64,
-        parent_start_time: u64,
-        exec_count: u64,
+        child: ProcessKey,
+        parent: ProgramKey,
     },
     Exec {
         time: u64,
-        pid: u32,
+        program: ProgramKey,
         parent: u32,
-        start_time: u64,
-        exec_count: u64,
         arguments: &'a BStr,
     },
     Exit {
         time: u64,
-        pid: u32,
-        start_time: u64,
+        process: ProcessKey,
     },
     Module {
         time: u64,
@@ -91,43 +89,43 @@ pub enum Record<'a> {
     Other(Head),
 }
 
-/// The definition of a cookie.
+/// Says which file a cookie stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Cookie<'a> {
-    /// What frames call it.
-    pub number: u32,
-    /// Those of [`oxprof_abi::cookie`].
+pub struct CookieRecord<'a> {
+    /// The number by which frames refer to the file.
+    pub cookie: Cookie,
+    /// The flags that [`oxprof_abi::cookie`] defines.
     pub flags: u64,
     /// The file's device.
     pub device: u64,
-    /// Its inode number.
+    /// The file's inode number.
     pub inode: u64,
-    /// Its size and time.
+    /// The file's size and modification time when the cookie was made.
     pub stamp: FileStamp,
-    /// Its path.
+    /// The file's path when the cookie was made.
     pub path: &'a BStr,
 }
 
-/// A sample as it stands in the stream.
+/// A sample as its producer reports it, before any frame has been looked up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RawSample<'a> {
     /// The event's number.
     pub event: u8,
     /// The code of a [`StackEnd`](oxprof_abi::StackEnd).
     pub end: u8,
-    /// When it was taken.
+    /// When the sample was taken.
     pub time: u64,
-    /// Addresses, innermost first.
+    /// The addresses of the kernel frames, innermost first.
     pub kernel: &'a [u64],
-    /// [`Frame`](oxprof_abi::Frame)s, innermost first.
+    /// The user frames, innermost first, as the words of [`Frame`](oxprof_abi::Frame)s.
     pub user: &'a [u64],
-    /// What [`attachments`] takes apart.
+    /// The words that [`attachments`] parses.
     pub attachments: &'a [u64],
 }
 
 impl<'a> RawSample<'a> {
     #[inline(always)]
-    pub(crate) fn parse(head: Head, body: &'a [u64]) -> Result<Self, Malformed> {
+    fn parse(head: Head, body: &'a [u64]) -> Result<Self, Malformed> {
         let detail = Sample::of(head);
         let (&time, rest) = body.split_first().ok_or(SHORT)?;
         let (kernel, rest) = rest.split_at_checked(detail.kernel_frames).ok_or(SHORT)?;
@@ -143,7 +141,8 @@ impl<'a> RawSample<'a> {
     }
 }
 
-/// The records nested in a sample, as far as they are whole.
+/// Splits a sample's attachments, such as a stack copy or an architecture record, into the head and
+/// the body of each. It stops at an attachment that is not whole.
 pub fn attachments(mut words: &[u64]) -> impl Iterator<Item = (Head, &[u64])> {
     std::iter::from_fn(move || {
         let head = Head(*words.first()?);
@@ -158,6 +157,16 @@ pub fn until_nul(name: &[u8]) -> &BStr {
     BStr::new(name.split(|&byte| byte == 0).next().unwrap_or(name))
 }
 
+/// The arguments in a command line. Each ends with a NUL, unless the line was cut short.
+pub fn split_arguments(text: &[u8]) -> Vec<BString> {
+    let length = text.iter().rposition(|&byte| byte != 0);
+    let Some(text) = length.map(|last| &text[..=last]) else {
+        return Vec::new();
+    };
+    text.split(|&byte| byte == 0).map(BString::from).collect()
+}
+
+/// The words of a record that have yet to be parsed.
 struct Body<'a>(&'a [u64]);
 
 impl<'a> Body<'a> {
@@ -180,8 +189,18 @@ impl<'a> Body<'a> {
 }
 
 impl<'a> Record<'a> {
-    /// The record that has `head`, and `body` after it.
-    pub fn parse(head: Head, body: &'a [u64]) -> Result<Self, Malformed> {
+    /// Parses the record that has `head`, and `body` after it.
+    #[inline(always)]
+    pub(crate) fn parse(head: Head, body: &'a [u64]) -> Result<Self, Malformed> {
+        // Samples are most of a stream, so only their parser is inlined.
+        if head.kind() == kind::SAMPLE {
+            RawSample::parse(head, body).map(Self::Sample)
+        } else {
+            Self::parse_other(head, body)
+        }
+    }
+
+    fn parse_other(head: Head, body: &'a [u64]) -> Result<Self, Malformed> {
         let detail = head.detail();
         let mut body = Body(body);
         Ok(match head.kind() {
@@ -203,9 +222,8 @@ impl<'a> Record<'a> {
             },
             kind::CPU => Self::Cpu(detail as u32),
             kind::TASK => Self::Task(Task::of(body.words()?)),
-            kind::SAMPLE => Self::Sample(RawSample::parse(head, body.0)?),
-            kind::COOKIE => Self::Cookie(Cookie {
-                number: detail as u32,
+            kind::COOKIE => Self::Cookie(CookieRecord {
+                cookie: Cookie(detail as u32),
                 flags: body.word()?,
                 device: body.word()?,
                 inode: body.word()?,
@@ -217,37 +235,32 @@ impl<'a> Record<'a> {
                 path: body.text()?,
             }),
             kind::SYMBOL => Self::Symbol {
-                address: body.word()?,
+                address: RuntimeAddress(body.word()?),
                 size: body.word()?,
                 name: body.text()?,
                 module: body.text()?,
             },
             kind::FORK => {
                 let &[time, pids, start_time, parent_start_time, exec_count] = body.words()?;
+                let parent = ProcessKey::new((pids >> 32) as u32, parent_start_time);
                 Self::Fork {
                     time,
-                    pid: pids as u32,
-                    parent: (pids >> 32) as u32,
-                    start_time,
-                    parent_start_time,
-                    exec_count,
+                    child: ProcessKey::new(pids as u32, start_time),
+                    parent: parent.program(exec_count),
                 }
             }
             kind::EXEC => {
                 let &[time, pids, start_time, exec_count] = body.words()?;
                 Self::Exec {
                     time,
-                    pid: pids as u32,
+                    program: ProcessKey::new(pids as u32, start_time).program(exec_count),
                     parent: (pids >> 32) as u32,
-                    start_time,
-                    exec_count,
                     arguments: body.text()?,
                 }
             }
             kind::EXIT => Self::Exit {
                 time: body.word()?,
-                pid: body.word()? as u32,
-                start_time: body.word()?,
+                process: ProcessKey::new(body.word()? as u32, body.word()?),
             },
             kind::MODULE => Self::Module {
                 loaded: detail != 0,

@@ -20,4 +20,4 @@ mod snapshot;
 
 use oxprof_abi as abi;
 pub use rules::{Rules, jit_rule, machine};
-pub use snapshot::{Code, Snapshot};
+pub use snapshot::{RuleSource, Snapshot};

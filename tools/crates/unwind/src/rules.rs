@@ -4,6 +4,7 @@
 
 use crate::cfi::Section;
 use crate::rule::{MAX_ROWS, Machine, Row, Rule, form};
+use oxprof_abi::{FileOffset, RuntimeAddress};
 use oxprof_symbols::{ElfAddress, Image};
 use std::ops::Range;
 use std::sync::Arc;
@@ -25,7 +26,12 @@ pub fn machine(number: u16) -> Option<Machine> {
 }
 
 /// The rule for `address` in a JIT's `.eh_frame`, which is taken to lie at `section`.
-pub fn jit_rule(machine: Machine, eh_frame: &[u8], section: u64, address: u64) -> Rule {
+pub fn jit_rule(
+    machine: Machine,
+    eh_frame: &[u8],
+    RuntimeAddress(section): RuntimeAddress,
+    RuntimeAddress(address): RuntimeAddress,
+) -> Rule {
     let section = Section::new(machine, eh_frame, section);
     let entry = section.entries().find(|entry| entry.contains(address));
     let rule = entry.map(|entry| section.rule(&entry, address - entry.initial_address()));
@@ -106,7 +112,7 @@ impl Rules {
     }
 
     /// The rule for the byte at `offset`.
-    pub fn at(&self, offset: u64) -> Rule {
+    pub fn at(&self, FileOffset(offset): FileOffset) -> Rule {
         let piece = self.functions.partition_point(|it| it.0 <= offset);
         let mut found = Rule::default();
         self.piece(&mut self.section(), piece, |start, rule| {

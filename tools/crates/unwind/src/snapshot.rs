@@ -4,14 +4,16 @@
 
 use crate::cursor::{Cursor, Memory};
 use crate::rule::{Machine, Rule, form};
-use oxprof_abi::{Frame, HOLE, Head, StackEnd, attachment, registers};
+use oxprof_abi::{
+    Cookie, FileOffset, Frame, HOLE, Head, RuntimeAddress, StackEnd, attachment, registers,
+};
 
 /// Knows the rules of a process's code.
-pub trait Code {
+pub trait RuleSource {
     /// The rule for the byte at `offset` in the file of `cookie`.
-    fn in_file(&mut self, cookie: u32, offset: u64) -> Rule;
+    fn in_file(&mut self, cookie: Cookie, offset: FileOffset) -> Rule;
     /// The rule for `address`, which is in no file.
-    fn anonymous(&mut self, address: u64) -> Rule;
+    fn anonymous(&mut self, address: RuntimeAddress) -> Rule;
 }
 
 /// A frame whose callers are still to be found, and all that it takes.
@@ -110,10 +112,10 @@ impl<'a> Snapshot<'a> {
     }
 
     /// The files whose rules it may need.
-    pub fn cookies(&self) -> impl Iterator<Item = u32> {
+    pub fn cookies(&self) -> impl Iterator<Item = Cookie> {
         let ranges = self.code.chunks_exact(3);
         ranges.filter_map(|range| match Frame::of(range[2]) {
-            Frame::File { cookie, .. } => Some(cookie),
+            Frame::File { cookie, .. } => Some(Cookie(cookie)),
             _ => None,
         })
     }
@@ -132,7 +134,7 @@ impl<'a> Snapshot<'a> {
     }
 
     /// Adds the callers of the last of `frames`, and says why they end.
-    pub fn unwind(mut self, code: &mut impl Code, frames: &mut Vec<u64>) -> StackEnd {
+    pub fn unwind(mut self, code: &mut impl RuleSource, frames: &mut Vec<u64>) -> StackEnd {
         loop {
             if let Err(end) = self.step(code, frames) {
                 return end;
@@ -140,13 +142,17 @@ impl<'a> Snapshot<'a> {
         }
     }
 
-    fn step(&mut self, code: &mut impl Code, frames: &mut Vec<u64>) -> Result<(), StackEnd> {
+    fn step(&mut self, code: &mut impl RuleSource, frames: &mut Vec<u64>) -> Result<(), StackEnd> {
         let rule = match Frame::of(*frames.last().ok_or(StackEnd::NoUserState)?) {
-            Frame::File { cookie, offset } => match code.in_file(cookie, offset) {
-                rule if rule.form == form::NONE => self.rule_of_text().unwrap_or(rule),
-                rule => rule,
-            },
-            Frame::Anonymous(at) => self.rule_of_text().unwrap_or_else(|| code.anonymous(at)),
+            Frame::File { cookie, offset } => {
+                match code.in_file(Cookie(cookie), FileOffset(offset)) {
+                    rule if rule.form == form::NONE => self.rule_of_text().unwrap_or(rule),
+                    rule => rule,
+                }
+            }
+            Frame::Anonymous(at) => self
+                .rule_of_text()
+                .unwrap_or_else(|| code.anonymous(RuntimeAddress(at))),
             Frame::Unknown(_) => return Err(StackEnd::UnknownMapping),
         };
         let place = self.cursor.step(self.machine, &rule, &mut self.stack)?;

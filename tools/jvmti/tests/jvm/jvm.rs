@@ -3,7 +3,7 @@
 //! Starts JVMs.
 
 use oxprof_abi::Task;
-use rustix::time::{ClockId, clock_gettime};
+use oxprof_host::clock;
 use std::ffi::OsStr;
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -14,7 +14,7 @@ use tempfile::TempDir;
 
 pub fn agent() -> PathBuf {
     let test = std::env::current_exe().unwrap();
-    test.with_file_name(oxprof_jit::AGENT)
+    test.with_file_name(oxprof_live::AGENT)
 }
 
 pub fn scratch() -> TempDir {
@@ -82,9 +82,7 @@ impl Jvm {
     pub fn task(&self) -> Task {
         let stat = fs::read_to_string(format!("/proc/{}/stat", self.0.id())).unwrap();
         let ticks: u64 = stat.split(' ').nth(21).unwrap().parse().unwrap();
-        let suspended = clock_gettime(ClockId::Boottime) - clock_gettime(ClockId::Monotonic);
-        let suspended = suspended.tv_sec * 1_000_000_000 + suspended.tv_nsec;
-        task(self.0.id(), ticks * 10_000_000 - suspended.max(0) as u64)
+        task(self.0.id(), ticks * 10_000_000 - clock::suspended())
     }
 
     pub fn is_running(&mut self) -> bool {

@@ -5,8 +5,10 @@
 mod jvm;
 
 use jvm::{Jvm, agent, output, scratch};
-use oxprof_jit::{Agents, Image, Jit, Owner, Resolver, now};
-use oxprof_profile::Profile;
+use oxprof_host::clock::now;
+use oxprof_jit::{JitNames, Owner, Resolver};
+use oxprof_live::Agents;
+use oxprof_profile::{Profile, ProgramKey, RuntimeAddress};
 use std::collections::BTreeSet;
 use std::fs;
 use std::process::Command;
@@ -28,7 +30,7 @@ fn check_against_the_jvm(jvm: &Jvm) {
     // What is in both lists was there in between.
     let (before, time, after) = (list(), now(), list());
     resolver.want(&task, time);
-    while resolver.may_learn(Image::of(&task), time) {
+    while resolver.may_learn(ProgramKey::of(&task), time) {
         std::thread::sleep(std::time::Duration::from_millis(100));
         resolver.poll();
     }
@@ -41,13 +43,13 @@ fn check_against_the_jvm(jvm: &Jvm) {
     {
         let words: Vec<_> = line.split([' ', ']']).collect();
         let (name, _) = words[3].split_once('(').unwrap();
-        let start = u64::from_str_radix(&words[5][2..], 16).unwrap();
+        let start = RuntimeAddress(u64::from_str_radix(&words[5][2..], 16).unwrap());
         // Code that can no longer be entered is not replayed.
         if words[2] != "0" {
             continue;
         }
         let owner = resolver
-            .resolve(Image::of(&task), start, time)
+            .resolve(ProgramKey::of(&task), start, time)
             .unwrap()
             .owner;
         let Owner::Code(found) = owner else {
@@ -233,13 +235,15 @@ fn perf_reads_the_files_and_reused_addresses_get_no_wrong_name() {
     // The JVM is gone, so its file is looked for in the usual places.
     let (name, usual) = (format!("jit-{pid}.dump"), format!("/tmp/jit-{pid}.dump"));
     fs::copy(directory.path().join(name), &usual).unwrap();
-    let (mut jit, mut profile) = (Jit::default(), Profile::default());
+    let (mut jit, mut profile) = (JitNames::default(), Profile::default());
+    let (task, mut places) = (jvm::task(pid, 0), Vec::new());
     for sample in &samples {
         let time: u64 = sample[1].replace(['.', ':'], "").parse().unwrap();
         let address = u64::from_str_radix(sample[2], 16).unwrap();
-        jit.hold(&jvm::task(pid, 0), time, 0, (time, address));
+        jit.resolver.want(&task, time);
+        places.push((time, address));
     }
-    jit.hurry();
+    jit.resolver.poll_to_end();
     fs::remove_file(usual).unwrap();
 
     let turns: Vec<Vec<_>> = turns
@@ -247,8 +251,10 @@ fn perf_reads_the_files_and_reused_addresses_get_no_wrong_name() {
         .map(|line| line.split(' ').collect())
         .collect();
     let (mut total, mut right, mut owners) = (0, 0, BTreeSet::new());
-    while let Some(((time, address), mut namer)) = jit.take() {
-        let location = namer.locate(&mut profile, address);
+    for (time, address) in places {
+        let location = jit
+            .namer(&task, time)
+            .locate(&mut profile, RuntimeAddress(address));
         let is_now = |turn: &&Vec<&str>| {
             (turn[0].parse().unwrap()..turn[1].parse().unwrap()).contains(&time)
         };

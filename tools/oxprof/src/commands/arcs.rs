@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! `oxprof arcs`: runs a command with the hooks preloaded, and turns their tables into recordings.
+//! `oxprof arcs`: counts every call that an instrumented program makes.
+//!
+//! The command runs with the hooks' library preloaded. Each of its processes counts its calls in a
+//! table, which is a file in a scratch directory and so survives a crash. When the command has
+//! ended, the tables are turned into one recording for each process.
 
 use crate::{input, shell, tell};
 use anyhow::{Context, Result, bail};
@@ -52,7 +56,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         None => Event::Time,
     };
     Counter::open(event)?;
-    let library = oxprof_live::library(LIBRARY)?;
+    let library = super::record::library::find(LIBRARY)?;
     let writer = Writer::create(&args.output)?;
     let scratch = tempfile::Builder::new().prefix("oxprof-arcs.").tempdir();
     let scratch = scratch.context("cannot make a directory for the counts; set TMPDIR")?;
@@ -99,9 +103,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     Ok(shell::exit_code(status))
 }
 
-/// Has `command` load `library`, which will write in `scratch`.
+/// Sets the environment so that `command` preloads `library`, which keeps its tables in `scratch`.
 fn preload(command: &mut Command, mut library: PathBuf, scratch: &Path) -> Result<()> {
-    // LD_PRELOAD has no way to quote its separators.
+    // Spaces and colons separate the entries of LD_PRELOAD, and cannot be quoted. A path that has
+    // one is replaced by a link.
     if library
         .as_os_str()
         .as_bytes()
@@ -125,7 +130,8 @@ fn preload(command: &mut Command, mut library: PathBuf, scratch: &Path) -> Resul
     Ok(())
 }
 
-/// The tables in `directory` for each process: first `command` itself, and then by age.
+/// The tables in `directory`, grouped by process. A process has one table for each program that it
+/// ran. The process with the ID `command` comes first, and the others follow from oldest to newest.
 fn processes(directory: &Path, command: u32) -> Result<Vec<Vec<Table>>> {
     let mut by_pid = BTreeMap::<u32, Vec<Table>>::new();
     for entry in std::fs::read_dir(directory)? {
@@ -140,7 +146,7 @@ fn processes(directory: &Path, command: u32) -> Result<Vec<Vec<Table>>> {
         match Table::open(&entry.path()) {
             Ok(table) if table.has_arcs() => by_pid.entry(table.pid()).or_default().push(table),
             Ok(_) => {}
-            // Its process was caught before its first call.
+            // The process was killed while it was still setting its table up.
             Err(error) => tell(format_args!("{}: {error:#}", entry.path().display())),
         }
     }
@@ -175,7 +181,7 @@ fn save(
         let mut path = output.to_owned();
         let writer = match first.take() {
             Some(writer) => writer,
-            // Such as /dev/null, which has no place beside it.
+            // The output is something like /dev/null, and further recordings cannot go beside it.
             None if !output.is_file() => return Ok(()),
             None => {
                 path.as_mut_os_string().push(format!(".{pid}"));

@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! `oxprof list`.
+//! `oxprof list`: prints the events that `oxprof record -e` can sample on this machine.
 
 use anyhow::Result;
-use oxprof_live::control::Control;
-use oxprof_live::events::{HARDWARE, offered};
+use oxprof_counter::HARDWARE;
+use oxprof_live::driver::{Control, offered_events};
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -15,7 +15,7 @@ pub struct Args {}
 pub fn run(_: Args) -> Result<ExitCode> {
     let control = Control::mount()?;
     let mut out = io::stdout().lock();
-    let events = offered(&control);
+    let events = offered_events(&control);
     for (name, about) in &events {
         writeln!(out, "{name:<24} {about}")?;
     }

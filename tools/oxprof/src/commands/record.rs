@@ -1,11 +1,16 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! `oxprof record`.
+//! `oxprof record`: its options and its summary. The work is done by [`oxprof_live::record`].
+
+pub mod library;
+pub mod sampling;
 
 use crate::{input, shell, tell};
 use anyhow::Result;
 use indicatif::HumanBytes;
-use oxprof_live::{Outcome, Request, Sampling, Scope};
+use oxprof_live::{AGENT, Agents, Outcome, Request, SamplingConfig, Scope};
+use oxprof_profile::CallGraph;
+use sampling::Sampling;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -39,7 +44,7 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-/// A bare number is seconds.
+/// Parses a time. A number without a unit is in seconds.
 fn duration(text: &str) -> Result<Duration, &'static str> {
     let time = match text.parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
@@ -56,19 +61,28 @@ pub fn run(args: Args) -> Result<ExitCode> {
         None => Scope::Command,
     };
     let request = Request {
-        sampling: args.sampling,
+        sampling: args.sampling.into_config(CallGraph::None),
         scope,
         command: args.command,
         duration: args.duration,
         keep_last: args.keep_last,
-        no_java_agent: args.no_java_agent,
         output: args.output,
     };
-    let outcome = oxprof_live::record(&request, &|line| tell(line))?;
+    let agents = java_agents(&request.sampling, args.no_java_agent);
+    let outcome = oxprof_live::record(&request, agents, &|line| tell(line))?;
     summarise(&request, &outcome);
     Ok(outcome.status.map_or(ExitCode::SUCCESS, shell::exit_code))
 }
 
+/// What loads the JVMTI agent into JVMs during a run, unless `no_java_agent` forbids that.
+pub fn java_agents(config: &SamplingConfig, no_java_agent: bool) -> Agents {
+    if no_java_agent {
+        return Agents::default();
+    }
+    Agents::new(library::find(AGENT), config.call_graph != CallGraph::None)
+}
+
+/// Tells the user what was recorded, what was lost, and what to do next.
 fn summarise(request: &Request, outcome: &Outcome) {
     let (profile, path) = (&outcome.profile, &request.output);
     let counts = &profile.counts;

@@ -79,6 +79,23 @@ fn info_accounts_for_every_sample() {
 }
 
 #[test]
+fn a_sample_that_is_missing_from_the_drivers_total_is_shown_as_lost() {
+    let mut stream = Stream::new();
+    stream.task(7, 1, 2, "app").sample(2000, &[1], &[]);
+    let bytes = stream.end(9000, 2).bytes();
+    for command in ["info", "report"] {
+        let run = &objects(command, &bytes)[0];
+        assert_eq!([&run["taken"], &run["recorded"], &run["lost"]], [2, 1, 1]);
+        let said = oxprof(&format!("{command} -i /dev/stdin"), &bytes);
+        let text = said.out + &said.error;
+        assert!(
+            text.contains("took 2 samples, but its stream accounts for 1"),
+            "{text}"
+        );
+    }
+}
+
+#[test]
 fn dump_shows_a_stream_by_record_or_by_sample() {
     let records = objects("dump", &stream());
     let kinds: Vec<_> = records

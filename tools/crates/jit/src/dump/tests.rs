@@ -2,7 +2,7 @@
 
 //! Files whose bytes are written here from the specification and the manual, whole and damaged.
 
-use super::{Dump, Subject};
+use super::{Dump, DumpOwner};
 use crate::clock::{MILLISECOND, SECOND};
 use crate::history::{History, Owner};
 use crate::tail::{Batch, Format};
@@ -59,8 +59,8 @@ fn entry(address: u64, line: u32, path: &[u8]) -> Vec<u8> {
     [&words(&[address])[..], &halves(&[line, 0]), path, &[0]].concat()
 }
 
-fn read_as(subject: Subject, file: &[u8], piece: usize) -> Result<History, String> {
-    let (mut dump, mut history, mut pending) = (Dump::new(subject), History::default(), Vec::new());
+fn read_as(owner: DumpOwner, file: &[u8], piece: usize) -> Result<History, String> {
+    let (mut dump, mut history, mut pending) = (Dump::new(owner), History::default(), Vec::new());
     let pieces = file.chunks(piece).map(|piece| (piece, false));
     for (piece, is_final) in pieces.chain([(&[][..], true)]) {
         pending.extend_from_slice(piece);
@@ -77,14 +77,14 @@ fn read_as(subject: Subject, file: &[u8], piece: usize) -> Result<History, Strin
 }
 
 fn read(parts: &[Vec<u8>]) -> History {
-    read_as(Subject::default(), &parts.concat(), 7).unwrap()
+    read_as(DumpOwner::default(), &parts.concat(), 7).unwrap()
 }
 
 fn source(history: &History, address: u64) -> Vec<String> {
     let Owner::Code(found) = history.owner(address, 0, SECOND) else {
         panic!("no code at {address:#x}");
     };
-    let frames = found.code.source(address - found.start);
+    let frames = found.code.source(address - found.start.0);
     let show =
         |it: &oxprof_profile::SourceFrame| format!("{} {}:{}", it.function, it.path, it.line);
     frames.iter().map(show).collect()
@@ -240,13 +240,13 @@ fn parent_and_child_each_take_their_own_from_one_file() {
         load_by(78, 20, 0x100, "child"),
     ]
     .concat();
-    for (heir, expected) in [(None, "parent"), (Some(78), "child")] {
-        let subject = Subject {
-            heir,
-            ..Subject::default()
+    for (inheriting_pid, expected) in [(None, "parent"), (Some(78), "child")] {
+        let owner = DumpOwner {
+            inheriting_pid,
+            ..DumpOwner::default()
         };
         assert_eq!(
-            read_as(subject, &file, 999).unwrap().name(0x100, 30),
+            read_as(owner, &file, 999).unwrap().name(0x100, 30),
             expected
         );
     }
@@ -254,7 +254,7 @@ fn parent_and_child_each_take_their_own_from_one_file() {
 
 #[test]
 fn files_that_cannot_be_dated_are_refused() {
-    let refusal = |file: Vec<u8>| read_as(Subject::default(), &file, 999).err().unwrap();
+    let refusal = |file: Vec<u8>| read_as(DumpOwner::default(), &file, 999).err().unwrap();
     let mut counter = plain();
     counter[32] = 1;
     assert!(refusal(counter).contains("CPU's own counter"));
@@ -280,10 +280,10 @@ proptest! {
         for (at, byte) in changes {
             file[at] = byte;
         }
-        let answers = |piece| read_as(Subject::default(), &file, piece).map(|history| {
+        let answers = |piece| read_as(DumpOwner::default(), &file, piece).map(|history| {
             [(0x108, 10), (0x208, 20), (0x108, 30)].map(|(address, time)| {
                 match history.owner(address, 0, time) {
-                    Owner::Code(it) => Some((it.code.name.clone(), it.code.source(address - it.start))),
+                    Owner::Code(it) => Some((it.code.name.clone(), it.code.source(address - it.start.0))),
                     _ => None,
                 }
             })

@@ -116,7 +116,7 @@ proptest! {
                         Owner::Ambiguous => panic!("exact times leave no doubt"),
                         _ => None,
                     };
-                    let told = found.as_ref().map(|it| (it.code.name.to_vec(), it.start));
+                    let told = found.as_ref().map(|it| (it.code.name.to_vec(), it.start.0));
                     prop_assert_eq!(&told, &expected);
                     // What the cache relies on.
                     let steady = found.map_or(0..0, |found| found.steady);

@@ -100,6 +100,22 @@ fn a_recording_of_the_first_release_is_understood() {
 }
 
 #[test]
+fn the_producers_count_is_compared_with_the_samples_in_the_file() {
+    // The file holds two samples, and tells of three losses.
+    for (taken, unaccounted, warnings) in [(5, 0, 0), (6, 1, 1), (4, 0, 1)] {
+        let sections = [section(16, &[&[taken, 0]]), sections()].concat();
+        let (profile, _) = read(&file(&sections, 2)).unwrap();
+        let counts = &profile.counts;
+        assert_eq!((counts.taken(), counts.recorded), (taken.into(), 2));
+        assert_eq!(
+            (counts.lost(), counts.unaccounted),
+            (3 + unaccounted, unaccounted)
+        );
+        assert_eq!(profile.warnings.len(), warnings);
+    }
+}
+
+#[test]
 fn a_later_version_is_refused_by_its_number() {
     let error = read(b"OXPROF\0\x02").unwrap_err().to_string();
     assert!(

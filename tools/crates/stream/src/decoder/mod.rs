@@ -1,138 +1,148 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
 //! Turns records into a profile and its samples.
+//!
+//! [`samples`] decodes sample records, and [`other`] acts on all other records. They share three
+//! pieces of state: [`tasks`] follows processes and threads, [`locations`] gives each frame its row
+//! in the profile, and [`stacks`] caches whole stacks so that most samples need neither of those.
+//! A sample that cannot be finished from the stream alone is handed back as an [`incomplete`] one.
 
-mod held;
+mod incomplete;
+mod locations;
 mod other;
 mod samples;
+mod stacks;
+mod tasks;
 
-pub use held::{Held, Hold};
+pub use incomplete::IncompleteSample;
+pub use locations::UNVERIFIABLE;
+pub use tasks::Preexisting;
 
-use crate::code::Code;
-use crate::stacks::Interner;
-use crate::tasks::Tasks;
-use crate::{Buffer, ProgramKey, RawSample, Record, Stranger};
+use crate::Record;
 use anyhow::Result;
-use oxprof_abi::{Task, kind};
-use oxprof_profile::{EventId, FileId, ProcessId, Profile, Repeat, Sink, ThreadId};
-use std::collections::VecDeque;
+use locations::Locations;
+use oxprof_abi::{Cookie, Task};
+use oxprof_profile::{EventId, FileId, ProcessId, Profile, ProgramKey, Repeat, Sample, Sink};
+use oxprof_profile::{Stacks, ThreadId};
+use stacks::StackCache;
+use tasks::Tasks;
 
-/// Reads one stream. It names kernel code, and leaves files and their code to its owner.
+/// Builds the profile of one stream, a record at a time.
+///
+/// The decoder names kernel code, whose symbols are in the stream. It never opens a file, so user
+/// frames stay a file and an offset until the decoder's owner names them. It keeps no sample:
+/// [`Self::decode`] either hands a sample to the sink or returns it to the caller.
+///
+/// The default decoder is for a raw stream, and [`Self::live`] makes one for a live stream.
 #[derive(Default)]
 pub struct Decoder {
-    /// What it has built so far.
+    /// The profile so far. To empty its stacks, use [`Self::take_stacks`].
     pub profile: Profile,
-    /// Which samples to put in `held`.
-    pub hold: Hold,
-    /// The samples held back, in the order of the stream. They are not yet counted as recorded.
-    pub held: VecDeque<Held>,
-    code: Code,
-    interner: Interner,
+    locations: Locations,
+    stack_cache: StackCache,
+    /// The samples of the latest run. The vector is kept to reuse its memory.
     repeats: Vec<Repeat>,
     tasks: Tasks,
-    /// Each event's row and period, by its number.
+    /// Each event's row and period, indexed by the event's number in the stream.
     events: Vec<Option<(EventId, u64)>>,
+    /// The CPU that the next sample was taken on.
     cpu: Option<u32>,
+    /// The task that the next sample was taken in.
     task: Option<Task>,
     /// The row of `task`, once it has been sampled.
     thread: Option<ThreadId>,
-    /// The sample records so far.
-    samples: u64,
     live: bool,
     ended: bool,
 }
 
+/// What [`Decoder::decode`] did with a record.
+pub enum Decoded<'a> {
+    /// The record was this sample, of the event with this number, and the sink has been given it.
+    /// More samples like it may follow, which [`Decoder::decode_run`] takes faster.
+    Sample(Sample<'static>, u8),
+    /// The record was a sample that the caller must pass to [`Decoder::complete`], sooner or later.
+    Incomplete(IncompleteSample<'a>),
+    /// The record was not a sample, and the profile has been updated from it.
+    Other,
+}
+
 impl Decoder {
-    /// A decoder whose owner calls [`Self::take_strangers`] and [`Self::take_gone`].
+    /// A decoder for a stream that is still being sampled. Its owner unwinds stack copies, and
+    /// regularly calls [`Self::take_preexisting`] and [`Self::take_exited`].
     pub fn live() -> Self {
         let mut decoder = Self {
             live: true,
             ..Self::default()
         };
-        decoder.tasks.gone = Some(Vec::new());
+        decoder.tasks.exited = Some(Vec::new());
         decoder
     }
 
-    /// Takes every whole record in `buffer`. Samples go to `sink`; any other record is acted on
-    /// and then shown to `watch`. A fault of the stream is a [`Malformed`](crate::Malformed).
-    pub fn feed<S: Sink + ?Sized>(
-        &mut self,
-        buffer: &mut Buffer,
-        sink: &mut S,
-        watch: &mut dyn FnMut(&mut Self, &Record<'_>),
-    ) -> Result<()> {
-        while let Some((head, body)) = buffer.record()? {
-            if head.kind() == kind::SAMPLE {
-                let Some(last) = self.sample(&RawSample::parse(head, body)?, sink)? else {
-                    continue;
-                };
-                let taken = self.gather_repeats(head, buffer.unused());
-                buffer.skip(taken);
-                sink.repeats(&self.profile, &last, &self.repeats)?;
-            } else {
-                self.other(head, body, watch)?;
-            }
+    /// Acts on one record. An error is either the sink's, or a [`Malformed`](crate::Malformed) if
+    /// the record contradicts those before it.
+    #[inline(always)]
+    pub fn decode<'a>(&mut self, record: &Record<'a>, sink: &mut dyn Sink) -> Result<Decoded<'a>> {
+        if let Record::Sample(sample) = record {
+            return self.sample(sample, sink);
         }
-        Ok(())
+        self.other(record)?;
+        Ok(Decoded::Other)
     }
 
-    /// Whether the stream's last record has been read.
+    /// Whether the stream's end record has been decoded.
     pub fn has_ended(&self) -> bool {
         self.ended
     }
 
-    /// The row of the event that the driver calls `number`.
-    pub fn event(&self, number: u8) -> Option<EventId> {
-        Some((*self.events.get(usize::from(number))?)?.0)
+    /// The row of the file that `cookie` stands for, if the cookie has been defined or used.
+    pub fn file(&self, cookie: Cookie) -> Option<FileId> {
+        self.locations.file(cookie)
     }
 
-    /// The file that `cookie` stands for, if it has been defined or used.
-    pub fn file(&self, cookie: u32) -> Option<FileId> {
-        self.code.file(cookie)
+    /// Gives the vDSO a row among the files, even if no frame has been in the vDSO yet.
+    pub fn add_vdso(&mut self) {
+        self.locations.undefined(&mut self.profile, Cookie::VDSO);
     }
 
-    /// Gives the vDSO its file, even if no frame has been in it yet.
-    pub fn use_vdso(&mut self) {
-        self.code
-            .undefined(&mut self.profile, oxprof_abi::cookie::VDSO);
+    /// Makes `cookie` stand for `file` in later frames. This is for a cookie whose own file has
+    /// turned out to have the same contents as `file`.
+    pub fn redirect(&mut self, cookie: Cookie, file: FileId) {
+        self.locations.redirect(cookie, file);
     }
 
-    /// Charges the new frames of `cookie` to `file`, which has the same contents as its own.
-    pub fn alias(&mut self, cookie: u32, file: FileId) {
-        self.code.alias(cookie, file);
+    /// Takes the stacks out of the profile. The stacks of later samples are numbered from 0 again.
+    pub fn take_stacks(&mut self) -> Stacks {
+        self.stack_cache.clear();
+        std::mem::take(&mut self.profile.stacks)
     }
 
-    /// Must be called when the profile's stacks have been taken away.
-    pub fn stacks_were_taken(&mut self) {
-        self.interner.clear();
+    /// The processes that are older than the stream and were first seen since the last call.
+    pub fn take_preexisting(&mut self) -> Vec<Preexisting> {
+        std::mem::take(&mut self.tasks.preexisting)
     }
 
-    /// The processes met since the last call that are older than the stream.
-    pub fn take_strangers(&mut self) -> Vec<Stranger> {
-        std::mem::take(&mut self.tasks.strangers)
-    }
-
-    /// Gives a stranger its parent and its arguments, each ended by a NUL, unless it is known by
-    /// now to have begun another program.
-    pub fn introduce(&mut self, key: ProgramKey, parent: u32, arguments: &[u8]) {
-        if self.tasks.is_unexplained(key) {
+    /// Gives a [`Preexisting`] process its parent and its arguments, each of which ends with a NUL.
+    /// Nothing happens if the stream has shown by now that the process has begun another program.
+    pub fn describe_preexisting(&mut self, key: ProgramKey, parent: u32, arguments: &[u8]) {
+        if self.tasks.lacks_command_line(key) {
             self.tasks.exec(&mut self.profile, key, parent, arguments);
         }
     }
 
-    /// The processes that have exited and been forgotten since the last call.
-    pub fn take_gone(&mut self) -> Vec<ProcessId> {
-        let gone = self.tasks.gone.as_mut();
-        gone.map(std::mem::take).unwrap_or_default()
+    /// The rows of the exited processes that the decoder has stopped following since the last call.
+    /// No later record changes those rows.
+    pub fn take_exited(&mut self) -> Vec<ProcessId> {
+        let exited = self.tasks.exited.as_mut();
+        exited.map(std::mem::take).unwrap_or_default()
     }
 
-    /// How many processes it is following.
+    /// How many processes the decoder is following.
     pub fn followed(&self) -> usize {
         self.tasks.len()
     }
 
-    /// Fills in the command lines that processes have from their parents.
-    pub fn settle(&mut self) {
-        self.tasks.settle(&mut self.profile);
+    /// Gives each forked process that has been sampled its parent's command line, if that is known.
+    pub fn inherit_command_lines(&mut self) {
+        self.tasks.inherit_all(&mut self.profile);
     }
 }

@@ -3,27 +3,17 @@
 //! Acts on the records that are not samples: events, files, tasks, losses and the final totals.
 
 use super::Decoder;
-use crate::{Cookie, Malformed, ProgramKey, Record};
-use oxprof_abi::{Head, Totals, event};
-use oxprof_profile::{Event, Loss, Unit};
+use crate::{Malformed, Record};
+use oxprof_abi::{Totals, event};
+use oxprof_profile::{Event, EventId, Loss, Unit};
 
 impl Decoder {
     #[inline(never)]
-    pub(super) fn other(
-        &mut self,
-        head: Head,
-        body: &[u64],
-        watch: &mut dyn FnMut(&mut Self, &Record<'_>),
-    ) -> Result<(), Malformed> {
-        let record = Record::parse(head, body)?;
+    pub(super) fn other(&mut self, record: &Record<'_>) -> Result<(), Malformed> {
         let profile = &mut self.profile;
-        let key = |pid, start_time, exec_count| ProgramKey {
-            pid,
-            start_time,
-            exec_count,
-        };
-        match record {
-            Record::Header { .. } if self.ended || self.samples > 0 => {
+        match *record {
+            // The first sample adds the first thread.
+            Record::Header { .. } if self.ended || !profile.threads.is_empty() => {
                 return Err(Malformed("a second stream begins"));
             }
             Record::Header {
@@ -40,7 +30,7 @@ impl Decoder {
             Record::Start { time, wall_time } => {
                 let about = &mut profile.about;
                 (about.start, about.end, about.wall_start) = (time, time, wall_time);
-                self.tasks.strangers_before = if self.live { time } else { 0 };
+                self.tasks.sampling_began = if self.live { time } else { 0 };
             }
             Record::Event {
                 number,
@@ -49,45 +39,32 @@ impl Decoder {
             } => self.describe_event(number, period, name.to_string()),
             Record::Cpu(cpu) => (self.cpu, self.task, self.thread) = (Some(cpu), None, None),
             Record::Task(task) => (self.task, self.thread) = (Some(task), None),
-            Record::Cookie(cookie) => self.define(&cookie)?,
+            Record::Cookie(record) => self.locations.define(profile, &record)?,
             Record::Symbol {
                 address,
                 size,
                 name,
                 module,
             } => {
-                if self.code.name(profile, (address, size), name, module) {
-                    self.interner.clear();
+                if self
+                    .locations
+                    .add_symbol(profile, address, size, name, module)
+                {
+                    self.stack_cache.clear();
                 }
             }
             Record::Fork {
                 time,
-                pid,
+                child,
                 parent,
-                start_time,
-                parent_start_time,
-                exec_count,
-            } => {
-                let child = key(pid, start_time, exec_count);
-                let parent = key(parent, parent_start_time, exec_count);
-                self.tasks.fork(profile, time, child, parent);
-            }
+            } => self.tasks.fork(profile, time, child, parent),
             Record::Exec {
-                pid,
+                program,
                 parent,
-                start_time,
-                exec_count,
                 arguments,
                 ..
-            } => {
-                let key = key(pid, start_time, exec_count);
-                self.tasks.exec(profile, key, parent, arguments);
-            }
-            Record::Exit {
-                time,
-                pid,
-                start_time,
-            } => self.tasks.exit(profile, time, pid, start_time),
+            } => self.tasks.exec(profile, program, parent, arguments),
+            Record::Exit { time, process } => self.tasks.exit(profile, time, process),
             Record::Loss { cause, count, .. } => {
                 let total = match Loss::from_code(cause) {
                     Some(cause) => profile.counts.lost.entry(cause).or_default(),
@@ -108,10 +85,15 @@ impl Decoder {
             Record::End(totals) => self.end(&totals),
             Record::Sample(_) | Record::Module { .. } | Record::Other(_) => {}
         }
-        watch(self, &record);
         Ok(())
     }
 
+    /// The row of the event that the stream calls `number`.
+    fn event(&self, number: u8) -> Option<EventId> {
+        Some((*self.events.get(usize::from(number))?)?.0)
+    }
+
+    /// Adds an event, or changes its period. The row of an event whose period varies says 0.
     fn describe_event(&mut self, number: u8, period: u64, name: String) {
         let id = self.event(number).unwrap_or_else(|| {
             self.profile.events.push(Event {
@@ -131,14 +113,6 @@ impl Decoder {
         self.events[usize::from(number)] = Some((id, period));
     }
 
-    fn define(&mut self, cookie: &Cookie<'_>) -> Result<(), Malformed> {
-        if self.code.file(cookie.number).is_some() {
-            return Err(Malformed("a cookie is defined twice"));
-        }
-        self.code.define(&mut self.profile, cookie);
-        Ok(())
-    }
-
     fn end(&mut self, totals: &Totals) {
         self.ended = true;
         let profile = &mut self.profile;
@@ -146,14 +120,7 @@ impl Decoder {
         let counts = &mut profile.counts;
         (counts.idle, counts.unrelated) = (totals.idle, totals.unrelated);
         counts.overruns = totals.overruns;
-        let (taken, found) = (totals.taken, self.samples.saturating_add(counts.lost()));
-        if found != taken {
-            counts.lost_elsewhere += taken.saturating_sub(found);
-            profile.warn(format!(
-                "the driver took {taken} samples, but its stream accounts for {found}; unless a \
-                 part of the stream was removed, please report this as a bug"
-            ));
-        }
+        counts.taken_by_producer = Some(totals.taken);
         if totals.lost_notices > 0 {
             profile.warn(format!(
                 "{} notices of forks, execs and exits were lost, so some command lines are \

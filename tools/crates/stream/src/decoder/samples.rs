@@ -1,14 +1,15 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Decodes sample records: any one by itself, and those like it that follow at less cost.
+//! Decodes samples: any one sample by itself, and a run of plain samples in bulk.
 
-use super::Decoder;
-use crate::stacks::ANONYMOUS;
-use crate::{Malformed, RawSample, attachments};
+use super::stacks::INCOMPLETE;
+use super::{Decoded, Decoder};
+use crate::{Malformed, RawSample, SampleRun, attachments};
 use anyhow::Result;
-use oxprof_abi::{Head, attachment, kind};
+use oxprof_abi::attachment;
 use oxprof_profile::{ArchRecord, CallGraph, Repeat, Sample, Sink, StackEnd, ThreadId};
 
+/// The architecture record among a sample's attachments, such as the registers of AMD IBS.
 pub(super) fn arch_record(words: &[u64]) -> Option<ArchRecord<'_>> {
     let (head, words) = attachments(words).find(|(head, _)| head.kind() == attachment::ARCH)?;
     let kind = head.detail() as u8;
@@ -16,53 +17,45 @@ pub(super) fn arch_record(words: &[u64]) -> Option<ArchRecord<'_>> {
 }
 
 impl Decoder {
-    /// The fast path. Gathers the samples at the start of `words` that have the event of the sample
-    /// whose head was `model`, and need nothing special. Returns how many words they had.
+    /// The fast path, for use right after a [`Decoded::Sample`] of `model` and `event`. Takes the
+    /// samples from `run` that differ from `model` only in their time and stack, and hands them to
+    /// `sink` all at once.
     #[inline(never)]
-    pub(super) fn gather_repeats(&mut self, model: Head, words: &[u64]) -> usize {
-        let (code, profile) = (&mut self.code, &mut self.profile);
-        let mut rest = words;
+    pub fn decode_run(
+        &mut self,
+        model: &Sample<'_>,
+        event: u8,
+        run: Option<SampleRun<'_>>,
+        sink: &mut dyn Sink,
+    ) -> Result<()> {
+        let Some(run) = run else {
+            return Ok(());
+        };
+        let (locations, profile) = (&mut self.locations, &mut self.profile);
         self.repeats.clear();
-        'heads: while let Some(&head) = rest.first() {
-            let length = Head(head).words();
-            let detail = oxprof_abi::Sample::of(Head(head));
-            let is_plain = Head(head).kind() == kind::SAMPLE
-                && detail.event == oxprof_abi::Sample::of(model).event
-                && length == 2 + detail.kernel_frames + detail.user_frames;
-            let Some(end) = StackEnd::from_code(detail.end).filter(|_| is_plain) else {
-                break;
-            };
-            loop {
-                let Some((&[same, time, ref frames @ ..], after)) = rest.split_at_checked(length)
-                else {
-                    break 'heads;
-                };
-                if same != head {
-                    break;
-                }
-                let (kernel, user) = frames.split_at(detail.kernel_frames);
-                let stack = self.interner.intern(code, profile, kernel, user);
-                if stack == ANONYMOUS {
-                    break 'heads;
-                }
-                self.repeats.push(Repeat { time, stack, end });
-                rest = after;
+        run.take_while(event, |time, end, kernel, user| {
+            let stack = self.stack_cache.intern(locations, profile, kernel, user);
+            if stack == INCOMPLETE {
+                return false;
             }
-        }
-        // One CPU's samples of one event come in the order of time.
-        let latest = self.repeats.last().map_or(0, |last| last.time);
-        profile.about.end = profile.about.end.max(latest);
+            self.repeats.push(Repeat { time, stack, end });
+            true
+        });
+        // One CPU's samples of one event come in the order of time, so the last is the latest.
+        let Some(last) = self.repeats.last() else {
+            return Ok(());
+        };
+        profile.about.end = profile.about.end.max(last.time);
         profile.counts.recorded += self.repeats.len() as u64;
-        self.samples += self.repeats.len() as u64;
-        words.len() - rest.len()
+        sink.repeats(profile, model, &self.repeats)
     }
 
-    /// Takes any sample. Returns it, without its architecture record, unless it was special.
-    pub(super) fn sample<S: Sink + ?Sized>(
+    #[inline]
+    pub(super) fn sample<'a>(
         &mut self,
-        raw: &RawSample<'_>,
-        sink: &mut S,
-    ) -> Result<Option<Sample<'static>>> {
+        raw: &RawSample<'a>,
+        sink: &mut dyn Sink,
+    ) -> Result<Decoded<'a>> {
         let Some(&Some((event, cost))) = self.events.get(usize::from(raw.event)) else {
             return Err(Malformed("a sample's event has not been described").into());
         };
@@ -70,32 +63,24 @@ impl Decoder {
             Some(thread) => thread,
             None => self.enter_task()?,
         };
-        self.samples += 1;
         self.profile.about.end = self.profile.about.end.max(raw.time);
-        // Whatever reason a later release adds, the stack is not whole.
+        // A later release may add reasons for a stack's end. Such a stack is surely not whole.
         let end = StackEnd::from_code(raw.end).unwrap_or(StackEnd::Unreadable);
         if end != StackEnd::NotWalked && self.profile.about.call_graph == CallGraph::None {
             self.profile.about.call_graph = CallGraph::FramePointers;
         }
-        let mut record = None;
-        if !raw.attachments.is_empty() {
-            let mut kinds = attachments(raw.attachments).map(|(head, _)| head.kind());
-            if self.hold.attachments && kinds.any(|kind| kind != attachment::ARCH) {
-                let held = self.keep(raw, thread, (event, cost), end);
-                self.held.push_back(held);
-                return Ok(None);
-            }
-            record = arch_record(raw.attachments);
-        }
-        let (code, profile) = (&mut self.code, &mut self.profile);
-        let stack = self.interner.intern(code, profile, raw.kernel, raw.user);
-        if stack == ANONYMOUS {
-            let held = self.keep(raw, thread, (event, cost), end);
-            if !self.hold.anonymous {
-                return self.release(&held, |_, _| None, sink).map(|()| None);
-            }
-            self.held.push_back(held);
-            return Ok(None);
+        // Every attachment but an architecture record is for unwinding, which is done only live.
+        let mut kinds = attachments(raw.attachments).map(|(head, _)| head.kind());
+        let needs_unwinding = self.live && kinds.any(|kind| kind != attachment::ARCH);
+        let (locations, profile) = (&mut self.locations, &mut self.profile);
+        let stack = if needs_unwinding {
+            INCOMPLETE
+        } else {
+            (self.stack_cache).intern(locations, profile, raw.kernel, raw.user)
+        };
+        if stack == INCOMPLETE {
+            let sample = self.incomplete(raw, thread, (event, cost), end);
+            return Ok(Decoded::Incomplete(sample));
         }
         let sample = Sample {
             time: raw.time,
@@ -108,11 +93,13 @@ impl Decoder {
             cost,
             record: None,
         };
+        let record = arch_record(raw.attachments);
         profile.counts.recorded += 1;
         sink.sample(profile, &Sample { record, ..sample })?;
-        Ok(Some(sample))
+        Ok(Decoded::Sample(sample, raw.event))
     }
 
+    /// Finds the present task's row, at its first sample since the last task record.
     #[inline(never)]
     fn enter_task(&mut self) -> Result<ThreadId, Malformed> {
         let task = self.task.as_ref();

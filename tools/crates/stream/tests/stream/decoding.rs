@@ -3,9 +3,9 @@
 //! Records that depend on one another, in the orders in which they can come.
 
 use crate::words::{Stream, UNKNOWN, at, folded, landmark};
-use oxprof_abi::Frame;
+use oxprof_abi::{Frame, RuntimeAddress};
 use oxprof_profile::{Location, Profile, Sample};
-use oxprof_stream::{Buffer, Decoder, read_from};
+use oxprof_stream::{Decoded, Decoder, IncompleteSample, Record, each_record, read_from};
 use oxprof_symbols::Search;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -39,14 +39,17 @@ fn read_with(input: impl std::io::Read, search: Option<&Search>) -> (Profile, Ve
     (profile, stacks)
 }
 
-fn feed(decoder: &mut Decoder, stream: &Stream) {
-    let (mut buffer, bytes) = (Buffer::default(), stream.bytes());
-    let (mut input, mut sink) = (&bytes[..], |_: &Profile, _: &Sample<'_>| Ok(()));
-    while buffer.fill(&mut input).unwrap() > 0 {
-        decoder
-            .feed(&mut buffer, &mut sink, &mut |_, _| ())
-            .unwrap();
-    }
+/// Decodes `stream` a record at a time, and returns its incomplete samples.
+fn feed(decoder: &mut Decoder, stream: &Stream) -> Vec<IncompleteSample<'static>> {
+    let (mut incomplete, mut sink) = (Vec::new(), |_: &Profile, _: &Sample<'_>| Ok(()));
+    let decode = |record: &Record<'_>| {
+        if let Decoded::Incomplete(sample) = decoder.decode(record, &mut sink)? {
+            incomplete.push(sample.into_owned());
+        }
+        Ok(())
+    };
+    each_record(&stream.bytes()[..], decode).unwrap();
+    incomplete
 }
 
 #[test]
@@ -94,6 +97,19 @@ fn samples_that_the_stream_does_not_account_for_count_as_lost() {
 }
 
 #[test]
+fn more_samples_than_the_driver_took_are_told_and_not_hidden_in_the_total() {
+    let mut stream = Stream::new();
+    stream
+        .task(1, 0, 0, "a")
+        .sample(0, &[], &[1])
+        .sample(0, &[], &[1]);
+    let (profile, _) = read(&stream.end(0, 1).bytes()[..]);
+    let counts = &profile.counts;
+    assert_eq!((counts.taken(), counts.recorded, counts.lost()), (1, 2, 0));
+    assert!(profile.warnings[0].contains("took 1 samples, but its stream accounts for 2"));
+}
+
+#[test]
 fn exited_processes_are_forgotten() {
     let mut stream = Stream::new();
     for n in 0..20_000 {
@@ -108,7 +124,7 @@ fn exited_processes_are_forgotten() {
 }
 
 #[test]
-fn a_held_sample_keeps_its_kernel_names_and_can_be_completed() {
+fn an_incomplete_sample_keeps_its_kernel_names_and_can_be_completed() {
     let mut stream = Stream::new();
     stream.task(1, 0, 0, "a").symbol(0x100, 8, "old", "m");
     stream
@@ -116,25 +132,22 @@ fn a_held_sample_keeps_its_kernel_names_and_can_be_completed() {
         .sample(0, &[0x100], &[]);
     stream.symbol(0x100, 8, "new", "m").end(0, 2);
     let mut decoder = Decoder::live();
-    decoder.hold.anonymous = true;
-    feed(&mut decoder, &stream);
-    assert_eq!(
-        (decoder.profile.counts.recorded, decoder.held.len()),
-        (1, 1)
-    );
+    let mut incomplete = feed(&mut decoder, &stream);
+    assert_eq!((decoder.profile.counts.recorded, incomplete.len()), (1, 1));
 
-    let mut held = decoder.held.pop_front().unwrap();
-    held.user.push(Frame::Unknown(5).word());
+    let mut sample = incomplete.pop().unwrap();
+    sample.user.to_mut().push(Frame::Unknown(5).word());
     let name = |profile: &mut Profile, address| {
         let location = Location::new(oxprof_profile::FileId(0), 1);
-        (address == 0x7000).then(|| profile.locations.push(location))
+        (address == RuntimeAddress(0x7000)).then(|| profile.locations.push(location))
     };
     let mut frames = String::new();
     let mut sink = |profile: &Profile, sample: &Sample<'_>| {
         frames = folded(profile, sample.stack);
         Ok(())
     };
-    decoder.release(&held, name, &mut sink).unwrap();
+    decoder.complete(&sample, name, &mut sink).unwrap();
+    decoder.profile.check_counts("its stream");
     assert_eq!(frames, "[unknown]+5;[anon]+8000;[m]+1;old@[m]");
     assert_eq!(
         (

@@ -32,7 +32,7 @@ pub fn at(cookie: u64, offset: u64) -> u64 {
 impl Stream {
     /// Begins at the time 1000, with a timer of 100 microseconds, on CPU 0.
     pub fn new() -> Self {
-        let mut stream = Self(vec![u64::from_le_bytes(*b"OXSTRM\0\x02")]);
+        let mut stream = Self::new_part();
         stream.record(
             1,
             62,
@@ -41,6 +41,11 @@ impl Stream {
         stream.record(3, 8, &[vec![100_000], text("timer")].concat());
         stream.record(2, 0, &[1000, 5000]).record(4, 0, &[]);
         stream
+    }
+
+    /// Only the magic: for records that go on from another stream, but have a buffer of their own.
+    pub fn new_part() -> Self {
+        Self(vec![u64::from_le_bytes(*b"OXSTRM\0\x02")])
     }
 
     pub fn record(&mut self, kind: u64, detail: u64, body: &[u64]) -> &mut Self {

@@ -104,7 +104,11 @@ fn rows_are_those_of_readelf() {
                         "{path} {names:?} {:?} {rule:?}",
                         row.1
                     );
-                    assert_eq!(rules.at(offset), rule, "{path} {address:x}");
+                    assert_eq!(
+                        rules.at(oxprof_abi::FileOffset(offset)),
+                        rule,
+                        "{path} {address:x}"
+                    );
                     checked += 1;
                 }
             }

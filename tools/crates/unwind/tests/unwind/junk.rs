@@ -2,11 +2,11 @@
 
 //! Random tables, stacks and `.eh_frame`s. The check and the step here are the driver's own code.
 
-use oxprof_abi::{Head, StackEnd, attachment};
+use oxprof_abi::{Cookie, FileOffset, Head, RuntimeAddress, StackEnd, attachment};
 use oxprof_symbols::{Elf, Image};
 use oxprof_unwind::cursor::{Cursor, Memory};
 use oxprof_unwind::rule::{self, Machine, Row, Rule};
-use oxprof_unwind::{Code, Rules, Snapshot};
+use oxprof_unwind::{RuleSource, Rules, Snapshot};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -82,12 +82,12 @@ impl Memory for Stack {
 
 struct Always(Rule);
 
-impl Code for Always {
-    fn in_file(&mut self, _: u32, _: u64) -> Rule {
+impl RuleSource for Always {
+    fn in_file(&mut self, _: Cookie, _: FileOffset) -> Rule {
         self.0
     }
 
-    fn anonymous(&mut self, _: u64) -> Rule {
+    fn anonymous(&mut self, _: RuntimeAddress) -> Rule {
         self.0
     }
 }
@@ -179,7 +179,7 @@ proptest! {
         let table = table.unwrap();
         prop_assert!(rule::is_table(Machine::X86_64, &table));
         for offset in table.iter().step_by(3).map(|row| u64::from(row.start)) {
-            prop_assert_eq!(rules.at(offset), rule::look_up(&table, offset));
+            prop_assert_eq!(rules.at(FileOffset(offset)), rule::look_up(&table, offset));
         }
     }
 }

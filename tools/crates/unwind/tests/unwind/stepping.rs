@@ -3,10 +3,12 @@
 //! Runs a program one instruction at a time, from the dynamic linker's first, and unwinds at each.
 //! The truth is a list of the calls that have been seen to happen and not to return.
 
-use oxprof_abi::{Frame, Head, StackEnd, attachment, registers};
+use oxprof_abi::{
+    Cookie, FileOffset, Frame, Head, RuntimeAddress, StackEnd, attachment, registers,
+};
 use oxprof_symbols::{Image, own_vdso};
 use oxprof_unwind::rule::{self, Machine, Row, Rule};
-use oxprof_unwind::{Code, Rules, Snapshot};
+use oxprof_unwind::{RuleSource, Rules, Snapshot};
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::os::unix::{fs::FileExt, process::CommandExt};
@@ -17,12 +19,12 @@ use std::sync::Arc;
 #[derive(Default)]
 struct Files(Vec<(String, Arc<Image>, Vec<Row>)>);
 
-impl Code for Files {
-    fn in_file(&mut self, cookie: u32, offset: u64) -> Rule {
-        rule::look_up(&self.0[cookie as usize].2, offset)
+impl RuleSource for Files {
+    fn in_file(&mut self, cookie: Cookie, offset: FileOffset) -> Rule {
+        rule::look_up(&self.0[cookie.0 as usize].2, offset.0)
     }
 
-    fn anonymous(&mut self, _: u64) -> Rule {
+    fn anonymous(&mut self, _: RuntimeAddress) -> Rule {
         Rule::default()
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The records of a raw stream, each as it stands.
+//! `oxprof dump` for a raw stream: prints each record as the driver wrote it, without naming frames.
 
 use super::{add_arch_record, hex};
 use crate::input::Input;
@@ -10,6 +10,7 @@ use oxprof_profile::ArchRecord;
 use oxprof_stream::{RawSample, Record, attachments, each_record, split_arguments, until_nul};
 use serde_json::{Value, json};
 
+/// Hands `print` one JSON object for each record of the stream.
 pub fn dump(input: Input<'_>, print: &mut dyn FnMut(&Value) -> Result<()>) -> Result<()> {
     if !each_record(input.bytes(), |record| print(&object(record)))? {
         crate::tell("the stream was cut short: it has no end record");
@@ -39,26 +40,27 @@ fn object(record: &Record<'_>) -> Value {
         }),
         Record::Sample(sample) => sample_object(&sample),
         Record::Cookie(it) => json!({
-            "type": "cookie", "cookie": it.number, "path": it.path.to_string(),
+            "type": "cookie", "cookie": it.cookie.0, "path": it.path.to_string(),
             "deleted": it.flags & cookie::DELETED != 0, "fresh": it.flags & cookie::FRESH != 0,
             "device": it.device, "inode": it.inode, "size": it.stamp.size,
             "seconds": it.stamp.seconds, "nanoseconds": it.stamp.nanoseconds,
         }),
         Record::Symbol { address, size, name, module } => json!({
-            "type": "symbol", "address": hex(address), "size": size, "name": name.to_string(),
+            "type": "symbol", "address": hex(address.0), "size": size, "name": name.to_string(),
             "module": module.to_string(),
         }),
-        Record::Fork { time, pid, parent, start_time, parent_start_time, exec_count } => json!({
-            "type": "fork", "time": time, "pid": pid, "parent": parent, "start_time": start_time,
-            "parent_start_time": parent_start_time, "exec_count": exec_count,
+        Record::Fork { time, child, parent } => json!({
+            "type": "fork", "time": time, "pid": child.pid, "parent": parent.process.pid,
+            "start_time": child.start_time, "parent_start_time": parent.process.start_time,
+            "exec_count": parent.exec_count,
         }),
-        Record::Exec { time, pid, parent, start_time, exec_count, arguments } => json!({
-            "type": "exec", "time": time, "pid": pid, "parent": parent, "start_time": start_time,
-            "exec_count": exec_count,
+        Record::Exec { time, program, parent, arguments } => json!({
+            "type": "exec", "time": time, "pid": program.process.pid, "parent": parent,
+            "start_time": program.process.start_time, "exec_count": program.exec_count,
             "arguments": Value::from_iter(split_arguments(arguments).iter().map(|it| it.to_string())),
         }),
-        Record::Exit { time, pid, start_time } => json!({
-            "type": "exit", "time": time, "pid": pid, "start_time": start_time,
+        Record::Exit { time, process } => json!({
+            "type": "exit", "time": time, "pid": process.pid, "start_time": process.start_time,
         }),
         Record::Module { time, loaded, name } => json!({
             "type": "module", "time": time, "loaded": loaded, "name": name.to_string(),

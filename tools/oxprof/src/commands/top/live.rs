@@ -3,18 +3,19 @@
 //! The live samples that `oxprof top` shows.
 
 use super::Feed;
+use crate::commands::record::java_agents;
+pub use crate::commands::record::sampling::Sampling;
 use anyhow::Result;
-use oxprof_jit::{AGENT, Agents};
-pub use oxprof_live::Sampling;
-use oxprof_live::{Session, library};
-use oxprof_profile::{CallGraph, Profile, Sink, Stacks};
+use oxprof_live::{LiveSession, PipelineOptions, driver};
+use oxprof_profile::{CallGraph, Profile, Sink};
 use std::path::PathBuf;
 use std::time::Duration;
 
-/// How long a sample in JIT code may wait for its name.
-const JIT_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a sample in JIT code may wait for its name. A live view must not lag far behind.
+const MAX_JIT_WAIT: Duration = Duration::from_secs(2);
 
-pub struct Live(Session);
+/// A live session, as the feed of the view.
+pub struct Live(LiveSession);
 
 impl Feed for Live {
     fn pump(&mut self, sink: &mut dyn Sink) -> Result<bool> {
@@ -22,39 +23,38 @@ impl Feed for Live {
     }
 
     fn hurry(&mut self) -> Result<()> {
-        self.0.hurry()
+        self.0.flush()
     }
 
     fn forget_stacks(&mut self) {
-        let decoder = &mut self.0.pipeline.decoder;
-        decoder.profile.stacks = Stacks::default();
-        decoder.stacks_were_taken();
+        self.0.pipeline().take_stacks();
     }
 
     fn profile(&mut self) -> &Profile {
-        self.0.name();
-        self.0.profile()
+        self.0.pipeline().name()
     }
 }
 
 /// Starts sampling process `pid`, or else the whole machine.
 pub fn start(
-    mut sampling: Sampling,
+    sampling: Sampling,
     pid: Option<u32>,
     no_java_agent: bool,
     symbol_dirs: Vec<PathBuf>,
 ) -> Result<Live> {
-    sampling.call_graph.get_or_insert(CallGraph::FramePointers);
+    let config = sampling.into_config(CallGraph::FramePointers);
     let pid = pid.map(oxprof_host::process::of_thread).transpose()?;
-    Session::check()?;
-    let wants_callers = sampling.method() != CallGraph::None;
-    let mut agents = Agents::new(library(AGENT), wants_callers);
-    if let Some(pid) = pid.filter(|_| !no_java_agent) {
+    // Attaching to a JVM takes a while, and is pointless if sampling cannot start.
+    driver::check()?;
+    let mut agents = java_agents(&config, no_java_agent);
+    if let Some(pid) = pid {
         agents.attach(pid);
     }
-    let mut session = Session::start(&sampling, pid)?;
-    session.pipeline.set_symbol_dirs(symbol_dirs);
-    session.pipeline.jit.set_agents(agents);
-    session.pipeline.jit.set_patience(JIT_PATIENCE);
-    Ok(Live(session))
+    let options = PipelineOptions {
+        symbol_dirs,
+        agents,
+        max_jit_wait: Some(MAX_JIT_WAIT),
+        ..PipelineOptions::default()
+    };
+    LiveSession::start(&config, pid, options).map(Live)
 }

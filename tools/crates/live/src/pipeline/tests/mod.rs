@@ -2,13 +2,15 @@
 
 //! The recorder from a stream's bytes to a recording, with a stand-in for the driver's cookies.
 
-#[path = "../../../stream/tests/stream/words.rs"]
+mod counts;
+#[path = "../../../../stream/tests/stream/words.rs"]
 mod words;
 
-use oxprof_live::{Lender, Pipeline, Store};
-use oxprof_profile::{Loss, Profile, Sample};
+use crate::{CookieFiles, Pipeline, PipelineOptions, SamplingConfig, Store};
+use oxprof_profile::{Cookie, Loss, Profile, Sample};
+use oxprof_stream::Buffer;
 use std::fs::File;
-use std::io::{self, ErrorKind, Read};
+use std::io::{self};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -18,50 +20,49 @@ const STALE_AT_OPEN: u64 = 20;
 const STALE_AT_CHECK: u64 = 21;
 const NOT_ELF: u64 = 22;
 
-/// Lends out the test program.
+/// Gives the test program as the file of most cookies.
 #[derive(Default)]
-struct Driver {
+struct FakeFiles {
     released: Mutex<Vec<u32>>,
     /// While it is locked, no file opens.
     gate: Mutex<()>,
 }
 
-fn stale(cookie: u32, stale: u64) -> io::Result<()> {
-    match u64::from(cookie) == stale {
-        true => Err(io::Error::from_raw_os_error(libc::ESTALE)),
-        false => Ok(()),
+fn stale(cookie: Cookie, stale: u64) -> io::Result<()> {
+    if u64::from(cookie.0) == stale {
+        return Err(io::Error::from_raw_os_error(libc::ESTALE));
     }
+    Ok(())
 }
 
-impl Lender for Driver {
-    fn open(&self, cookie: u32) -> io::Result<File> {
+impl CookieFiles for FakeFiles {
+    fn open(&self, cookie: Cookie) -> io::Result<File> {
         drop(self.gate.lock());
         stale(cookie, STALE_AT_OPEN)?;
-        match u64::from(cookie) {
+        match u64::from(cookie.0) {
             NOT_ELF => File::open(concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml")),
             _ => File::open("/proc/self/exe"),
         }
     }
 
-    fn check(&self, cookie: u32) -> io::Result<()> {
+    fn check(&self, cookie: Cookie) -> io::Result<()> {
         stale(cookie, STALE_AT_CHECK)
     }
 
-    fn release(&self, cookie: u32) {
-        self.released.lock().unwrap().push(cookie);
+    fn release(&self, cookie: Cookie) {
+        self.released.lock().unwrap().push(cookie.0);
     }
 }
 
-/// A stream that has no more to give for now.
-struct Later;
-
-impl Read for Later {
-    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
-        Err(ErrorKind::WouldBlock.into())
-    }
+/// The records of a short stream.
+fn records(stream: &Stream) -> Buffer {
+    let mut buffer = Buffer::default();
+    buffer.fill(&stream.bytes()[..]).unwrap();
+    buffer
 }
 
 struct Recorder {
+    buffer: Buffer,
     pipeline: Pipeline,
     store: Store,
     path: PathBuf,
@@ -69,25 +70,29 @@ struct Recorder {
 }
 
 impl Recorder {
-    fn new(driver: Arc<Driver>, last: Option<Duration>) -> Self {
+    fn new(files: Arc<FakeFiles>, last: Option<Duration>, arguments: bool) -> Self {
+        let config = SamplingConfig {
+            arguments,
+            ..SamplingConfig::default()
+        };
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("data");
         Self {
-            pipeline: Pipeline::new(driver, None),
+            buffer: Buffer::default(),
+            pipeline: Pipeline::new(files, &config, PipelineOptions::default()),
             store: Store::create(&path, last).unwrap(),
             path,
             _folder: folder,
         }
     }
 
-    /// Takes the records out of `stream`.
+    /// Takes the records out of `stream`, as one turn of the recorder's loop does.
     fn pump(&mut self, stream: &mut Stream) {
-        let bytes = stream.bytes();
-        assert!(
-            self.pipeline
-                .pump(bytes.chain(Later), &mut self.store)
-                .unwrap()
-        );
+        let mut bytes: &[u8] = bytemuck::cast_slice(&stream.0);
+        while self.buffer.fill(&mut bytes).unwrap() > 0 {
+            (self.pipeline.feed(&mut self.buffer, &mut self.store)).unwrap();
+        }
+        self.pipeline.poll(&mut self.store).unwrap();
         self.store.tidy(&mut self.pipeline).unwrap();
         stream.0.clear();
     }
@@ -115,8 +120,8 @@ fn read(path: &Path) -> (Profile, Vec<String>) {
 
 #[test]
 fn only_unchanged_files_are_named_and_every_cookie_is_released() {
-    let driver = Arc::new(Driver::default());
-    let mut recorder = Recorder::new(driver.clone(), None);
+    let files = Arc::new(FakeFiles::default());
+    let mut recorder = Recorder::new(files.clone(), None, true);
     let mut stream = Stream::new();
     stream.task(1, 2000, 0, "a");
     let cookies = [16, 17, STALE_AT_OPEN, STALE_AT_CHECK, NOT_ELF];
@@ -126,7 +131,7 @@ fn only_unchanged_files_are_named_and_every_cookie_is_released() {
             .sample(0, &[], &[at(cookie, landmark())]);
     }
     // The samples are read and written while their files cannot be opened.
-    let closed = driver.gate.lock();
+    let closed = files.gate.lock();
     recorder.pump(&mut stream);
     recorder.store.flush(&mut recorder.pipeline).unwrap();
     drop(closed);
@@ -141,7 +146,7 @@ fn only_unchanged_files_are_named_and_every_cookie_is_released() {
         "two cookies of one file share their functions"
     );
     assert!(matches!(&profile.warnings[..], [only] if only.contains("/gone/app stays unnamed")));
-    let mut released = driver.released.lock().unwrap().clone();
+    let mut released = files.released.lock().unwrap().clone();
     released.sort_unstable();
     assert_eq!(released, cookies.map(|cookie| cookie as u32));
 }
@@ -156,8 +161,7 @@ fn a_running_process_gets_its_command_line_unless_that_is_withheld() {
         (name.trim(), false, &[]),
         ("earlier", true, &[]),
     ] {
-        let mut recorder = Recorder::new(Arc::default(), None);
-        recorder.pipeline.arguments = wanted;
+        let mut recorder = Recorder::new(Arc::default(), None, wanted);
         recorder.pump(
             Stream::new()
                 .task(pid, 1, 0, name)
@@ -171,7 +175,7 @@ fn a_running_process_gets_its_command_line_unless_that_is_withheld() {
 #[test]
 fn the_flight_recorder_keeps_only_its_window() {
     const SECOND: u64 = 1_000_000_000;
-    let mut recorder = Recorder::new(Arc::default(), Some(Duration::from_secs(10)));
+    let mut recorder = Recorder::new(Arc::default(), Some(Duration::from_secs(10)), true);
     let mut stream = Stream::new();
     let expected = |seconds: std::ops::Range<u64>| {
         Vec::from_iter(seconds.map(|second| format!("[unknown]+1;f{second}@[kernel]")))
@@ -184,7 +188,7 @@ fn the_flight_recorder_keeps_only_its_window() {
             .sample(second * SECOND, &[second], &[UNKNOWN | 1])
             .record(13, 0, &[second * SECOND, 2]);
         recorder.pump(&mut stream);
-        assert!(recorder.pipeline.decoder.profile.stacks.len() < 6);
+        assert!(recorder.pipeline.profile().stacks.len() < 6);
         if second == 50 {
             let path = recorder
                 .store
@@ -201,6 +205,10 @@ fn the_flight_recorder_keeps_only_its_window() {
             profile.counts.lost[&Loss::RingFull]
         ),
         (10, 20)
+    );
+    assert_eq!(
+        (profile.counts.taken_by_producer, &profile.warnings[..]),
+        (Some(30), &[][..])
     );
     assert_eq!((profile.processes.len(), profile.functions.len()), (10, 10));
     assert_eq!(

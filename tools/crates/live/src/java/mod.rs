@@ -1,15 +1,20 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Gets the agent into the JVMs that are recorded, and out of them again.
+//! Loads oxprof's JVMTI agent into the JVMs that are profiled, and stops it afterwards.
+//!
+//! A JVM does not report its compiled code unless an agent asks for it. The agent gets in by one of
+//! two ways: an option on the command line if oxprof starts `java` itself, or else HotSpot's
+//! [`attach`] protocol. The agent writes a jitdump file in a [`scratch`] directory, and the crate
+//! `oxprof-jit` reads that file as it would any other JIT's.
 
 mod attach;
 mod scratch;
 
-use crate::resolver::{Process, Resolver};
 use anyhow::{Context, Result};
 use oxprof_host::path::locate;
 use oxprof_host::process::ProcDir;
-use oxprof_profile::ByteSlice;
+use oxprof_jit::{Resolver, mapped_dumps};
+use oxprof_profile::{ByteSlice, ProcessKey};
 use rustc_hash::FxHashSet;
 use rustix::fs::CWD;
 use scratch::Scratch;
@@ -30,24 +35,31 @@ struct Outcome {
     warnings: Vec<String>,
 }
 
-/// The agents that one recording has loaded. Dropping this deletes their files, which stops them.
+/// The agents that one run has loaded into JVMs.
 ///
-/// The default touches no JVM. No failure is an error: it leaves code unnamed, with a warning.
+/// Make this before sampling starts, use it on the command or the process to be profiled, and then
+/// give it to the pipeline. Dropping it deletes the agents' files, which tells the agents to stop.
+///
+/// The default value touches no JVM. A failure never ends the run: it leaves Java code unnamed, and
+/// adds a warning.
 #[derive(Default)]
 pub struct Agents {
-    /// The agent, or why it is missing.
+    /// The path of the agent, or why it is missing. `None` if JVMs are to be left alone.
     library: Option<Result<PathBuf, String>>,
     wants_callers: bool,
     attaches_when_sampled: bool,
-    /// That of the command.
+    /// The directory of the agent that was added to the command line.
     scratch: Option<Scratch>,
+    /// The IDs of the sampled JVMs that an attach has been tried on.
     tried: FxHashSet<u32>,
-    attaching: Vec<(Process, JoinHandle<Outcome>)>,
+    /// The attaches that are under way, each on a thread of its own.
+    attaching: Vec<(ProcessKey, JoinHandle<Outcome>)>,
     outcomes: Vec<Outcome>,
 }
 
 impl Agents {
-    /// `library` is the agent, or says why it is missing.
+    /// `library` is the path of the agent, or the reason why it is missing. `wants_callers` says
+    /// whether stacks are recorded, for which a JVM must keep frame pointers.
     pub fn new(library: Result<PathBuf>, wants_callers: bool) -> Self {
         Self {
             library: Some(library.map_err(|error| format!("{error:#}"))),
@@ -56,8 +68,8 @@ impl Agents {
         }
     }
 
-    /// If `command` is `java`, adds the agent, and frame pointers if callers are wanted. They go
-    /// first, so the user's own options prevail.
+    /// If `command` is `java`, adds the options for the agent and, if callers are wanted, for frame
+    /// pointers. They go first, so that the user's own options override them.
     pub fn add_to(&mut self, command: &mut Vec<OsString>) {
         let is_java =
             command.first().and_then(|it| Path::new(it).file_name()) == Some("java".as_ref());
@@ -97,17 +109,19 @@ impl Agents {
         self.attaches_when_sampled = true;
     }
 
+    /// Where the agent that was added to the command line writes.
     pub(crate) fn directory(&self) -> Option<PathBuf> {
         self.scratch.as_ref().map(|scratch| scratch.path().into())
     }
 
-    /// Attaches to the JVMs that a script or a build tool has started, without waiting for them.
-    pub(crate) fn tend(&mut self, resolver: &mut Resolver) {
+    /// Begins to attach to each sampled JVM that has no agent, such as one that a script has started,
+    /// and collects the attaches that have finished. This does not wait.
+    pub(crate) fn poll(&mut self, resolver: &mut Resolver) {
         let (Some(library), true) = (&self.library, self.attaches_when_sampled) else {
             return;
         };
         for jvm in resolver
-            .silent_jvms()
+            .jvms_without_agent()
             .filter(|jvm| self.tried.insert(jvm.pid))
         {
             let (library, wants_callers) = (library.clone(), self.wants_callers);
@@ -121,7 +135,7 @@ impl Agents {
         while let Some(done) = self.attaching.iter().position(|it| it.1.is_finished()) {
             let (jvm, thread) = self.attaching.swap_remove(done);
             self.outcomes.extend(thread.join());
-            resolver.renew(jvm);
+            resolver.search_again(jvm);
         }
     }
 
@@ -136,10 +150,12 @@ impl Agents {
     }
 }
 
+/// The `-agentpath` option that loads `library`, with the directory in which the agent will write.
 fn launch_option(library: &Path) -> Result<(OsString, Scratch)> {
     let scratch = Scratch::create(&locate(CWD, "/")?)?;
     let mut option = OsString::from("-agentpath:");
-    // The first `=` begins the agent's options.
+    // The JVM takes the first `=` as the start of the agent's options, so a path that contains one
+    // cannot be used.
     if library.as_os_str().as_bytes().contains(&b'=') {
         option.push(scratch.copy_agent(library)?);
     } else {
@@ -149,6 +165,7 @@ fn launch_option(library: &Path) -> Result<(OsString, Scratch)> {
     Ok((option, scratch))
 }
 
+/// Loads the agent into `process` if that is a JVM which writes no jitdump file yet.
 fn attach(
     pid: u32,
     process: &ProcDir,
@@ -167,7 +184,7 @@ fn attach(
              which JAVA_TOOL_OPTIONS can carry through a script"
         ));
     }
-    if crate::find::mapped_dumps(&maps).any(|(dump, _)| !dump.is_deleted) {
+    if mapped_dumps(&maps).any(|(dump, _)| !dump.is_deleted) {
         return outcome;
     }
     let library = library.clone().map_err(anyhow::Error::msg);
@@ -177,7 +194,7 @@ fn attach(
         let scratch = outcome.scratch.insert(Scratch::create(&root)?);
         attach::load(pid, process, &root, &library, scratch)
     });
-    // A JVM that exits meanwhile is nothing to complain of.
+    // If the JVM has exited meanwhile, the failure is not worth a warning.
     if let (Err(error), true) = (attached, process.is_alive()) {
         outcome.warnings.push(format!(
             "cannot attach the agent to the JVM {pid}: {error:#}; start it with -agentpath:{AGENT}"

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Finds the shared libraries that come with the command.
+//! Finds the shared libraries that come with the command: the hooks of `oxprof arcs`, and the JVMTI
+//! agent.
 
 use anyhow::{Context, Result};
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -9,7 +10,8 @@ use std::io::{self, Write};
 use std::os::fd::IntoRawFd;
 use std::path::PathBuf;
 
-/// The libraries that the command carries, which it does only when `cargo install` built it.
+/// The names and contents of the libraries that are embedded in the command. The list is empty
+/// unless `cargo install --git` built the command; see `build.rs`.
 const CARRIED: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/carried.rs"));
 
 /// A path to `contents` that other processes can open for as long as this one lives.
@@ -21,8 +23,9 @@ fn in_memory(name: &str, contents: &[u8]) -> io::Result<PathBuf> {
 
 /// The absolute path of the library `name`, such as `liboxprof_arcs.so`.
 ///
-/// It lies beside the command in a build, and in `../lib/oxprof/` from there once installed.
-pub fn library(name: &str) -> Result<PathBuf> {
+/// In a build tree the library lies beside the command. In an installation it lies in
+/// `../lib/oxprof/`, seen from the command's folder.
+pub fn find(name: &str) -> Result<PathBuf> {
     if let Some((_, contents)) = CARRIED.iter().find(|(carried, _)| *carried == name) {
         return in_memory(name, contents)
             .with_context(|| format!("cannot unpack {name}; free some memory"));

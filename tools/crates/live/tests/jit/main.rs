@@ -5,7 +5,9 @@
 
 mod toy;
 
-use oxprof_jit::{AMBIGUOUS, Image, Resolver, now};
+use oxprof_host::clock::now;
+use oxprof_jit::{AMBIGUOUS, Resolver};
+use oxprof_profile::{ProgramKey, RuntimeAddress};
 use std::fs;
 use std::os::unix::fs::{chown, symlink};
 use std::process::Command;
@@ -23,8 +25,8 @@ fn one_address_has_two_names_in_turn() {
 }
 
 #[test]
-fn a_map_is_in_doubt_only_around_the_change() {
-    let run = record(&mut [Toy::start("map", &F_THEN_G)]);
+fn a_map_is_ambiguous_only_around_the_change() {
+    let run = record(&mut [Toy::in_lockstep("map", &F_THEN_G)]);
     let mut pairs = run.pairs();
     pairs.retain(|pair| pair.1 != AMBIGUOUS);
     assert_eq!(pairs, [("f", "f"), ("g", "g")]);
@@ -42,7 +44,7 @@ fn a_buffered_map_names_a_sole_owner_and_guesses_at_no_other() {
 
 #[test]
 fn a_map_that_is_written_at_the_exit_is_not_believed() {
-    let run = record(&mut [Toy::start("exit-map", &["f:100", "g:200"])]);
+    let run = record(&mut [Toy::in_lockstep("exit-map", &["f:100", "g:200"])]);
     assert!(!run.pairs().contains(&("f", "g")));
     run.assert_warns("only afterwards");
 }
@@ -59,11 +61,11 @@ fn what_a_killed_jit_left_in_its_buffer_is_unknown() {
 #[test]
 fn a_sample_that_could_not_wait_is_named_in_the_end() {
     let mut toy = Toy::start("buffered-dump", &["f:100"]);
-    toy.is_hurried = true;
+    toy.is_released_early = true;
     assert_eq!(record(&mut [toy]).pairs(), [("f", "f")]);
 
     let mut toy = Toy::start("buffered-dump", &["f:100", "g:100"]);
-    toy.is_hurried = true;
+    toy.is_released_early = true;
     assert!(
         record(&mut [toy])
             .pairs()
@@ -75,13 +77,13 @@ fn a_sample_that_could_not_wait_is_named_in_the_end() {
 #[test]
 fn a_child_inherits_names_and_an_exec_ends_them() {
     for mode in ["dump", "map"] {
-        let run = record(&mut [Toy::start(mode, &["f:50", "fork", "-:50", "g:50"])]);
+        let run = record(&mut [Toy::in_lockstep(mode, &["f:50", "fork", "-:50", "g:50"])]);
         let mut pairs = run.pairs();
         pairs.retain(|pair| pair.1 != AMBIGUOUS);
         assert_eq!(pairs, [("-", "f"), ("f", "f"), ("g", "g")], "{mode}");
 
         let steps = ["f:100", "exec", "many:1", "-:50", "g:100"];
-        let run = record(&mut [Toy::start(mode, &steps)]);
+        let run = record(&mut [Toy::in_lockstep(mode, &steps)]);
         let pairs = run.pairs();
         assert!(!pairs.contains(&("-", "f")), "{mode}");
         assert!(pairs.contains(&("f", "f")) && pairs.contains(&("g", "g")));
@@ -154,6 +156,7 @@ fn only_a_plain_and_current_file_of_the_right_user_is_believed() {
 
     let tmp = tempfile::tempdir().unwrap();
     fs::write(tmp.path().join("perf-1.map"), LINE).unwrap();
+    // The process must begin later than the 30 ms by which a file's time may be out.
     std::thread::sleep(std::time::Duration::from_millis(60));
     let stale = record(&mut [Toy::contained(Some(tmp.path()), "map", &["-:50", "wait"])]);
     assert_eq!(stale.pairs(), [("-", "")]);
@@ -181,16 +184,16 @@ fn nothing_is_said_about_a_time_that_the_files_have_not_reached() {
     let (task, mut resolver) = (toy.task(), Resolver::default());
     let time = now();
     resolver.want(&task, time);
-    assert!(resolver.may_learn(Image::of(&task), time));
+    assert!(resolver.may_learn(ProgramKey::of(&task), time));
     assert!(
         resolver
-            .resolve(Image::of(&task), toy::CODE, time)
+            .resolve(ProgramKey::of(&task), RuntimeAddress(toy::CODE), time)
             .is_none()
     );
     resolver.poll();
     assert!(
         resolver
-            .resolve(Image::of(&task), toy::CODE, time)
+            .resolve(ProgramKey::of(&task), RuntimeAddress(toy::CODE), time)
             .is_some()
     );
     toy.resume();

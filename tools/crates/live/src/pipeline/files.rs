@@ -1,45 +1,60 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Names the code of a live stream's files, as their images arrive.
+//! Keeps track of the sampled files, and names their code once they have been read.
 
-use crate::cookies::{Answer, Finding, Lender, Opener, Wanted};
-use oxprof_abi::cookie;
-use oxprof_profile::{File, FileId, FileKind, Id, LocationId, Profile};
-use oxprof_stream::{Cookie, Decoder, UNVERIFIABLE};
+use super::file_reader::{FileReader, FileRequest, Finding, Reply};
+use crate::CookieFiles;
+use oxprof_profile::{Cookie, File, FileId, FileKind, Id, LocationId, Profile};
+use oxprof_stream::{CookieRecord, Decoder, UNVERIFIABLE};
 use oxprof_symbols::{Cache, Image, Namer, own_vdso};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 /// How long the end of a run waits for a file system that does not answer.
-const LAST_PATIENCE: Duration = Duration::from_secs(10);
-/// How many files that could not be read are named one by one.
+const FINAL_TIMEOUT: Duration = Duration::from_secs(10);
+/// How many unreadable files get a warning of their own.
 const NAMED_FAILURES: usize = 10;
 
+/// How far the reading of a file has come.
 enum State {
+    /// A background thread is reading the file.
     Opening,
+    /// The file's symbols and unwind rules are in this image.
     Read(Arc<Image>),
+    /// The file is the same as the one in this earlier row.
     Same(FileId),
 }
 
-pub(crate) struct Files {
-    pub opener: Opener,
-    /// A file that is not here cannot be named.
+/// The files that cookies have named so far.
+///
+/// Each file is read as soon as its cookie appears, because it may be rewritten at any moment. Its
+/// samples do not wait for their names: they refer to locations, and [`Self::name`] gives those
+/// their functions later, many at a time.
+pub struct Files {
+    reader: FileReader,
+    /// The state of each file. A file that is not listed cannot be named.
     states: FxHashMap<FileId, State>,
-    /// The locations that have been seen and not yet looked up.
+    /// The locations that have yet to be named, by their files.
     unnamed: BTreeMap<FileId, Vec<LocationId>>,
-    /// How many of the profile's locations have been seen.
+    /// How many of the profile's locations [`Self::name`] has looked at.
     seen: usize,
+    /// How many files could not be read.
     failures: usize,
     kernel_identified: bool,
     namer: Namer,
 }
 
 impl Files {
-    pub fn new(lender: Arc<dyn Lender>, cache: Option<Cache>) -> Self {
+    pub fn new(
+        files: Arc<dyn CookieFiles>,
+        cache: Option<Cache>,
+        symbol_dirs: Vec<PathBuf>,
+    ) -> Self {
         Self {
-            opener: Opener::new(lender, cache),
+            reader: FileReader::new(files, cache, symbol_dirs),
             states: FxHashMap::default(),
             unnamed: BTreeMap::new(),
             seen: 0,
@@ -49,29 +64,33 @@ impl Files {
         }
     }
 
-    /// Has the file of a cookie that `decoder` has just defined opened.
-    pub fn open(&mut self, decoder: &Decoder, cookie: &Cookie<'_>) {
-        if let Some(file) = decoder.file(cookie.number) {
+    /// Starts reading the file of a cookie that `decoder` has just defined.
+    pub fn open(&mut self, decoder: &Decoder, record: &CookieRecord<'_>) {
+        if let Some(file) = decoder.file(record.cookie) {
             self.states.insert(file, State::Opening);
-            self.opener.ask(Wanted {
-                cookie: cookie.number,
+            self.reader.request(FileRequest {
+                cookie: record.cookie,
                 file,
-                path: cookie.path.into(),
+                path: record.path.into(),
             });
         }
     }
 
-    /// Takes in the files that have been read by now.
+    /// Takes in the files that have been read so far, without waiting for the others.
     pub fn collect(&mut self, decoder: &mut Decoder) {
-        while let Some(answer) = self.opener.answer(Duration::ZERO) {
-            self.accept(decoder, answer);
+        while let Some(reply) = self.reader.reply(Duration::ZERO) {
+            self.accept(decoder, reply);
         }
     }
 
-    /// Waits for the files that are still being read.
+    /// Waits for the files that are still being read, and gives up on those that hang.
     pub fn wait(&mut self, decoder: &mut Decoder) {
-        while let Some(answer) = self.opener.answer(LAST_PATIENCE) {
-            self.accept(decoder, answer);
+        // A second call must not wait again for the files that the first has given up on.
+        if !self.states.values().any(|it| matches!(it, State::Opening)) {
+            return;
+        }
+        while let Some(reply) = self.reader.reply(FINAL_TIMEOUT) {
+            self.accept(decoder, reply);
         }
         let states = self.states.iter();
         let stuck = states.filter(|(_, state)| matches!(state, State::Opening));
@@ -84,31 +103,32 @@ impl Files {
         }
     }
 
-    fn accept(&mut self, decoder: &mut Decoder, (wanted, finding): Answer) {
+    fn accept(&mut self, decoder: &mut Decoder, (request, finding): Reply) {
         let profile = &mut decoder.profile;
         match finding {
             Ok(Finding::New(image, warnings)) => {
-                let file = &mut profile.files[wanted.file];
+                let file = &mut profile.files[request.file];
                 (file.build_id, file.stamp) = (image.build_id().to_vec(), image.stamp());
                 warnings.into_iter().for_each(|it| profile.warn(it));
-                self.states.insert(wanted.file, State::Read(image));
+                self.states.insert(request.file, State::Read(image));
             }
             Ok(Finding::Same(first)) => {
-                decoder.alias(wanted.cookie, first);
-                self.states.insert(wanted.file, State::Same(first));
+                decoder.redirect(request.cookie, first);
+                self.states.insert(request.file, State::Same(first));
             }
             Ok(Finding::NotElf) => {
-                profile.files[wanted.file].kind = FileKind::Anonymous;
-                self.states.remove(&wanted.file);
+                profile.files[request.file].kind = FileKind::Anonymous;
+                self.states.remove(&request.file);
             }
-            Err(error) => self.give_up(profile, wanted.file, &format!("{error:#}")),
+            Err(error) => self.give_up(profile, request.file, &format!("{error:#}")),
         }
     }
 
+    /// Leaves a file's code unnamed for good, with a warning that says `why`.
     fn give_up(&mut self, profile: &mut Profile, id: FileId, why: &str) {
         self.states.remove(&id);
         let file = &mut profile.files[id];
-        // Whatever has its path later must not be taken for it.
+        // A file that is found at this path later must not be taken for the one that was sampled.
         file.stamp = Some(UNVERIFIABLE);
         self.failures += 1;
         let warning = match self.failures {
@@ -132,7 +152,7 @@ impl Files {
     }
 
     /// Whether the file of `cookie` is still being read.
-    pub fn is_opening(&self, decoder: &Decoder, cookie: u32) -> bool {
+    pub fn is_opening(&self, decoder: &Decoder, cookie: Cookie) -> bool {
         let mut state = decoder.file(cookie).and_then(|file| self.states.get(&file));
         if let Some(State::Same(first)) = state {
             state = self.states.get(first);
@@ -141,7 +161,7 @@ impl Files {
     }
 
     /// Whether the file of `cookie` has turned out to be no ELF file.
-    pub fn is_plain_code(&self, decoder: &Decoder, cookie: u32) -> bool {
+    pub fn is_plain_code(&self, decoder: &Decoder, cookie: Cookie) -> bool {
         let file = decoder.file(cookie);
         file.is_some_and(|file| decoder.profile.files[file].kind == FileKind::Anonymous)
     }
@@ -159,7 +179,8 @@ impl Files {
                 waiting.push(LocationId::from_index(first + index));
             }
         }
-        // A duplicate's locations move first, so that each image is searched only once.
+        // The locations of a duplicate file move to the first copy's row before any are named, so
+        // that each image is searched only once.
         let mut batches = BTreeMap::<FileId, Vec<LocationId>>::new();
         for (mut file, mut locations) in std::mem::take(&mut self.unnamed) {
             if let Some(&State::Same(first)) = self.states.get(&file) {
@@ -179,7 +200,7 @@ impl Files {
         }
     }
 
-    /// Its build ID lets `annotate` find the right vmlinux.
+    /// Stores the running kernel's build ID, by which `oxprof annotate` finds the right vmlinux.
     fn identify_kernel(&mut self, profile: &mut Profile) {
         if self.kernel_identified {
             return;
@@ -192,9 +213,10 @@ impl Files {
         }
     }
 
-    /// Every 64-bit process has the vDSO that we have.
+    /// Reads the vDSO, if a frame has been in it. The vDSO has no file, but every 64-bit process
+    /// has the same one, so this process's own copy serves.
     pub fn read_vdso(&mut self, decoder: &mut Decoder) {
-        let vdso = decoder.file(cookie::VDSO);
+        let vdso = decoder.file(Cookie::VDSO);
         let Some(vdso) = vdso.filter(|vdso| !self.states.contains_key(vdso)) else {
             return;
         };

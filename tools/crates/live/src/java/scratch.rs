@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! A directory in a JVM's `/tmp` for the agent's output, which is deleted with all that it holds.
+//! A directory for the agent's output, in the JVM's own `/tmp`.
 
 use super::AGENT;
 use anyhow::{Context, Result, ensure};
@@ -11,18 +11,22 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use tempfile::TempDir;
 
-/// Whoever is root in a container can swap anything in its `/tmp` for a link, so each step goes
-/// through a descriptor.
+/// The directory. Dropping this deletes it with all that it holds.
+///
+/// The JVM may be in a container, whose root user can swap anything in its `/tmp` for a link to a
+/// file of the host. So every step goes through a descriptor, and none through a path.
 pub struct Scratch {
-    /// As the JVM knows it.
+    /// The directory's path as the JVM sees it.
     path: PathBuf,
     directory: File,
-    /// Its path leads through `tmp`, so it is dropped first.
+    /// Deletes the directory. Its path leads through the descriptor `tmp`, so it must be dropped first.
     _guard: TempDir,
+    /// The JVM's `/tmp`.
     pub tmp: File,
 }
 
 impl Scratch {
+    /// Makes the directory for a JVM whose root directory is `root`.
     pub fn create(root: &File) -> Result<Self> {
         Self::try_create(root).context("cannot make a directory in /tmp")
     }
@@ -34,7 +38,8 @@ impl Scratch {
         let name = guard.path().file_name().unwrap_or_default();
         let directory = locate_inside(&tmp, name)?;
         ensure!(directory.metadata()?.is_dir(), "it was replaced");
-        // The JVM may be any user's. The file that it makes is closed to the others.
+        // The JVM may run as any user, so anyone may create a file here. The agent gives its own
+        // file a mode that keeps other users out.
         fs::set_permissions(path_of(&directory), Permissions::from_mode(0o1733))?;
         Ok(Self {
             path: Path::new("/tmp").join(name),
@@ -48,6 +53,7 @@ impl Scratch {
         &self.path
     }
 
+    /// The options that make the agent write here.
     pub fn agent_options(&self) -> String {
         format!("dir={}", self.path.display())
     }

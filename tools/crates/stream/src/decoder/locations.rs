@@ -1,67 +1,85 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Turns frames into locations: user frames by their cookies, kernel frames by the symbols so far.
+//! Gives each frame its row among the profile's locations.
 
-use crate::Cookie;
-use oxprof_abi::{Frame, cookie};
+use crate::{CookieRecord, Malformed};
+use oxprof_abi::{Cookie, Frame, RuntimeAddress, cookie};
 use oxprof_profile::{BStr, File, FileId, FileKind, FileStamp, Function, FunctionId};
 use oxprof_profile::{Location, LocationId, Profile};
 use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, BTreeSet};
 
-/// The stamp of a file whose size and time prove nothing about its contents. No file has it.
+/// The stamp given to a file whose size and time prove nothing about its contents. No real file has
+/// this stamp, so no file that is found later can be mistaken for the one that was sampled.
 pub const UNVERIFIABLE: FileStamp = FileStamp {
     size: 0,
     seconds: 0,
     nanoseconds: u32::MAX,
 };
 
+/// A range of kernel code.
 struct Symbol {
     end: u64,
     file: FileId,
     function: Option<FunctionId>,
-    /// Its addresses that have been met.
-    met: Vec<u64>,
+    /// The addresses in the range that frames have had.
+    seen: Vec<u64>,
 }
 
+/// Maps frames to locations, and adds a location to the profile when its frame is first seen.
+///
+/// A user frame is found by its cookie and offset, which never change their meaning. A kernel frame
+/// is found by its address, whose meaning changes when a module or a BPF program is replaced. A new
+/// symbol therefore makes the addresses under it map to new locations, and earlier samples keep the
+/// old ones.
 #[derive(Default)]
-pub struct Code {
-    cookies: FxHashMap<u32, FileId>,
-    /// The files that are no files, by their kinds and labels.
+pub struct Locations {
+    cookies: FxHashMap<Cookie, FileId>,
+    /// The rows that stand for something other than a file, such as `[kernel]` and `[anon]`.
     labels: FxHashMap<FileKind, FxHashMap<Vec<u8>, FileId>>,
     /// Kernel symbols by their first address. They do not overlap.
     symbols: BTreeMap<u64, Symbol>,
     user: FxHashMap<(FileId, u64), LocationId>,
-    /// What each kernel address that has been met means at present.
+    /// The present location of each kernel address that frames have had.
     kernel: FxHashMap<u64, LocationId>,
-    /// Those of them that no symbol covers.
+    /// The keys of `kernel` that no symbol covers.
     gaps: BTreeSet<u64>,
 }
 
-impl Code {
+impl Locations {
     /// Adds the cookie's file to the profile.
-    pub fn define(&mut self, profile: &mut Profile, cookie: &Cookie<'_>) -> FileId {
-        let trusted = cookie.flags & (cookie::DELETED | cookie::FRESH) == 0;
+    pub fn define(
+        &mut self,
+        profile: &mut Profile,
+        record: &CookieRecord<'_>,
+    ) -> Result<(), Malformed> {
+        if self.file(record.cookie).is_some() {
+            return Err(Malformed("a cookie is defined twice"));
+        }
+        let trusted = record.flags & (cookie::DELETED | cookie::FRESH) == 0;
         let file = profile.files.push(File {
             kind: FileKind::Elf,
-            path: cookie.path.into(),
+            path: record.path.into(),
             build_id: Vec::new(),
-            stamp: Some(if trusted { cookie.stamp } else { UNVERIFIABLE }),
-            deleted: cookie.flags & cookie::DELETED != 0,
+            stamp: Some(if trusted { record.stamp } else { UNVERIFIABLE }),
+            deleted: record.flags & cookie::DELETED != 0,
         });
-        self.alias(cookie.number, file);
-        file
+        self.redirect(record.cookie, file);
+        Ok(())
     }
 
-    pub fn alias(&mut self, cookie: u32, file: FileId) {
+    /// Makes `cookie` stand for `file`.
+    pub fn redirect(&mut self, cookie: Cookie, file: FileId) {
         self.cookies.insert(cookie, file);
     }
 
-    /// Notes a kernel symbol. Returns whether an address that was met may now mean something else.
-    pub fn name(
+    /// Adds a kernel symbol in place of those that it overlaps. Returns whether that has changed the
+    /// meaning of an address that a frame has had, so that cached stacks are out of date.
+    pub fn add_symbol(
         &mut self,
         profile: &mut Profile,
-        (start, size): (u64, u64),
+        RuntimeAddress(start): RuntimeAddress,
+        size: u64,
         name: &BStr,
         module: &BStr,
     ) -> bool {
@@ -83,7 +101,7 @@ impl Code {
             if old.end <= start {
                 break;
             }
-            stale.extend(&old.met);
+            stale.extend(&old.seen);
             self.symbols.remove(&at);
         }
         let function = (!name.is_empty()).then(|| {
@@ -98,7 +116,7 @@ impl Code {
             end,
             file,
             function,
-            met: Vec::new(),
+            seen: Vec::new(),
         };
         self.symbols.insert(start, symbol);
         for address in &stale {
@@ -108,14 +126,19 @@ impl Code {
         !stale.is_empty()
     }
 
-    pub fn kernel_location(&mut self, profile: &mut Profile, address: u64) -> LocationId {
+    /// The location of a kernel frame, named by the symbols so far.
+    pub fn kernel(
+        &mut self,
+        profile: &mut Profile,
+        RuntimeAddress(address): RuntimeAddress,
+    ) -> LocationId {
         if let Some(&location) = self.kernel.get(&address) {
             return location;
         }
         let below = self.symbols.range_mut(..=address).next_back();
         let (file, function) = match below.filter(|(_, symbol)| address < symbol.end) {
             Some((_, symbol)) => {
-                symbol.met.push(address);
+                symbol.seen.push(address);
                 (symbol.file, symbol.function)
             }
             None => {
@@ -131,12 +154,13 @@ impl Code {
         location
     }
 
+    /// The location of the user frame `word`. The location is not named.
     #[inline]
-    pub fn user_location(&mut self, profile: &mut Profile, word: u64) -> LocationId {
+    pub fn user(&mut self, profile: &mut Profile, word: u64) -> LocationId {
         let (file, offset) = match Frame::of(word) {
-            Frame::File { cookie, offset } => match self.cookies.get(&cookie) {
+            Frame::File { cookie, offset } => match self.cookies.get(&Cookie(cookie)) {
                 Some(&file) => (file, offset),
-                None => (self.undefined(profile, cookie), offset),
+                None => (self.undefined(profile, Cookie(cookie)), offset),
             },
             Frame::Anonymous(at) => (self.label(profile, FileKind::Anonymous, b"[anon]"), at),
             Frame::Unknown(at) => (self.label(profile, FileKind::Unknown, b"[unknown]"), at),
@@ -145,22 +169,24 @@ impl Code {
         *self.user.entry((file, offset)).or_insert_with(new)
     }
 
+    /// The file of a cookie that no record has defined: a vDSO, or else `[unknown]`.
     #[cold]
-    pub fn undefined(&mut self, profile: &mut Profile, cookie: u32) -> FileId {
+    pub fn undefined(&mut self, profile: &mut Profile, cookie: Cookie) -> FileId {
         let file = match cookie {
-            cookie::VDSO => self.label(profile, FileKind::Vdso, b"[vdso]"),
-            cookie::VDSO32 => self.label(profile, FileKind::Vdso, b"[vdso32]"),
+            Cookie::VDSO => self.label(profile, FileKind::Vdso, b"[vdso]"),
+            Cookie::VDSO32 => self.label(profile, FileKind::Vdso, b"[vdso32]"),
             _ => return self.label(profile, FileKind::Unknown, b"[unknown]"),
         };
-        self.alias(cookie, file);
+        self.redirect(cookie, file);
         file
     }
 
-    /// The file of `cookie`, if it has been defined or used.
-    pub fn file(&self, cookie: u32) -> Option<FileId> {
+    /// The file of `cookie`, if the cookie has been defined or used.
+    pub fn file(&self, cookie: Cookie) -> Option<FileId> {
         self.cookies.get(&cookie).copied()
     }
 
+    /// The row with this kind and label, which is added if it is new.
     fn label(&mut self, profile: &mut Profile, kind: FileKind, label: &[u8]) -> FileId {
         let labels = self.labels.entry(kind).or_default();
         if let Some(&file) = labels.get(label) {

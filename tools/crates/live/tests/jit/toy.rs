@@ -1,17 +1,19 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Runs the toy JIT, and feeds a [`Jit`] what the driver would say about it.
+//! Runs the toy JIT, and feeds a [`Pipeline`] the records that a producer would yield about it.
 
 use oxprof_abi::Task;
-use oxprof_jit::{Image, Jit, now};
-use oxprof_profile::{ByteSlice, LocationId, Profile};
+use oxprof_host::clock::now;
+use oxprof_live::{CookieFiles, Pipeline, PipelineOptions, SamplingConfig};
+use oxprof_profile::{ByteSlice, Cookie, LocationId, Profile, ProgramKey, Sample, Sink};
+use oxprof_stream::{Malformed, RawSample, Record, Records};
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::LazyLock;
 use std::sync::mpsc::{Receiver, TryRecvError, channel};
+use std::sync::{Arc, LazyLock};
 use std::thread;
 use std::time::Duration;
 use tempfile::TempDir;
@@ -44,14 +46,26 @@ pub struct Toy {
     ended: u64,
     pids: Vec<u32>,
     directory: TempDir,
-    /// Its samples are taken back at once.
-    pub is_hurried: bool,
+    /// Its samples are released at the end of each run, without waiting for their names.
+    pub is_released_early: bool,
+    /// It waits after each run until the pipeline has read its files.
+    is_in_lockstep: bool,
 }
 
 impl Toy {
     pub fn start(mode: &str, steps: &[&str]) -> Self {
         let directory = tempfile::tempdir().unwrap();
         Self::spawn(Command::new(&*PROGRAM), directory, mode, steps)
+    }
+
+    /// Like [`Self::start`], but the toy goes on after each run only when the pipeline has read its
+    /// files. So what the pipeline knows of a perf map's times does not depend on the scheduler.
+    pub fn in_lockstep(mode: &str, steps: &[&str]) -> Self {
+        let with_wait = |&step| std::iter::once(step).chain(is_run(step).then_some("wait"));
+        let mut toy = Self::start(mode, &Vec::from_iter(steps.iter().flat_map(with_wait)));
+        toy.steps.retain(|step| step != "wait");
+        toy.is_in_lockstep = true;
+        toy
     }
 
     /// As PID 1 of a container whose `/tmp` is `tmp`, or a new directory.
@@ -107,7 +121,8 @@ impl Toy {
             ended: 0,
             pids: vec![pid],
             directory,
-            is_hurried: false,
+            is_released_early: false,
+            is_in_lockstep: false,
         }
     }
 
@@ -129,33 +144,43 @@ impl Toy {
     }
 
     /// Acts on what it has printed. Returns whether it has more runs to come, or has yet to exit.
-    fn advance(&mut self, jit: &mut Jit<String>) -> bool {
+    fn advance(&mut self, recorder: &mut Recorder) -> bool {
         if self.child.try_wait().unwrap().is_some() {
             while let Ok(line) = self.lines.recv() {
-                self.act(&line, jit);
+                self.act(&line, recorder);
             }
         }
         match self.lines.try_recv() {
-            Ok(line) => self.act(&line, jit),
+            Ok(line) => self.act(&line, recorder),
             Err(TryRecvError::Empty) => return self.began > 0 || self.steps != ["wait"],
             Err(TryRecvError::Disconnected) => {
-                jit.resolver.exit(now(), Image::of(&self.task).process);
+                let (time, process) = (now(), ProgramKey::of(&self.task).process);
+                recorder.feed(Record::Exit { time, process });
                 return false;
             }
         }
         true
     }
 
-    fn act(&mut self, line: &str, jit: &mut Jit<String>) {
+    fn act(&mut self, line: &str, recorder: &mut Recorder) {
         let words: Vec<_> = line.split(' ').collect();
         let (pid, time): (u32, u64) = (words[1].parse().unwrap(), words[2].parse().unwrap());
         if words[0] == "end" {
-            for time in (self.began..time).step_by(1_000_000) {
-                jit.hold(&self.task, time, 0, words[3].into());
+            for time in (self.began..time).step_by(1_000_000).skip(1) {
+                recorder.sample(self.task, time, words[3]);
             }
             (self.began, self.ended) = (0, time);
-            if self.is_hurried {
-                jit.hurry();
+            if self.is_released_early {
+                recorder
+                    .pipeline
+                    .release_all(&mut recorder.samples)
+                    .unwrap();
+            }
+            if self.is_in_lockstep {
+                // After this long the poll is due, and so it really reads the files.
+                thread::sleep(recorder.pipeline.poll_interval().unwrap());
+                recorder.pipeline.poll(&mut recorder.samples).unwrap();
+                self.resume();
             }
             return;
         }
@@ -163,19 +188,28 @@ impl Toy {
         // The driver would give the times of these; just after the last run is near enough.
         while let Some(step) = self.steps.pop() {
             if step == "fork" {
-                let parent = Image::of(&self.task);
+                let parent = ProgramKey::of(&self.task);
                 (self.task.pid, self.task.inner_pid) = (pid, pid);
                 self.task.start_time = start_time(pid).unwrap_or(self.ended);
-                (jit.resolver).fork(self.ended, Image::of(&self.task).process, parent);
+                let (time, child) = (self.ended, ProgramKey::of(&self.task).process);
+                recorder.feed(Record::Fork {
+                    time,
+                    child,
+                    parent,
+                });
                 self.pids.push(pid);
             } else if step == "exec" {
                 self.task.exec_count += 1;
-                jit.resolver.exec(self.ended, Image::of(&self.task));
-            } else if step.contains(':') && !step.starts_with("many:") {
-                break;
+                recorder.feed(Record::Exec {
+                    time: self.ended,
+                    program: ProgramKey::of(&self.task),
+                    parent: 1,
+                    arguments: "".into(),
+                });
+            } else if is_run(&step) {
+                return recorder.sample(self.task, time, step.split(':').next().unwrap());
             }
         }
-        jit.resolver.want(&self.task, time);
     }
 }
 
@@ -188,6 +222,11 @@ impl Drop for Toy {
             let _ = fs::remove_file(format!("/tmp/jit-{pid}.dump"));
         }
     }
+}
+
+/// Whether the step runs a function.
+fn is_run(step: &str) -> bool {
+    step.contains(':') && !step.starts_with("many:")
 }
 
 /// When a process began, to within a clock tick.
@@ -235,26 +274,86 @@ impl Run {
     }
 }
 
+/// A source of at most one record.
+struct One<'a>(Option<Record<'a>>);
+
+impl Records for One<'_> {
+    fn next_record(&mut self) -> Result<Option<Record<'_>>, Malformed> {
+        Ok(self.0.take())
+    }
+}
+
+struct NoFiles;
+
+impl CookieFiles for NoFiles {
+    fn open(&self, _: Cookie) -> std::io::Result<fs::File> {
+        unreachable!("no record defines a cookie")
+    }
+}
+
+/// Each sample's thread name, which holds the truth, and its location.
+struct Samples(Vec<(String, LocationId)>);
+
+impl Sink for Samples {
+    fn sample(&mut self, profile: &Profile, sample: &Sample<'_>) -> anyhow::Result<()> {
+        let truth = profile.threads[sample.thread].name.to_string();
+        self.0.push((truth, profile.stacks.location(sample.stack)));
+        Ok(())
+    }
+}
+
+struct Recorder {
+    pipeline: Pipeline,
+    samples: Samples,
+}
+
+impl Recorder {
+    fn feed(&mut self, record: Record<'_>) {
+        (self
+            .pipeline
+            .feed(&mut One(Some(record)), &mut self.samples))
+        .unwrap();
+    }
+
+    /// Takes a sample at [`CODE`], which is really in the function `truth`.
+    fn sample(&mut self, mut task: Task, time: u64, truth: &str) {
+        task.thread_name[..truth.len()].copy_from_slice(truth.as_bytes());
+        self.feed(Record::Task(task));
+        self.feed(Record::Sample(RawSample {
+            event: 0,
+            end: 0,
+            time,
+            kernel: &[],
+            user: &[CODE],
+            attachments: &[],
+        }));
+    }
+}
+
 /// Samples the toys once a millisecond, until each has exited or waits for good.
 pub fn record(toys: &mut [Toy]) -> Run {
-    let (mut jit, mut profile, mut samples) = (Jit::default(), Profile::default(), Vec::new());
-    loop {
-        let busy = toys
-            .iter_mut()
-            .map(|toy| toy.advance(&mut jit))
-            .filter(|&it| it)
-            .count();
-        match busy {
-            0 => jit.hurry(),
-            _ => jit.poll(&mut profile),
-        }
-        while let Some((truth, mut namer)) = jit.take() {
-            samples.push((truth, namer.locate(&mut profile, CODE)));
-        }
-        if busy == 0 {
-            jit.finish(&mut profile);
-            return Run { profile, samples };
-        }
+    let (config, options) = (SamplingConfig::default(), PipelineOptions::default());
+    let mut recorder = Recorder {
+        pipeline: Pipeline::new(Arc::new(NoFiles), &config, options),
+        samples: Samples(Vec::new()),
+    };
+    recorder.feed(Record::Event {
+        number: 0,
+        period: 1,
+        name: "".into(),
+    });
+    while toys
+        .iter_mut()
+        .map(|toy| toy.advance(&mut recorder))
+        .filter(|&busy| busy)
+        .count()
+        > 0
+    {
+        recorder.pipeline.poll(&mut recorder.samples).unwrap();
         thread::sleep(Duration::from_millis(4));
+    }
+    Run {
+        profile: recorder.pipeline.finish(&mut recorder.samples).unwrap(),
+        samples: recorder.samples.0,
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The driver's control files, and what their refusals mean.
+//! Reads and writes the driver's control files, and explains the driver's refusals.
 
 use anyhow::{Context, Result, anyhow, ensure};
 use oxprof_host::machine;
@@ -18,7 +18,7 @@ pub const MOUNT_POINT: &str = "/dev/oprofile";
 const BUSY: &str = "the driver is busy with another profiler; stop that one first (`fuser -v \
                     /dev/oprofile/stream /dev/oprofile/buffer` names it)";
 
-/// Fails unless we have the capability that the driver asks for.
+/// Fails unless this process has the capability that the driver asks for.
 pub fn check_rights() -> Result<()> {
     let capabilities = rustix::thread::capabilities(None)?.effective;
     ensure!(
@@ -50,30 +50,33 @@ pub fn check_namespace() -> Result<()> {
     Ok(())
 }
 
-/// The values that settings had, which are put back for the driver's next client.
-pub(crate) struct Earlier(Control, Vec<(String, u64)>);
+/// The values that control files had before a run. Dropping this writes them back, because the
+/// driver's next client may rely on them.
+pub(super) struct SavedSettings(Control, Vec<(String, u64)>);
 
-impl Drop for Earlier {
+impl Drop for SavedSettings {
     fn drop(&mut self) {
         for (name, value) in &self.1 {
-            // It fails only if the file system has gone.
+            // A write fails only if the file system has been unmounted.
             let _ = self.0.try_set(name, *value);
         }
     }
 }
 
-/// A mounted oprofilefs.
+/// A mounted oprofilefs, through which the driver is controlled.
+///
+/// Each control file holds one decimal number.
 #[derive(Clone)]
 pub struct Control(PathBuf);
 
 impl Control {
-    /// The one at [`MOUNT_POINT`], if there is one.
+    /// The oprofilefs at [`MOUNT_POINT`], if one is mounted there.
     pub fn find() -> Option<Self> {
         let found = rustix::fs::statfs(MOUNT_POINT).ok()?;
         (found.f_type as u32 == oxprof_abi::FS_MAGIC).then(|| Self(MOUNT_POINT.into()))
     }
 
-    /// The one at [`MOUNT_POINT`], which is mounted if need be.
+    /// The oprofilefs at [`MOUNT_POINT`]. It is mounted first if need be.
     pub fn mount() -> Result<Self> {
         if let Some(control) = Self::find() {
             return Ok(control);
@@ -90,48 +93,50 @@ impl Control {
     }
 
     /// Whether the driver offers this file or directory.
-    pub fn has(&self, name: impl AsRef<Path>) -> bool {
+    pub(super) fn has(&self, name: impl AsRef<Path>) -> bool {
         self.0.join(name).exists()
     }
 
-    /// The text of a file, without its line end.
-    pub fn read(&self, name: &str) -> Option<String> {
+    /// The text of a control file, without its line end.
+    fn read(&self, name: &str) -> Option<String> {
         let text = fs::read_to_string(self.0.join(name)).ok()?;
         Some(text.trim_end().to_owned())
     }
 
-    /// How many counter directories there are.
-    pub fn counters(&self) -> u8 {
+    /// How many counters the driver offers. Each has a directory, named by its number.
+    pub(super) fn counters(&self) -> u8 {
         let numbers = 0..oxprof_abi::event::TIMER;
         numbers.take_while(|n| self.has(n.to_string())).count() as u8
     }
 
     /// Writes a number, and leaves the meaning of a failure to the caller.
-    pub(crate) fn try_set(&self, name: &str, value: u64) -> io::Result<()> {
+    pub(super) fn try_set(&self, name: &str, value: u64) -> io::Result<()> {
         let mut file = File::options().write(true).open(self.0.join(name))?;
         file.write_all(value.to_string().as_bytes())
     }
 
-    pub(crate) fn set(&self, name: &str, value: u64) -> Result<()> {
+    /// Writes a number, and explains a failure.
+    pub(super) fn set(&self, name: &str, value: u64) -> Result<()> {
         let written = self.try_set(name, value);
         written.map_err(|error| explain(&format!("write {value} to {MOUNT_POINT}/{name}"), error))
     }
 
-    /// Writes `settings`, which hold until the result is dropped.
-    pub(crate) fn set_for_now(&self, settings: &[(String, u64)]) -> Result<Earlier> {
-        let mut earlier = Earlier(self.clone(), Vec::new());
+    /// Writes `settings`. They stay in force until the returned value is dropped.
+    pub(super) fn apply(&self, settings: &[(String, u64)]) -> Result<SavedSettings> {
+        let mut saved = SavedSettings(self.clone(), Vec::new());
         for (name, value) in settings {
             let old = self.read(name).and_then(|text| text.parse().ok());
             if old != Some(*value) {
                 self.set(name, *value)?;
-                earlier.1.extend(old.map(|old| (name.clone(), old)));
+                saved.1.extend(old.map(|old| (name.clone(), old)));
             }
         }
-        Ok(earlier)
+        Ok(saved)
     }
 
-    /// Keeps other recorders from the settings while the returned file is open.
-    pub(crate) fn lock(&self) -> Result<File> {
+    /// Takes the lock that keeps two recorders from mixing their settings. The lock is held until
+    /// the returned file is closed.
+    pub(super) fn lock(&self) -> Result<File> {
         // Only those who may profile can open this file, so nobody else can hold the lock.
         let file = File::open(self.0.join("cookies"));
         let file = file.map_err(|error| explain("use the driver", error))?;
@@ -146,15 +151,16 @@ impl Control {
         Ok(())
     }
 
-    pub(crate) fn open_stream(&self) -> io::Result<File> {
+    /// Opens the stream, which makes the driver allocate its buffers. Reads will not block.
+    pub(super) fn open_stream(&self) -> io::Result<File> {
         let mut options = File::options();
         options.read(true).custom_flags(libc::O_NONBLOCK);
         options.open(self.0.join("stream"))
     }
 }
 
-/// The line for a failure to do `what`.
-pub(crate) fn explain(what: &str, error: io::Error) -> anyhow::Error {
+/// The message for a failure to do `what`, with the remedy that the error number suggests.
+pub(super) fn explain(what: &str, error: io::Error) -> anyhow::Error {
     let remedy = match error.raw_os_error().unwrap_or(0) {
         libc::EBUSY => return anyhow!(BUSY),
         libc::EPERM | libc::EACCES if machine::is_locked_down("confidentiality") => {

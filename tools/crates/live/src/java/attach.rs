@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! HotSpot's attach protocol.
+//! HotSpot's attach protocol, which loads an agent into a JVM that is already running.
 //!
 //! A JVM that gets SIGQUIT while `/tmp/.attach_pidN` exists begins to listen on `/tmp/.java_pidN`.
 //! A request is five words, each ended by a NUL, and the reply is a line of status and then text.
@@ -19,13 +19,13 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
-/// How long a JVM may take to listen.
+/// How long a JVM may take to open its socket.
 const LISTEN_TIME: Duration = Duration::from_secs(10);
-/// How long it may take to report all of its code.
+/// How long a JVM may take to load the agent and report all of its code.
 const LOAD_TIME: Duration = Duration::from_secs(60);
 /// A JVM that is starting may drop a signal, so another is sent after this long.
 const SIGNAL_PAUSE: Duration = Duration::from_secs(3);
-/// The agent's `JNI_EDETACHED`.
+/// The reply when the agent returns `JNI_EDETACHED`, which it does while the JVM is still starting.
 const STILL_STARTING: &str = "return code: -2";
 const MAX_REPLY_BYTES: u64 = 4096;
 
@@ -37,7 +37,7 @@ pub fn check(maps: &[u8], options: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// Has the JVM load `library`, or a copy if it cannot reach that.
+/// Has the JVM load `library`, or a copy in `scratch` if the JVM cannot reach the original.
 pub fn load(
     pid: u32,
     process: &ProcDir,
@@ -55,7 +55,7 @@ pub fn load(
     let ours = File::open(library).with_context(|| format!("cannot read {}", library.display()))?;
     let theirs = locate_inside(root, library).ok();
     if theirs.as_ref().and_then(identity) == identity(&ours) {
-        // It may still be closed to the JVM's user.
+        // The JVM sees the same file, but its user may still lack the permission to read it.
         if jvm.load(library, &options)?.is_none() {
             return Ok(());
         }
@@ -66,7 +66,7 @@ pub fn load(
     }
 }
 
-/// Returns the JVM's words if it did not load the agent.
+/// Asks the JVM at `socket` to load `library`. Returns the JVM's explanation if it refuses.
 fn request(mut socket: UnixStream, library: &Path, options: &str) -> Result<Option<String>> {
     let library = library.as_os_str().as_bytes();
     let words: [&[u8]; 6] = [b"1", b"load", library, b"true", options.as_bytes(), b""];
@@ -82,6 +82,7 @@ fn request(mut socket: UnixStream, library: &Path, options: &str) -> Result<Opti
     })
 }
 
+/// A JVM that is being attached to.
 struct Jvm<'a> {
     pid: Pid,
     process: &'a ProcDir,
@@ -89,7 +90,7 @@ struct Jvm<'a> {
     tmp: &'a File,
 }
 
-/// The file that asks a JVM to listen.
+/// The file that asks a JVM to open its socket. Dropping this deletes the file.
 struct Trigger(PathBuf);
 
 impl Drop for Trigger {
@@ -111,6 +112,7 @@ impl Jvm<'_> {
         }
     }
 
+    /// Connects to the JVM's socket, after asking the JVM to open it if need be.
     fn connect(&self) -> Result<UnixStream> {
         let pidfd = pidfd_open(self.pid, PidfdFlags::empty())?;
         let deadline = Instant::now() + LISTEN_TIME;
@@ -119,10 +121,11 @@ impl Jvm<'_> {
             if let Ok(socket) = self.try_connect() {
                 return Ok(socket);
             }
-            // This also shows that `pidfd` is of the same process.
+            // If the process is still alive, its ID has not been reused, so `pidfd` is its own.
             let status = self.process.status().filter(|_| self.process.is_alive());
             let caught = status.context("it has exited")?.caught;
-            // Without a handler the signal would kill it. One that is starting soon has one.
+            // SIGQUIT would kill a JVM that has no handler for it. A JVM that is starting installs
+            // its handler soon.
             if signal_at <= Instant::now() && caught & (1 << (Signal::QUIT.as_raw() - 1)) != 0 {
                 signal_at = Instant::now() + SIGNAL_PAUSE;
                 if trigger.is_none() {
@@ -154,7 +157,7 @@ impl Jvm<'_> {
     fn try_connect(&self) -> Result<UnixStream> {
         let socket = locate_inside(self.tmp, format!(".java_pid{}", self.status.inner_pid))?;
         let connect = || -> Result<_> {
-            // These calls change one thread, and it ends here.
+            // These calls change the IDs of this thread alone, which ends once it has connected.
             rustix::thread::set_thread_res_gid(None, Gid::from_raw(self.status.gids[1]), None)?;
             rustix::thread::set_thread_res_uid(None, Uid::from_raw(self.status.uids[1]), None)?;
             Ok(UnixStream::connect(path_of(&socket))?)

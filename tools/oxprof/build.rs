@@ -1,7 +1,10 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! `cargo install` installs no libraries, so for that build they are made here, to be carried
-//! inside the command.
+//! Embeds oxprof's two shared libraries in the command when `cargo install --git` builds it.
+//!
+//! `cargo install` installs only executables, so the libraries would be missing. For that build
+//! this script compiles them, and writes `carried.rs`, a list that includes their bytes. In any
+//! other build the list is empty, and the command finds the libraries on disk.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -10,7 +13,7 @@ use std::{env, fs};
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=build.rs");
     let out = PathBuf::from(env::var("OUT_DIR")?);
-    let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+    let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
     let mut carried = String::new();
     // cargo leaves this mark in a checkout that it has fetched itself.
     if workspace.join("../.cargo-ok").exists() {

@@ -1,0 +1,57 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! The requests on the driver's open stream, which reach the files behind its cookies.
+
+use crate::CookieFiles;
+use oxprof_abi::{Cookie, ioctl};
+use oxprof_unwind::rule::Row;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd};
+
+/// The open file `stream` of oprofilefs. The driver is busy until this is closed.
+pub struct StreamFile(pub File);
+
+/// Turns the result of a system call into its error, if it failed.
+fn checked(result: libc::c_int) -> io::Result<libc::c_int> {
+    match result {
+        -1 => Err(io::Error::last_os_error()),
+        result => Ok(result),
+    }
+}
+
+impl StreamFile {
+    /// Makes one of the requests whose argument is a cookie.
+    fn request(&self, request: u32, cookie: Cookie) -> io::Result<libc::c_int> {
+        let (fd, cookie) = (self.0.as_raw_fd(), libc::c_ulong::from(cookie.0));
+        // SAFETY: The driver takes the argument of these requests as a number, not as a pointer.
+        checked(unsafe { libc::ioctl(fd, request as _, cookie) })
+    }
+}
+
+impl CookieFiles for StreamFile {
+    fn open(&self, cookie: Cookie) -> io::Result<File> {
+        let fd = self.request(ioctl::OPEN_COOKIE, cookie)?;
+        // SAFETY: This request returns a new descriptor, which nothing else owns.
+        Ok(unsafe { File::from_raw_fd(fd) })
+    }
+
+    fn check(&self, cookie: Cookie) -> io::Result<()> {
+        self.request(ioctl::CHECK_COOKIE, cookie).map(drop)
+    }
+
+    fn release(&self, cookie: Cookie) {
+        // The request fails only if the driver has already let go of the file.
+        let _ = self.request(ioctl::RELEASE_COOKIE, cookie);
+    }
+
+    fn load_table(&self, cookie: Cookie, rows: &[Row]) -> io::Result<()> {
+        let mut words: Vec<u64> = Vec::with_capacity(2 + 2 * rows.len());
+        words.extend([cookie.0.into(), rows.len() as u64]);
+        words.extend(rows.iter().flat_map(Row::words));
+        let fd = self.0.as_raw_fd();
+        // SAFETY: The driver only reads through the pointer: the two words of the head, and then as
+        // many rows as the head says. `words` holds exactly those.
+        checked(unsafe { libc::ioctl(fd, ioctl::LOAD_TABLE as _, words.as_ptr()) }).map(drop)
+    }
+}

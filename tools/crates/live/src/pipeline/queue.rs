@@ -1,0 +1,95 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! The one place where a live sample can wait.
+
+use oxprof_host::clock;
+use oxprof_profile::ProgramKey;
+use oxprof_stream::IncompleteSample;
+use std::collections::{BTreeMap, VecDeque};
+
+/// The most memory that waiting samples may take. Beyond it the oldest stop waiting, and are
+/// recorded with what is known of them. They are not dropped.
+const MAX_BYTES: usize = 128 << 20;
+
+/// What a sample waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reason {
+    /// A file whose unwind rules the sample may need is still being read.
+    File,
+    /// The sample has an anonymous frame, and this program's JIT may not have reported it yet.
+    Jit(ProgramKey),
+}
+
+/// A sample in the queue.
+pub struct Waiting {
+    pub sample: IncompleteSample<'static>,
+    /// When the sample began to wait for its present reason.
+    pub since: u64,
+}
+
+impl Waiting {
+    fn bytes(&self) -> usize {
+        size_of::<Self>() + self.sample.bytes()
+    }
+}
+
+/// The samples that cannot be finished yet.
+///
+/// Samples that wait for the same [`Reason`] leave in the order in which they came. Those with
+/// different reasons do not hold each other up, so a JIT that buffers its output delays only its own
+/// samples. All of them count against one memory limit.
+#[derive(Default)]
+pub struct Queue {
+    /// The samples for each reason. No list is empty.
+    by_reason: BTreeMap<Reason, VecDeque<Waiting>>,
+    bytes: usize,
+}
+
+impl Queue {
+    /// Makes a sample wait. This is where its frames and its stack copy are copied.
+    pub fn push(&mut self, reason: Reason, sample: IncompleteSample<'_>) {
+        let (sample, since) = (sample.into_owned(), clock::now());
+        let waiting = Waiting { sample, since };
+        self.bytes += waiting.bytes();
+        self.by_reason.entry(reason).or_default().push_back(waiting);
+    }
+
+    /// Takes the sample that has waited longest for `reason`, if `is_due` says that its wait is over.
+    pub fn pop_if(
+        &mut self,
+        reason: Reason,
+        is_due: impl FnOnce(&Waiting) -> bool,
+    ) -> Option<IncompleteSample<'static>> {
+        let list = self.by_reason.get_mut(&reason)?;
+        let waiting = is_due(list.front()?).then(|| list.pop_front())??;
+        if list.is_empty() {
+            self.by_reason.remove(&reason);
+        }
+        self.bytes -= waiting.bytes();
+        Some(waiting.sample)
+    }
+
+    /// The samples that wait for `reason`.
+    pub fn waiting_for(&self, reason: Reason) -> impl Iterator<Item = &Waiting> {
+        self.by_reason.get(&reason).into_iter().flatten()
+    }
+
+    /// The programs whose JITs are waited for.
+    pub fn programs(&self) -> impl Iterator<Item = ProgramKey> {
+        self.by_reason.keys().filter_map(|reason| match reason {
+            Reason::Jit(program) => Some(*program),
+            Reason::File => None,
+        })
+    }
+
+    /// If the queue is over its memory limit, the time halfway between its oldest sample's arrival
+    /// and the present. The samples that came up to that time should stop waiting.
+    pub fn overflow_cutoff(&self) -> Option<u64> {
+        if self.bytes <= MAX_BYTES {
+            return None;
+        }
+        let fronts = self.by_reason.values().filter_map(VecDeque::front);
+        let oldest = fronts.map(|waiting| waiting.since).min()?;
+        Some(oldest + (clock::now() - oldest) / 2)
+    }
+}

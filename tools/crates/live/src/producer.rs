@@ -1,0 +1,69 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! What a back end must offer to feed the pipeline.
+
+use anyhow::Result;
+use oxprof_abi::Cookie;
+use oxprof_stream::{Malformed, Records};
+use oxprof_unwind::rule::Row;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+/// A back end that is taking samples.
+///
+/// A producer yields typed [`Records`], and knows nothing of names, stacks or recordings. Its last
+/// record is the end record, which holds its own count of the samples that it took. Its descriptor
+/// becomes readable when [`Self::fill`] has something to read. Dropping it stops the sampling.
+pub trait Producer: Records + AsFd {
+    /// Reads more records, without waiting. Call this only when all earlier ones have been taken.
+    fn fill(&mut self) -> Result<Filled>;
+
+    /// Asks for the samples that wait in the kernel's buffers to be delivered at once.
+    fn flush(&self) -> Result<()>;
+
+    /// Stops sampling. The samples that have been taken are still delivered.
+    fn stop(&self) -> Result<()>;
+
+    /// The files that the cookies in this producer's records stand for.
+    fn files(&self) -> Arc<dyn CookieFiles>;
+
+    /// Turns a fault in this producer's records into an error that gives the remedy.
+    fn explain(&self, fault: Malformed) -> anyhow::Error;
+}
+
+/// The result of [`Producer::fill`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Filled {
+    /// There may be new records, and another call may find more.
+    Records,
+    /// Nothing has arrived.
+    Nothing,
+    /// Sampling has stopped, and every record has been read.
+    End,
+}
+
+/// Gives access to the very files that were sampled, even if they have since been deleted or
+/// replaced.
+///
+/// The pipeline calls these methods from background threads, so they may block. For each cookie it
+/// opens the file, reads it, checks that the file has not changed meanwhile, and releases it.
+pub trait CookieFiles: Send + Sync {
+    /// Opens the cookie's file. Fails with `ESTALE` if its contents have changed since it was sampled.
+    fn open(&self, cookie: Cookie) -> io::Result<File>;
+
+    /// Fails with `ESTALE` if the file's contents have changed since it was sampled.
+    fn check(&self, _: Cookie) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Says that the file will not be opened again, so the producer need not keep it.
+    fn release(&self, _: Cookie) {}
+
+    /// Hands over the file's unwind table, so that the producer can unwind through the file's code
+    /// itself instead of copying stacks.
+    fn load_table(&self, _: Cookie, _: &[Row]) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+}
