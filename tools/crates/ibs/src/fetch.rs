@@ -1,18 +1,19 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The registers that describe an instruction fetch.
+//! Decodes a sample of `ibs_fetch`, which describes one instruction fetch.
 
 use crate::processor::{Capability, Processor};
 use crate::{Bits, Fields, Registers};
 
-/// One fetch of instruction bytes. It may have been speculative.
+/// One fetch of instruction bytes. The fetch may have been speculative, so the instructions need
+/// not have run.
 #[derive(Clone, Copy, Debug)]
 pub struct Fetch<'a> {
     processor: Processor,
     control: Bits,
     linear: u64,
     physical: u64,
-    /// Those that only some processors have.
+    /// The further registers, which only some processors have.
     rest: &'a [u64],
 }
 
@@ -33,49 +34,54 @@ impl<'a> Fetch<'a> {
         self.control.flag(52)
     }
 
+    /// Whether the fields about latency and misses are valid.
     fn has_status(&self) -> bool {
         self.has_physical() || !self.processor.fetch_needs_physical_address()
     }
 
+    /// One of the flags about misses, if these are valid.
     fn status(&self, bit: u32) -> Option<bool> {
         self.has_status().then(|| self.control.flag(bit))
     }
 
-    /// Whether it delivered its bytes, rather than being given up.
+    /// Whether the fetch delivered its bytes, rather than being aborted.
     pub fn completed(&self) -> bool {
         self.control.flag(50)
     }
 
-    /// The cycles until it was completed or given up.
+    /// The cycles until the fetch was completed or aborted.
     pub fn latency(&self) -> Option<u64> {
         self.has_status().then(|| self.control.field(32, 16))
     }
 
-    /// Whether it missed the instruction cache.
+    /// Whether the fetch missed the instruction cache.
     pub fn l1_miss(&self) -> Option<bool> {
         self.status(51)
             .filter(|_| !self.processor.has_zen3_errata())
     }
 
-    /// Whether it missed the L2 cache.
+    /// Whether the fetch missed the L2 cache.
     pub fn l2_miss(&self) -> Option<bool> {
         self.status(58).filter(|_| self.completed())
     }
 
-    /// Whether it missed the first and the second level of the TLB.
+    /// Whether the fetch missed the first and the second level of the TLB.
     pub fn tlb_misses(&self) -> Option<(bool, bool)> {
         self.status(55).zip(self.status(56))
     }
 
+    /// The size in KiB of the page that the fetch was from.
     fn page_kib(&self) -> Option<u64> {
-        let sizes: &[u64] = match self.processor.has_zen3_errata() {
-            true => &[4, 16, 2 << 10, 1 << 20],
-            false => &[4, 2 << 10, 1 << 20],
+        let sizes: &[u64] = if self.processor.has_zen3_errata() {
+            &[4, 16, 2 << 10, 1 << 20]
+        } else {
+            &[4, 2 << 10, 1 << 20]
         };
         let size = sizes.get(self.control.field(53, 2) as usize);
         size.copied().filter(|_| self.has_physical())
     }
 
+    /// Adds every valid field to `out`, and returns the undecoded registers.
     pub(crate) fn describe(&self, out: &mut Fields) -> Registers {
         let control = self.control;
         out.number("MaxCnt", control.field(0, 16) << 4);

@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The registers that describe an operation.
+//! Decodes a sample of `ibs_op`, which describes one operation.
 
 use crate::processor::{Capability, Processor};
 use crate::{Bits, Fields, Registers};
 
+/// Declares [`Source`] from a list of each variant, its name in JSON and its description.
 macro_rules! sources {
     ($($source:ident $name:literal $about:literal,)*) => {
         /// Where a load got its data.
@@ -14,7 +15,7 @@ macro_rules! sources {
         }
 
         impl Source {
-            /// Every one, roughly from near to far.
+            /// Every source, roughly from the nearest to the farthest.
             pub const ALL: &[Self] = &[$(Self::$source),*];
 
             /// A stable name, for JSON.
@@ -22,7 +23,7 @@ macro_rules! sources {
                 [$($name),*][self as usize]
             }
 
-            /// A few words, for people.
+            /// A short description, for reports.
             pub fn about(self) -> &'static str {
                 [$($about),*][self as usize]
             }
@@ -47,7 +48,8 @@ sources! {
     Unknown "unknown" "unknown",
 }
 
-/// One operation, which has retired. An instruction consists of one or more.
+/// One operation that has retired. The processor splits each instruction into one or more
+/// operations.
 #[derive(Clone, Copy, Debug)]
 pub struct Op<'a> {
     processor: Processor,
@@ -58,7 +60,7 @@ pub struct Op<'a> {
     data3: Bits,
     linear: u64,
     physical: u64,
-    /// Those that only some processors have.
+    /// The further registers, which only some processors have.
     rest: &'a [u64],
 }
 
@@ -80,7 +82,7 @@ impl<'a> Op<'a> {
         })
     }
 
-    /// The address of its instruction, if that was captured.
+    /// The address of the operation's instruction, if the processor captured it.
     pub fn address(&self) -> Option<u64> {
         let invalid = self.processor.has(Capability::RipInvalid) && self.data.flag(38);
         (!invalid).then_some(self.address)
@@ -93,12 +95,13 @@ impl<'a> Op<'a> {
             .then(|| (self.data.flag(35), self.data.flag(36)))
     }
 
-    /// Whether it reads memory, and waits for that as a prefetch does not.
+    /// Whether the operation reads memory and waits for the data. A software prefetch does not
+    /// count.
     pub fn is_load(&self) -> bool {
         self.data3.flag(0) && !self.data3.flag(21)
     }
 
-    /// Whether it writes memory.
+    /// Whether the operation writes memory.
     pub fn is_store(&self) -> bool {
         self.data3.flag(1)
     }
@@ -107,19 +110,21 @@ impl<'a> Op<'a> {
         self.data3.flag(14)
     }
 
-    /// Whether it missed the data cache, rather than hitting or passing it.
+    /// Whether the operation missed the data cache. An access to uncached memory bypasses the
+    /// cache, and is not a miss.
     pub fn l1_miss(&self) -> bool {
         self.data3.flag(7) && !self.is_uncached()
     }
 
-    /// Whether erratum 1293 spoils all that is known of the levels beyond the first.
-    fn is_spoilt(&self) -> bool {
+    /// Whether erratum 1293 applies, which makes the fields about the L2 cache and the data source
+    /// unreliable. It affects software prefetches, and misses that joined an earlier miss.
+    fn has_erratum_1293(&self) -> bool {
         self.processor.has_zen3_errata() && (self.data3.flag(16) || self.data3.flag(21))
     }
 
-    /// Whether it missed the L2 cache.
+    /// Whether the operation missed the L2 cache.
     pub fn l2_miss(&self) -> Option<bool> {
-        (!self.is_spoilt()).then(|| self.data3.flag(20))
+        (!self.has_erratum_1293()).then(|| self.data3.flag(20))
     }
 
     /// For a load that missed the data cache, the cycles until its data came.
@@ -135,18 +140,18 @@ impl<'a> Op<'a> {
         self.data3.flag(18)
     }
 
-    /// Whether it missed the first and the second level of the TLB.
+    /// Whether the operation missed the first and the second level of the TLB.
     pub fn tlb_misses(&self) -> Option<(bool, bool)> {
         let valid = self.has_physical() || !self.processor.has(Capability::PageSize);
         (valid && self.has_linear()).then(|| (self.data3.flag(2), self.data3.flag(3)))
     }
 
+    /// The processor's code for where the data came from. Zen 4 extended it from three bits to
+    /// five.
     fn data_source(&self) -> Option<u64> {
-        let high = match self.processor.has(Capability::Zen4) {
-            true => self.data2.field(6, 2),
-            false => 0,
-        };
-        (!self.is_spoilt()).then(|| (high << 3) | self.data2.field(0, 3))
+        let zen4 = self.processor.has(Capability::Zen4);
+        let high = if zen4 { self.data2.field(6, 2) } else { 0 };
+        (!self.has_erratum_1293()).then(|| (high << 3) | self.data2.field(0, 3))
     }
 
     /// For a load, where its data came from.
@@ -173,6 +178,7 @@ impl<'a> Op<'a> {
         self.is_load().then_some(source)
     }
 
+    /// Adds every valid field to `out`, and returns the undecoded registers.
     pub(crate) fn describe(&self, out: &mut Fields) -> Registers {
         let mut rest = self.rest.iter().copied();
         let [target, data4] = [Capability::BranchTarget, Capability::Data4]
@@ -271,7 +277,7 @@ impl<'a> Op<'a> {
         );
         out.number(
             "OpDcMissOpenMemReqs",
-            (!self.is_spoilt()).then(|| data3.field(26, 6)),
+            (!self.has_erratum_1293()).then(|| data3.field(26, 6)),
         );
         out.number("DcMissLat", data3.field(32, 16));
     }
@@ -293,7 +299,7 @@ impl<'a> Op<'a> {
             out.number("TlbRefillLat", data3.field(48, 16));
         }
         out.address("IbsDCLinAd", self.has_linear().then_some(self.linear));
-        // The kernel clears the address for those who may not know it.
+        // The kernel sets the physical address to 0 for a user who may not know it.
         let physical = self.has_physical() && self.physical != 0 && (self.has_linear() || !zen4);
         out.address("IbsDCPhysAd", physical.then_some(self.physical));
     }

@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! What the meaning of the registers depends on: the capabilities, the family and the model.
+//! The processor that took a sample. Its capabilities, family and model decide what the registers
+//! mean.
 
 use crate::Bits;
 
-/// Bits of CPUID 0x8000001b.
+/// The optional features of IBS, by their bit in EAX of CPUID leaf 0x8000001b.
 #[derive(Clone, Copy)]
 pub(crate) enum Capability {
     BranchTarget = 5,
@@ -17,7 +18,8 @@ pub(crate) enum Capability {
     PageSize = 19,
 }
 
-/// The first word of a record.
+/// The first word of a record. It has the capabilities in its low half, then a byte for the model
+/// and a byte for the family.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Processor(Bits);
 
@@ -34,12 +36,14 @@ impl Processor {
         (self.0.field(40, 8), self.0.field(32, 8))
     }
 
-    /// Whether it has errata 1238, 1293 and 1347, as the first Zen 3 processors do.
+    /// Whether this is one of the first Zen 3 processors. On them, erratum 1238 makes a fetch's
+    /// cache miss unreliable, 1293 some fields of an operation, and 1347 changes the codes of page
+    /// sizes.
     pub fn has_zen3_errata(self) -> bool {
         matches!(self.family_and_model(), (0x19, ..0x10))
     }
 
-    /// Whether a fetch's status means nothing without its physical address.
+    /// Whether the latency and the misses of a fetch are valid only if its physical address is.
     pub fn fetch_needs_physical_address(self) -> bool {
         matches!(
             self.family_and_model(),

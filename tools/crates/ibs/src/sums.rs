@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! What many samples say together. Counts are of samples, and latencies are sums of cycles.
+//! Adds up IBS samples. Every count is a number of samples, and every latency is a sum of cycles.
 
 use crate::{Fetch, Op, Record, Source};
 use std::ops::AddAssign;
@@ -29,25 +29,25 @@ macro_rules! counts {
 }
 
 counts! {
-    /// Operations on memory.
+    /// The operations that accessed memory.
     Accesses {
         /// Loads, stores, and operations that are both.
         count,
-        /// Those that read.
+        /// The operations that read memory.
         loads,
-        /// Those that write.
+        /// The operations that wrote memory.
         stores,
-        /// Those that missed the data cache.
+        /// The accesses that missed the data cache.
         l1_misses,
-        /// Those that are known to have missed the L2 cache as well.
+        /// The accesses that are known to have missed the L2 cache as well.
         l2_misses,
-        /// Those that missed the first level of the TLB.
+        /// How many missed the first level of the TLB.
         tlb_misses,
-        /// Those that missed the second as well.
+        /// How many missed the second level of the TLB as well, so that the page tables were walked.
         page_walks,
         /// The loads among `l1_misses`. Only they have a latency.
         load_misses,
-        /// How long those waited.
+        /// How long the loads in `load_misses` waited for their data.
         latency,
     }
 }
@@ -55,9 +55,9 @@ counts! {
 counts! {
     /// The loads that one [`Source`] served.
     Served {
-        /// How many.
+        /// The number of loads.
         loads,
-        /// How long they waited after missing the data cache.
+        /// How long the loads waited after missing the data cache.
         latency,
     }
 }
@@ -65,11 +65,11 @@ counts! {
 counts! {
     /// Branches that retired.
     Branches {
-        /// All.
+        /// The number of branches.
         count,
-        /// Those that were taken.
+        /// The branches that were taken.
         taken,
-        /// Those that were mispredicted.
+        /// The branches that were mispredicted.
         mispredicted,
     }
 }
@@ -77,33 +77,36 @@ counts! {
 counts! {
     /// Instruction fetches.
     Fetches {
-        /// Those that completed. The fields from `latency` on are about these alone.
+        /// The fetches that completed. The fields from `latency` on count only these.
         count,
-        /// Those that were given up, as after a wrong prediction, or whose status is not known.
+        /// The fetches that were aborted, as after a wrong prediction, or whose status is not
+        /// valid.
         abandoned,
-        /// How long they took.
+        /// How long the fetches took.
         latency,
-        /// Those that missed the instruction cache.
+        /// The fetches that missed the instruction cache.
         l1_misses,
-        /// Those of which an erratum keeps that from being known.
+        /// The fetches for which an erratum hides whether they missed the instruction cache.
         l1_unknown,
-        /// Those that missed the L2 cache.
+        /// The fetches that missed the L2 cache.
         l2_misses,
-        /// Those that missed the first level of the TLB.
+        /// How many missed the first level of the TLB.
         tlb_misses,
-        /// Those that missed the second as well.
+        /// How many missed the second level of the TLB as well, so that the page tables were walked.
         page_walks,
     }
 }
 
-/// All that is summed.
+/// The totals of some IBS samples, such as those of one function.
+///
+/// Start from the default, count each sample with [`add`](Self::add), and combine totals with `+=`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Sums {
-    /// Operations whose instruction is not known. Nothing else counts them.
+    /// The operations whose instruction is not known. No other field counts them.
     pub unplaced: u64,
     /// Loads and stores.
     pub accesses: Accesses,
-    /// The loads, in the order of [`Source::ALL`].
+    /// The loads by where their data came from, in the order of [`Source::ALL`].
     pub served: [Served; Source::ALL.len()],
     /// Branches.
     pub branches: Branches,
