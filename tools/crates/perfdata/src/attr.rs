@@ -1,66 +1,63 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! An event as `perf_event_open` was given it.
+//! The description of an event: what it counts, and which fields its records have.
 
-use crate::bytes::Bytes;
+use crate::bytes::{Bytes, put};
+use oxprof_counter::Event;
 use oxprof_profile::Unit;
+use perf_event_open_sys::bindings::*;
 
-/// The bits of [`Attr::sample_type`]: `PERF_SAMPLE_` in `linux/perf_event.h`.
-#[allow(missing_docs)]
-pub mod sample_type {
-    pub const IP: u64 = 1 << 0;
-    pub const TID: u64 = 1 << 1;
-    pub const TIME: u64 = 1 << 2;
-    pub const ADDR: u64 = 1 << 3;
-    pub const READ: u64 = 1 << 4;
-    pub const CALLCHAIN: u64 = 1 << 5;
-    pub const ID: u64 = 1 << 6;
-    pub const CPU: u64 = 1 << 7;
-    pub const PERIOD: u64 = 1 << 8;
-    pub const STREAM_ID: u64 = 1 << 9;
-    pub const RAW: u64 = 1 << 10;
-    pub const BRANCH_STACK: u64 = 1 << 11;
-    pub const STACK_USER: u64 = 1 << 13;
-    pub const IDENTIFIER: u64 = 1 << 16;
-}
+/// perf's `dummy` event.
+const DUMMY: Event = Event::Perf(PERF_TYPE_SOFTWARE, PERF_COUNT_SW_DUMMY as u64);
+/// The `PERF_SAMPLE_BRANCH_` bits that each select one kind of branch: calls, returns and so on.
+const SOME_BRANCHES: u32 = 0x3c70;
 
-const HARDWARE: u32 = 0;
-const SOFTWARE: u32 = 1;
-const RAW: u32 = 4;
-
-/// A `struct perf_event_attr`.
+/// An event, as the `struct perf_event_attr` that was given to `perf_event_open` describes it.
+///
+/// A record does not say which fields it has. The event that wrote the record decides that, so a
+/// [`Parser`](crate::Parser) needs the `Attr` of every event.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Attr {
-    /// The whole structure, as stored.
-    pub bytes: Vec<u8>,
-    /// The IDs by which records refer to it.
+    /// The whole structure, including the fields that are not parsed.
+    pub(crate) bytes: Vec<u8>,
+    /// The IDs by which records refer to the event. The kernel gives out an ID for each CPU or
+    /// thread that the event is opened on.
     pub ids: Vec<u64>,
-    /// As `perf record -e` spelled it, or else made from its numbers.
+    /// The name that `perf record -e` was given. If the file lacks it, a name is made from `pmu`
+    /// and `config`.
     pub name: String,
-    /// Its `type`: the number of its PMU.
+    /// The structure's `type` field, which is the number of the PMU that counts the event.
     pub pmu: u32,
-    /// What that PMU counts.
+    /// Tells the PMU what to count.
     pub config: u64,
-    /// Its period, unless the kernel varied that to keep a frequency.
+    /// The number of events between samples, or `None` if the kernel varied it to keep a frequency.
     pub period: Option<u64>,
-    /// What its samples hold.
-    pub sample_type: u64,
-    /// The layout of the counter values in them.
-    pub read_format: u64,
-    /// What its branch stacks hold.
-    pub branch_sample_type: u64,
-    /// Its other records end with the task, time and CPU.
+    /// The fields of a sample, as `PERF_SAMPLE_` bits.
+    pub sample_type: u32,
+    /// The `PERF_FORMAT_` bits, which give the layout of the counter values in a sample.
+    pub read_format: u32,
+    /// The `PERF_SAMPLE_BRANCH_` bits, which say what kinds of branches a branch stack holds.
+    pub branch_sample_type: u32,
+    /// Whether records other than samples end with a task, a time and a CPU too.
     pub sample_id_all: bool,
-    /// New threads get counters of their own, under the same IDs.
+    /// Whether new threads get counters of their own, which report under the same IDs.
     pub(crate) inherit: bool,
-    /// Its call chains leave out the user's frames.
+    /// Whether call chains leave out the frames in user space.
     pub(crate) no_user_chain: bool,
+    /// The depth at which the kernel cuts a call chain off.
     pub(crate) max_stack: usize,
 }
 
 impl Attr {
-    /// Fields that an older perf did not know are 0.
-    pub(crate) fn parse(bytes: &[u8], ids: &[u8]) -> Self {
+    /// The size of the oldest `perf_event_attr` that has `branch_sample_type`.
+    pub(crate) const LEAST_SIZE: usize = 80;
+
+    /// Parses the structure in `bytes`. `ids` holds the event's IDs as little-endian 64-bit words.
+    /// The structure has grown over time, and the fields that `bytes` is too short for are 0.
+    pub fn parse(bytes: &[u8], ids: &[u8]) -> Self {
+        // The numbers below are the byte offsets of the structure's fields, and the bits of its
+        // word of flags: `inherit` is 1, `freq` 10, `sample_id_all` 18 and `exclude_callchain_user`
+        // 22.
         let word = |offset| Bytes::at(bytes, offset).u64().unwrap_or(0);
         let flag = |bit: u32| word(40) >> bit & 1 != 0;
         let (pmu, config) = (word(0) as u32, word(8));
@@ -68,13 +65,13 @@ impl Attr {
         Self {
             bytes: bytes.to_vec(),
             ids: Bytes(ids).words().collect(),
-            name: usual_name(pmu, config),
+            name: Event::Perf(pmu, config).to_string(),
             pmu,
             config,
             period: (!flag(10)).then_some(word(16)),
-            sample_type: word(24),
-            read_format: word(32),
-            branch_sample_type: word(72),
+            sample_type: word(24) as u32,
+            read_format: word(32) as u32,
+            branch_sample_type: word(72) as u32,
             sample_id_all: flag(18),
             inherit: flag(1),
             no_user_chain: flag(22),
@@ -82,39 +79,49 @@ impl Attr {
         }
     }
 
-    /// Whether its samples have any of `bits`.
+    /// Describes a new hardware event, for samples that are made from the output of this event.
+    ///
+    /// The new event excludes the same privilege levels as this one. If `sample_type` has a branch
+    /// stack, that holds branches of any kind.
+    pub fn derive(&self, config: u32, period: u64, sample_type: u32) -> Self {
+        /// `exclude_user`, `_kernel` and `_hv`; `sample_id_all`, `exclude_host` and `_guest`.
+        const INHERITED_FLAGS: u64 = 7 << 4 | 7 << 18;
+        let flags = Bytes::at(&self.bytes, 40).u64().unwrap_or(0) & INHERITED_FLAGS;
+        let has_stack = sample_type & PERF_SAMPLE_BRANCH_STACK != 0;
+        let branches = if has_stack { PERF_SAMPLE_BRANCH_ANY } else { 0 };
+        let (size, mut bytes) = (self.bytes.len().max(Self::LEAST_SIZE), Vec::new());
+        // The first word holds the type, which is 0 for hardware, and the size.
+        put(&mut bytes, [(size as u64) << 32, config.into(), period]);
+        put(&mut bytes, [sample_type, self.read_format].map(u64::from));
+        put(&mut bytes, [flags, 0, 0, 0, branches.into()]);
+        bytes.resize(size, 0);
+        Self::parse(&bytes, &[])
+    }
+
+    /// Whether the branch stacks hold only some kinds of branches, such as calls. The code between
+    /// two entries of such a stack did not necessarily run straight through.
+    pub fn filters_branches(&self) -> bool {
+        let filter = self.branch_sample_type;
+        filter & PERF_SAMPLE_BRANCH_ANY == 0 && filter & SOME_BRANCHES != 0
+    }
+
+    /// Whether the event's samples have any of the fields in `bits`.
     #[inline]
-    pub fn has(&self, bits: u64) -> bool {
+    pub fn has(&self, bits: u32) -> bool {
         self.sample_type & bits != 0
     }
 
-    /// Whether it only carries mappings and task names.
+    /// Whether this is perf's `dummy` event, which takes no samples and exists only to report
+    /// mappings and task names.
     pub fn is_dummy(&self) -> bool {
-        (self.pmu, self.config) == (SOFTWARE, 9)
+        Event::Perf(self.pmu, self.config) == DUMMY
     }
 
+    /// The unit of the event's periods. `cpu-clock` and `task-clock` count time.
     pub(crate) fn unit(&self) -> Unit {
-        match (self.pmu, self.config) {
-            (SOFTWARE, 0 | 1) => Unit::Nanoseconds,
+        match Event::Perf(self.pmu, self.config).unit() {
+            oxprof_counter::Unit::Nanoseconds => Unit::Nanoseconds,
             _ => Unit::Count,
         }
     }
-}
-
-fn usual_name(pmu: u32, config: u64) -> String {
-    let name = match (pmu, config) {
-        (HARDWARE, 0) => "cycles",
-        (HARDWARE, 1) => "instructions",
-        (HARDWARE, 2) => "cache-references",
-        (HARDWARE, 3) => "cache-misses",
-        (HARDWARE, 4) => "branches",
-        (HARDWARE, 5) => "branch-misses",
-        (SOFTWARE, 0) => "cpu-clock",
-        (SOFTWARE, 1) => "task-clock",
-        (SOFTWARE, 2) => "page-faults",
-        (SOFTWARE, 3) => "context-switches",
-        (RAW, _) => return format!("r{config:x}"),
-        _ => return format!("{pmu}/config={config:#x}/"),
-    };
-    name.into()
 }

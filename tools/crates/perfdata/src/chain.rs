@@ -1,61 +1,67 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Turns a sample's call chain into a stack.
+//! Turns the call chain of a sample into a stack of the profile.
+//!
+//! This is the hot path of reading perf.data. Two caches keep most frames from being looked up in
+//! the mappings: the stack of the previous sample, whose outer frames are usually the same, and a
+//! small table of recently seen addresses.
 
 use crate::bytes::Bytes;
 use crate::objects::Objects;
-use crate::tasks::{MODE, MODE_KERNEL, MODE_USER};
-use crate::{Attr, Sample, Tasks, sample_type};
+use crate::{Attr, Mode, Sample, Tasks};
+use oxprof_abi::{FileOffset, RuntimeAddress};
 use oxprof_profile::{FileId, Location, LocationId, Profile, StackEnd, StackId};
+use perf_event_open_sys::bindings::*;
 use rustc_hash::FxHashMap;
-
-/// Entries from here up say whose the next addresses are: `PERF_CONTEXT_`.
-const CONTEXT_MAX: u64 = -4095i64 as u64;
-const CONTEXT_KERNEL: u64 = -128i64 as u64;
-const CONTEXT_USER: u64 = -512i64 as u64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Frame {
-    /// Within the instruction: a return address less one.
-    address: u64,
-    mode: u16,
+    /// An address within the instruction. For a caller this is the return address minus one, which
+    /// lies in the call.
+    address: RuntimeAddress,
+    mode: Mode,
 }
 
+/// The table of recent frames has two to the power of this many slots.
 const RECENT_BITS: u32 = 12;
 
+/// Converts call chains, and remembers what it can reuse for the next sample.
 #[derive(Default)]
 pub(crate) struct Chains {
-    locations: FxHashMap<(FileId, u64), LocationId>,
-    /// The present sample's, innermost first.
+    locations: FxHashMap<(FileId, FileOffset), LocationId>,
+    /// The frames of the current sample, innermost first.
     frames: Vec<Frame>,
-    /// The locations of those that it does not share with the sample before.
+    /// The locations of the frames that the current sample does not share with the previous one.
     found: Vec<LocationId>,
-    /// The stack of the sample before, outermost first. Most of it is usually the same.
+    /// The frames of the previous sample, outermost first, each with the stack that ends at it.
     previous: Vec<(Frame, StackId)>,
-    /// Mapped frames by their hash, each with the `era` in which it had that location.
+    /// Recently looked up frames, by the hash of their address. A slot is valid only if it was
+    /// filled in the current `generation`.
     recent: Vec<(Frame, u64, LocationId)>,
-    /// Rises, from 1, when the process or its mappings change, or time goes backwards.
-    era: u64,
+    /// Counts from 1, and rises whenever the caches become invalid: when the process or any mapping
+    /// changes, or when time goes backwards.
+    generation: u64,
+    /// The previous sample's process, and the version of the mappings at that time.
     previous_key: Option<(u32, u64)>,
     previous_time: u64,
 }
 
 impl Chains {
+    /// Adds the sample's stack to `profile`, and returns the stack and the reason why it ends.
     pub fn stack(
         &mut self,
         profile: &mut Profile,
         tasks: &mut Tasks<'_>,
         attr: &Attr,
-        misc: u16,
         sample: &Sample<'_>,
     ) -> (StackId, StackEnd) {
-        let mut end = self.split(attr, misc & MODE, sample);
-        let pid = sample.id.pid.unwrap_or(u32::MAX);
+        let mut end = self.split(attr, sample);
+        let pid = sample.id.task.pid;
         let time = sample.id.time.unwrap_or(u64::MAX);
         let key = Some((pid, tasks.version));
         if key != self.previous_key || time < self.previous_time {
             self.previous.clear();
-            self.era += 1;
+            self.generation += 1;
             let stale = (self.frames[0], 0, LocationId(0));
             self.recent.resize(1 << RECENT_BITS, stale);
         }
@@ -66,15 +72,15 @@ impl Chains {
         let mut leaf_is_mapped = true;
         self.found.clear();
         for (depth, &frame) in self.frames[..self.frames.len() - shared].iter().enumerate() {
-            let hash = frame.address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - RECENT_BITS);
+            let hash = frame.address.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - RECENT_BITS);
             let recent = &mut self.recent[hash as usize];
-            if (recent.0, recent.1) == (frame, self.era) {
+            if (recent.0, recent.1) == (frame, self.generation) {
                 self.found.push(recent.2);
                 continue;
             }
             let space = match frame.mode {
-                MODE_KERNEL => Some(&tasks.kernel_space),
-                MODE_USER => tasks.space(pid),
+                Mode::Kernel => Some(&tasks.kernel_space),
+                Mode::User => tasks.space(pid),
                 _ => None,
             };
             // A sample that came out of order must not take the name of a later mapping.
@@ -82,20 +88,21 @@ impl Chains {
             let mapping = mapping.copied().filter(|mapping| mapping.since <= time);
             let (object, offset) = match mapping {
                 Some(mapping) => (mapping.object, mapping.offset_of(frame.address)),
-                // Without frame pointers the kernel follows whatever is in the register.
-                None if depth > 0 && frame.mode == MODE_USER => {
+                // In code without frame pointers, the kernel follows whatever the register holds. A
+                // caller outside every mapping shows that, so the stack ends here.
+                None if depth > 0 && frame.mode == Mode::User => {
                     (end, shared) = (StackEnd::NotCode, 0);
                     break;
                 }
-                None => (Objects::UNKNOWN, frame.address),
+                None => (Objects::UNKNOWN, FileOffset(frame.address.0)),
             };
             let file = tasks.objects.file_id(profile, object);
             let location = *self
                 .locations
                 .entry((file, offset))
-                .or_insert_with(|| profile.locations.push(Location::new(file, offset)));
+                .or_insert_with(|| profile.locations.push(Location::new(file, offset.0)));
             match mapping {
-                Some(_) => *recent = (frame, self.era, location),
+                Some(_) => *recent = (frame, self.generation, location),
                 None => leaf_is_mapped &= depth > 0,
             }
             self.found.push(location);
@@ -108,39 +115,44 @@ impl Chains {
             let stack = profile.stacks.intern(caller, location);
             (frame, *caller.insert(stack))
         }));
-        // There is always a first frame, and it is never dropped.
+        // `previous` is not empty, because the sampled instruction is always kept as a frame.
         let stack = self.previous[self.previous.len() - 1].1;
+        // An unmapped address is acceptable only as the innermost frame, so the next sample must
+        // not reuse it as a caller.
         if !leaf_is_mapped {
             self.previous.pop();
         }
         (stack, end)
     }
 
-    /// Fills `self.frames`.
-    fn split(&mut self, attr: &Attr, mut mode: u16, sample: &Sample<'_>) -> StackEnd {
+    /// Splits the sample's chain into `self.frames`, and returns the reason why the chain ends.
+    fn split(&mut self, attr: &Attr, sample: &Sample<'_>) -> StackEnd {
         self.frames.clear();
-        let address = sample.ip;
+        let (address, mut mode) = (sample.ip, sample.mode);
         self.frames.push(Frame { address, mode });
         let (mut interrupted, mut depth) = (true, 0);
         for word in Bytes(sample.chain).words() {
-            if word >= CONTEXT_MAX {
+            // Such a word is not an address but a marker, which gives the mode of the addresses
+            // after it.
+            if word >= PERF_CONTEXT_MAX {
                 mode = match word {
-                    CONTEXT_KERNEL => MODE_KERNEL,
-                    CONTEXT_USER => MODE_USER,
+                    PERF_CONTEXT_KERNEL => Mode::Kernel,
+                    PERF_CONTEXT_USER => Mode::User,
                     _ => return StackEnd::NoUserState,
                 };
                 interrupted = true;
                 continue;
             }
-            // The chain starts at the interrupted instruction, which a precise sample improves on.
+            // The chain's first address is the interrupted instruction. `sample.ip` is used
+            // instead, because it is more exact if the event is precise.
             if depth > 0 || mode != self.frames[0].mode {
-                let address = word.wrapping_sub((!interrupted).into());
+                let address = RuntimeAddress(word.wrapping_sub((!interrupted).into()));
                 self.frames
                     .extend((word != 0).then_some(Frame { address, mode }));
             }
             (interrupted, depth) = (false, depth + 1);
         }
-        if !attr.has(sample_type::CALLCHAIN) || attr.no_user_chain {
+        if !attr.has(PERF_SAMPLE_CALLCHAIN) || attr.no_user_chain {
             StackEnd::NotWalked
         } else if depth >= attr.max_stack {
             StackEnd::DepthLimit

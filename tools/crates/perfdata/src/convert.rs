@@ -4,18 +4,19 @@
 
 use crate::bytes::Bytes;
 use crate::chain::Chains;
-use crate::sample_type::{BRANCH_STACK, CALLCHAIN, STACK_USER};
-use crate::{PerfFile, Record, Tasks, kind};
+use crate::{PerfFile, RawRecord, Record, Tasks};
 use anyhow::{Context, Result};
 use oxprof_abi::arch_record::{IBS_FETCH, IBS_OP};
 use oxprof_profile::{ArchRecord, CallGraph, Event, EventId, Profile, Sample, Sink};
 use oxprof_symbols::Search;
+use perf_event_open_sys::bindings::*;
 use rustc_hash::FxHashMap;
 use std::path::Path;
 
 /// Reads the perf.data file at `path`, sends its samples to `sink`, and names their code.
 ///
-/// Of a file that is cut or damaged, the part before that place is read, with a warning.
+/// If the file is cut or damaged, the part before that place is read, and the profile has a
+/// warning.
 pub fn read(path: &Path, search: &Search, sink: &mut dyn Sink) -> Result<Profile> {
     let perf = PerfFile::open(path).with_context(|| path.display().to_string())?;
     let mut reader = Reader::new(&perf, sink);
@@ -23,21 +24,33 @@ pub fn read(path: &Path, search: &Search, sink: &mut dyn Sink) -> Result<Profile
     Ok(reader.finish(path, end, search))
 }
 
+/// Fills a profile from records that arrive in the order of time.
 struct Reader<'a> {
     perf: &'a PerfFile,
     sink: &'a mut dyn Sink,
     profile: Profile,
     tasks: Tasks<'a>,
     chains: Chains,
-    /// For each of the file's events: its row, and the type of the record that its samples carry.
+    /// For each of the file's events: its ID in the profile, which a dummy event lacks, and the
+    /// kind of architecture record that its samples carry, if it is an IBS event.
     events: Vec<(Option<EventId>, Option<u8>)>,
-    /// The last value of each counter that is read with its group's samples, by ID and, if
-    /// threads inherit it, by thread.
+    /// The last value of each counter that is read with the samples of its group's leader. The key
+    /// is the counter's ID and, if each thread has a counter of its own, the thread.
     values: FxHashMap<(u64, Option<u32>), u64>,
+    /// The buffer for the current sample's architecture record.
     words: Vec<u64>,
-    /// perf counts a loss twice: with the other records of a full buffer, and again for its event.
-    lost_records: u64,
-    lost_samples: u64,
+    losses: Losses,
+}
+
+/// What is missing from the file.
+#[derive(Default)]
+struct Losses {
+    /// The sum of the `LOST` records, in which the kernel counts what did not fit into a ring.
+    records: u64,
+    /// The sum of the `LOST_SAMPLES` records. perf reports the same losses again in these, by
+    /// event, so the greater of the two sums counts and they must not be added.
+    samples: u64,
+    /// How many records could not be parsed.
     damaged: u64,
     throttled: bool,
 }
@@ -66,9 +79,11 @@ impl<'a> Reader<'a> {
                 _ => None,
             };
             events.push((Some(event), record));
-            if attr.has(CALLCHAIN) && !attr.no_user_chain {
+            if attr.has(PERF_SAMPLE_CALLCHAIN) && !attr.no_user_chain {
                 profile.about.call_graph = CallGraph::FramePointers;
-            } else if attr.has(CALLCHAIN) && attr.has(STACK_USER | BRANCH_STACK) {
+            } else if attr.has(PERF_SAMPLE_CALLCHAIN)
+                && attr.has(PERF_SAMPLE_STACK_USER | PERF_SAMPLE_BRANCH_STACK)
+            {
                 profile.warn(
                     "the user stacks of `perf record --call-graph dwarf` and `lbr` are not read; \
                      use `perf record -g` or `oxprof record --call-graph table`",
@@ -84,49 +99,44 @@ impl<'a> Reader<'a> {
             events,
             values: FxHashMap::default(),
             words: Vec::new(),
-            lost_records: 0,
-            lost_samples: 0,
-            damaged: 0,
-            throttled: false,
+            losses: Losses::default(),
         }
     }
 
-    fn record(&mut self, record: &Record<'_>) -> Result<()> {
-        /// In `misc`: the samples were dropped on purpose, by a filter.
-        const FILTERED: u16 = 1 << 15;
-        let word = |offset| Bytes::at(record.body(), offset).u64().unwrap_or(0);
-        match record.kind {
-            kind::SAMPLE => return self.sample(record),
-            kind::LOST => self.lost_records = self.lost_records.saturating_add(word(8)),
-            kind::LOST_SAMPLES if record.misc & FILTERED == 0 => {
-                self.lost_samples = self.lost_samples.saturating_add(word(0));
-            }
-            kind::THROTTLE => self.throttled = true,
-            _ => self.damaged += u64::from(!self.tasks.apply(record)),
+    fn record(&mut self, raw: &RawRecord<'_>) -> Result<()> {
+        let losses = &mut self.losses;
+        match &self.tasks.apply(raw) {
+            Some(Record::Sample(sample)) => match self.events[sample.id.attr].0 {
+                Some(event) => return self.sample(event, sample),
+                None => self.skip(raw),
+            },
+            Some(Record::Lost(count)) => losses.records = losses.records.saturating_add(*count),
+            Some(Record::LostSamples(n)) => losses.samples = losses.samples.saturating_add(*n),
+            Some(Record::Throttle) => losses.throttled = true,
+            Some(_) => {}
+            None => self.skip(raw),
         }
         Ok(())
     }
 
-    fn sample(&mut self, record: &Record<'_>) -> Result<()> {
+    /// Counts a record that is damaged, or is a sample of an event that takes none.
+    fn skip(&mut self, raw: &RawRecord<'_>) {
+        self.losses.damaged += 1;
+        self.profile.counts.lost_elsewhere += u64::from(raw.kind == PERF_RECORD_SAMPLE);
+    }
+
+    fn sample(&mut self, event: EventId, parsed: &crate::Sample<'_>) -> Result<()> {
         let (profile, tasks) = (&mut self.profile, &mut self.tasks);
-        let parsed = self.perf.sample(record);
-        let parsed = parsed.and_then(|it| Some((it, self.events[it.id.attr].0?)));
-        let Some((parsed, event)) = parsed else {
-            self.damaged += 1;
-            profile.counts.lost_elsewhere += 1;
-            return Ok(());
-        };
         let (id, attr) = (parsed.id, &self.perf.attrs()[parsed.id.attr]);
-        let (stack, end) = self
-            .chains
-            .stack(profile, tasks, attr, record.misc, &parsed);
-        let (pid, tid) = (id.pid.unwrap_or(u32::MAX), id.tid.unwrap_or(u32::MAX));
+        let (stack, end) = self.chains.stack(profile, tasks, attr, parsed);
         let time = id.time.unwrap_or(0);
         if profile.counts.recorded == 0 || time < profile.about.start {
             profile.about.start = time;
         }
         profile.about.end = time.max(profile.about.end);
 
+        // The raw data of IBS is a 32-bit word of capabilities and then the registers. An
+        // architecture record has the processor's family and model next to the capabilities.
         let mut raw = Bytes(parsed.raw);
         let record = self.events[id.attr].1.and_then(|kind| {
             self.words.clear();
@@ -140,7 +150,7 @@ impl<'a> Reader<'a> {
             time,
             cpu: id.cpu.filter(|&cpu| cpu != u32::MAX),
             event,
-            thread: tasks.thread(profile, pid, tid),
+            thread: tasks.thread(profile, id.task),
             stack,
             end,
             count: 1,
@@ -151,15 +161,17 @@ impl<'a> Reader<'a> {
             profile.counts.recorded += 1;
             return self.sink.sample(profile, &sample);
         }
-        // The leader's sample stands for every counter of the group that has moved.
-        let owner = attr.inherit.then_some(tid);
+        // In a group that is sampled by its leader, one sample holds the values of all the
+        // counters. Each counter that has advanced gets a sample, whose cost is the increase.
+        let owner = attr.inherit.then_some(id.task.tid);
         for (id, value) in parsed.group(attr) {
-            let attr = self.perf.attr_of_id.get(&id);
+            let attr = self.perf.parser.attr_of_id.get(&id);
             let Some(event) = attr.and_then(|&attr| self.events[attr].0) else {
                 continue;
             };
             let before = self.values.insert((id, owner), value).unwrap_or(0);
-            // A thread's counter goes back only when another thread has been given its ID.
+            // A thread's counter goes down only if a new thread has reused the thread ID, and the
+            // new thread's counter began at 0.
             let is_new = owner.is_some() && value < before;
             let before = if is_new { 0 } else { before };
             if value > before {
@@ -172,6 +184,7 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
+    /// Adds the warnings, and names the code. `end` says whether the file was read to its end.
     fn finish(self, path: &Path, end: Result<()>, search: &Search) -> Profile {
         let (mut profile, path) = (self.profile, path.display());
         profile.about.wall_start = self.perf.wall_time(profile.about.start).unwrap_or(0);
@@ -183,11 +196,11 @@ impl<'a> Reader<'a> {
                 "{path}: {cause}; only the samples before that are shown"
             ));
         }
-        if self.damaged > 0 {
-            let count = self.damaged;
+        if self.losses.damaged > 0 {
+            let count = self.losses.damaged;
             profile.warn(format!("{path}: {count} damaged records were skipped"));
         }
-        let lost = self.lost_records.max(self.lost_samples);
+        let lost = self.losses.records.max(self.losses.samples);
         profile.counts.lost_elsewhere = profile.counts.lost_elsewhere.saturating_add(lost);
         if lost > 0 {
             profile.warn(format!(
@@ -195,7 +208,7 @@ impl<'a> Reader<'a> {
                  give `perf record` a larger -m or a lower -F"
             ));
         }
-        if self.throttled {
+        if self.losses.throttled {
             profile.warn(
                 "the kernel throttled perf, so some time has no samples; \
                  give `perf record` a lower -F",

@@ -1,36 +1,45 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The container: a header, the events, the records, and after them the features.
+//! The container format of perf.data.
 //!
-//! What perf writes to a pipe has only a magic number, and sends events and features as records.
+//! A file has a header, a table of events, the records, and last the features, which are optional
+//! sections about the machine and the recording. What perf writes to a pipe has only a short
+//! header, and sends the events and the features as records.
 
 use crate::bytes::Bytes;
-use crate::{Attr, Records, feature, kind};
+use crate::{Attr, Parser, RawRecords, feature, kind};
 use anyhow::{Context, Result, bail, ensure};
-use rustc_hash::FxHashMap;
+use perf_event_open_sys::bindings::*;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+pub(crate) const MAGIC: &[u8] = b"PERFILE2";
+/// The header's sizes in bytes, by which the two forms of perf.data are told apart.
 const PIPE_HEADER: u64 = 16;
-const FILE_HEADER: u64 = 104;
+pub(crate) const FILE_HEADER: u64 = 104;
 /// Limits on what is kept in memory: events, their IDs in all, and the size of one feature.
 const MAX_ATTRS: u64 = 1 << 16;
 const MAX_IDS: u64 = 1 << 24;
 const MAX_FEATURE: u64 = 256 << 20;
 
 /// An open perf.data file.
+///
+/// Opening a file reads its events and features into memory. The records stay on disk: read them
+/// with [`in_order`](Self::in_order) or [`records`](Self::records), as often as needed, and parse
+/// them with [`parser`](Self::parser). A file whose end is missing can still be opened, as long as
+/// its events are whole.
 #[derive(Debug)]
 pub struct PerfFile {
     pub(crate) file: File,
     size: u64,
-    /// Where the records are.
+    /// The range of the file that holds the records.
     pub(crate) data: Range<u64>,
-    pub(crate) attrs: Vec<Attr>,
-    pub(crate) attr_of_id: FxHashMap<u64, usize>,
-    features: BTreeMap<u32, Vec<u8>>,
+    pub(crate) parser: Parser,
+    /// The bytes of each feature, by its number.
+    pub(crate) features: BTreeMap<u32, Vec<u8>>,
     cut: bool,
 }
 
@@ -40,7 +49,8 @@ pub fn is_trace(path: &Path) -> Result<bool> {
 }
 
 impl PerfFile {
-    /// Reads all but the records. The error does not repeat `path`.
+    /// Opens the file and reads everything but its records. An error does not name `path`, so the
+    /// caller should add it.
     pub fn open(path: &Path) -> Result<Self> {
         let file = oxprof_symbols::open_regular(path)?;
         let size = file.metadata()?.len();
@@ -48,59 +58,56 @@ impl PerfFile {
             file,
             size,
             data: PIPE_HEADER..size,
-            attrs: Vec::new(),
-            attr_of_id: FxHashMap::default(),
+            parser: Parser::default(),
             features: BTreeMap::new(),
             cut: false,
         };
         let header = this.read(0..size.min(FILE_HEADER))?;
         match header.get(..8) {
-            Some(b"PERFILE2") => {}
+            Some(MAGIC) => {}
             Some(b"2ELIFREP") => bail!("perf.data from a big-endian machine is not supported"),
             _ => bail!("not a perf.data file"),
         }
-        let read = match Bytes::at(&header, 8).u64() {
+        let attrs = match Bytes::at(&header, 8).u64() {
             Some(PIPE_HEADER) => this.read_pipe_header(),
             _ => this.read_file_header(Bytes::at(&header, 16)),
         };
-        read.filter(|()| !this.attrs.is_empty())
+        let mut attrs = attrs
+            .filter(|attrs| !attrs.is_empty())
             .context("the perf.data header is cut short or damaged; copy or record it again")?;
         ensure!(
-            this.feature(feature::DIR_FORMAT).is_none(),
+            !this.features.contains_key(&feature::DIR_FORMAT),
             "this is one part of the output of `perf record --threads`; record without that option"
         );
-        for (index, attr) in this.attrs.iter().enumerate() {
-            let ids = attr.ids.iter();
-            this.attr_of_id.extend(ids.map(|&id| (id, index)));
+        for (attr, name) in attrs.iter_mut().zip(this.event_names()) {
+            attr.name = name;
         }
-        for (index, name) in this.event_names().into_iter().enumerate() {
-            if let Some(attr) = this.attrs.get_mut(index) {
-                attr.name = name;
-            }
-        }
+        this.parser = Parser::new(attrs);
         Ok(this)
     }
 
-    fn read_file_header(&mut self, mut header: Bytes<'_>) -> Option<()> {
+    /// Finds the records, reads the features, and returns the events. `header` begins after the
+    /// magic number and the header's size.
+    fn read_file_header(&mut self, mut header: Bytes<'_>) -> Option<Vec<Attr>> {
         let attr_size = header.u64().filter(|size| (80..=4096).contains(size))?;
-        let (attrs, data) = (section(&mut header)?, section(&mut header)?);
+        let (table, data) = (section(&mut header)?, section(&mut header)?);
         header.take(16)?;
         let present = header.take(32)?;
 
-        let attrs = self.read_at_most(attrs, MAX_ATTRS * attr_size)?;
-        let mut room = MAX_IDS * 8;
-        for entry in attrs.chunks_exact(attr_size as usize) {
+        let table = self.read_at_most(table, MAX_ATTRS * attr_size)?;
+        let (mut attrs, mut room) = (Vec::new(), MAX_IDS * 8);
+        for entry in table.chunks_exact(attr_size as usize) {
             let (attr, ids) = entry.split_at(entry.len() - 16);
             let ids = self.read_at_most(section(&mut Bytes(ids))?, room)?;
             room -= ids.len() as u64;
-            self.attrs.push(Attr::parse(attr, &ids));
+            attrs.push(Attr::parse(attr, &ids));
         }
 
         // perf fills in the size of the data, and writes the features, only when it ends well.
         self.cut = data.is_empty() || data.end > self.size;
         if self.cut {
             self.data = data.start.min(self.size)..self.size;
-            return Some(());
+            return Some(attrs);
         }
         self.data = data;
         let bits = (0..256).filter(|bit| present[bit / 8] >> (bit % 8) & 1 != 0);
@@ -115,10 +122,12 @@ impl PerfFile {
                 None => self.cut = true,
             }
         }
-        Some(())
+        Some(attrs)
     }
 
-    fn read_pipe_header(&mut self) -> Option<()> {
+    /// Collects the events and the features from the records before the first sample, and returns
+    /// the events.
+    fn read_pipe_header(&mut self) -> Option<Vec<Attr>> {
         let (mut attrs, mut features) = (Vec::new(), BTreeMap::new());
         let mut records = self.records();
         while let Ok(Some(record)) = records.read() {
@@ -132,19 +141,19 @@ impl PerfFile {
                     let mut body = Bytes(record.body());
                     features.insert(body.u64()? as u32, body.0.to_vec());
                 }
-                kind::SAMPLE | kind::FINISHED_ROUND if !attrs.is_empty() => break,
+                PERF_RECORD_SAMPLE | kind::FINISHED_ROUND if !attrs.is_empty() => break,
                 _ => {}
             }
         }
-        (self.attrs, self.features) = (attrs, features);
-        Some(())
+        self.features = features;
+        Some(attrs)
     }
 
     fn read_at_most(&self, range: Range<u64>, limit: u64) -> Option<Vec<u8>> {
         (range.end - range.start <= limit).then(|| self.read(range).ok())?
     }
 
-    /// Part of the file, such as [`Record::aux`](crate::Record::aux).
+    /// Reads a range of the file, such as [`RawRecord::aux`](crate::RawRecord::aux).
     pub fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
         ensure!(range.end <= self.size, "the file is cut short");
         let mut bytes = vec![0; range.end.saturating_sub(range.start) as usize];
@@ -152,24 +161,16 @@ impl PerfFile {
         Ok(bytes)
     }
 
-    /// The open file.
-    pub fn file(&self) -> &File {
-        &self.file
+    /// The parser for this file's records.
+    #[inline]
+    pub fn parser(&self) -> &Parser {
+        &self.parser
     }
 
     /// The events. There is at least one.
+    #[inline]
     pub fn attrs(&self) -> &[Attr] {
-        &self.attrs
-    }
-
-    /// The features, in the order of their numbers.
-    pub fn features(&self) -> impl Iterator<Item = (u32, &[u8])> {
-        self.features.iter().map(|(&bit, bytes)| (bit, &bytes[..]))
-    }
-
-    /// One of [`feature`].
-    pub fn feature(&self, bit: u32) -> Option<&[u8]> {
-        self.features.get(&bit).map(Vec::as_slice)
+        &self.parser.attrs
     }
 
     /// Whether the header shows that the file's end is missing.
@@ -178,17 +179,18 @@ impl PerfFile {
     }
 
     /// The records in the order of the file, from the first, with compressed ones unpacked.
-    pub fn records(&self) -> Records<'_> {
-        Records::new(self)
+    pub fn records(&self) -> RawRecords<'_> {
+        RawRecords::new(self)
     }
 
-    /// Whether it holds an instruction trace. perf says so before the first sample.
+    /// Whether the file holds an instruction trace. perf announces a trace before the first sample,
+    /// so only the start of the file is read.
     pub fn has_trace(&self) -> bool {
         let mut records = self.records();
         while let Ok(Some(record)) = records.read() {
             match record.kind {
                 kind::AUXTRACE_INFO | kind::AUXTRACE => return true,
-                kind::SAMPLE => break,
+                PERF_RECORD_SAMPLE => break,
                 _ => {}
             }
         }
@@ -196,6 +198,7 @@ impl PerfFile {
     }
 }
 
+/// Reads a `perf_file_section`, which is an offset and a size, as a range of the file.
 fn section(bytes: &mut Bytes<'_>) -> Option<Range<u64>> {
     let (offset, size) = (bytes.u64()?, bytes.u64()?);
     Some(offset..offset.checked_add(size)?)

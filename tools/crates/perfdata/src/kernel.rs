@@ -1,21 +1,24 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Names kernel code, with symbols that are provably those of the kernel that was recorded.
+//! Names kernel code, using only symbols that are provably those of the recorded kernel.
 //!
-//! A list of symbols is that kernel's if the build IDs agree. KASLR moves the kernel as a whole,
-//! so one recorded symbol gives the distance. Modules move one by one: they are named only while
-//! they are still loaded where they were.
+//! The symbols come from `/proc/kallsyms`, or from a copy that perf saved. A list belongs to the
+//! recorded kernel if the build IDs agree. KASLR moves the kernel as a whole, so the recorded
+//! address of one symbol, the anchor, gives the distance between the list and the recording.
+//! Modules move one by one, so a module is named only while it is still loaded at its recorded
+//! address.
 
 use crate::objects::{Object, Objects};
 use oxprof_profile::{BString, ByteSlice, FileKind, Function, LocationId, Profile};
 use oxprof_symbols::{Elf, Search, by_build_id, hex, loaded_build_id, open_regular, own_vdso};
-use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
 const LIVE: &str = "/proc/kallsyms";
 
-/// Names the addresses that were `sampled` in each part of the kernel.
+/// Names the kernel's locations in `profile`. `sampled` has the sorted addresses for each object:
+/// the kernel itself, a module or a BPF program. `anchor` is a symbol's name and its recorded
+/// address.
 pub(crate) fn name(
     profile: &mut Profile,
     objects: &Objects,
@@ -27,7 +30,7 @@ pub(crate) fn name(
     let mut modules = Vec::new();
     for (object, mut wanted) in sampled {
         if let Some((name, size)) = object.identity.function.clone() {
-            let (file, start) = (profile.locations[wanted[0].1].file, object.identity.start);
+            let (file, start) = (profile.locations[wanted[0].1].file, object.identity.start.0);
             let function = profile.functions.push(Function {
                 file,
                 name,
@@ -66,12 +69,14 @@ pub(crate) fn is_running(objects: &Objects) -> bool {
     files.any(|file| file.kind == FileKind::Kernel && running.as_ref() == Some(&file.build_id))
 }
 
-/// The build ID of the vDSO, which perf may leave out but the kernel's own decides.
+/// The build ID of the recorded vDSO, which perf may leave out. The vDSO is part of the kernel, so
+/// if the recorded kernel is running, this process has the same vDSO.
 pub(crate) fn vdso_build_id(objects: &Objects) -> Option<Vec<u8>> {
     let own = is_running(objects).then(|| own_vdso().and_then(Elf::from_bytes))?;
     Some(own.ok()?.build_id().to_vec())
 }
 
+/// The warning that says why the kernel has no names, and what the user can do.
 fn unnamed_kernel(kernel: &Object, running: bool) -> String {
     let build_id = hex(&kernel.file.build_id);
     let reason = match build_id.split_at_checked(2) {
@@ -93,27 +98,27 @@ fn saved_lists(build_id: &[u8], search: &Search) -> Vec<PathBuf> {
     lists.collect()
 }
 
+/// Whether `module` is loaded at its recorded address, and has the recorded build ID if there is
+/// one.
 fn is_still_loaded(module: &Object) -> bool {
     let name = module.file.path.to_str_lossy();
     let name = name.trim_matches(['[', ']']);
-    let loaded = fs::read_to_string("/proc/modules").unwrap_or_default();
-    let mut loaded = loaded.lines().map(|line| line.split(' '));
-    let start = format!("{:#018x}", module.identity.start);
-    loaded.any(|mut fields| fields.next() == Some(name) && fields.nth(4) == Some(&start))
+    oxprof_host::machine::module_address(name) == Some(module.identity.start)
         && (module.file.build_id.is_empty()
             || loaded_build_id(Some(name)).as_ref() == Some(&module.file.build_id))
 }
 
-/// A line of the list.
+/// A line of kallsyms.
 struct Symbol<'a> {
     address: u64,
     is_code: bool,
     name: &'a [u8],
-    /// With its brackets; empty in the kernel itself.
+    /// The module's name in brackets, or nothing for a symbol of the kernel itself.
     module: &'a [u8],
 }
 
-/// Visits the symbols in `list` for as long as `visit` says so.
+/// Calls `visit` with each symbol in the file `list`, until `visit` returns false. Returns `None`
+/// if the file cannot be read or parsed.
 fn each_symbol(list: &Path, mut visit: impl FnMut(Symbol<'_>) -> bool) -> Option<()> {
     let mut list = BufReader::with_capacity(64 << 10, open_regular(list).ok()?);
     let mut line = Vec::new();
@@ -136,18 +141,22 @@ fn each_symbol(list: &Path, mut visit: impl FnMut(Symbol<'_>) -> bool) -> Option
     Some(())
 }
 
-/// The symbols between one wanted address and the one before it.
+/// A summary of the symbols that lie after one sampled address, up to and including the next.
+///
+/// The last symbol of a gap holds the sampled address that ends the gap, and the first symbol of a
+/// later gap ends that function. Keeping only these spares storing and sorting the whole list.
 #[derive(Clone, Default)]
 struct Gap {
     first: Option<u64>,
     last: Option<u64>,
-    /// Of the last; empty if it is not code.
+    /// The name of the last symbol, or nothing if that symbol is not code.
     name: Vec<u8>,
     module: Vec<u8>,
 }
 
-/// Names `wanted`, which is in the kernel itself if `core` and else in modules. Returns false if
-/// `list` is unreadable or cannot be placed.
+/// Names the addresses in `wanted` from the file `list`. They are in the kernel itself if `core` is
+/// set, and in modules otherwise. Returns false if the list cannot be read, hides its addresses, or
+/// is asked for the modules of another boot.
 fn name_from(
     list: &Path,
     anchor: &(BString, u64),
@@ -184,7 +193,8 @@ fn name_from(
             name.clone_into(&mut gap.name);
             symbol.module.clone_into(&mut gap.module);
         }
-        // The kernel's own symbols are sorted, and the live list is slow to make.
+        // The kernel's own symbols are sorted, so reading can stop after the last sampled address.
+        // That saves time, as the kernel is slow to produce the list.
         !core || index < wanted.len()
     });
     if read.is_none() {

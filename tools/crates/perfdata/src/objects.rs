@@ -1,12 +1,16 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The things that were mapped, and whether the files of today can be trusted to be those.
+//! The files and other objects that were mapped, and whether the files on this machine are still
+//! the same.
 //!
-//! Unless the kernel put a build ID in each mapping record, perf reads one for each *path* when the
-//! recording ends. That says nothing about a file that was at the path earlier.
+//! Unless the kernel put a build ID into each mapping record, perf reads one for each *path* when
+//! the recording ends. That build ID says nothing about a file that was at the path earlier. So
+//! inodes and modification times are compared too, and a file that may have been replaced gets no
+//! names.
 
 use crate::PerfFile;
-use crate::clock::Clock;
+use crate::provenance::Provenance;
+use oxprof_abi::RuntimeAddress;
 use oxprof_profile::{BString, ByteSlice, File, FileId, FileKind, Profile};
 use rustc_hash::FxHashMap;
 use std::ffi::OsStr;
@@ -15,26 +19,28 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
-/// The name that perf gives the kernel. A mapping's name goes on with a symbol.
+/// The name that perf gives the kernel. In a mapping record, the name of a symbol follows it.
 pub(crate) const KERNEL: &[u8] = b"[kernel.kallsyms]";
 
-/// Stands for an [`Object`].
+/// Identifies a file or other memory that was mapped. [`Tasks::object`](crate::Tasks::object)
+/// describes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ObjectId(usize);
 
 /// A file or other memory that was mapped.
 #[derive(Clone, Debug)]
-pub struct Object {
-    /// What is known of it.
+pub(crate) struct Object {
+    /// The object as a profile describes it.
     pub file: File,
     pub(crate) identity: Identity,
-    /// When it was first mapped; 0 if before the recording.
+    /// The time at which the object was first mapped, or 0 if that was before the recording.
     since: u64,
-    /// Its row in the profile, once it has one.
+    /// The object's row in the profile, once something has needed the row.
     pub(crate) id: Option<FileId>,
 }
 
-/// What tells two objects of one name apart. What is not known is empty or 0.
+/// The facts that tell two objects of the same name apart. A field that is not known, or does not
+/// apply, is empty or 0.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Identity {
     pub build_id: Vec<u8>,
@@ -42,34 +48,46 @@ pub(crate) struct Identity {
     pub generation: u64,
     /// The process that anonymous memory belongs to.
     pub pid: u32,
-    /// The processes from which it came to that one through forks, the nearest first.
-    pub forebears: Vec<u32>,
-    /// Where kernel code was loaded.
-    pub start: u64,
+    /// The processes from which `pid` inherited the anonymous memory, its parent first.
+    pub ancestors: Vec<u32>,
+    /// The address at which a module or a BPF program was loaded.
+    pub start: RuntimeAddress,
     /// The name and size of a BPF program.
     pub function: Option<(BString, u64)>,
 }
 
 impl Identity {
-    /// perf gives no generation for what was mapped before it started.
+    /// Whether both describe the same object. A generation of 0 matches any other, because perf
+    /// records none for what was mapped before it started.
     fn is(&self, other: &Self) -> bool {
         let generations = [self.generation, other.generation];
         (&self.build_id, self.inode) == (&other.build_id, other.inode)
             && (self.pid, self.start, &self.function) == (other.pid, other.start, &other.function)
-            && self.forebears == other.forebears
+            && self.ancestors == other.ancestors
             && (generations[0] == generations[1] || generations.contains(&0))
+    }
+
+    /// Whether the recorded inode is the one with this number and generation. A file system reuses
+    /// the numbers of deleted files, and only the generation, where both sides have one, shows that.
+    fn is_inode(&self, number: u64, generation: Option<u32>) -> bool {
+        let differs = |now: u32| self.generation != 0 && self.generation != u64::from(now);
+        self.inode == number && !generation.is_some_and(differs)
     }
 }
 
+/// Every object that was mapped during a recording, each listed once.
 pub(crate) struct Objects {
     pub all: Vec<Object>,
-    /// By name, and process for anonymous memory; the one mapped last is last.
+    /// The objects that share a name and, for anonymous memory, a process. The one that was mapped
+    /// most recently is last.
     by_name: FxHashMap<(BString, u32), Vec<ObjectId>>,
-    /// Empty for a path that has several.
+    /// The build ID that perf read from each path. It is empty if perf gave different ones for the
+    /// path.
     build_ids: FxHashMap<BString, Vec<u8>>,
 }
 
 impl Objects {
+    /// The object of the addresses that are in no mapping.
     pub const UNKNOWN: ObjectId = ObjectId(0);
 
     pub fn new(perf: &PerfFile) -> Self {
@@ -85,6 +103,8 @@ impl Objects {
         objects
     }
 
+    /// Notes the build ID that perf read from `path`. It applies to the objects of that path whose
+    /// mapping records had no build ID.
     pub fn note_build_id(&mut self, path: &[u8], build_id: &[u8]) {
         let known = self.build_ids.entry(path.into());
         let known = known.or_insert_with(|| build_id.to_vec());
@@ -99,7 +119,8 @@ impl Objects {
         }
     }
 
-    /// The object that a mapping record calls `name`.
+    /// Finds the object that has this name and identity, or adds it as first mapped at the time
+    /// `since`.
     pub fn add(&mut self, kind: FileKind, name: &[u8], identity: Identity, since: u64) -> ObjectId {
         let alike = self.by_name.entry((name.into(), identity.pid)).or_default();
         let mut known = alike.iter();
@@ -135,8 +156,9 @@ impl Objects {
         *id.get_or_insert_with(|| profile.files.push(file.clone()))
     }
 
-    /// Marks each file that is known only by a path which may have led to another.
-    pub fn settle(&self, profile: &mut Profile, clock: &Clock) {
+    /// Gives the files of `profile` their final build IDs. A file whose path may have led to other
+    /// contents when it was mapped is marked as deleted instead, so that it gets no names.
+    pub fn verify(&self, profile: &mut Profile, origin: &Provenance) {
         for alike in self.by_name.values() {
             for &id in alike {
                 let object = self.get(id);
@@ -148,14 +170,16 @@ impl Objects {
                     file.build_id = crate::kernel::vdso_build_id(self).unwrap_or_default();
                 }
                 let by_inode = file.kind == FileKind::Elf && object.identity.inode != 0;
-                if by_inode && !self.is_trusted(id, alike, clock) {
+                if by_inode && !self.is_trusted(id, alike, origin) {
                     (file.build_id, file.deleted) = (Vec::new(), true);
                 }
             }
         }
     }
 
-    fn is_trusted(&self, id: ObjectId, alike: &[ObjectId], clock: &Clock) -> bool {
+    /// Whether the build ID of the object `id`, or the file now at its path, describes what was
+    /// mapped. `alike` lists all the objects that had the path.
+    fn is_trusted(&self, id: ObjectId, alike: &[ObjectId], origin: &Provenance) -> bool {
         let Object { file, since, .. } = self.get(id);
         let by_build_id = !file.build_id.is_empty() && alike.len() == 1;
         let path = Path::new(OsStr::from_bytes(&file.path));
@@ -163,32 +187,34 @@ impl Objects {
         let Some((modified, now)) = now.and_then(|now| Some((now.modified().ok()?, now))) else {
             return by_build_id;
         };
-        if clock.is_after_recording(modified) {
+        // A file that changed after the recording is of no use, but perf had read the build ID by
+        // then.
+        if origin.is_after_recording(modified) {
             return by_build_id;
         }
         if is_injected(&file.path) {
             return true;
         }
-        if clock.same_host && clock.is_after(modified, *since) {
+        // The file was written while the recording ran, after it had been mapped.
+        if origin.same_host && origin.is_after(modified, *since) {
             return false;
         }
         let generation = oxprof_symbols::inode_generation(path);
-        let is_there = |it: &&ObjectId| {
-            let known = &self.get(**it).identity;
-            let differs = |now: u32| known.generation != 0 && known.generation != u64::from(now);
-            known.inode == now.ino() && !generation.is_some_and(differs)
-        };
+        let is_there = |it: &&ObjectId| self.get(**it).identity.is_inode(now.ino(), generation);
         if alike.iter().rfind(is_there) == Some(&id) {
             return true;
         }
-        // Another inode took its place, or has been there all along: outside its container, say.
+        // The path leads to another inode. If that inode was put there during the recording, perf
+        // read the wrong build ID. Otherwise the build ID stands: the process may have been in a
+        // container, where the path led elsewhere.
         let placed = UNIX_EPOCH + Duration::from_secs(now.ctime().clamp(0, 1 << 40) as u64);
-        let meanwhile = !clock.is_before(placed, *since) && !clock.is_after_recording(placed);
-        by_build_id && !(clock.same_host && meanwhile)
+        let meanwhile = !origin.is_before(placed, *since) && !origin.is_after_recording(placed);
+        by_build_id && !(origin.same_host && meanwhile)
     }
 }
 
-/// Whether `perf inject --jit` made the file, as it wrote perf.data: long after the code ran.
+/// Whether `perf inject --jit` made the file. Such a file is written together with perf.data, long
+/// after its code ran, so its time proves nothing.
 fn is_injected(path: &[u8]) -> bool {
     let name = path.rsplit_str("/").next().unwrap_or(path);
     let numbers = name.strip_prefix(b"jitted-");
@@ -196,7 +222,8 @@ fn is_injected(path: &[u8]) -> bool {
     numbers.is_some_and(|it| it.iter().all(|&byte| byte == b'-' || byte.is_ascii_digit()))
 }
 
-/// The name that profiles give it.
+/// The name under which a profile shows the object: `[kernel]` for the kernel, `[name]` for a
+/// module, and else the recorded name.
 fn label(kind: FileKind, name: &[u8]) -> BString {
     match kind {
         FileKind::Kernel if name == KERNEL => "[kernel]".into(),
@@ -206,5 +233,23 @@ fn label(kind: FileKind, name: &[u8]) -> BString {
             [b"[", &module.replace("-", "_")[..], b"]"].concat().into()
         }
         _ => name.into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Identity;
+
+    #[test]
+    fn a_reused_inode_number_is_told_by_its_generation() {
+        let recorded = |generation| Identity {
+            inode: 5,
+            generation,
+            ..Identity::default()
+        };
+        assert!(recorded(8).is_inode(5, Some(8)));
+        assert!(!recorded(8).is_inode(5, Some(9)));
+        assert!(!recorded(8).is_inode(6, Some(8)));
+        assert!(recorded(8).is_inode(5, None) && recorded(0).is_inode(5, Some(9)));
     }
 }

@@ -1,68 +1,76 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The records, in the order of time.
+//! Sorts the records of a file by time, without holding the file in memory.
 //!
-//! perf copies one CPU's buffer after another, and ends each round of them with a marker. Whatever
-//! is older than the newest record of the round before can no longer be overtaken.
+//! perf copies the ring of one CPU after another into the file, so the file consists of runs that
+//! are each sorted. After each pass over all the rings, perf writes a `FINISHED_ROUND` record. No
+//! later record can be older than the newest record of the round before that one, so everything up
+//! to that time can be sorted and handed out.
 //!
-//! Two rounds can be many megabytes, so a record waits as its place in the file and is read again.
-//! Only one that came out of a compressed record waits as a copy.
+//! Two rounds can be many megabytes. The queue therefore holds only each record's position in the
+//! file, and the record is read again when its turn comes. A record that was unpacked from a
+//! compressed one has no such position, and waits as a copy.
 
-use crate::{PerfFile, Record, kind};
+use crate::{PerfFile, RawRecord, kind};
 use anyhow::{Context, Result};
 use std::collections::BTreeMap;
 
-/// If this many bytes of places and copies wait and no round has ended, the older half is let go.
+/// The most bytes that the queue may hold. If a round is so long that the queue outgrows this, the
+/// older half of the queue is handed out early.
 const MAX_WAITING: usize = 256 << 20;
-/// Marks a place among the copies rather than in the file.
+/// Set in a position that refers to `Queue::copies` rather than to the file.
 const COPIED: u64 = 1 << 63;
 
-type Visit<'a> = &'a mut dyn FnMut(&Record<'_>) -> Result<()>;
+type Visit<'a> = &'a mut dyn FnMut(&RawRecord<'_>) -> Result<()>;
 
-/// Pieces of the file by their offsets: one for each CPU's run of records that is being merged.
-struct Pieces<'a> {
-    file: &'a PerfFile,
-    pieces: BTreeMap<u64, Vec<u8>>,
-}
+/// A cache for reading the queued records again. It holds pieces of the file by their offsets,
+/// usually one for each CPU's run of records that is being merged.
+#[derive(Default)]
+struct Pieces(BTreeMap<u64, Vec<u8>>);
 
-impl Pieces<'_> {
+impl Pieces {
     const MAX_PIECES: usize = 1024;
-    /// Enough for most records, and for all.
+    /// The sizes to try for a new piece. The first is enough for most records, and the second for
+    /// any record.
     const SIZES: [u64; 2] = [16 << 10, 64 << 10];
 
+    /// Calls `visit` with the record at the position `place` of `file`.
     #[inline]
-    fn visit(&mut self, place: u64, visit: Visit<'_>) -> Result<()> {
-        if let Some((&start, piece)) = self.pieces.range(..=place).next_back() {
+    fn visit(&mut self, file: &PerfFile, place: u64, visit: Visit<'_>) -> Result<()> {
+        if let Some((&start, piece)) = self.0.range(..=place).next_back() {
             if let Some(rest) = piece.get((place - start) as usize..) {
-                if let Some(record) = Record::parse(rest) {
+                if let Some(record) = RawRecord::new(rest) {
                     return visit(&record);
                 }
-                self.pieces.remove(&start);
+                self.0.remove(&start);
             }
         }
-        if self.pieces.len() >= Self::MAX_PIECES {
-            self.pieces.clear();
+        if self.0.len() >= Self::MAX_PIECES {
+            self.0.clear();
         }
         let piece = Self::SIZES.iter().find_map(|size| {
-            let piece = self.file.read(place..self.file.data.end.min(place + size));
-            piece.ok().filter(|piece| Record::parse(piece).is_some())
+            let piece = file.read(place..file.data.end.min(place + size));
+            piece.ok().filter(|piece| RawRecord::new(piece).is_some())
         });
         let piece = piece.context("the perf.data file changed while it was read")?;
-        self.pieces.insert(place, piece);
-        self.visit(place, visit)
+        self.0.insert(place, piece);
+        self.visit(file, place, visit)
     }
 }
 
-struct Queue<'a> {
-    /// Each record's time and place.
+/// The records that have been read, and that an older record may still have to precede.
+#[derive(Default)]
+struct Queue {
+    /// The time and the position of each record.
     waiting: Vec<(u64, u64)>,
+    /// The bytes of the waiting records that came out of compressed records.
     copies: Vec<u8>,
-    pieces: Pieces<'a>,
+    pieces: Pieces,
 }
 
-impl Queue<'_> {
+impl Queue {
     #[inline]
-    fn push(&mut self, time: u64, record: &Record<'_>) {
+    fn push(&mut self, time: u64, record: &RawRecord<'_>) {
         let place = record.place.unwrap_or_else(|| {
             self.copies.extend_from_slice(record.bytes);
             COPIED | (self.copies.len() - record.bytes.len()) as u64
@@ -70,32 +78,33 @@ impl Queue<'_> {
         self.waiting.push((time, place));
     }
 
-    /// Visits the records up to `limit`.
-    fn flush(&mut self, limit: u64, visit: Visit<'_>) -> Result<()> {
-        // Stable, and quick on what is a few sorted runs.
+    /// Visits and removes the records whose time is at most `limit`, oldest first.
+    fn flush(&mut self, file: &PerfFile, limit: u64, visit: Visit<'_>) -> Result<()> {
+        // The stable sort keeps records of equal time in the order of the file, and is quick on a
+        // few sorted runs.
         self.waiting.sort_by_key(|entry| entry.0);
         let ready = self.waiting.partition_point(|entry| entry.0 <= limit);
         for (_, place) in self.waiting.drain(..ready) {
             if place < COPIED {
-                self.pieces.visit(place, visit)?;
-            } else if let Some(record) = Record::parse(&self.copies[(place - COPIED) as usize..]) {
+                self.pieces.visit(file, place, visit)?;
+            } else if let Some(record) = RawRecord::new(&self.copies[(place - COPIED) as usize..]) {
                 visit(&record)?;
             }
         }
-        self.pieces.pieces.clear();
+        self.pieces.0.clear();
         if !self.copies.is_empty() {
             self.pack();
         }
         Ok(())
     }
 
-    /// Moves the copies that still wait to the front.
+    /// Frees the space of the visited copies, by moving the waiting copies to the front.
     fn pack(&mut self) {
         self.waiting.sort_by_key(|entry| entry.1);
         let mut packed = 0;
         for (_, place) in self.waiting.iter_mut().filter(|entry| entry.1 >= COPIED) {
             let start = (*place - COPIED) as usize;
-            let size = Record::parse(&self.copies[start..]).map_or(0, |it| it.bytes.len());
+            let size = RawRecord::new(&self.copies[start..]).map_or(0, |it| it.bytes.len());
             self.copies.copy_within(start..start + size, packed);
             *place = COPIED | packed as u64;
             packed += size;
@@ -105,26 +114,23 @@ impl Queue<'_> {
 }
 
 impl PerfFile {
-    /// Visits the records in the order of time. One that has no time is visited when it is read.
+    /// Calls `visit` with each record, in the order of time. A record that has no time is visited
+    /// as soon as it is read.
     ///
-    /// The outer error is `visit`'s. The inner one says where the file is cut or damaged, and all
-    /// that came before that place has been visited.
-    pub fn in_order(&self, mut visit: impl FnMut(&Record<'_>) -> Result<()>) -> Result<Result<()>> {
-        let mut queue = Queue {
-            waiting: Vec::new(),
-            copies: Vec::new(),
-            pieces: Pieces {
-                file: self,
-                pieces: BTreeMap::new(),
-            },
-        };
+    /// The outer error is one that `visit` returned. The inner error says where the file is cut or
+    /// damaged; all the records before that place have then been visited.
+    pub fn in_order(
+        &self,
+        mut visit: impl FnMut(&RawRecord<'_>) -> Result<()>,
+    ) -> Result<Result<()>> {
+        let mut queue = Queue::default();
         let (mut records, mut newest, mut settled) = (self.records(), 0, 0);
         let end = loop {
             let record = match records.read() {
                 Ok(Some(record)) => record,
                 end => break end.map(drop),
             };
-            match self.sample_id(&record).and_then(|id| id.time) {
+            match self.parser.sample_id(&record).and_then(|id| id.time) {
                 None | Some(0 | u64::MAX) => visit(&record)?,
                 Some(time) => {
                     newest = time.max(newest);
@@ -132,13 +138,13 @@ impl PerfFile {
                 }
             }
             if record.kind == kind::FINISHED_ROUND {
-                queue.flush(std::mem::replace(&mut settled, newest), &mut visit)?;
+                queue.flush(self, std::mem::replace(&mut settled, newest), &mut visit)?;
             } else if size_of_val(&queue.waiting[..]) + queue.copies.len() > MAX_WAITING {
                 queue.waiting.sort_by_key(|entry| entry.0);
-                queue.flush(queue.waiting[queue.waiting.len() / 2].0, &mut visit)?;
+                queue.flush(self, queue.waiting[queue.waiting.len() / 2].0, &mut visit)?;
             }
         };
-        queue.flush(u64::MAX, &mut visit)?;
+        queue.flush(self, u64::MAX, &mut visit)?;
         Ok(end)
     }
 }

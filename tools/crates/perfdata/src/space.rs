@@ -1,72 +1,75 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! What one process, or the kernel, has at each address.
+//! The address space of a process or of the kernel, at one moment.
 
 use crate::ObjectId;
+use oxprof_abi::{FileOffset, RuntimeAddress};
 use std::collections::BTreeMap;
 
-/// A range of addresses and what is there.
+/// A range of addresses, and the part of a file or other object that is mapped there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mapping {
     /// The first address.
-    pub start: u64,
+    pub start: RuntimeAddress,
     /// The address after the last.
-    pub end: u64,
-    /// The file offset of `start`. Outside ELF files and the vDSO, it is `start`.
-    pub offset: u64,
+    pub end: RuntimeAddress,
+    /// The file offset of `start`. Code that is neither in an ELF file nor in the vDSO is
+    /// identified by its address, so its offset equals `start`.
+    pub offset: FileOffset,
     /// What is mapped.
     pub object: ObjectId,
-    /// When it was mapped; 0 if unknown.
+    /// The time at which the mapping was made, or 0 if that is not known.
     pub since: u64,
 }
 
 impl Mapping {
-    /// The offset, as profiles mean it, of `address`.
+    /// The offset by which a profile identifies the code at `address`.
     #[inline]
-    pub fn offset_of(&self, address: u64) -> u64 {
-        self.offset.wrapping_add(address.wrapping_sub(self.start))
+    pub fn offset_of(&self, address: RuntimeAddress) -> FileOffset {
+        FileOffset(
+            self.offset
+                .0
+                .wrapping_add(address.0.wrapping_sub(self.start.0)),
+        )
     }
 
+    /// Whether `address` is in the mapping.
     #[inline]
-    pub(crate) fn contains(&self, address: u64) -> bool {
+    pub fn contains(&self, address: RuntimeAddress) -> bool {
         (self.start..self.end).contains(&address)
     }
 }
 
-/// Mappings by their start. They never overlap.
+/// The mappings of an address space, by their first address. No two of them overlap.
 #[derive(Clone, Default)]
-pub(crate) struct Space(BTreeMap<u64, Mapping>);
+pub(crate) struct Space(BTreeMap<RuntimeAddress, Mapping>);
 
 impl Space {
     #[inline]
-    pub fn find(&self, address: u64) -> Option<&Mapping> {
+    pub fn find(&self, address: RuntimeAddress) -> Option<&Mapping> {
         let (_, mapping) = self.0.range(..=address).next_back()?;
         mapping.contains(address).then_some(mapping)
     }
 
-    /// In the order of their addresses.
+    /// The mappings, in the order of their addresses.
     pub fn mappings(&self) -> impl DoubleEndedIterator<Item = &Mapping> {
         self.0.values()
     }
 
-    /// Adds `new` in place of whatever it overlaps.
+    /// Adds `new`. As with `mmap`, an older mapping loses the part that `new` overlaps and keeps
+    /// the rest.
     pub fn insert(&mut self, new: Mapping) {
         let overlaps = |old: &Mapping| old.end > new.start;
         let last = |space: &Self| space.0.range(..new.end).next_back().map(|(_, &old)| old);
-        while let Some(old) = last(self).filter(overlaps) {
+        while let Some(mut old) = last(self).filter(overlaps) {
             self.0.remove(&old.start);
             if old.start < new.start {
                 let end = new.start;
                 self.0.insert(old.start, Mapping { end, ..old });
             }
             if old.end > new.end {
-                let (start, offset) = (new.end, old.offset_of(new.end));
-                let rest = Mapping {
-                    start,
-                    offset,
-                    ..old
-                };
-                self.0.insert(start, rest);
+                (old.start, old.offset) = (new.end, old.offset_of(new.end));
+                self.0.insert(old.start, old);
             }
         }
         self.0.insert(new.start, new);

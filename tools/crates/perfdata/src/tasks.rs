@@ -2,35 +2,29 @@
 
 //! Follows threads, their names and their mappings through a file's records.
 
-use crate::bytes::Bytes;
-use crate::clock::Clock;
-use crate::features::build_id_entry;
-use crate::objects::{Identity, KERNEL, Objects};
+use crate::objects::{Identity, KERNEL, Object, Objects};
+use crate::provenance::Provenance;
 use crate::space::Space;
-use crate::{Mapping, Object, ObjectId, PerfFile, Record, jit, kernel, kind};
-use oxprof_profile::{BString, FileId, FileKind, Process, ProcessId, Profile, Thread, ThreadId};
+use crate::{Fork, Mapping, Mmap, Mode, ObjectId, PerfFile, RawRecord, Record, Task, jit, kernel};
+use oxprof_abi::{FileOffset, RuntimeAddress};
+use oxprof_profile::{
+    BString, File, FileId, FileKind, Process, ProcessId, Profile, Thread, ThreadId,
+};
 use oxprof_symbols::Search;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 
-/// In `misc`: the processor's mode.
-pub(crate) const MODE: u16 = 7;
-pub(crate) const MODE_KERNEL: u16 = 1;
-pub(crate) const MODE_USER: u16 = 2;
-/// In `misc`: a `COMM` comes from an exec, or a `FORK` is perf's account of an older task.
-const EXEC: u16 = 1 << 13;
-/// In `misc`: an `MMAP2` has a build ID in place of an inode.
-const HAS_BUILD_ID: u16 = 1 << 14;
-/// Through how many forks JIT code keeps its name.
-const MAX_FOREBEARS: usize = 16;
+/// JIT code is looked up in the perf maps of at most this many ancestors of a process.
+const MAX_ANCESTORS: usize = 16;
 
 #[derive(Default)]
 struct ProcessState {
-    /// Shared with its parent until either maps something.
+    /// The mappings, which are shared with the parent until either process maps something.
     space: Rc<Space>,
     parent: Option<u32>,
-    /// When it was forked, if during the recording.
+    /// The time of the fork, if that happened during the recording.
     born: Option<u64>,
+    /// The process's row in the profile. A change of name clears it, so that a new row is made.
     id: Option<ProcessId>,
 }
 
@@ -40,15 +34,20 @@ struct ThreadState {
     id: Option<ThreadId>,
 }
 
-/// The threads and mappings at one moment of a recording, for use with one [`Profile`].
+/// The threads, processes and mappings at one moment of a recording.
 ///
-/// A task is kept after its exit, since the kernel samples it for a while longer.
+/// Give every record to [`apply`](Self::apply) in the order of time. Between records, ask what is
+/// mapped at an address, or for the row of a thread or a file in a [`Profile`]. The rows are
+/// remembered, so every call must be given the same profile. At the end, [`name`](Self::name) fills
+/// in the functions.
+///
+/// A task is kept after its exit record, because the kernel can sample it for a while longer.
 pub struct Tasks<'a> {
     perf: &'a PerfFile,
     processes: FxHashMap<u32, ProcessState>,
     threads: FxHashMap<u32, ThreadState>,
     pub(crate) kernel_space: Space,
-    /// A symbol of the kernel, and its address.
+    /// A symbol of the kernel and its recorded address, which together reveal the KASLR offset.
     anchor: (BString, u64),
     pub(crate) objects: Objects,
     /// Rises whenever an address may have changed its meaning.
@@ -56,7 +55,7 @@ pub struct Tasks<'a> {
 }
 
 impl<'a> Tasks<'a> {
-    /// The moment before the first record of `perf`.
+    /// The state before the first record of `perf`, in which nothing is mapped.
     pub fn new(perf: &'a PerfFile) -> Self {
         Self {
             perf,
@@ -69,52 +68,50 @@ impl<'a> Tasks<'a> {
         }
     }
 
-    /// Takes note of a record of any kind. Returns false if it is damaged.
-    pub fn apply(&mut self, record: &Record<'_>) -> bool {
-        let applied = match record.kind {
-            kind::MMAP | kind::MMAP2 => self.map(record),
-            kind::COMM => self.rename(record),
-            kind::FORK => self.fork(record),
-            kind::KSYMBOL => self.kernel_symbol(record),
-            kind::BUILD_ID => build_id_entry(record.bytes)
-                .map(|(path, build_id)| self.objects.note_build_id(path, build_id)),
-            _ => return true,
-        };
+    /// Parses a record of any type, makes the change that it reports, and returns the parsed record
+    /// for the caller's own use. Returns `None` if the record is damaged.
+    #[inline]
+    pub fn apply<'r>(&mut self, raw: &RawRecord<'r>) -> Option<Record<'r>> {
+        let record = self.perf.parser.parse(raw);
+        match &record {
+            Some(Record::Mmap(mmap)) => self.map(mmap, self.time(raw)),
+            Some(Record::Comm(task, name)) => _ = self.rename(*task, name),
+            Some(Record::Exec(task, name)) => self.rename(*task, name).space = Rc::default(),
+            Some(Record::Fork(fork)) => self.fork(fork, self.time(raw)),
+            &Some(Record::Ksymbol(start, size @ 1.., name)) => {
+                self.kernel_symbol(start, size, name, self.time(raw));
+            }
+            Some(Record::BuildId(path, build_id)) => self.objects.note_build_id(path, build_id),
+            _ => return record,
+        }
         self.version += 1;
-        applied.is_some()
+        record
     }
 
-    fn time(&self, record: &Record<'_>) -> u64 {
-        let time = self.perf.sample_id(record).and_then(|id| id.time);
+    /// The time of a record, or 0 if it has none.
+    fn time(&self, raw: &RawRecord<'_>) -> u64 {
+        let time = self.perf.parser.sample_id(raw).and_then(|id| id.time);
         time.filter(|&time| time != u64::MAX).unwrap_or(0)
     }
 
-    fn map(&mut self, record: &Record<'_>) -> Option<()> {
-        let mut body = Bytes(record.body());
-        let (pid, _tid) = (body.u32()?, body.u32()?);
-        let (start, size, offset) = (body.u64()?, body.u64()?, body.u64()?);
+    /// Works out from its name what kind of object `mmap` maps, and adds the mapping.
+    fn map(&mut self, mmap: &Mmap<'_>, since: u64) {
+        let (mut name, mode, start, pid) = (mmap.path, mmap.mode, mmap.start, mmap.task.pid);
         let mut identity = Identity::default();
-        if record.kind == kind::MMAP2 {
-            let file = body.take(32)?;
-            if record.misc & HAS_BUILD_ID != 0 {
-                identity.build_id = file[4..][..file[0].min(20).into()].to_vec();
-            } else {
-                let mut file = Bytes::at(file, 8);
-                (identity.inode, identity.generation) = (file.u64()?, file.u64()?);
-            }
-        }
-        let (mut name, mode) = (body.text(), record.misc & MODE);
+        (identity.build_id, (identity.inode, identity.generation)) =
+            (mmap.build_id.into(), mmap.inode);
         let kind = match name {
-            _ if mode > MODE_USER || size == 0 => return Some(()),
-            _ if mode == MODE_KERNEL && name.starts_with(KERNEL) => {
-                self.anchor = (name[KERNEL.len()..].into(), offset);
+            _ if mode == Mode::Virtual || mmap.size == 0 => return,
+            _ if mode == Mode::Kernel && name.starts_with(KERNEL) => {
+                self.anchor = (name[KERNEL.len()..].into(), mmap.offset.0);
                 name = KERNEL;
                 FileKind::Kernel
             }
-            [b'/' | b'[', ..] if mode == MODE_KERNEL => FileKind::Module,
-            _ if mode == MODE_KERNEL => return Some(()),
-            // A 32-bit task has another vDSO, of which perf notes nothing.
-            b"[vdso]" if start < 1 << 32 && self.is_wide() => {
+            [b'/' | b'[', ..] if mode == Mode::Kernel => FileKind::Module,
+            _ if mode == Mode::Kernel => return,
+            // A 32-bit task on a 64-bit kernel has a different vDSO, whose build ID perf does not
+            // record.
+            b"[vdso]" if start.0 < 1 << 32 && self.is_64_bit() => {
                 name = b"[vdso32]";
                 FileKind::Vdso
             }
@@ -129,14 +126,13 @@ impl<'a> Tasks<'a> {
         if kind == FileKind::Module {
             identity.start = start;
         }
-        let since = self.time(record);
         let mapping = Mapping {
             start,
-            end: start.saturating_add(size),
+            end: RuntimeAddress(start.0.saturating_add(mmap.size)),
             offset: match kind {
-                FileKind::Elf => offset,
-                FileKind::Vdso => 0,
-                _ => start,
+                FileKind::Elf => mmap.offset,
+                FileKind::Vdso => FileOffset(0),
+                _ => FileOffset(start.0),
             },
             object: self.objects.add(kind, name, identity, since),
             since,
@@ -146,84 +142,72 @@ impl<'a> Tasks<'a> {
         } else {
             Rc::make_mut(&mut self.processes.entry(pid).or_default().space).insert(mapping);
         }
-        Some(())
     }
 
-    fn is_wide(&self) -> bool {
+    /// Whether the recorded kernel has 64-bit addresses. That is assumed until it is mapped.
+    fn is_64_bit(&self) -> bool {
         let last = self.kernel_space.mappings().next_back();
-        last.is_none_or(|last| last.start >= 1 << 32)
+        last.is_none_or(|last| last.start.0 >= 1 << 32)
     }
 
-    /// A BPF program or a trampoline. Each is an object of its own, as another may take its place.
-    fn kernel_symbol(&mut self, record: &Record<'_>) -> Option<()> {
-        const UNREGISTER: u16 = 1;
-        let mut body = Bytes(record.body());
-        let (start, size, _, flags) = (body.u64()?, body.u32()?, body.u16()?, body.u16()?);
-        if flags & UNREGISTER != 0 || size == 0 {
-            return Some(());
-        }
+    /// Maps a BPF program or a trampoline. Each is an object of its own, because the kernel may
+    /// later put other code at the same address.
+    fn kernel_symbol(&mut self, start: RuntimeAddress, size: u64, name: &[u8], since: u64) {
         let identity = Identity {
             start,
-            function: Some((body.text().into(), size.into())),
+            function: Some((name.into(), size)),
             ..Identity::default()
         };
         let object = self.objects.add(FileKind::Kernel, b"[bpf]", identity, 0);
         self.kernel_space.insert(Mapping {
             start,
-            end: start.saturating_add(size.into()),
-            offset: start,
+            end: RuntimeAddress(start.0.saturating_add(size)),
+            offset: FileOffset(start.0),
             object,
-            since: self.time(record),
+            since,
         });
-        Some(())
     }
 
-    fn rename(&mut self, record: &Record<'_>) -> Option<()> {
-        let mut body = Bytes(record.body());
-        let (pid, tid) = (body.u32()?, body.u32()?);
-        let (name, id) = (Some(body.text().into()), None);
-        self.threads.insert(tid, ThreadState { name, id });
+    /// Gives a thread a new name, and returns its process. A process has its main thread's name.
+    fn rename(&mut self, Task { pid, tid }: Task, name: &[u8]) -> &mut ProcessState {
+        let name = Some(name.into());
+        self.threads.insert(tid, ThreadState { name, id: None });
         let process = self.processes.entry(pid).or_default();
         if pid == tid {
             process.id = None;
         }
-        if record.misc & EXEC != 0 {
-            process.space = Rc::default();
-        }
-        Some(())
+        process
     }
 
-    fn fork(&mut self, record: &Record<'_>) -> Option<()> {
-        let mut body = Bytes(record.body());
-        let (pid, parent) = (body.u32()?, body.u32()?);
-        let (tid, parent_tid) = (body.u32()?, body.u32()?);
-        let name = self.threads.get(&parent_tid).and_then(|it| it.name.clone());
+    fn fork(&mut self, fork: &Fork, time: u64) {
+        let (Task { pid, tid }, parent) = (fork.child, fork.parent);
+        let name = self.threads.get(&parent.tid).and_then(|it| it.name.clone());
         self.threads.insert(tid, ThreadState { name, id: None });
         if pid == tid {
-            let inherited = self.processes.get(&parent);
-            let inherited = inherited.filter(|_| record.misc & EXEC == 0);
+            let inherited = self.processes.get(&parent.pid);
+            let inherited = inherited.filter(|_| !fork.is_synthesized);
             let space = inherited.map(|it| it.space.clone()).unwrap_or_default();
             let process = ProcessState {
                 space: self.inherit(space, pid),
-                parent: Some(parent),
-                born: Some(self.time(record)).filter(|&time| time != 0),
+                parent: Some(parent.pid),
+                born: Some(time).filter(|&time| time != 0),
                 id: None,
             };
             self.processes.insert(pid, process);
         }
-        Some(())
     }
 
-    /// Makes the anonymous memory in `space` that of `heir`, which may put other code there.
-    fn inherit(&mut self, mut space: Rc<Space>, heir: u32) -> Rc<Space> {
-        let is_own = |it: &&Mapping| self.object(it.object).file.kind == FileKind::Anonymous;
+    /// Returns a parent's `space` as the process `child` inherits it. The anonymous memory becomes
+    /// an object of the child's own, because a JIT in the child may put other code there.
+    fn inherit(&mut self, mut space: Rc<Space>, child: u32) -> Rc<Space> {
+        let is_own = |it: &&Mapping| self.object(it.object).kind == FileKind::Anonymous;
         let own: Vec<_> = space.mappings().filter(is_own).copied().collect();
         for mapping in own {
-            let Object { file, identity, .. } = self.object(mapping.object).clone();
-            let forebears = [identity.pid].into_iter().chain(identity.forebears);
+            let Object { file, identity, .. } = self.objects.get(mapping.object).clone();
+            let ancestors = [identity.pid].into_iter().chain(identity.ancestors);
             let identity = Identity {
-                pid: heir,
-                forebears: forebears.take(MAX_FOREBEARS).collect(),
+                pid: child,
+                ancestors: ancestors.take(MAX_ANCESTORS).collect(),
                 ..Identity::default()
             };
             let object = (self.objects).add(file.kind, &file.path, identity, mapping.since);
@@ -237,25 +221,26 @@ impl<'a> Tasks<'a> {
         self.processes.get(&pid).map(|process| &*process.space)
     }
 
-    /// What process `pid`, or else the kernel, has at `address`.
-    pub fn mapping(&self, pid: u32, address: u64) -> Option<Mapping> {
+    /// The mapping that holds `address` in the process `pid` or, failing that, in the kernel.
+    pub fn mapping(&self, pid: u32, address: RuntimeAddress) -> Option<Mapping> {
         let own = self.space(pid).and_then(|space| space.find(address));
         own.or_else(|| self.kernel_space.find(address)).copied()
     }
 
-    /// What a mapping refers to.
-    pub fn object(&self, id: ObjectId) -> &Object {
-        self.objects.get(id)
+    /// Describes the file or other memory that a mapping refers to.
+    pub fn object(&self, id: ObjectId) -> &File {
+        &self.objects.get(id).file
     }
 
-    /// The row of an object in `profile`, added if it is new.
+    /// The row of an object in `profile`. The row is added on first use.
     pub fn file(&mut self, profile: &mut Profile, id: ObjectId) -> FileId {
         self.objects.file_id(profile, id)
     }
 
-    /// The row of a thread in `profile`, under its present name and that of its process.
+    /// The row of a thread in `profile`. A new row is added whenever the thread or its process has
+    /// changed its name, so that each sample keeps the names of its own time.
     #[inline]
-    pub fn thread(&mut self, profile: &mut Profile, pid: u32, tid: u32) -> ThreadId {
+    pub fn thread(&mut self, profile: &mut Profile, Task { pid, tid }: Task) -> ThreadId {
         let process = self.processes.get(&pid).and_then(|process| process.id);
         let known = self.threads.get(&tid).and_then(|thread| thread.id);
         let known = known.filter(|&id| Some(profile.threads[id].process) == process);
@@ -285,11 +270,13 @@ impl<'a> Tasks<'a> {
         id
     }
 
-    /// Names the locations of `profile`, the kernel's too, once all records have been applied.
+    /// Finds the function of each location in `profile`, in programs, JIT code and the kernel. Call
+    /// this once, after the last record.
     pub fn name(&self, profile: &mut Profile, search: &Search) {
-        let clock = Clock::new(self.perf, &profile.about);
-        self.objects.settle(profile, &clock);
-        // Where no ELF file holds the code, offsets are addresses.
+        let origin = Provenance::new(self.perf, &profile.about);
+        self.objects.verify(profile, &origin);
+        // The symbols crate names the code in ELF files. Gather the other locations by file; their
+        // offsets are run-time addresses.
         let mut addresses = FxHashMap::<FileId, Vec<_>>::default();
         for (id, location) in profile.locations.iter() {
             if profile.files[location.file].kind != FileKind::Elf {
@@ -306,10 +293,12 @@ impl<'a> Tasks<'a> {
             if object.file.kind.is_kernel() {
                 in_kernel.push((object, wanted));
             } else if object.file.kind == FileKind::Anonymous {
-                let Identity { pid, forebears, .. } = &object.identity;
-                for &pid in [pid].into_iter().chain(forebears) {
+                let Identity { pid, ancestors, .. } = &object.identity;
+                // Code that the process's own perf map does not name may have been compiled before
+                // a fork, so the maps of its ancestors are tried next.
+                for &pid in [pid].into_iter().chain(ancestors) {
                     let born = self.processes.get(&pid).and_then(|process| process.born);
-                    jit::name(profile, &clock, (pid, born), &wanted, search);
+                    jit::name(profile, &origin, (pid, born), &wanted, search);
                     wanted.retain(|&(_, id)| profile.locations[id].function.is_none());
                 }
             }
@@ -319,6 +308,7 @@ impl<'a> Tasks<'a> {
     }
 }
 
+/// Whether a mapping of this name has no file that symbols could be read from.
 fn is_anonymous(name: &[u8]) -> bool {
     let prefixes = ["//anon", "[", "/dev/zero", "/anon_hugepage", "/SYSV"];
     let mut prefixes = prefixes.iter();

@@ -2,10 +2,12 @@
 
 //! Reads a trace as a profile in which each instruction's count is how often it ran.
 
-use crate::flow::{Flow, Lane, Moment, Run, Site, Task};
-use crate::layout::{self, Layout};
-use crate::{EM_AARCH64, etm};
+use crate::etm;
+use crate::flow::{Flow, Lane, Moment, Run, Site};
+use crate::layout::Layout;
 use anyhow::{Context, Result};
+use object::elf::EM_AARCH64;
+use oxprof_perfdata::Task;
 use oxprof_profile::{
     Event, Location, Origin, Process, Profile, Sample, Sink, StackEnd, Thread, ThreadId, Unit,
 };
@@ -14,26 +16,26 @@ use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-/// Decodes the trace at `path`, and sends `sink` a sample for each instruction, thread and CPU.
-/// The samples have no callers and no times of their own.
+/// Decodes the trace at `path`, and sends `sink` one sample for each combination of instruction,
+/// thread and CPU. The sample's count is how often the instruction ran there. The samples have no
+/// callers and no times.
 pub fn read(path: &Path, search: &Search, sink: &mut dyn Sink) -> Result<Profile> {
     let name = || path.display().to_string();
-    let layout = layout::open(path).and_then(|perf| Layout::new(perf, path));
-    let layout = layout.with_context(name)?;
+    let layout = Layout::open(path).with_context(name)?;
     let mut counter = Counter {
         layout: &layout,
         moment: Moment::default(),
-        runners: BTreeMap::new(),
+        contexts: BTreeMap::new(),
         current: vec![None; layout.units.len()],
         runs: FxHashMap::default(),
     };
     let warnings = etm::decode(&layout, search, None, &mut counter).with_context(name)?;
-    let (runners, runs) = (counter.runners, counter.runs);
-    let mut counts = BTreeMap::<_, u64>::new();
-    for ((runner, site, instructions, narrow), count) in runs {
+    let (contexts, runs) = (counter.contexts, counter.runs);
+    let mut counts = vec![BTreeMap::<_, u64>::new(); contexts.len()];
+    for ((context, site, instructions, narrow), count) in runs {
         for n in 0..instructions {
-            let offset = site.offset + Run::size(n, narrow);
-            *counts.entry((runner, site.file, offset)).or_default() += count;
+            let offset = site.offset.0 + Run::size(n, narrow);
+            *counts[context].entry((site.file, offset)).or_default() += count;
         }
     }
 
@@ -50,11 +52,9 @@ pub fn read(path: &Path, search: &Search, sink: &mut dyn Sink) -> Result<Profile
         ..Event::default()
     });
     let mut locations = FxHashMap::default();
-    for (&(cpu, pid, tid, thread), &runner) in &runners {
-        let thread = thread.unwrap_or_else(|| stranger(&mut profile, Task { pid, tid }));
-        let first = (runner, oxprof_profile::FileId(0), 0);
-        let own = counts.range(first..).take_while(|(key, _)| key.0 == runner);
-        for (&(_, file, offset), &count) in own {
+    for (&(cpu, task, thread), &context) in &contexts {
+        let thread = thread.unwrap_or_else(|| add_unnamed_thread(&mut profile, task));
+        for (&(file, offset), &count) in &counts[context] {
             let add = || profile.locations.push(Location::new(file, offset));
             let location = *locations.entry((file, offset)).or_insert_with(add);
             let sample = Sample {
@@ -76,8 +76,9 @@ pub fn read(path: &Path, search: &Search, sink: &mut dyn Sink) -> Result<Profile
     Ok(profile)
 }
 
-/// A thread that no record mentions.
-fn stranger(profile: &mut Profile, Task { pid, tid }: Task) -> ThreadId {
+/// Adds a thread that occurs in the trace but in no record. As in perf, its name is its ID after a
+/// colon.
+fn add_unnamed_thread(profile: &mut Profile, Task { pid, tid }: Task) -> ThreadId {
     let name = oxprof_profile::BString::from(format!(":{}", tid as i32));
     let process = profile.processes.push(Process {
         pid,
@@ -87,13 +88,17 @@ fn stranger(profile: &mut Profile, Task { pid, tid }: Task) -> ThreadId {
     profile.threads.push(Thread { process, tid, name })
 }
 
+/// The [`Flow`] that counts runs. A run is split into its instructions only at the end, because the
+/// same few runs recur many times.
 struct Counter<'a> {
     layout: &'a Layout,
     moment: Moment,
-    /// Numbers each CPU, process, thread and name of that thread.
-    runners: BTreeMap<(u32, u32, u32, Option<ThreadId>), usize>,
-    /// Each lane's runner since its last gap.
+    /// Numbers the contexts in which code ran. A context is a CPU, a task, and the task's row in
+    /// the profile if it has one.
+    contexts: BTreeMap<(u32, Task, Option<ThreadId>), usize>,
+    /// The number of each lane's context. A gap clears it, because the task may then change.
     current: Vec<Option<usize>>,
+    /// How often each run occurred, by its context, site, length and narrow instructions.
     runs: FxHashMap<(usize, Site, u32, u64), u64>,
 }
 
@@ -104,12 +109,12 @@ impl Flow for Counter<'_> {
 
     #[inline]
     fn run(&mut self, lane: &Lane, run: &Run) {
-        let runner = *self.current[lane.index].get_or_insert_with(|| {
-            let (Task { pid, tid }, next) = (lane.task, self.runners.len());
-            let key = (lane.cpu, pid, tid, self.layout.thread(tid, self.moment));
-            *self.runners.entry(key).or_insert(next)
+        let context = *self.current[lane.index].get_or_insert_with(|| {
+            let (task, next) = (lane.task, self.contexts.len());
+            let key = (lane.cpu, task, self.layout.thread(task.tid, self.moment));
+            *self.contexts.entry(key).or_insert(next)
         });
-        let key = (runner, run.site, run.instructions, run.narrow);
+        let key = (context, run.site, run.instructions, run.narrow);
         *self.runs.entry(key).or_default() += 1;
     }
 

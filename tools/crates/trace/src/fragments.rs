@@ -1,59 +1,69 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Pairs the kernel's `AUX` records with the trace bytes that perf stored.
+//! Cuts the stored trace into fragments, by pairing the kernel's `AUX` records with perf's
+//! `AUXTRACE` records.
 //!
-//! Each buffer is one long stream. An `AUX` record says which part of it a tracing session wrote,
-//! and an `AUXTRACE` record stores some part, usually of several sessions.
+//! Each CPU or each thread has an AUX buffer, whose contents form one long stream. Whenever tracing
+//! stops, as at a context switch, the kernel writes an `AUX` record that announces the new part of
+//! the stream. From time to time perf copies the buffer into the file under an `AUXTRACE` record,
+//! which usually covers several announced parts. Each announced part must be decoded on its own,
+//! with the task and the mappings of its time.
 
-use crate::flow::{Moment, Task};
+use crate::flow::Moment;
 use crate::spaces::Window;
+use oxprof_perfdata::{Aux, Auxtrace, Task};
+use perf_event_open_sys::bindings::*;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-const TRUNCATED: u64 = 1;
-const OVERWRITE: u64 = 2;
-const UNFRAMED: u64 = 0x100;
-/// perf pads what it stores, by less than this.
+/// perf pads the bytes that it stores to a multiple of this size.
 const PADDING: u64 = 8;
 
-/// Whose buffer it is.
+/// The owner of an AUX buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Buffer {
     Cpu(u32),
     Thread(u32),
 }
 
-/// An `AUX` record.
-pub struct Session {
-    pub offset: u64,
-    pub size: u64,
-    pub flags: u64,
+/// A part of a stream that the kernel has announced in an `AUX` record.
+pub struct Announced {
+    pub aux: Aux,
     pub task: Task,
     pub cpu: Option<u32>,
-    /// When it began, if its buffer is its CPU's, and if it is its thread's.
+    /// The earliest moment at which the tracing can have begun: first if the buffer is the CPU's,
+    /// then if it is the thread's. Which of them it is shows only once all records have been read.
     pub began: [Moment; 2],
     pub ended: Moment,
 }
 
-/// An `AUXTRACE` record.
-pub struct Stored {
-    pub offset: u64,
-    pub bytes: Range<u64>,
-    pub tid: u32,
+impl Announced {
+    fn is_framed(&self) -> bool {
+        self.aux.flags & PERF_AUX_FLAG_CORESIGHT_FORMAT_RAW == 0
+    }
 }
 
-/// Trace that is decoded in one go, from a fresh start.
+/// A part of a stream that perf has stored under an `AUXTRACE` record.
+pub struct Stored {
+    pub record: Auxtrace,
+    /// The range of the file that holds the trace.
+    pub bytes: Range<u64>,
+}
+
+/// A stretch of trace that is decoded in one go, by decoders that start afresh.
 #[derive(Clone, Debug)]
 pub struct Fragment {
-    /// Where its bytes are in the file.
+    /// The ranges of the file that hold the fragment's bytes, in order.
     pub parts: Vec<Range<u64>>,
+    /// Whether the bytes are in frames, in which the output of several trace units may be mixed.
     pub framed: bool,
+    /// Whether the buffer was a thread's rather than a CPU's.
     pub per_thread: bool,
     pub cpu: Option<u32>,
-    /// Who was running when it ended.
+    /// The task that was running when the fragment ended.
     pub task: Task,
     pub window: Window,
-    /// The record that its samples go before.
+    /// The record before which the fragment is decoded, and its samples are written.
     pub place: Moment,
 }
 
@@ -63,9 +73,10 @@ impl Fragment {
     }
 }
 
-/// `end` is the moment after the last record. What is amiss goes to `warnings`.
+/// Makes fragments of all the stored trace. `end` is the moment after the last record. Trace that
+/// is missing, lost or stored twice is reported in `warnings`.
 pub fn pair(
-    sessions: &[Session],
+    announced: &[Announced],
     mut stored: BTreeMap<Buffer, Vec<Stored>>,
     end: Moment,
     warnings: &mut Vec<String>,
@@ -73,45 +84,42 @@ pub fn pair(
     let repeated: u64 = stored.values_mut().map(|parts| trim(parts)).sum();
     let (mut fragments, mut missing) = (Vec::new(), 0u64);
     let mut claims = BTreeMap::<Buffer, Vec<(Range<u64>, Fragment)>>::new();
-    for session in sessions.iter().filter(|session| session.size > 0) {
-        let per_cpu = session.cpu.map(Buffer::Cpu);
+    for part in announced.iter().filter(|part| part.aux.size > 0) {
+        let per_cpu = part.cpu.map(Buffer::Cpu);
         let per_cpu = per_cpu.filter(|buffer| stored.contains_key(buffer));
-        let buffer = per_cpu.unwrap_or(Buffer::Thread(session.task.tid));
-        let range = match session.flags & OVERWRITE {
-            0 => session.offset..session.offset.saturating_add(session.size),
-            _ => session.offset.saturating_sub(session.size)..session.offset,
+        let buffer = per_cpu.unwrap_or(Buffer::Thread(part.task.tid));
+        // In a buffer that is overwritten, the offset is that of the part's end.
+        let range = match part.aux.flags & PERF_AUX_FLAG_OVERWRITE {
+            0 => part.aux.offset..part.aux.offset.saturating_add(part.aux.size),
+            _ => part.aux.offset.saturating_sub(part.aux.size)..part.aux.offset,
         };
         let fragment = Fragment {
             parts: Vec::new(),
-            framed: session.flags & UNFRAMED == 0,
+            framed: part.is_framed(),
             per_thread: per_cpu.is_none(),
-            cpu: session.cpu,
-            task: session.task,
+            cpu: part.cpu,
+            task: part.task,
             window: Window {
-                from: session.began[usize::from(per_cpu.is_none())],
-                to: session.ended,
+                from: part.began[usize::from(per_cpu.is_none())],
+                to: part.ended,
             },
-            place: session.ended,
+            place: part.ended,
         };
-        missing = missing.saturating_add(session.size);
+        missing = missing.saturating_add(part.aux.size);
         claims.entry(buffer).or_default().push((range, fragment));
     }
     for (buffer, stored) in &stored {
         let mut claims = claims.remove(buffer).unwrap_or_default();
         claims.sort_by_key(|(range, _)| range.start);
-        // Bytes that no record claims are trace all the same, made at some time after the last.
+        // Stored bytes that no `AUX` record announces are trace all the same. They were made at
+        // some time after the announced part before them. This is the model for their fragments.
+        let Auxtrace { tid, cpu, .. } = stored[0].record;
         let mut unclaimed = Fragment {
             parts: Vec::new(),
-            framed: sessions.first().is_none_or(|any| any.flags & UNFRAMED == 0),
-            per_thread: matches!(buffer, Buffer::Thread(_)),
-            cpu: match *buffer {
-                Buffer::Cpu(cpu) => Some(cpu),
-                Buffer::Thread(_) => None,
-            },
-            task: Task {
-                pid: stored[0].tid,
-                tid: stored[0].tid,
-            },
+            framed: announced.first().is_none_or(Announced::is_framed),
+            per_thread: cpu.is_none(),
+            cpu,
+            task: Task::new(tid, tid),
             window: Window {
                 from: Moment::default(),
                 to: end,
@@ -130,7 +138,9 @@ pub fn pair(
         }
         fragments.extend(fill(stored, done..u64::MAX, &unclaimed).filter(is_trace));
     }
-    let truncated = sessions.iter().filter(|it| it.flags & TRUNCATED != 0);
+    let truncated = announced
+        .iter()
+        .filter(|it| it.aux.flags & PERF_AUX_FLAG_TRUNCATED != 0);
     let truncated = truncated.count();
     if missing > 0 {
         warnings.push(format!(
@@ -152,35 +162,37 @@ pub fn pair(
     fragments
 }
 
-/// Sorts a buffer's parts and cuts each where the next begins. Returns what was more than padding.
+/// Sorts the stored parts of one buffer, and cuts each off where the next begins. Returns how many
+/// bytes were stored twice, padding aside.
 fn trim(stored: &mut [Stored]) -> u64 {
-    stored.sort_by_key(|part| part.offset);
+    stored.sort_by_key(|part| part.record.offset);
     let (mut limit, mut repeated) = (u64::MAX, 0);
     for part in stored.iter_mut().rev() {
         let size = part.bytes.end - part.bytes.start;
-        let excess = size.saturating_sub(limit - part.offset);
+        let excess = size.saturating_sub(limit - part.record.offset);
         repeated += if excess < PADDING { 0 } else { excess };
         part.bytes.end -= excess;
-        limit = part.offset;
+        limit = part.record.offset;
     }
     repeated
 }
 
-/// A copy of `model` for each unbroken stretch of `range` that is stored.
+/// Finds the stored bytes of `range`, which is a range of the stream. Returns a copy of `model` for
+/// each unbroken stretch of them.
 fn fill(stored: &[Stored], range: Range<u64>, model: &Fragment) -> impl Iterator<Item = Fragment> {
-    let first = stored.partition_point(|part| part.offset <= range.start);
+    let first = stored.partition_point(|part| part.record.offset <= range.start);
     let (mut fragments, mut reached) = (Vec::<Fragment>::new(), None);
     let candidates = stored[first.saturating_sub(1)..].iter();
-    for part in candidates.take_while(|part| part.offset < range.end) {
-        let from = range.start.saturating_sub(part.offset);
-        let to = (range.end - part.offset).min(part.bytes.end - part.bytes.start);
+    for part in candidates.take_while(|part| part.record.offset < range.end) {
+        let from = range.start.saturating_sub(part.record.offset);
+        let to = (range.end - part.record.offset).min(part.bytes.end - part.bytes.start);
         if from >= to {
             continue;
         }
-        if reached != Some(part.offset + from) {
+        if reached != Some(part.record.offset + from) {
             fragments.push(model.clone());
         }
-        reached = Some(part.offset + to);
+        reached = Some(part.record.offset + to);
         if let Some(fragment) = fragments.last_mut() {
             (fragment.parts).push(part.bytes.start + from..part.bytes.start + to);
         }

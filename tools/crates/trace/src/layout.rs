@@ -1,72 +1,51 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The survey of a file that comes before decoding: its trace units, tasks and pieces of trace.
+//! The first pass over a file, which finds out everything that the decoder needs.
 
-use crate::flow::{Moment, Site, Task};
-use crate::fragments::{self, Buffer, Fragment, Session, Stored};
-use crate::spaces::{KERNEL, Spaces};
+use crate::flow::{Moment, Site};
+use crate::fragments::{self, Announced, Buffer, Fragment, Stored};
+use crate::spaces::{KERNEL, Spaces, Window};
 use crate::units::{self, Unit};
-use crate::word;
 use anyhow::{Context, Result, anyhow, ensure};
-use oxprof_perfdata::{PerfFile, Record, Tasks, kind};
+use oxprof_perfdata::{PerfFile, RawRecord, Record, SampleId, Task, Tasks, TimeConv};
 use oxprof_profile::{ByteSlice, FileKind, Profile, ThreadId};
 use oxprof_symbols::Search;
+use perf_event_open_sys::bindings::*;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-/// How much trace is in memory at once. It is a whole number of frames.
+/// How many bytes of trace are in memory at once. This is a whole number of frames.
 const CHUNK: u64 = 64 << 10;
-/// In `misc`: a `COMM` is an exec, a `FORK` is of an older task, or a `SWITCH` is outwards.
-const MISC_FLAG: u16 = 1 << 13;
 /// The trace IDs that frames can carry.
 const TRACE_IDS: std::ops::Range<u8> = 1..0x70;
 
+/// A perf.data file with a CoreSight trace, and the result of surveying its records.
+///
+/// The trace cannot be decoded while the records are first read, because perf stores it later than
+/// the records that it belongs between. The survey therefore goes through all the records once, and
+/// keeps the history of threads and mappings, so that each fragment can be decoded with the state
+/// of its own time.
 pub struct Layout {
     pub perf: PerfFile,
-    /// Has the files, threads and warnings.
+    /// The files, the threads and the survey's warnings. It has no samples.
     pub profile: Profile,
+    /// The trace units. There is at least one, and a unit's index is that of its lane.
     pub units: Vec<Unit>,
     pub spaces: Spaces,
-    /// In the order of their places.
+    /// The fragments, in the order in which they are to be decoded.
     pub fragments: Vec<Fragment>,
-    /// The rows that each thread ID has had.
+    /// For each thread ID, the rows in `profile` that it has had, and since when. A thread gets a
+    /// new row when it is renamed or its ID is reused.
     threads: FxHashMap<u32, Vec<(Moment, ThreadId)>>,
-    /// Each CPU's trace ID and sink, if the kernel reported them.
+    /// For each CPU, its trace ID and its sink, if the kernel reported them. A sink is the device
+    /// that collects the output of one or more trace units.
     routes: FxHashMap<u32, (u8, Option<u32>)>,
-    clock: Option<Clock>,
+    clock: Option<TimeConv>,
 }
 
-/// Turns the ticks of the architected timer into perf's time. It is a `TIME_CONV` record.
-#[derive(Clone, Copy, Debug)]
-pub struct Clock {
-    shift: u32,
-    multiplier: u64,
-    zero: u64,
-    /// For a counter of fewer than 64 bits: a recent value, and the mask of its bits.
-    short: Option<(u64, u64)>,
-}
-
-impl Clock {
-    fn parse(body: &[u8]) -> Option<Self> {
-        let is_short = word(body, 5).is_some_and(|flags| flags & 0xff00 != 0);
-        Some(Self {
-            shift: word(body, 0).filter(|&shift| shift < 64)? as u32,
-            multiplier: word(body, 1).filter(|&multiplier| multiplier > 0)?,
-            zero: word(body, 2)?,
-            short: word(body, 3).zip(word(body, 4)).filter(|_| is_short),
-        })
-    }
-
-    pub fn time(&self, ticks: u64) -> u64 {
-        let whole = |(base, mask): (u64, u64)| base.wrapping_add(ticks.wrapping_sub(base) & mask);
-        let scaled = u128::from(self.short.map_or(ticks, whole)) * u128::from(self.multiplier);
-        self.zero.wrapping_add((scaled >> self.shift) as u64)
-    }
-}
-
-/// Opens a perf.data file, which must be whole.
+/// Opens a perf.data file, and refuses it unless it is whole.
 pub fn open(path: &Path) -> Result<PerfFile> {
     let perf = PerfFile::open(path)?;
     ensure!(
@@ -76,24 +55,24 @@ pub fn open(path: &Path) -> Result<PerfFile> {
     Ok(perf)
 }
 
-/// Visits the records in the order of time. Damage is an error.
+/// Calls `visit` with each record and its moment, in the order of time. A damaged file is an error.
 pub fn visit(
     perf: &PerfFile,
-    mut visit: impl FnMut(Moment, &Record<'_>) -> Result<()>,
+    mut visit: impl FnMut(Moment, &RawRecord<'_>) -> Result<()>,
 ) -> Result<()> {
     let mut moment = Moment::default();
     let end = perf.in_order(|record| {
-        let time = perf.sample_id(record).and_then(|id| id.time);
-        moment.time = moment
-            .time
-            .max(time.filter(|&time| time != u64::MAX).unwrap_or(0));
+        let time = perf.parser().sample_id(record).and_then(|id| id.time);
+        let time = time.filter(|&time| time != u64::MAX);
+        moment.time = moment.time.max(time.unwrap_or(0));
         moment.record += 1;
         visit(moment, record)
     })?;
     end.map_err(|error| anyhow!("{error}; copy or record it again"))
 }
 
-pub fn damaged(record: &Record<'_>) -> String {
+/// The error message for a record that cannot be parsed.
+pub fn damaged(record: &RawRecord<'_>) -> String {
     format!(
         "a record of type {} is damaged; record it again",
         record.kind
@@ -101,31 +80,29 @@ pub fn damaged(record: &Record<'_>) -> String {
 }
 
 impl Layout {
-    /// `path` is where `perf` was opened.
+    /// Opens and surveys the file at `path`.
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::new(open(path)?, path)
+    }
+
+    /// Surveys `perf`, which was opened at `path`.
     pub fn new(perf: PerfFile, path: &Path) -> Result<Self> {
         let mut survey = Survey::default();
         let mut tasks = Tasks::new(&perf);
-        visit(&perf, |moment, record| {
-            survey.end = moment;
-            if record.kind == kind::AUXTRACE_INFO {
-                survey.units = units::parse(record.body())?;
+        visit(&perf, |moment, raw| {
+            survey.now = moment;
+            if raw.kind == PERF_RECORD_SAMPLE {
+                return Ok(());
             }
-            let noted = tasks
-                .apply(record)
-                .then(|| survey.note(&perf, &mut tasks, record));
-            noted.flatten().with_context(|| damaged(record))
+            survey.note(&mut tasks, raw, perf.parser().sample_id(raw))
         })?;
         ensure!(
             !survey.units.is_empty(),
             "it holds no CoreSight trace; record one with `perf record -e cs_etm//u`"
         );
-        let Survey {
-            mut profile,
-            spaces,
-            mut end,
-            ..
-        } = survey;
-        // There is nothing to name yet, but this settles which files can be trusted.
+        let (mut profile, mut end) = (survey.profile, survey.now);
+        // The profile has no locations to name yet. The call is made because it also marks the
+        // files that have been replaced since they were mapped.
         tasks.name(&mut profile, &Search::default());
         find_beside(&mut profile, path);
         profile.about = perf.about();
@@ -137,30 +114,36 @@ impl Layout {
         }
         end.record += 1;
         let warnings = &mut profile.warnings;
-        let mut fragments = fragments::pair(&survey.sessions, survey.stored, end, warnings);
+        let mut fragments = fragments::pair(&survey.announced, survey.stored, end, warnings);
+        let layout = Self {
+            perf,
+            profile,
+            units: survey.units,
+            spaces: survey.spaces,
+            fragments: Vec::new(),
+            threads: survey.threads,
+            routes: survey.routes,
+            clock: survey.clock,
+        };
         for fragment in &mut fragments {
-            let known = spaces.task(fragment.task.tid, fragment.window);
+            let known = layout.task(fragment.task.tid, fragment.window);
             fragment.task = known.unwrap_or(fragment.task);
-            // A thread's last trace is announced after its exit, when perf has forgotten it.
+            // A thread's last trace is announced after its exit. Its samples must come before the
+            // exit record, because `perf script` forgets the thread there.
             let exit = survey.exits.get(&fragment.task.tid);
             let exit = exit.filter(|&&exit| exit > fragment.window.from);
             fragment.place = exit.map_or(fragment.place, |&exit| exit.min(fragment.place));
         }
         fragments.sort_by_key(|fragment| fragment.place);
         Ok(Self {
-            perf,
-            profile,
-            units: survey.units,
-            spaces,
             fragments,
-            threads: survey.threads,
-            routes: survey.routes,
-            clock: survey.clock,
+            ..layout
         })
     }
 
-    /// Converts the trace's timestamps, if they are known to count perf's clock.
-    pub fn shared_clock(&self) -> Option<Clock> {
+    /// The conversion from the trace's timestamps to perf's time, if both are known to come from
+    /// one timer.
+    pub fn shared_clock(&self) -> Option<TimeConv> {
         (self.clock).filter(|_| self.units.iter().all(|unit| unit.shares_clock))
     }
 
@@ -171,13 +154,20 @@ impl Layout {
         Some(rows[known.saturating_sub(1)].1)
     }
 
+    /// The task that had the thread ID `tid` at the end of `window`, if any record mentions it.
+    pub fn task(&self, tid: u32, window: Window) -> Option<Task> {
+        let process = self.profile.threads[self.thread(tid, window.to)?].process;
+        Some(Task::new(self.profile.processes[process].pid, tid))
+    }
+
     /// The sink that made a framed fragment, if the kernel told sinks apart.
     pub fn sink(&self, fragment: &Fragment) -> Option<u32> {
         let cpu = fragment.cpu.filter(|_| !fragment.per_thread)?;
         self.routes.get(&cpu)?.1
     }
 
-    /// The units whose trace a fragment may hold, by index, each with its trace ID.
+    /// The lane and the trace ID of each unit whose output may be in `fragment`. Unframed trace has
+    /// no IDs, so any valid ID serves for it.
     pub fn sources(&self, fragment: &Fragment) -> Vec<(usize, u8)> {
         let mut units = self.units.iter().enumerate();
         if !fragment.framed {
@@ -199,8 +189,8 @@ impl Layout {
         sources
     }
 
-    /// Gives a fragment's bytes to `take`, for as long as it returns true. Only the last call
-    /// may end within a frame.
+    /// Calls `take` with the bytes of `fragment`, a chunk at a time, until `take` returns false.
+    /// Only the last chunk can end within a frame.
     pub fn read(
         &self,
         fragment: &Fragment,
@@ -221,7 +211,8 @@ impl Layout {
     }
 }
 
-/// A relative path that leads nowhere from here may lead somewhere from the input's folder.
+/// Redirects each relative path that does not exist from the current directory, but does exist from
+/// the directory of `input`.
 fn find_beside(profile: &mut Profile, input: &Path) {
     let ids: Vec<_> = profile.files.iter().map(|(id, _)| id).collect();
     for id in ids {
@@ -234,6 +225,7 @@ fn find_beside(profile: &mut Profile, input: &Path) {
     }
 }
 
+/// The state of the pass over the records. The first six fields become those of the [`Layout`].
 #[derive(Default)]
 struct Survey {
     profile: Profile,
@@ -241,127 +233,115 @@ struct Survey {
     spaces: Spaces,
     threads: FxHashMap<u32, Vec<(Moment, ThreadId)>>,
     routes: FxHashMap<u32, (u8, Option<u32>)>,
-    clock: Option<Clock>,
-    sessions: Vec<Session>,
+    clock: Option<TimeConv>,
+    announced: Vec<Announced>,
     stored: BTreeMap<Buffer, Vec<Stored>>,
-    /// The earliest that each buffer's next session began, and whether a record marked its start.
+    /// For each buffer, the earliest moment at which the trace that is yet to be announced can have
+    /// begun, and whether that is the moment of a record that marks a start of tracing.
     began: BTreeMap<Buffer, (Moment, bool)>,
+    /// The latest exit of each thread ID.
     exits: FxHashMap<u32, Moment>,
+    /// Whether perf lost any records.
     lost: bool,
-    /// That of the latest record.
-    end: Moment,
+    /// The moment of the latest record.
+    now: Moment,
 }
 
 impl Survey {
-    /// `None` if the record is damaged.
-    fn note(&mut self, perf: &PerfFile, tasks: &mut Tasks<'_>, record: &Record<'_>) -> Option<()> {
-        let (now, flagged) = (self.end, record.misc & MISC_FLAG != 0);
-        let word = |index| word(record.body(), index);
-        let halves = |index| word(index).map(|word| (word as u32, (word >> 32) as u32));
-        let task = |(pid, tid)| Task { pid, tid };
-        let id = perf.sample_id(record).unwrap_or_default();
-        let author = id.pid.zip(id.tid).map_or(Task::UNKNOWN, task);
+    /// Applies a record to `tasks`, and notes what it says about the trace. `id` is the record's
+    /// task and CPU.
+    fn note(
+        &mut self,
+        tasks: &mut Tasks<'_>,
+        raw: &RawRecord<'_>,
+        id: Option<SampleId>,
+    ) -> Result<()> {
+        let (task, cpu) = id.map_or((Task::UNKNOWN, None), |id| (id.task, id.cpu));
         let buffers = [
-            Buffer::Cpu(id.cpu.unwrap_or(u32::MAX)),
-            Buffer::Thread(author.tid),
+            Buffer::Cpu(cpu.unwrap_or(u32::MAX)),
+            Buffer::Thread(task.tid),
         ];
-        match record.kind {
-            kind::MMAP | kind::MMAP2 => {
-                let (owner, start) = (task(halves(0)?), word(1)?);
-                let Some(mapping) = tasks.mapping(owner.pid, start) else {
-                    return Some(());
+        let now = self.now;
+        match tasks.apply(raw).with_context(|| damaged(raw))? {
+            Record::Mmap(mmap) => {
+                let Some(mapping) = tasks.mapping(mmap.task.pid, mmap.start) else {
+                    return Ok(());
                 };
-                let site = Site {
-                    file: tasks.file(&mut self.profile, mapping.object),
-                    offset: mapping.offset,
-                };
-                let in_kernel = self.profile.files[site.file].kind.is_kernel();
-                let pid = if in_kernel { KERNEL } else { owner.pid };
-                self.spaces.map(now, pid, mapping.start..mapping.end, site);
-                self.meet(tasks, owner);
+                let (file, offset) = (
+                    tasks.file(&mut self.profile, mapping.object),
+                    mapping.offset,
+                );
+                let in_kernel = self.profile.files[file].kind.is_kernel();
+                let pid = if in_kernel { KERNEL } else { mmap.task.pid };
+                self.spaces
+                    .map(now, pid, mapping.start..mapping.end, Site { file, offset });
+                self.note_thread(tasks, mmap.task);
             }
-            kind::COMM => {
-                let owner = task(halves(0)?);
-                if flagged {
-                    self.spaces.exec(now, owner.pid);
+            Record::Exec(task, _) => {
+                self.spaces.exec(now, task.pid);
+                self.note_thread(tasks, task);
+            }
+            Record::Comm(task, _) | Record::SwitchCpuWide(task) => self.note_thread(tasks, task),
+            Record::Fork(fork) => {
+                if fork.child.pid == fork.child.tid && !fork.is_synthesized {
+                    self.spaces.fork(now, fork.parent.pid, fork.child.pid);
                 }
-                self.meet(tasks, owner);
+                self.note_thread(tasks, fork.child);
             }
-            kind::FORK => {
-                let ((pid, parent), (tid, _)) = (halves(0)?, halves(1)?);
-                if pid == tid && !flagged {
-                    self.spaces.fork(now, parent, pid);
-                }
-                self.meet(tasks, Task { pid, tid });
-            }
-            kind::EXIT => _ = self.exits.insert(halves(1)?.0, now),
-            kind::ITRACE_START | kind::SWITCH if !flagged => {
+            Record::Exit(task) => _ = self.exits.insert(task.tid, now),
+            Record::ItraceStart | Record::SwitchIn => {
                 for buffer in buffers {
                     let began = self.began.entry(buffer).or_default();
                     *began = if began.1 { *began } else { (now, true) };
                 }
-                self.meet(tasks, author);
+                self.note_thread(tasks, task);
             }
-            kind::SWITCH_CPU_WIDE => self.meet(tasks, task(halves(0)?)),
-            kind::AUX => {
-                // Where CPUs share a sink, all but the last to stop report nothing.
-                let size = word(1)?;
-                let mut began = |buffer| match size {
-                    0 => Moment::default(),
-                    _ => {
-                        self.began
-                            .insert(buffer, (now, false))
-                            .unwrap_or_default()
-                            .0
-                    }
-                };
-                let began = buffers.map(&mut began);
-                self.sessions.push(Session {
-                    offset: word(0)?,
-                    size,
-                    flags: word(2)?,
-                    task: author,
-                    cpu: id.cpu,
+            Record::Aux(aux) => {
+                // Where CPUs share a sink, all but the last to stop announce 0 bytes. Their trace
+                // is announced later, so such a record must not move the start of the window.
+                let moved =
+                    |buffer| (aux.size > 0).then(|| self.began.insert(buffer, (now, false)))?;
+                let began = buffers.map(moved).map(|old| old.unwrap_or_default().0);
+                self.announced.push(Announced {
+                    aux,
+                    task,
+                    cpu,
                     began,
                     ended: now,
                 });
-                self.meet(tasks, author);
+                self.note_thread(tasks, task);
             }
-            kind::AUXTRACE => {
-                let ((_, tid), (cpu, _)) = (halves(3)?, halves(4)?);
-                let buffer = if cpu == u32::MAX {
-                    Buffer::Thread(tid)
-                } else {
-                    Buffer::Cpu(cpu)
-                };
-                let (offset, bytes) = (word(1)?, record.aux.clone());
-                self.stored
-                    .entry(buffer)
-                    .or_default()
-                    .push(Stored { offset, bytes, tid });
+            Record::Auxtrace(record) => {
+                let buffer = record.cpu.map_or(Buffer::Thread(record.tid), Buffer::Cpu);
+                let (stored, bytes) = (self.stored.entry(buffer).or_default(), raw.aux.clone());
+                stored.push(Stored { record, bytes });
             }
-            kind::AUX_OUTPUT_HW_ID => {
-                // The top byte is its version. Sinks came with 0.1, and 1.0 would be incompatible.
-                let word = word(0).filter(|word| word >> 60 == 0)?;
+            Record::AuxOutputHwId(word) => {
+                // The top byte holds a major and a minor version, and the lowest the trace ID.
+                // Version 0.1 added the sink, and a major version above 0 would be incompatible.
+                let cpu = cpu
+                    .filter(|_| word >> 60 == 0)
+                    .with_context(|| damaged(raw))?;
                 let sink = (word >> 56 != 0).then_some((word >> 8) as u32);
-                self.routes.insert(id.cpu?, (word as u8, sink));
+                self.routes.insert(cpu, (word as u8, sink));
             }
-            kind::TIME_CONV => self.clock = Clock::parse(record.body()),
-            kind::LOST => self.lost = true,
+            Record::AuxtraceInfo(body) => self.units = units::parse(body)?,
+            Record::TimeConv(clock) => self.clock = Some(clock),
+            Record::Lost(_) => self.lost = true,
             _ => {}
         }
-        Some(())
+        Ok(())
     }
 
-    fn meet(&mut self, tasks: &mut Tasks<'_>, task: Task) {
+    /// Notes the row that `task` has at present, if that differs from its previous row.
+    fn note_thread(&mut self, tasks: &mut Tasks<'_>, task: Task) {
         if task.pid == Task::UNKNOWN.pid {
             return;
         }
-        self.spaces.meet(self.end, task);
-        let row = tasks.thread(&mut self.profile, task.pid, task.tid);
+        let row = tasks.thread(&mut self.profile, task);
         let rows = self.threads.entry(task.tid).or_default();
         if rows.last().is_none_or(|&(_, last)| last != row) {
-            rows.push((self.end, row));
+            rows.push((self.now, row));
         }
     }
 }

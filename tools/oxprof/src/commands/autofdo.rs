@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! `oxprof autofdo`.
+//! `oxprof autofdo`, which makes a compiler's profile from perf.data files. The work is done by
+//! [`oxprof_trace::autofdo`].
 
 use crate::output::{create, save};
 use anyhow::{Result, bail};
@@ -40,6 +41,7 @@ enum Compiler {
     Llvm,
 }
 
+/// Converts the inputs. The output file is replaced only if that succeeds.
 pub fn run(args: Args) -> Result<ExitCode> {
     let format = match (args.format, args.gcov_version) {
         (Compiler::Gcov, version) => Format::Gcov(version.unwrap_or(2)),

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! `oxprof inject`.
+//! `oxprof inject`, which turns a trace into samples. The work is done by
+//! [`oxprof_trace::inject`](mod@oxprof_trace::inject).
 
 use crate::output::keep_apart;
 use anyhow::{Result, ensure};
@@ -37,6 +38,7 @@ pub struct Args {
     search: Search,
 }
 
+/// Writes the new perf.data file, which takes the place of the output only once it is whole.
 pub fn run(args: Args) -> Result<ExitCode> {
     keep_apart(&args.output, &[&args.input])?;
     let mut output = Output::recording(&args.output)?;
@@ -44,13 +46,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
         output.stream_position().is_ok(),
         "a perf.data file cannot be written to a pipe; name a file with -o"
     );
-    let result = inject(
-        &args.input,
-        args.itrace,
-        args.strip,
-        &args.search,
-        &mut output,
-    );
+    let (spec, strip) = (args.itrace, args.strip);
+    let result = inject(&args.input, spec, strip, &args.search, &mut output);
+    // An I/O error without context comes from the output, which can name itself and a remedy.
     let warnings = result.map_err(|error| match error.chain().count() {
         1 => error
             .downcast()

@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Writes the least perf.data file in which perf decodes IBS samples.
+//! Builds the smallest perf.data file in which perf decodes IBS samples.
+
+use crate::builder::{attr, file, pair, record, sized_text as text, words};
+use std::collections::BTreeMap;
 
 /// A processor, as the kernel describes it.
 pub struct Processor {
@@ -11,18 +14,8 @@ pub struct Processor {
 
 const PMU: u32 = 11;
 
-fn words(words: &[u64]) -> Vec<u8> {
-    words.iter().flat_map(|word| word.to_le_bytes()).collect()
-}
-
 fn number(value: usize) -> Vec<u8> {
     (value as u32).to_le_bytes().into()
-}
-
-fn text(text: &str) -> Vec<u8> {
-    let mut bytes = [&number(64), text.as_bytes()].concat();
-    bytes.resize(4 + 64, 0);
-    bytes
 }
 
 /// The features by their bits: the architecture, the CPUID, the PMUs and their capabilities.
@@ -63,43 +56,12 @@ fn features(processor: &Processor, unit: &str) -> [(u32, Vec<u8>); 4] {
 /// A file with a sample of the PMU `unit` for each set of registers.
 pub fn perf_data(processor: &Processor, unit: &str, samples: &[Vec<u64>]) -> Vec<u8> {
     const IP_TID_TIME_PERIOD_RAW: u64 = 0x507;
-    let mut attr = words(&[
-        u64::from(PMU) | (128 << 32),
-        0,
-        100_000,
-        IP_TID_TIME_PERIOD_RAW,
-    ]);
-    attr.resize(128 + 16, 0);
+    let attr = attr(PMU, &[0, 100_000, IP_TID_TIME_PERIOD_RAW]);
     let mut data = Vec::new();
     for (registers, time) in samples.iter().zip(1..) {
-        let size = 8 * registers.len() as u64;
-        let head = 9 | (2 << 32) | ((48 + size) << 48);
-        data.extend(words(&[head, registers[1], 7 | (7 << 32), time, 100_000]));
-        data.extend(words(&[(4 + size) | (u64::from(processor.caps) << 32)]));
-        data.extend(words(registers));
+        let raw = pair(4 + 8 * registers.len() as u32, processor.caps);
+        let fields = [registers[1], pair(7, 7), time, 100_000, raw];
+        data.extend(record(9, 2, &[words(&fields), words(registers)].concat()));
     }
-    let features = features(processor, unit);
-    let bits = features.iter().map(|(bit, _)| 1 << bit).sum();
-    let header = words(&[
-        104,
-        144,
-        104,
-        144,
-        248,
-        data.len() as u64,
-        0,
-        0,
-        bits,
-        0,
-        0,
-        0,
-    ]);
-    let mut file = [b"PERFILE2", &header[..], &attr, &data].concat();
-    let mut offset = (file.len() + 16 * features.len()) as u64;
-    for (_, section) in &features {
-        file.extend(words(&[offset, section.len() as u64]));
-        offset += section.len() as u64;
-    }
-    file.extend(features.into_iter().flat_map(|(_, section)| section));
-    file
+    file(&[attr], &data, &BTreeMap::from(features(processor, unit)))
 }

@@ -2,6 +2,10 @@
 
 //! IBS samples in perf.data files: against published samples, against perf, and in the memory view.
 
+// The other tests that include the builder use the rest of it.
+#[allow(dead_code)]
+#[path = "../../../crates/perfdata/tests/perfdata/builder.rs"]
+mod builder;
 mod file;
 
 use file::{Processor, perf_data};
@@ -47,7 +51,7 @@ fn decoded(input: &Path) -> Vec<Value> {
         .collect()
 }
 
-/// Saves a file where the toolchain can see it.
+/// Saves a file inside the repository, where the newer perf of the toolchain can see it.
 fn save(name: &str, bytes: &[u8]) -> PathBuf {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../build/test-output/ibs");
     fs::create_dir_all(&folder).unwrap();
@@ -56,10 +60,9 @@ fn save(name: &str, bytes: &[u8]) -> PathBuf {
 }
 
 #[test]
+#[ignore = "needs OXPROF_TEST_DATA"]
 fn every_published_field_comes_out_right() {
-    let Some(data) = std::env::var_os("OXPROF_TEST_DATA") else {
-        return println!("skipped: OXPROF_TEST_DATA is not set");
-    };
+    let data = std::env::var_os("OXPROF_TEST_DATA").expect("OXPROF_TEST_DATA is not set");
     let data = Path::new(&data).join("ibs");
     let vectors: Vec<Value> =
         serde_json::from_slice(&fs::read(data.join("vectors.json")).unwrap()).unwrap();
@@ -195,7 +198,8 @@ fn the_memory_view_knows_each_processors_sources_and_errata() {
         miss(100, 2, L2_MISS),
         miss(300, 4, L2_MISS),
         miss(700, 0x40, L2_MISS),
-        // It found an earlier miss, and a prefetch waits for nothing.
+        // The first of these found an earlier miss of its line under way. The second is a prefetch,
+        // which waits for nothing.
         miss(200, 3, L2_MISS | (1 << 16)),
         miss(900, 3, L2_MISS | (1 << 21)),
     ];

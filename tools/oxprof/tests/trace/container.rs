@@ -1,15 +1,18 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Builds perf.data files, word by word as the kernel and perf lay them out.
+//! Builds the records of a perf.data file that holds a CoreSight trace or branch stacks.
 
 use crate::Branch;
+use crate::builder::{self, DATA_START, pair, sized_text, text, words};
 use std::collections::BTreeMap;
 
+/// Flags of an `AUX` record.
 pub const FRAMED: u64 = 0;
 pub const TRUNCATED: u64 = 1;
 pub const OVERWRITTEN: u64 = 2;
 pub const UNFRAMED: u64 = 0x100;
 
+/// Bits of a trace unit's configuration register.
 pub const BROADCAST: u64 = 1 << 3;
 pub const CONTEXT_ID: u64 = 1 << 6;
 pub const VMID: u64 = 1 << 7 | 1 << 15;
@@ -17,21 +20,7 @@ pub const TIMESTAMPS: u64 = 1 << 11;
 pub const RETURN_STACK: u64 = 1 << 12;
 
 const NOBODY: u32 = u32::MAX;
-const EVENT_ID: u64 = 7;
-
-pub fn bytes(words: &[u64]) -> Vec<u8> {
-    words.iter().flat_map(|word| word.to_le_bytes()).collect()
-}
-
-fn halves(low: u32, high: u32) -> u64 {
-    u64::from(low) | u64::from(high) << 32
-}
-
-fn padded(text: &str) -> Vec<u8> {
-    let mut bytes = text.as_bytes().to_vec();
-    bytes.resize((bytes.len() + 1).next_multiple_of(8), 0);
-    bytes
-}
+const EVENT_ID: u64 = 1;
 
 /// The traced machine. In the header, CPU n has trace ID 0x10 + 2n.
 #[derive(Clone, Copy, Debug, Default)]
@@ -45,7 +34,8 @@ pub struct Machine {
     pub shares_clock: bool,
 }
 
-/// Each record is by `pid`, `tid` and `cpu`, and a microsecond after the one before.
+/// A perf.data file that is being built. Each new record is attributed to `pid`, `tid` and `cpu`,
+/// and is a microsecond later than the one before.
 pub struct Container {
     pub pid: u32,
     pub tid: u32,
@@ -83,9 +73,9 @@ impl Container {
         let mut this = Self::sampled();
         this.traced = true;
         // Time is four times the ticks.
-        this.record(79, 0, &bytes(&[0, 4, 0, 0, 0, 1]));
+        this.record(79, 0, &words(&[0, 4, 0, 0, 0, 1]));
         let cpus = machine.extra_cpus + 1;
-        let mut words = vec![3, machine.header, halves(cpus, 8), 0];
+        let mut fields = vec![3, machine.header, pair(cpus, 8), 0];
         for cpu in 0..u64::from(cpus) {
             let idr1 = if machine.ete {
                 0x4100_fff0
@@ -97,30 +87,28 @@ impl Container {
             registers.extend(machine.ete.then_some(0x4770_5a13));
             registers.extend((machine.header == 2).then_some(u64::from(machine.shares_clock)));
             let magic = if machine.ete { 0x50 } else { 0x40 };
-            words.extend([magic * 0x0101_0101_0101_0101, cpu]);
-            words.extend((machine.header > 0).then_some(registers.len() as u64));
-            words.extend(registers);
+            fields.extend([magic * 0x0101_0101_0101_0101, cpu]);
+            fields.extend((machine.header > 0).then_some(registers.len() as u64));
+            fields.extend(registers);
         }
-        this.record(70, 0, &bytes(&words));
+        this.record(70, 0, &words(&fields));
         this
     }
 
     pub fn record(&mut self, kind: u32, misc: u16, body: &[u8]) {
-        let size = 8 + body.len() as u32;
-        (self.data).extend(bytes(&[halves(kind, u32::from(misc) | size << 16)]));
-        self.data.extend(body);
+        self.data.extend(builder::record(kind, misc, body));
     }
 
     fn task(&self) -> u64 {
-        halves(self.pid, self.tid)
+        pair(self.pid, self.tid)
     }
 
-    fn event(&mut self, kind: u32, misc: u16, words: &[u64], name: Option<&str>) {
+    fn event(&mut self, kind: u32, misc: u16, fields: &[u64], name: Option<&str>) {
         self.time += 1000;
         let trailer = [self.task(), self.time, self.cpu.into(), EVENT_ID];
-        let trailer = bytes(&trailer[..3 + usize::from(self.identified)]);
-        let name = name.map(padded).unwrap_or_default();
-        self.record(kind, misc, &[bytes(words), name, trailer].concat());
+        let trailer = words(&trailer[..3 + usize::from(self.identified)]);
+        let name = name.map(text).unwrap_or_default();
+        self.record(kind, misc, &[words(fields), name, trailer].concat());
     }
 
     pub fn exec(&mut self, pid: u32, name: &str) {
@@ -129,8 +117,8 @@ impl Container {
     }
 
     pub fn fork(&mut self, pid: u32, tid: u32) {
-        let words = [halves(pid, self.pid), halves(tid, self.tid), self.time];
-        self.event(7, 0, &words, None);
+        let fields = [pair(pid, self.pid), pair(tid, self.tid), self.time];
+        self.event(7, 0, &fields, None);
     }
 
     pub fn lose(&mut self) {
@@ -138,21 +126,18 @@ impl Container {
     }
 
     pub fn exit(&mut self) {
-        let words = [halves(self.pid, 1), halves(self.tid, 1), self.time];
-        self.event(4, 0, &words, None);
+        let fields = [pair(self.pid, 1), pair(self.tid, 1), self.time];
+        self.event(4, 0, &fields, None);
     }
 
     pub fn map(&mut self, path: &str, start: u64, size: u64, offset: u64) {
-        let words = [self.task(), start, size, offset, 0, 0, 0, halves(5, 2)];
-        self.event(10, 2, &words, Some(path));
+        let fields = [self.task(), start, size, offset, 0, 0, 0, pair(5, 2)];
+        self.event(10, 2, &fields, Some(path));
     }
 
     pub fn build_id(&mut self, path: &str, id: [u8; 20]) {
-        let path = padded(path);
-        let size = 36 + path.len() as u32;
-        self.build_ids.extend(bytes(&[halves(0, 2 | size << 16)]));
-        self.build_ids.extend(NOBODY.to_le_bytes());
-        self.build_ids.extend([&id[..], &[0; 4], &path].concat());
+        let body = [&NOBODY.to_le_bytes()[..], &id, &[0; 4], &text(path)].concat();
+        self.build_ids.extend(builder::record(0, 2, &body));
     }
 
     pub fn start(&mut self) {
@@ -175,9 +160,9 @@ impl Container {
         } else {
             (0, NOBODY)
         };
-        self.index.extend([256 + self.data.len() as u64, 48]);
-        let words = [size as u64, offset, 0, halves(buffer, self.tid), cpu.into()];
-        self.record(71, 0, &bytes(&words));
+        self.index.extend([DATA_START + self.data.len() as u64, 48]);
+        let fields = [size as u64, offset, 0, pair(buffer, self.tid), cpu.into()];
+        self.record(71, 0, &words(&fields));
         self.data.extend(trace);
         self.data.resize(self.data.len() + size - trace.len(), 0);
     }
@@ -199,10 +184,10 @@ impl Container {
     pub fn sample(&mut self, branches: &[Branch]) {
         self.time += 1000;
         let ip = branches.last().unwrap().1;
-        let mut words = vec![EVENT_ID, ip, self.task(), self.time, self.cpu.into()];
-        words.push(branches.len() as u64);
-        words.extend(branches.iter().rev().flat_map(|&(from, to)| [from, to, 2]));
-        self.record(9, 2, &bytes(&words[usize::from(!self.identified)..]));
+        let mut fields = vec![EVENT_ID, ip, self.task(), self.time, self.cpu.into()];
+        fields.push(branches.len() as u64);
+        fields.extend(branches.iter().rev().flat_map(|&(from, to)| [from, to, 2]));
+        self.record(9, 2, &words(&fields[usize::from(!self.identified)..]));
     }
 
     pub fn finish(&self) -> Vec<u8> {
@@ -215,31 +200,16 @@ impl Container {
         let sample_type = sample_type & !(u64::from(!self.identified) << 16);
         // No kernel or hypervisor; mmap, comm, task, sample_id_all and mmap2.
         let flags = 0x60 | 0x2300 | 1 << 18 | 1 << 23;
-        let mut attr = vec![halves(kind, 128), 0, 1, sample_type, 0, flags];
-        attr.resize(16, 0);
-        attr[9] = if self.traced { 0 } else { 8 };
+        let any_branch = if self.traced { 0 } else { 8 };
+        let attr = builder::attr(kind, &[0, 1, sample_type, 0, flags, 0, 0, 0, any_branch]);
         let mut features = BTreeMap::new();
         features.extend((!self.build_ids.is_empty()).then(|| (2, self.build_ids.clone())));
         if self.traced {
-            features.insert(6, [&8u32.to_le_bytes()[..], &padded("aarch64")].concat());
+            features.insert(6, sized_text("aarch64"));
             let count = self.index.len() as u64 / 2;
-            features.insert(18, [bytes(&[count]), bytes(&self.index)].concat());
+            features.insert(18, [words(&[count]), words(&self.index)].concat());
         }
-        let present = features.keys().map(|bit| 1 << bit).sum();
-        let size = self.data.len() as u64;
-        let header = [
-            104, 144, 112, 144, 256, size, 0, 0, present, 0, 0, 0, EVENT_ID,
-        ];
-        let mut file = b"PERFILE2".to_vec();
-        file.extend(bytes(&[&header[..], &attr, &[104, 8]].concat()));
-        file.extend(&self.data);
-        let mut offset = (file.len() + 16 * features.len()) as u64;
-        for feature in features.values() {
-            file.extend(bytes(&[offset, feature.len() as u64]));
-            offset += feature.len() as u64;
-        }
-        file.extend(features.into_values().flatten());
-        file
+        builder::file(&[attr], &self.data, &features)
     }
 }
 

@@ -56,9 +56,10 @@ fn each_kind_of_trace_unit_gives_the_branches_that_ran() {
         core.interrupts = true;
         core.sync().resume(&program, 100).run(2000);
         core.resume(&program, 100).run(2000);
-        match ete {
-            true => file.trace(UNFRAMED, &[&core.packets]),
-            false => file.trace(FRAMED, &[&frames(&[(0x10, &core.packets)])]),
+        if ete {
+            file.trace(UNFRAMED, &[&core.packets]);
+        } else {
+            file.trace(FRAMED, &[&frames(&[(0x10, &core.packets)])]);
         }
         file.exit();
         lab.write("trace", file.finish());
@@ -285,9 +286,10 @@ fn a_mapping_that_changes_within_a_piece_takes_timestamps() {
         core.timestamp(file.time / 4).resume(&two, 100).run(500);
         file.trace(UNFRAMED, &[&core.packets]);
         lab.write("trace", file.finish());
-        match shares_clock {
-            true => assert_same(&lab.our_branches("trace").0, &core.branches),
-            false => lab.refuses("oxprof inject --itrace=b -i trace -o out", "where both"),
+        if shares_clock {
+            assert_same(&lab.our_branches("trace").0, &core.branches);
+        } else {
+            lab.refuses("oxprof inject --itrace=b -i trace -o out", "where both");
         }
     }
 }

@@ -1,9 +1,15 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! `oxprof inject` and `oxprof autofdo`, and the views of a trace.
+//! Tests of `oxprof inject`, `oxprof autofdo` and the views of a trace.
+//!
+//! `model` simulates a core with a trace unit, so that the right decoding of its trace is known,
+//! and `container` wraps such a trace in a perf.data file. The results are also compared with perf,
+//! llvm-profgen and the compilers.
 
 #![cfg(feature = "coresight")]
 
+#[path = "../../../crates/perfdata/tests/perfdata/builder.rs"]
+mod builder;
 mod compilers;
 mod container;
 mod decoding;
@@ -18,7 +24,8 @@ use std::process::{Command, Output};
 /// A source and a target. 0 stands for a start or a break of the trace.
 type Branch = (u64, u64);
 
-/// A folder in which commands run. Their arguments hold no spaces.
+/// A temporary folder in which commands run. A command line is split at spaces, so no argument may
+/// hold one.
 struct Lab(tempfile::TempDir);
 
 impl Lab {
@@ -26,12 +33,9 @@ impl Lab {
         Self(tempfile::tempdir().unwrap())
     }
 
-    /// With copies of some outside data, or `None` if there is none.
-    fn with_data(folder: &str) -> Option<Self> {
-        let Some(data) = std::env::var_os("OXPROF_TEST_DATA") else {
-            eprintln!("skipped: OXPROF_TEST_DATA is not set");
-            return None;
-        };
+    /// A folder with copies of the files in `$OXPROF_TEST_DATA/etm/FOLDER`.
+    fn with_data(folder: &str) -> Self {
+        let data = std::env::var_os("OXPROF_TEST_DATA").expect("OXPROF_TEST_DATA is not set");
         let lab = Self::new();
         for entry in Path::new(&data)
             .join("etm")
@@ -43,7 +47,7 @@ impl Lab {
             let bytes = std::fs::read(entry.path()).unwrap();
             lab.write(entry.file_name().to_str().unwrap(), bytes);
         }
-        Some(lab)
+        lab
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -98,7 +102,8 @@ impl Lab {
         assert_eq!(self.text("out"), "precious");
     }
 
-    /// What perf reads from our decoding of `file`, by thread, and our warnings.
+    /// Decodes `file` with oxprof. Returns each branch and its thread as `perf script` reads them
+    /// from the result, and oxprof's warnings.
     fn our_branches(&self, file: &str) -> (Vec<(u32, Branch)>, String) {
         let (_, warnings) = self.run(&format!("oxprof inject --itrace=b --strip -i {file} -o b"));
         (self.branches("-i b"), warnings)

@@ -2,7 +2,8 @@
 
 //! A model of a core and its trace unit, which runs a random program and knows what it did.
 
-use crate::container::{BROADCAST, CONTEXT_ID, Container, Machine, RETURN_STACK, VMID, bytes};
+use crate::builder::words;
+use crate::container::{BROADCAST, CONTEXT_ID, Container, Machine, RETURN_STACK, VMID};
 use crate::{Branch, Lab, Random};
 
 /// Where programs are mapped, and where their code begins.
@@ -45,7 +46,7 @@ impl Program {
     }
 
     pub fn elf(&self) -> Vec<u8> {
-        let words = self.0.iter().enumerate().map(|(at, op)| {
+        let code = self.0.iter().enumerate().map(|(at, op)| {
             let reach = |to: usize, bits: u32| to.wrapping_sub(at) as u32 & ((1 << bits) - 1);
             match *op {
                 Op::Nop => 0xd503_201f,
@@ -60,7 +61,7 @@ impl Program {
                 Op::Return => 0xd65f_03c0,
             }
         });
-        elf(183, &words.flat_map(u32::to_le_bytes).collect::<Vec<_>>())
+        elf(183, &code.flat_map(u32::to_le_bytes).collect::<Vec<_>>())
     }
 
     /// Writes the program, and maps it into the container's current process.
@@ -74,12 +75,12 @@ impl Program {
 pub fn elf(machine: u64, code: &[u8]) -> Vec<u8> {
     let size = code.len() as u64;
     let mut file = b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0".to_vec();
-    file.extend(bytes(&[2 | machine << 16 | 1 << 32, ENTRY, 64, 0x800]));
-    file.extend(bytes(&[
+    file.extend(words(&[2 | machine << 16 | 1 << 32, ENTRY, 64, 0x800]));
+    file.extend(words(&[
         64 << 32 | 56 << 48,
         1 | 64 << 16 | 3 << 32 | 2 << 48,
     ]));
-    file.extend(bytes(&[
+    file.extend(words(&[
         1 | 5 << 32,
         0,
         BASE,
@@ -92,8 +93,8 @@ pub fn elf(machine: u64, code: &[u8]) -> Vec<u8> {
     file.resize(0x100, 0);
     file.extend(code);
     file.resize(0x840, 0);
-    file.extend(bytes(&[1 | 1 << 32, 6, ENTRY, 0x100, size, 0, 4, 0]));
-    file.extend(bytes(&[3 << 32, 0, 0, 120, 7, 0, 1, 0]));
+    file.extend(words(&[1 | 1 << 32, 6, ENTRY, 0x100, size, 0, 4, 0]));
+    file.extend(words(&[3 << 32, 0, 0, 120, 7, 0, 1, 0]));
     file
 }
 
@@ -258,9 +259,10 @@ impl Core {
     }
 
     fn taken(&mut self, here: u64) {
-        match self.sources {
-            true => self.address(0xb8, here),
-            false => self.packets.push(0xf7),
+        if self.sources {
+            self.address(0xb8, here);
+        } else {
+            self.packets.push(0xf7);
         }
         self.commit();
     }

@@ -7,10 +7,9 @@ use crate::{Lab, assert_same, pair, stacks};
 use std::collections::BTreeMap;
 
 #[test]
+#[ignore = "needs OXPROF_TEST_DATA"]
 fn the_sort_decodes_to_the_emulators_branches_and_perfs_stacks() {
-    let Some(lab) = Lab::with_data("sort") else {
-        return;
-    };
+    let lab = Lab::with_data("sort");
     let (ours, warnings) = lab.our_branches("sort.perf.data");
     let ours: Vec<_> = ours.iter().map(|&(_, branch)| branch).collect();
     let (emulated, _) = lab.run("gzip -dc qemu-taken-branches.txt.gz");
@@ -30,10 +29,9 @@ fn the_sort_decodes_to_the_emulators_branches_and_perfs_stacks() {
 }
 
 #[test]
+#[ignore = "needs OXPROF_TEST_DATA"]
 fn a_trace_gives_exact_lines_and_inputs_add_up() {
-    let Some(lab) = Lab::with_data("sort") else {
-        return;
-    };
+    let lab = Lab::with_data("sort");
     let autofdo = "oxprof autofdo --binary sort --format llvm -i sort.perf.data";
     lab.run(&format!("{autofdo} -o once"));
     let once = llvm_lines(&lab.text("once"));
@@ -72,10 +70,9 @@ fn a_trace_gives_exact_lines_and_inputs_add_up() {
 }
 
 #[test]
+#[ignore = "needs OXPROF_TEST_DATA"]
 fn compilers_use_the_profile_of_the_sort() {
-    let Some(lab) = Lab::with_data("sort") else {
-        return;
-    };
+    let lab = Lab::with_data("sort");
     lab.run("oxprof autofdo --binary sort --format gcov -i sort.perf.data -o sort.afdo");
     lab.run("gcc -O3 -g sort.c -o plain");
     lab.run("gcc -O3 -g sort.c -o guided -fauto-profile=sort.afdo -fdump-ipa-afdo=dump");
@@ -102,10 +99,9 @@ fn compilers_use_the_profile_of_the_sort() {
 }
 
 #[test]
+#[ignore = "needs OXPROF_TEST_DATA"]
 fn views_count_each_instruction_exactly() {
-    let Some(lab) = Lab::with_data("sort") else {
-        return;
-    };
+    let lab = Lab::with_data("sort");
     // The emulator's branches give each instruction's count, and nm gives its function.
     let (emulated, _) = lab.run("gzip -dc qemu-taken-branches.txt.gz");
     let branches: Vec<_> = emulated.lines().map(|line| pair(line.split(' '))).collect();
@@ -153,10 +149,9 @@ fn views_count_each_instruction_exactly() {
 }
 
 #[test]
+#[ignore = "needs OXPROF_TEST_DATA"]
 fn a_wrong_turn_that_hides_the_hot_loop_is_an_error() {
-    let Some(lab) = Lab::with_data("sort") else {
-        return;
-    };
+    let lab = Lab::with_data("sort");
     // An address in the middle of the sort, where none belongs.
     let mut trace = lab.read("sort.perf.data");
     trace[40_000..40_010].copy_from_slice(&[0x9d, 0x5c, 0x2c, 0x40, 0, 0, 0, 0, 0, 0xf7]);
@@ -166,10 +161,9 @@ fn a_wrong_turn_that_hides_the_hot_loop_is_an_error() {
 }
 
 #[test]
+#[ignore = "needs OXPROF_TEST_DATA"]
 fn trace_bytes_that_were_never_stored_are_named() {
-    let Some(lab) = Lab::with_data("hardware") else {
-        return;
-    };
+    let lab = Lab::with_data("hardware");
     let inject = "oxprof inject --itrace=b -o out -i";
     lab.refuses(
         &format!("{inject} perf_with_missing_aux_data.data"),

@@ -2,7 +2,8 @@
 
 //! What is missing, mismatched or damaged is named.
 
-use crate::container::{Container, FRAMED, Machine, UNFRAMED, bytes, frames};
+use crate::builder::words;
+use crate::container::{Container, FRAMED, Machine, UNFRAMED, frames};
 use crate::decoding::{session, taken};
 use crate::model::{BASE, Core, Program, elf};
 use crate::{Lab, Random, assert_same};
@@ -86,7 +87,7 @@ fn a_file_without_usable_trace_is_refused() {
     file.sample(&[(1, 2)]);
     lab.write("trace", file.finish());
     lab.refuses(INJECT, "no CoreSight trace");
-    file.record(70, 0, &bytes(&[1, 0, 0]));
+    file.record(70, 0, &words(&[1, 0, 0]));
     lab.write("trace", file.finish());
     lab.refuses(INJECT, "not Arm CoreSight");
 
@@ -135,9 +136,10 @@ fn cut_files_are_refused_and_no_damage_crashes() {
                 ..Machine::default()
             },
         );
-        match framed {
-            true => file.trace(FRAMED, &[&frames(&[(0x10, &core.packets)])]),
-            false => file.trace(UNFRAMED, &[&core.packets]),
+        if framed {
+            file.trace(FRAMED, &[&frames(&[(0x10, &core.packets)])]);
+        } else {
+            file.trace(UNFRAMED, &[&core.packets]);
         }
         let whole = file.finish();
         for _ in 0..15 {

@@ -2,8 +2,8 @@
 
 //! Cut and damaged files give an error, or their whole part and a warning.
 
+use crate::records::{compressed, file, story};
 use crate::support::read_bytes;
-use crate::writer::{compressed, file, story};
 use oxprof_symbols::Search;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};

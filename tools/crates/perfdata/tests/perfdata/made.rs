@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Files made by hand, for which the truth is known.
+//! Files that the tests build, so that the right answer is known.
 
+use crate::builder::{pair, record, words};
+use crate::records::*;
 use crate::support::{Seen, read_bytes, run};
-use crate::writer::*;
 use oxprof_profile::{Profile, StackEnd};
 use oxprof_symbols::Search;
 use std::fs;
@@ -211,8 +212,9 @@ fn a_forked_process_is_named_from_its_own_map_before_its_parents() {
     assert_eq!(functions(&samples), ["early", "childs", "parents"]);
 }
 
-/// The name of a sample in a file that holds only `spin`, was mapped a minute before perf.data was
-/// written, and has the time that `touch` is given.
+/// Builds the library `name`, which holds only `spin`, and sets its modification time with `touch
+/// -d time`. Returns the name of a sample in it, from a perf.data that says that the library was
+/// mapped a minute ago with the inode generation `generation`.
 fn name_by_inode(directory: &Path, name: &str, time: &str, generation: u64) -> String {
     let script = format!(
         "echo 'void spin(void) {{}}' | gcc -xc - -shared -nostdlib -Wl,-Ttext=0x1000 -o {name}
@@ -248,15 +250,14 @@ fn a_file_written_after_it_was_mapped_has_names_only_if_perf_inject_made_it() {
 }
 
 #[test]
-fn a_later_file_with_the_same_inode_number_has_no_names() {
+fn a_later_file_with_the_same_inode_number_has_no_names_where_inodes_have_generations() {
     let directory = tempfile::tempdir().unwrap();
-    if run(directory.path(), "lsattr -dv . || true").is_empty() {
-        return eprintln!("skipped: the temporary directory's inodes have no generations");
-    }
-    assert_eq!(
-        name_by_inode(directory.path(), "a.so", "-1 hour", 1 << 32),
-        ""
-    );
+    // On a file system without generations, the inode's number alone must decide. The unit test of
+    // `Identity::is_inode` checks both cases on any machine.
+    let has_generations = !run(directory.path(), "lsattr -dv . || true").is_empty();
+    let expected = if has_generations { "" } else { "spin" };
+    let name = name_by_inode(directory.path(), "a.so", "-1 hour", 1 << 32);
+    assert_eq!(name, expected);
 }
 
 #[test]

@@ -1,10 +1,15 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The reader, on files made by hand, by perf and by other machines.
+//! Tests of the reader, on files that the tests build (`made`, `damage`), that perf records on this
+//! machine (`peer`), and that come from other machines (`outside`).
 
+// The other tests that include the builder use the rest of it.
+#[allow(dead_code)]
+mod builder;
 mod damage;
 mod made;
 mod outside;
+mod parser;
 mod peer;
+mod records;
 mod support;
-mod writer;

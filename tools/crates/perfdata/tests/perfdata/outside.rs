@@ -3,24 +3,20 @@
 //! Files from machines that have IBS or branch stacks, in `$OXPROF_TEST_DATA`.
 
 use crate::support::read;
-use oxprof_perfdata::{PerfFile, is_trace, kind};
+use oxprof_perfdata::{PerfFile, Record, is_trace};
 use std::path::PathBuf;
 
-fn data(name: &str) -> Option<PathBuf> {
-    let root = std::env::var_os("OXPROF_TEST_DATA");
-    if root.is_none() {
-        println!("skipped: OXPROF_TEST_DATA is not set");
-    }
-    Some(PathBuf::from(root?).join(name))
+fn data(name: &str) -> PathBuf {
+    let root = std::env::var_os("OXPROF_TEST_DATA").expect("OXPROF_TEST_DATA is not set");
+    PathBuf::from(root).join(name)
 }
 
 #[test]
+#[ignore = "needs OXPROF_TEST_DATA"]
 fn ibs_registers_are_those_that_perf_prints() {
     // The first word of a record is the family, the model and the capabilities.
     for (name, first) in [("zen4", 0x1911_0000_0bff), ("pre-zen4", 0x1731_0000_03ff)] {
-        let Some(path) = data(&format!("ibs/{name}.perf.data")) else {
-            return;
-        };
+        let path = data(&format!("ibs/{name}.perf.data"));
         let expected = std::fs::read_to_string(path.with_file_name(format!("{name}.expected.txt")));
         let mut controls = Vec::new();
         for line in expected.unwrap().lines() {
@@ -44,22 +40,23 @@ fn ibs_registers_are_those_that_perf_prints() {
 }
 
 #[test]
+#[ignore = "needs OXPROF_TEST_DATA"]
 fn branch_stacks_and_traces() {
-    let Some(path) = data("etm/injected/perf.data.branch_stack_hw_index") else {
-        return;
-    };
+    let path = data("etm/injected/perf.data.branch_stack_hw_index");
     let perf = PerfFile::open(&path).unwrap();
     let (mut records, mut stacks) = (perf.records(), Vec::<Vec<_>>::new());
     while let Some(record) = records.read().unwrap() {
-        if record.kind == kind::SAMPLE {
-            stacks.push(perf.sample(&record).unwrap().branches().collect());
+        if let Record::Sample(sample) = perf.parser().parse(&record).unwrap() {
+            stacks.push(sample.branches().collect());
         }
     }
     assert_eq!(
         stacks.iter().map(Vec::len).collect::<Vec<_>>(),
         [28, 6, 28, 33, 21]
     );
-    assert!(format!("{:x?}", stacks[0][0]).contains("1085ab3a, to: 1085b598"));
-    assert!(is_trace(&data("etm/sort/sort.perf.data").unwrap()).unwrap());
-    assert!(!is_trace(&data("ibs/zen4.perf.data").unwrap()).unwrap());
+    let newest = stacks[0][0];
+    assert!(format!("{:x}", newest.from.0).ends_with("1085ab3a"));
+    assert_eq!(newest.to.0, 0x1085_b598);
+    assert!(is_trace(&data("etm/sort/sort.perf.data")).unwrap());
+    assert!(!is_trace(&data("ibs/zen4.perf.data")).unwrap());
 }

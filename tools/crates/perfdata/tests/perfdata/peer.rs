@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Files that perf records here, against what perf itself makes of them.
+//! Files that perf records on this machine, compared with what perf itself reports for them.
 
 use crate::support::{Seen, read, read_with, run};
 use oxprof_symbols::Search;
@@ -16,7 +16,8 @@ type Table = BTreeMap<[String; 4], (u64, u64)>;
 
 fn add(table: &mut Table, [event, thread, file, function]: [&str; 4], count: u64, cost: u64) {
     let file = file.rsplit('/').next().unwrap().replace(".kallsyms", "");
-    // perf has other ways with stubs, versions, parameters and what it cannot name.
+    // perf differs on purpose in how it shows stubs, symbol versions, parameters and unnamed code,
+    // so these are left out of the comparison.
     let unnamed = function.starts_with("0x") || function.contains("@plt") || file == "[vdso]";
     let function = function.split(['@', '(']).next().filter(|_| !unnamed);
     let key = [event, thread, &file, function.unwrap_or_default()];

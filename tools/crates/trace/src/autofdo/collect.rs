@@ -5,15 +5,18 @@
 use super::counts::Counts;
 use crate::flow::{Exit, Flow, Lane, Run, Site};
 use crate::layout::{self, Layout};
-use crate::{EM_386, EM_AARCH64, EM_ARM, EM_X86_64, Given, etm};
+use crate::{UserBinary, etm};
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use oxprof_perfdata::{PerfFile, Tasks, kind};
-use oxprof_profile::{ByteSlice, File, FileId, FileKind};
+use object::elf::{EM_386, EM_AARCH64, EM_ARM, EM_NONE, EM_X86_64};
+use oxprof_abi::{FileOffset, RuntimeAddress};
+use oxprof_perfdata::{Mapping, PerfFile, Record, Tasks};
+use oxprof_profile::{ByteSlice, File, FileKind};
 use oxprof_symbols::{Elf, Search, hex};
 use rustc_hash::FxHashMap;
 use std::path::Path;
 
-/// A longer stretch between two entries of a stack means that branches were missed.
+/// The most bytes that can lie between two entries of a branch stack. A longer stretch means that
+/// branches were missed.
 const MAX_RUN: u64 = 1 << 20;
 
 /// The binary that the profile is for.
@@ -24,6 +27,7 @@ pub struct Binary<'a> {
 }
 
 impl Binary<'_> {
+    /// Whether the recorded `file` has the binary's file name, before or after links are resolved.
     fn has_name_of(&self, file: &File) -> bool {
         let name = file.path.to_path_lossy();
         let real = self.path.canonicalize().unwrap_or_default();
@@ -32,7 +36,9 @@ impl Binary<'_> {
             .any(|path| path.file_name() == name.file_name())
     }
 
-    /// By build ID if one was recorded. Otherwise by name, or by the build ID of what is found.
+    /// Whether the recorded `file` is this binary. The build ID decides if one was recorded.
+    /// Otherwise the names must agree, or the file now at the recorded path must have the binary's
+    /// build ID.
     fn is(&self, file: &File) -> bool {
         let own = self.elf.build_id();
         if file.kind != FileKind::Elf {
@@ -41,12 +47,12 @@ impl Binary<'_> {
         if !file.build_id.is_empty() {
             return self.elf.is_build(&file.build_id);
         }
-        let is_twin = |twin: Elf| !own.is_empty() && twin.build_id() == own;
-        self.has_name_of(file) || Elf::open(&file.path.to_path_lossy()).is_ok_and(is_twin)
+        let is_same_build = |other: Elf| !own.is_empty() && other.build_id() == own;
+        self.has_name_of(file) || Elf::open(&file.path.to_path_lossy()).is_ok_and(is_same_build)
     }
 
-    /// Says why none of `files` is this one.
-    fn absence<'f>(&self, mut files: impl Iterator<Item = &'f File>) -> anyhow::Error {
+    /// The error for an input in which none of the mapped `files` is this binary.
+    fn not_among<'f>(&self, mut files: impl Iterator<Item = &'f File>) -> anyhow::Error {
         let path = self.path.display();
         match files.find(|file| file.kind == FileKind::Elf && self.has_name_of(file)) {
             Some(file) => anyhow!(
@@ -58,7 +64,7 @@ impl Binary<'_> {
     }
 }
 
-/// What an input held.
+/// The kind of data that an input file holds.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Input {
     Trace,
@@ -92,41 +98,39 @@ pub fn collect(
     Ok(input)
 }
 
+/// Counts every run and every branch of `binary` in a trace, and returns warnings.
 fn from_trace(layout: &Layout, binary: &Binary<'_>, counts: &mut Counts) -> Result<Vec<String>> {
-    let all = &layout.profile.files;
-    let own = all.iter().filter(|(_, file)| binary.is(file));
-    let files: Vec<FileId> = own.map(|(id, _)| id).collect();
-    if files.is_empty() {
-        bail!(binary.absence(all.rows().iter()));
-    }
+    let files = layout.profile.files.rows();
+    let is_file = &Vec::from_iter(files.iter().map(|file| binary.is(file)));
+    ensure!(is_file.contains(&true), binary.not_among(files.iter()));
     let mut counter = Counter {
-        own: all.iter().map(|(id, _)| files.contains(&id)).collect(),
+        own: is_file,
         leaving: vec![None; layout.units.len()],
         counts,
     };
-    let (elf, files) = (binary.elf, &files);
-    etm::decode(
-        layout,
-        binary.search,
-        Some(Given { elf, files }),
-        &mut counter,
-    )
+    let elf = binary.elf;
+    let given = Some(UserBinary { elf, is_file });
+    etm::decode(layout, binary.search, given, &mut counter)
 }
 
+/// The [`Flow`] that counts the runs in the binary and the branches into it.
 struct Counter<'a> {
-    /// Whether each file is the binary.
-    own: Vec<bool>,
-    /// For each lane: the source of a branch whose target is yet to come.
-    leaving: Vec<Option<Option<u64>>>,
+    /// For each file of the trace, whether it is the binary.
+    own: &'a [bool],
+    /// For each lane, the taken branch whose target is yet to come, if there is one. The inner
+    /// value is the branch's offset, or `None` if the branch is in another file.
+    leaving: Vec<Option<Option<FileOffset>>>,
     counts: &'a mut Counts,
 }
 
 impl Counter<'_> {
+    /// The offset of `site`, if it is in the binary.
     #[inline]
-    fn offset(&self, site: Site) -> Option<u64> {
+    fn offset(&self, site: Site) -> Option<FileOffset> {
         self.own[site.file.0 as usize].then_some(site.offset)
     }
 
+    /// Completes the lane's pending branch, which went to `site` or to an unknown place.
     #[inline]
     fn arrive(&mut self, lane: &Lane, site: Option<Site>) {
         let to = site.and_then(|site| self.offset(site));
@@ -142,13 +146,13 @@ impl Flow for Counter<'_> {
         self.arrive(lane, Some(run.site));
         let start = self.offset(run.site);
         if let Some(start) = start {
-            let end = start + run.bytes_before(run.instructions);
-            *self.counts.runs.entry((start, end)).or_default() += 1;
+            let size = run.bytes_before(run.instructions);
+            *self.counts.runs.entry((start, size)).or_default() += 1;
         }
-        // No function is entered by a return.
+        // Branches are counted to find the calls of each function, so returns are left out.
         if matches!(run.exit, Exit::Jump | Exit::Call) {
             let last = run.bytes_before(run.instructions - 1);
-            self.leaving[lane.index] = Some(start.map(|start| start + last));
+            self.leaving[lane.index] = Some(start.map(|start| FileOffset(start.0 + last)));
         }
     }
 
@@ -160,75 +164,64 @@ impl Flow for Counter<'_> {
         self.arrive(lane, None);
     }
 
-    fn end(&mut self, lane: &Lane, next: Option<(u64, Site)>) {
+    fn end(&mut self, lane: &Lane, next: Option<(RuntimeAddress, Site)>) {
         self.arrive(lane, next.map(|(_, site)| site));
     }
 }
 
-/// The code between one branch's target and the next one's source ran straight through.
+/// Counts the runs and branches of `binary` in samples with branch stacks, and returns warnings.
+///
+/// A stack lists consecutive taken branches, so the code from one branch's target to the next
+/// branch's source ran straight through.
 fn from_stacks(perf: &PerfFile, binary: &Binary<'_>, counts: &mut Counts) -> Result<Vec<String>> {
-    /// `PERF_SAMPLE_BRANCH_`: the filters that leave out some kinds of branches, and its opposite.
-    const SOME_BRANCHES: u64 = 0x3c70;
-    const ANY_BRANCH: u64 = 1 << 3;
-    // The length of x86's last instruction is not known, and its first byte is on the same line.
-    let last_size = if binary.elf.machine() == EM_AARCH64 {
-        4
-    } else {
-        1
-    };
-    let machines = (perf.about().machine, binary.elf.machine());
+    let (host, machine) = (perf.about().machine, binary.elf.machine());
+    // A run ends with a branch, whose size is known only on arm64. Elsewhere its first byte stands
+    // for it, which is enough to count its line.
+    let last_size = if machine == EM_AARCH64 { 4 } else { 1 };
+    let is_32_bit_form = matches!((host, machine), (EM_X86_64, EM_386) | (EM_AARCH64, EM_ARM));
     ensure!(
-        machines.0 == machines.1
-            || matches!(
-                machines,
-                (0, _) | (EM_X86_64, EM_386) | (EM_AARCH64, EM_ARM)
-            ),
+        host == machine || host == EM_NONE || is_32_bit_form,
         "it is from a machine that cannot run {}; give --binary the file that ran",
         binary.path.display()
     );
     let mut tasks = Tasks::new(perf);
+    // `own` says for each mapped object whether it is the binary.
     let (mut own, mut lost) = (FxHashMap::default(), false);
     let (mut stacks, mut runs, mut impossible) = (0u64, 0u64, 0u64);
-    layout::visit(perf, |_, record| {
-        ensure!(tasks.apply(record), layout::damaged(record));
-        if matches!(record.kind, kind::MMAP | kind::MMAP2) {
-            let word = |index| crate::word(record.body(), index).unwrap_or(0);
-            if let Some(mapping) = tasks.mapping(word(0) as u32, word(1)) {
-                let is_own = || binary.is(&tasks.object(mapping.object).file);
+    layout::visit(perf, |_, raw| {
+        let record = tasks.apply(raw).with_context(|| layout::damaged(raw))?;
+        if let Record::Mmap(mmap) = record {
+            if let Some(mapping) = tasks.mapping(mmap.task.pid, mmap.start) {
+                let is_own = || binary.is(tasks.object(mapping.object));
                 own.entry(mapping.object).or_insert_with(is_own);
             }
         }
-        lost |= record.kind == kind::LOST;
-        if record.kind != kind::SAMPLE {
+        lost |= matches!(record, Record::Lost(_));
+        let Record::Sample(sample) = record else {
             return Ok(());
-        }
-        let sample = perf
-            .sample(record)
-            .with_context(|| layout::damaged(record))?;
-        let filter = perf.attrs()[sample.id.attr].branch_sample_type;
+        };
         ensure!(
-            filter & ANY_BRANCH != 0 || filter & SOME_BRANCHES == 0,
+            !perf.attrs()[sample.id.attr].filters_branches(),
             "its branch stacks hold only some kinds of branches; record with `perf record -b`"
         );
         stacks += u64::from(sample.branches().len() > 0);
-        let mut latest = None;
-        let mut offset = |address: u64| {
-            let holds =
-                |(it, _): &(oxprof_perfdata::Mapping, _)| (it.start..it.end).contains(&address);
-            latest = latest.filter(holds).or_else(|| {
-                let mapping = tasks.mapping(sample.id.pid?, address)?;
+        // Most addresses of a stack are in the same mapping as the address before.
+        let mut latest: Option<(Mapping, bool)> = None;
+        let mut offset = |address| {
+            latest = latest.filter(|it| it.0.contains(address)).or_else(|| {
+                let mapping = tasks.mapping(sample.id.task.pid, address)?;
                 Some((mapping, own.get(&mapping.object) == Some(&true)))
             });
             let (mapping, _) = latest.filter(|&(_, own)| own)?;
             Some(mapping.offset_of(address))
         };
-        let mut start = None;
+        let mut start: Option<FileOffset> = None;
         for branch in sample.branches().rev() {
             let (from, to) = (offset(branch.from), offset(branch.to));
-            if let Some((start, last)) = Option::zip(start, from) {
+            if let Some((start, last)) = start.zip(from) {
                 runs += 1;
-                if start <= last && last - start < MAX_RUN {
-                    let run = (start, u64::saturating_add(last, last_size));
+                if start <= last && last.0 - start.0 < MAX_RUN {
+                    let run = (start, last.0 - start.0 + last_size);
                     *counts.runs.entry(run).or_default() += 1;
                 } else {
                     impossible += 1;
@@ -247,7 +240,7 @@ fn from_stacks(perf: &PerfFile, binary: &Binary<'_>, counts: &mut Counts) -> Res
          record with `perf record -b` or `perf record -e cs_etm//u`"
     );
     if !own.values().any(|&own| own) {
-        bail!(binary.absence(own.keys().map(|&id| &tasks.object(id).file)));
+        bail!(binary.not_among(own.keys().map(|&id| tasks.object(id))));
     }
     let note = format!(
         "{impossible} of {runs} stretches between branches cannot have run, and are left out"

@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! What compilers pack into a DWARF discriminator.
+//! Decodes DWARF discriminators.
+//!
+//! A discriminator tells apart the blocks of code that come from one source line. Compilers also
+//! pack into it how many copies of the source one pass through the code stands for.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Decoded {
@@ -10,7 +13,9 @@ pub struct Decoded {
     pub copies: u32,
 }
 
-/// LLVM's fields are one set bit for 0, else 7 bits for up to 31 and 14 bits for up to 4095.
+/// Decodes a discriminator of LLVM, which holds the base and then the factor, from the lowest bit
+/// up. Each field has one of three lengths: a single set bit stands for 0, 7 bits hold up to 31,
+/// and 14 bits hold up to 4095.
 pub fn llvm(raw: u32) -> Decoded {
     let field = |bits: u32| match bits {
         _ if bits & 1 != 0 => (0, bits >> 1),
@@ -22,7 +27,8 @@ pub fn llvm(raw: u32) -> Decoded {
     Decoded { base, copies }
 }
 
-/// From version 16, GCC has 8 bits for the base and 7 for the factor.
+/// Decodes a discriminator of GCC 16 or later, which has 8 bits for the base and then 7 for the
+/// factor.
 pub fn gcc(raw: u32) -> Decoded {
     Decoded {
         base: raw & 0xff,

@@ -1,26 +1,32 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Cuts the functions that ran into pieces of one source line in one inlined call.
+//! Reads from DWARF which source line each address of the executed functions belongs to.
+//!
+//! Each function is cut into pieces, within which the line and the chain of inlined calls stay the
+//! same. The symbols crate has a reader of lines too, but a compiler's profile also needs
+//! discriminators and the first line of each function.
 
 use super::counts::Coverage;
 use anyhow::{Context, Result, ensure};
 use gimli::{AttributeValue, EndianSlice, RunTimeEndian, UnitOffset};
 use oxprof_profile::{BString, ByteSlice};
+use oxprof_symbols::ElfAddress;
 use std::ops::Range;
 
 /// How deep calls may be inlined. Real code stays below 100.
 pub const MAX_INLINING: usize = 500;
-/// How long a chain of origins and specifications may be.
+/// How many `DW_AT_abstract_origin` and `DW_AT_specification` references are followed from one
+/// entry. The limit ends a cycle in damaged DWARF.
 const MAX_ORIGINS: usize = 16;
 
 pub type Reader<'a> = EndianSlice<'a, RunTimeEndian>;
 type Entry<'u, 'a> = gimli::DebuggingInformationEntry<'u, 'u, Reader<'a>>;
 type Unit<'a> = gimli::Unit<Reader<'a>>;
 
-/// A line, and which of its blocks or copies is meant.
+/// A source line, and the discriminator that says which of the line's blocks or copies is meant.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Line {
-    /// 0 if the code belongs to none.
+    /// The line's number, or 0 if the code belongs to no line.
     pub number: u32,
     pub discriminator: u32,
 }
@@ -29,48 +35,54 @@ pub struct Line {
 #[derive(Debug, Default)]
 pub struct Scope {
     pub name: BString,
-    /// `name` is the symbol, not just the name in the source.
+    /// Whether `name` is the mangled symbol rather than the name in the source.
     pub has_linkage_name: bool,
-    /// The line of the declaration; 0 if unknown.
+    /// The line of the function's declaration, or 0 if that is unknown.
     pub first_line: u32,
-    /// The scope that it was inlined into, which comes earlier, and the line of the call.
+    /// For an inlined call, the index of the calling scope, which is always an earlier one, and the
+    /// line of the call.
     pub call: Option<(usize, Line)>,
-    ranges: Vec<Range<u64>>,
+    ranges: Vec<Range<ElfAddress>>,
 }
 
+/// A range of code that belongs to one line in one scope. `scope` is an index into
+/// [`Function::scopes`].
 #[derive(Debug)]
 pub struct Piece {
-    pub addresses: Range<u64>,
+    pub addresses: Range<ElfAddress>,
     pub scope: usize,
     pub line: Line,
 }
 
+/// A function that has code of its own in the binary.
 #[derive(Debug)]
 pub struct Function {
-    pub entry: u64,
-    /// The first is the function itself.
+    pub entry: ElfAddress,
+    /// The function itself, and then the calls that were inlined into it.
     pub scopes: Vec<Scope>,
     pub pieces: Vec<Piece>,
     pub producer: Producer,
-    /// It is the rest of a function whose beginning GCC has split off.
+    /// Whether this is a `.part` function: the rest of a function whose beginning GCC has split
+    /// off.
     pub is_part: bool,
 }
 
 /// The compiler, as far as it decides what discriminators mean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Producer {
-    /// With its major version.
+    /// GCC, with its major version.
     Gcc(u32),
     Llvm,
     Other,
 }
 
-/// The functions that `coverage` touches.
+/// Describes the functions in which `coverage` has any count.
 pub fn functions(dwarf: &gimli::Dwarf<Reader<'_>>, coverage: &Coverage) -> Result<Vec<Function>> {
     let walk = Walk::new(dwarf)?;
     let mut functions = Vec::new();
     for header in &walk.headers {
-        // Most units of a large program never ran, so none is kept for having been asked.
+        // Most compilation units of a large program never ran. This unit is therefore parsed
+        // outside the walk's cache, and its memory is freed at once.
         let unit = dwarf.unit(*header)?;
         let ranges = collect(dwarf.unit_ranges(&unit)?)?;
         if ranges.iter().any(|range| coverage.touches(range)) {
@@ -84,21 +96,24 @@ pub fn functions(dwarf: &gimli::Dwarf<Reader<'_>>, coverage: &Coverage) -> Resul
     Ok(functions)
 }
 
-/// The ranges that hold code. What the linker discarded is left at address 0.
-fn collect(mut ranges: gimli::RangeIter<Reader<'_>>) -> Result<Vec<Range<u64>>> {
+/// Collects the ranges that hold code. The linker leaves the ranges of discarded code at address 0,
+/// and these are dropped.
+fn collect(mut ranges: gimli::RangeIter<Reader<'_>>) -> Result<Vec<Range<ElfAddress>>> {
     let mut kept = Vec::new();
     while let Some(range) = ranges.next()? {
         if 0 < range.begin && range.begin < range.end {
-            kept.push(range.begin..range.end);
+            kept.push(ElfAddress(range.begin)..ElfAddress(range.end));
         }
     }
     Ok(kept)
 }
 
+/// The DWARF of one file, with what it takes to follow references between its compilation units.
 struct Walk<'d, 'a> {
     dwarf: &'d gimli::Dwarf<Reader<'a>>,
     headers: Vec<gimli::UnitHeader<Reader<'a>>>,
-    /// The units that other units refer to, as happens with link-time optimisation.
+    /// A cache of the units that other units have referred to, as happens with link-time
+    /// optimisation.
     units: Vec<std::cell::OnceCell<Unit<'a>>>,
     /// The file into which `dwz` moved declarations.
     shared: Option<Box<Self>>,
@@ -118,6 +133,7 @@ impl<'d, 'a> Walk<'d, 'a> {
         })
     }
 
+    /// Adds the functions of `unit` that ran to `functions`.
     fn read_unit(
         &self,
         unit: &Unit<'a>,
@@ -126,7 +142,9 @@ impl<'d, 'a> Walk<'d, 'a> {
     ) -> Result<()> {
         let first = functions.len();
         let mut producer = Producer::Other;
-        // The entries that enclose this one: depth, and function and scope if it ran.
+        // The functions and inlined calls that enclose the current entry. Each has its depth in the
+        // tree and, if it is part of a function that ran, the indices of that function and of its
+        // scope.
         let mut open: Vec<(isize, Option<(usize, usize)>)> = Vec::new();
         let (mut entries, mut depth) = (unit.entries(), 0);
         while let Some((step, entry)) = entries.next_dfs()? {
@@ -181,12 +199,13 @@ impl<'d, 'a> Walk<'d, 'a> {
         Ok(())
     }
 
-    /// Takes each fact from the first entry that has it, on the way to the declaration.
+    /// Describes the function or inlined call `entry`. Its name and first line are often only in an
+    /// entry that it refers to, so the references are followed, and the first value found is kept.
     fn scope(
         &self,
         unit: &Unit<'a>,
         entry: &Entry<'_, 'a>,
-        ranges: Vec<Range<u64>>,
+        ranges: Vec<Range<ElfAddress>>,
     ) -> Result<Scope> {
         let mut scope = Scope {
             ranges,
@@ -223,6 +242,7 @@ impl<'d, 'a> Walk<'d, 'a> {
         Ok(scope)
     }
 
+    /// Resolves a reference across units to the unit and the offset within it.
     fn find(&self, offset: gimli::DebugInfoOffset) -> gimli::Result<(&Unit<'a>, UnitOffset)> {
         let start = |header: &gimli::UnitHeader<_>| header.offset().as_debug_info_offset();
         let after = (self.headers).partition_point(|header| start(header) <= Some(offset));
@@ -244,12 +264,13 @@ impl<'d, 'a> Walk<'d, 'a> {
     }
 }
 
+/// The value of a numeric attribute, or 0 if `entry` lacks it.
 fn number(entry: &Entry<'_, '_>, name: gimli::DwAt) -> gimli::Result<u32> {
     let value = entry.attr_value(name)?;
     Ok(value.and_then(|value| value.udata_value()).unwrap_or(0) as u32)
 }
 
-/// GCC writes, for example, "GNU C17 12.2.0 -O2".
+/// Recognises the compiler in a `DW_AT_producer`. GCC writes, for example, "GNU C17 12.2.0 -O2".
 fn producer_of(text: &[u8]) -> Producer {
     let version = || {
         let word = text
@@ -265,8 +286,9 @@ fn producer_of(text: &[u8]) -> Producer {
     }
 }
 
-/// Each address where a line begins, in order. Of several at one address, the last holds.
-fn rows(unit: &Unit<'_>) -> Result<Vec<(u64, Line)>> {
+/// The unit's line table: each address at which a line begins, in order. If several rows have one
+/// address, the last of them applies.
+fn rows(unit: &Unit<'_>) -> Result<Vec<(ElfAddress, Line)>> {
     let Some(program) = unit.line_program.clone() else {
         return Ok(Vec::new());
     };
@@ -278,21 +300,22 @@ fn rows(unit: &Unit<'_>) -> Result<Vec<(u64, Line)>> {
             number: number.map_or(0, |number| number.get() as u32),
             discriminator: row.discriminator() as u32,
         };
-        sequence.push((row.address(), line));
+        sequence.push((ElfAddress(row.address()), line));
         if row.end_sequence() {
             sequences.push(std::mem::take(&mut sequence));
         }
     }
-    sequences.retain(|sequence| sequence[0].0 != 0);
+    sequences.retain(|sequence| sequence[0].0 != ElfAddress(0));
     sequences.sort_by_key(|sequence| sequence[0].0);
     let mut rows = sequences.concat();
     rows.sort_by_key(|row| row.0);
     Ok(rows)
 }
 
-fn cut(scopes: &[Scope], rows: &[(u64, Line)]) -> Vec<Piece> {
+/// Cuts a function into pieces at each edge of one of its `scopes` and at each of its `rows`.
+fn cut(scopes: &[Scope], rows: &[(ElfAddress, Line)]) -> Vec<Piece> {
     let ranges = scopes.iter().flat_map(|scope| &scope.ranges);
-    let mut cuts: Vec<u64> = ranges.flat_map(|range| [range.start, range.end]).collect();
+    let mut cuts: Vec<_> = ranges.flat_map(|range| [range.start, range.end]).collect();
     for range in &scopes[0].ranges {
         let rows = &rows[rows.partition_point(|row| row.0 < range.start)..];
         let addresses = rows.iter().map(|row| row.0);
@@ -300,7 +323,8 @@ fn cut(scopes: &[Scope], rows: &[(u64, Line)]) -> Vec<Piece> {
     }
     cuts.sort_unstable();
     cuts.dedup();
-    // An inner scope comes after the scopes around it, and paints over them.
+    // An inner scope comes after the scopes around it, so the innermost scope is the last to be
+    // written.
     let mut owners = vec![None; cuts.len()];
     for (index, scope) in scopes.iter().enumerate() {
         for range in &scope.ranges {

@@ -2,27 +2,32 @@
 
 //! Writes the file that GCC's `-fauto-profile` reads. `Documentation/autofdo.rst` has its layout.
 
-use super::source::{Body, Position, Source};
+use super::source::{Body, Position, SourceProfile};
 use oxprof_profile::{BStr, ByteSlice};
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 const MAGIC: u32 = 0x6763_6461;
+/// The tags of the file's sections.
 const SUMMARY: u32 = 0xa800_0000;
 const NAMES: u32 = 0xaa00_0000;
 const FUNCTIONS: u32 = 0xac00_0000;
 const MODULES: u32 = 0xae00_0000;
 const WORKING_SETS: u32 = 0xaf00_0000;
 const WORKING_SET_ROWS: u64 = 128;
+/// The type of a value profile that lists the targets of a call.
 const CALL_TARGET: u32 = 7;
+/// Stands for an unknown source file in the table of names of version 3.
 const NO_FILE: u32 = u32::MAX;
-/// Shares of all counts, in millionths, for which GCC may ask how hot a line must be.
+/// The summary of version 3 has an entry for each of these shares of all counts, in millionths. The
+/// entry says how hot a line must be to belong to the hottest lines that make up the share.
 const CUTOFFS: [u32; 16] = [
     10_000, 100_000, 200_000, 300_000, 400_000, 500_000, 600_000, 700_000, 800_000, 900_000,
     950_000, 990_000, 999_000, 999_900, 999_990, 999_999,
 ];
 
-pub fn encode(source: &Source, version: u32) -> Vec<u8> {
+/// Encodes `source` in version 2 or 3 of the format.
+pub fn encode(source: &SourceProfile, version: u32) -> Vec<u8> {
     let mut names = BTreeSet::from([b"".as_bstr()]);
     let mut counts = Vec::new();
     for (name, body) in source {
@@ -34,14 +39,14 @@ pub fn encode(source: &Source, version: u32) -> Vec<u8> {
             counts.extend(body.lines.values().map(|line| line.count));
         });
     }
-    let heat = Heat::new(counts);
+    let sorted = SortedCounts::new(counts);
     let mut out = Encoder {
         bytes: Vec::new(),
         names: names.iter().copied().zip(0..).collect(),
     };
     out.words(&[MAGIC, version, 0]);
     if version >= 3 {
-        out.summary(source, &heat);
+        out.summary(source, &sorted);
     }
     out.section(NAMES, |out| {
         if version >= 3 {
@@ -61,7 +66,7 @@ pub fn encode(source: &Source, version: u32) -> Vec<u8> {
         for (name, body) in source {
             out.counters(&[body.entries]);
             if version >= 3 {
-                // When it first ran, which is not recorded.
+                // The time at which the function first ran, which is not known.
                 out.counters(&[0]);
             }
             out.body(name.as_bstr(), body);
@@ -70,7 +75,7 @@ pub fn encode(source: &Source, version: u32) -> Vec<u8> {
     out.section(MODULES, |out| out.words(&[0]));
     out.section(WORKING_SETS, |out| {
         for row in 1..=WORKING_SET_ROWS {
-            let (coldest, lines) = heat.hottest(row, WORKING_SET_ROWS);
+            let (coldest, lines) = sorted.hottest(row, WORKING_SET_ROWS);
             out.words(&[lines as u32]);
             out.counters(&[coldest]);
         }
@@ -78,10 +83,11 @@ pub fn encode(source: &Source, version: u32) -> Vec<u8> {
     out.bytes
 }
 
-/// The counts of lines that ran, hottest first, each with the sum so far.
-struct Heat(Vec<(u64, u128)>);
+/// The counts of the lines that ran, hottest first, each with the sum of the counts up to and
+/// including it.
+struct SortedCounts(Vec<(u64, u128)>);
 
-impl Heat {
+impl SortedCounts {
     fn new(mut counts: Vec<u64>) -> Self {
         counts.retain(|&count| count > 0);
         counts.sort_unstable_by_key(|&count| Reverse(count));
@@ -97,7 +103,8 @@ impl Heat {
         self.0.last().map_or(0, |last| last.1)
     }
 
-    /// The least count among the lines that make up a share of the total, and their number.
+    /// Takes the hottest lines that together make up `share / of` of the total. Returns the least
+    /// of their counts, and how many lines they are.
     fn hottest(&self, share: u64, of: u64) -> (u64, u64) {
         let wanted = self.total() * u128::from(share) / u128::from(of);
         let last = self.0.partition_point(|line| line.1 < wanted);
@@ -107,6 +114,7 @@ impl Heat {
     }
 }
 
+/// The output so far, and the index of each name in the file's table of names.
 struct Encoder<'a> {
     bytes: Vec<u8>,
     names: BTreeMap<&'a BStr, u32>,
@@ -123,6 +131,7 @@ impl Encoder<'_> {
         self.bytes.extend(counters.flat_map(u64::to_le_bytes));
     }
 
+    /// Writes a section with `tag`, whose contents `fill` writes, and then fills in its length.
     fn section(&mut self, tag: u32, fill: impl FnOnce(&mut Self)) {
         self.words(&[tag, 0]);
         let start = self.bytes.len();
@@ -131,18 +140,18 @@ impl Encoder<'_> {
         self.bytes[start - 4..start].copy_from_slice(&length.to_le_bytes());
     }
 
-    fn summary(&mut self, source: &Source, heat: &Heat) {
+    fn summary(&mut self, source: &SourceProfile, sorted: &SortedCounts) {
         self.words(&[SUMMARY]);
         self.counters(&[
-            heat.total().try_into().unwrap_or(u64::MAX),
-            heat.0.first().map_or(0, |hottest| hottest.0),
+            sorted.total().try_into().unwrap_or(u64::MAX),
+            sorted.0.first().map_or(0, |hottest| hottest.0),
             source.values().map(|body| body.entries).max().unwrap_or(0),
-            heat.0.len() as u64,
+            sorted.0.len() as u64,
             source.len() as u64,
             CUTOFFS.len() as u64,
         ]);
         for cutoff in CUTOFFS {
-            let (coldest, lines) = heat.hottest(cutoff.into(), 1_000_000);
+            let (coldest, lines) = sorted.hottest(cutoff.into(), 1_000_000);
             self.words(&[cutoff]);
             self.counters(&[coldest, lines]);
         }

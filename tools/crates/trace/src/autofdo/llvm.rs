@@ -1,14 +1,15 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Writes LLVM's text format for sample profiles.
+//! Writes LLVM's text format for sample profiles, which `clang -fprofile-sample-use` reads.
 
-use super::source::{Body, Position, Source};
+use super::source::{Body, Position, SourceProfile};
 use oxprof_profile::text::printable;
 use std::cmp::Reverse;
 use std::fmt;
 use std::io::{Result, Write};
 
-pub fn write(source: &Source, out: &mut dyn Write) -> Result<()> {
+/// Writes each function as `name:total:entries` and then its body, the hottest function first.
+pub fn write(source: &SourceProfile, out: &mut dyn Write) -> Result<()> {
     let mut functions: Vec<_> = source.iter().collect();
     functions.sort_by_key(|(_, body)| Reverse(body.total));
     for (name, body) in functions {
@@ -18,6 +19,7 @@ pub fn write(source: &Source, out: &mut dyn Write) -> Result<()> {
     Ok(())
 }
 
+/// Writes the lines of `body` and then its inlined calls, indented by `depth` spaces.
 fn write_body(body: &Body, depth: usize, out: &mut dyn Write) -> Result<()> {
     for (position, line) in &body.lines {
         write!(out, "{:depth$}{position}: {}", "", line.count)?;

@@ -1,9 +1,12 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Turns traces and branch stacks into profiles for GCC and clang.
+//! Turns traces and branch stacks into profiles for the feedback-directed optimisation of GCC and
+//! clang, which is known as AutoFDO.
 //!
-//! `collect` counts by address, `dwarf` says which line each address belongs to, `source` counts
-//! by line, and `gcov` and `llvm` write that out.
+//! A compiler wants to know how often each source line ran, and under which inlined calls.
+//! [`convert`] gets there in four steps. `collect` counts by file offset how often the code of one
+//! binary ran (`counts`). `dwarf` finds the line and the inlined calls of each address. `source`
+//! adds the counts up by line, and `gcov` or `llvm` writes them in the compiler's format.
 
 mod collect;
 mod counts;
@@ -13,17 +16,17 @@ mod gcov;
 mod llvm;
 mod source;
 
-use crate::{EM_386, EM_AARCH64, EM_X86_64};
 use anyhow::{Context, Result, ensure};
 use collect::{Binary, Input};
 use counts::{Counts, Coverage};
 use dwarf::Function;
+use object::elf::{EM_386, EM_AARCH64, EM_X86_64};
 use oxprof_profile::{ByteSlice, File};
 use oxprof_symbols::{Elf, ElfAddress, FileOffset, Found, Search};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-/// Whom a profile is for.
+/// The format of a profile, which depends on the compiler that is to read it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
     /// GCC's `-fauto-profile`, with the version of the format: 2 or 3.
@@ -32,7 +35,8 @@ pub enum Format {
     Llvm,
 }
 
-/// Makes the profile of the program or library at `path` from `inputs`. Returns it and warnings.
+/// Makes the profile of the program or library at `path` from the perf.data files `inputs`. Returns
+/// the profile's bytes, and warnings.
 pub fn convert(
     path: &Path,
     inputs: &[PathBuf],
@@ -55,11 +59,8 @@ pub fn convert(
         let mut notes = Vec::new();
         let kind = collect::collect(input, &binary, &mut counts, &mut notes);
         kinds.push(kind.with_context(|| input.display().to_string())?);
-        warnings.extend(
-            notes
-                .iter()
-                .map(|note| format!("{}: {note}", input.display())),
-        );
+        let input = input.display();
+        warnings.extend(notes.iter().map(|note| format!("{input}: {note}")));
     }
     if kinds.contains(&Input::Trace) && kinds.contains(&Input::Stacks) {
         warnings.push(
@@ -69,7 +70,7 @@ pub fn convert(
         );
     }
 
-    let address_of = |offset| Some(elf.segments().address(FileOffset(offset))?.0);
+    let address_of = |offset: oxprof_abi::FileOffset| elf.segments().address(FileOffset(offset.0));
     let coverage = Coverage::new(&counts, address_of);
     let functions = describe(&found, &coverage, search).with_context(name)?;
     if let Some((percent, name)) = source::left_out(&functions, &coverage).filter(|it| it.0 > 0) {
@@ -98,6 +99,8 @@ pub fn convert(
     Ok((bytes, warnings))
 }
 
+/// Refuses a binary from which no profile can be made. `refusals` says why candidates for its debug
+/// file were rejected.
 fn check(elf: &Elf, found: &Found, refusals: &[String]) -> Result<()> {
     ensure!(
         elf.has_code(),
@@ -117,15 +120,17 @@ fn check(elf: &Elf, found: &Found, refusals: &[String]) -> Result<()> {
     Ok(())
 }
 
-/// The functions that ran, under the names by which compilers look them up.
+/// Describes the functions that ran, under the names by which compilers look them up.
 fn describe(found: &Found, coverage: &Coverage, search: &Search) -> Result<Vec<Function>> {
     let (place, elf) = found.dwarf().context("it has no debug information")?;
     let walk = |dwarf: &gimli::Dwarf<dwarf::Reader<'_>>| dwarf::functions(dwarf, coverage);
     let functions = oxprof_symbols::with_dwarf(place, elf, search, walk);
     let mut functions = functions.context("its debug information cannot be used")?;
-    // GCC gives no linkage name to a C++ function that is local to its file.
+    // The symbol table adds two things. GCC gives no linkage name in DWARF to a C++ function that
+    // is local to its file, and only the symbol shows that a function is the split-off part of
+    // another.
     if let Some(image) = found.image().transpose()? {
-        let offset = |function: &Function| image.segments().offset(ElfAddress(function.entry));
+        let offset = |function: &Function| image.segments().offset(function.entry);
         let offsets: Vec<_> = functions
             .iter()
             .map(|it| offset(it).unwrap_or_default())
@@ -146,7 +151,8 @@ fn describe(found: &Found, coverage: &Coverage, search: &Search) -> Result<Vec<F
     Ok(functions)
 }
 
-/// LLVM marks such a program with a variable.
+/// Whether the program was built with LLVM's flow-sensitive discriminators, which have a different
+/// encoding. LLVM marks such a program with a variable.
 fn is_flow_sensitive(found: &Found) -> bool {
     found.binary.iter().chain(&found.debug).any(|(_, elf)| {
         let names = elf.section(".strtab").and_then(|it| elf.blob(it).ok());
@@ -154,9 +160,10 @@ fn is_flow_sensitive(found: &Found) -> bool {
     })
 }
 
-/// On other machines, every branch to a function's start is taken for a call.
-fn is_call(elf: &Elf, address: u64) -> bool {
-    let code = elf.read_loaded(ElfAddress(address), 4).unwrap_or_default();
+/// Whether the taken branch at `address` may be a call rather than a plain jump. On machines other
+/// than x86 and arm64, every branch may be.
+fn is_call(elf: &Elf, address: ElfAddress) -> bool {
+    let code = elf.read_loaded(address, 4).unwrap_or_default();
     match (elf.machine(), &code.bytes[..]) {
         (EM_AARCH64, &[_, _, _, high]) => high & 0xfc == 0x94 || high & 0xfe == 0xd6,
         // Any but the short and near forms of JMP and Jcc.

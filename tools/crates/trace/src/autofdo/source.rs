@@ -1,20 +1,22 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The profile as compilers see it: counts by function, inlined call and line.
+//! Adds the counts up as compilers want them: by function, inlined call and line.
 //!
-//! A line's count is that of its most executed instruction. Where a compiler made several
-//! functions of one, their counts are added.
+//! The count of a line is that of its most executed instruction. If the compiler made several
+//! copies of a function, such as specialised clones, their counts are added.
 
 use super::counts::Coverage;
 use super::dwarf::{Function, Line, Producer, Scope};
 use super::{Format, discriminator};
 use oxprof_profile::BString;
+use oxprof_symbols::ElfAddress;
 use std::collections::BTreeMap;
 
 /// The bodies of the functions that ran, by name.
-pub type Source = BTreeMap<BString, Body>;
+pub type SourceProfile = BTreeMap<BString, Body>;
 
-/// A line, counted from its function's first so that edits elsewhere do not move it.
+/// A line and its discriminator. The line is counted from the first line of its function, so that
+/// the profile still fits after edits elsewhere in the file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Position {
     pub line: u16,
@@ -24,14 +26,16 @@ pub struct Position {
 /// A function, or one inlined copy of it.
 #[derive(Debug, Default)]
 pub struct Body {
-    /// How often it was called. Only counted if it was not inlined.
+    /// How often the function was called. This stays 0 for an inlined copy.
     pub entries: u64,
-    /// Bytes of code executed, with those of inlined calls.
+    /// How many bytes of code were executed, including those of inlined calls.
     pub total: u64,
     pub lines: BTreeMap<Position, Count>,
+    /// The inlined calls, by the position of the call and the name of the callee.
     pub inlined: BTreeMap<(Position, BString), Body>,
 }
 
+/// How often a line ran.
 #[derive(Debug, Default)]
 pub struct Count {
     pub count: u64,
@@ -66,18 +70,20 @@ fn add(sum: &mut u64, count: u64) {
     *sum = sum.saturating_add(count);
 }
 
-/// What the binary says beside its debug information.
+/// What [`build`] must know besides the debug information.
 pub struct Program<'a> {
     pub format: Format,
-    /// It was built with LLVM's flow-sensitive discriminators.
+    /// Whether the binary was built with LLVM's flow-sensitive discriminators.
     pub flow_sensitive: bool,
     /// Whether the instruction at an address is a call.
-    pub is_call: &'a dyn Fn(u64) -> bool,
+    pub is_call: &'a dyn Fn(ElfAddress) -> bool,
 }
 
-pub fn build(functions: &[Function], coverage: &Coverage, program: &Program<'_>) -> Source {
-    // A jump back to a function's own first instruction is a loop, and the way from one half of a
-    // split function to the other is no call either.
+/// Makes the profile of `functions` from the counts in `coverage`.
+pub fn build(functions: &[Function], coverage: &Coverage, program: &Program<'_>) -> SourceProfile {
+    // The branches that call a function. Not every branch to its first instruction does: a jump
+    // from within the function is a loop, and a branch between the halves of a split function is no
+    // call in the source.
     let entries_of = |function: &'_ Function| {
         let holds = |it: &Function, from| it.pieces.iter().any(|it| it.addresses.contains(&from));
         let is_loop = |from| !(program.is_call)(from) && holds(function, from);
@@ -92,7 +98,8 @@ pub fn build(functions: &[Function], coverage: &Coverage, program: &Program<'_>)
         calls.collect::<Vec<_>>()
     };
     let mut bodies: Vec<Body> = functions.iter().map(|_| Body::default()).collect();
-    let mut calls = BTreeMap::<u64, BTreeMap<u64, (&BString, u64)>>::new();
+    // The callee's name and the count, by the address of the call and then by that of the callee.
+    let mut calls = BTreeMap::<ElfAddress, BTreeMap<ElfAddress, (&BString, u64)>>::new();
     for (function, body) in functions.iter().zip(&mut bodies) {
         for (from, count) in entries_of(function) {
             add(&mut body.entries, count);
@@ -103,7 +110,7 @@ pub fn build(functions: &[Function], coverage: &Coverage, program: &Program<'_>)
             }
         }
     }
-    let mut source = Source::new();
+    let mut source = SourceProfile::new();
     for (function, mut body) in functions.iter().zip(bodies) {
         for piece in &function.pieces {
             let Some(path) = path(function, piece.scope, piece.line, program) else {
@@ -135,23 +142,25 @@ pub fn build(functions: &[Function], coverage: &Coverage, program: &Program<'_>)
     source
 }
 
+/// Whether DWARF gives the name and the first line of `scope`, without which a compiler cannot look
+/// its counts up.
 fn is_described(scope: &Scope) -> bool {
     scope.first_line != 0 && !scope.name.is_empty()
 }
 
-/// The percentage of the executed bytes that [`build`] leaves out for want of a function's name or
-/// first line, and the function that has most of them.
+/// How much [`build`] leaves out because a function lacks its name or its first line. Returns the
+/// percentage of all executed bytes, and the name of the function that has most of them.
 pub fn left_out<'a>(functions: &'a [Function], coverage: &Coverage) -> Option<(u64, &'a BString)> {
     let (mut all, mut missing) = (0, BTreeMap::new());
     for function in functions {
         for piece in &function.pieces {
             let caller = |scope: &&Scope| Some(&function.scopes[scope.call?.0]);
             let mut scopes = std::iter::successors(Some(&function.scopes[piece.scope]), caller);
-            let culprit = scopes.find(|scope| !is_described(scope));
+            let undescribed = scopes.find(|scope| !is_described(scope));
             for (bytes, count) in coverage.parts(piece.addresses.clone()) {
                 let work = u128::from(bytes) * u128::from(count);
                 all += work;
-                if let Some(scope) = culprit {
+                if let Some(scope) = undescribed {
                     *missing.entry(&scope.name).or_insert(0) += work;
                 }
             }
@@ -161,7 +170,7 @@ pub fn left_out<'a>(functions: &'a [Function], coverage: &Coverage) -> Option<(u
     Some((percent as u64, missing.into_iter().max_by_key(|it| it.1)?.0))
 }
 
-/// The way to a line.
+/// The place of a line in a function's [`Body`], under the inlined calls that lead to it.
 struct Path {
     /// The inlined calls, innermost first.
     calls: Vec<(Position, BString)>,
@@ -170,7 +179,8 @@ struct Path {
     copies: u32,
 }
 
-/// `None` if the line, or a function on the way to it, is not described.
+/// The path to `line` in the scope number `scope` of `function`. Returns `None` if DWARF does not
+/// describe the line, or one of the functions that lead to it.
 fn path(function: &Function, scope: usize, line: Line, program: &Program<'_>) -> Option<Path> {
     let place = |scope: usize, line: Line| {
         let scope = &function.scopes[scope];
@@ -181,7 +191,8 @@ fn path(function: &Function, scope: usize, line: Line, program: &Program<'_>) ->
         };
         is_described(scope).then_some((position, decoded.copies))
     };
-    // clang gives line 0 to what it has merged, and looks that up like any other.
+    // clang gives line 0 to code that it has merged from several lines, and looks that line up like
+    // any other.
     let has_line = line.number != 0 || program.format == Format::Llvm;
     let (position, copies) = place(scope, line).filter(|_| has_line)?;
     let mut calls = Vec::new();
@@ -197,13 +208,14 @@ fn path(function: &Function, scope: usize, line: Line, program: &Program<'_>) ->
     })
 }
 
+/// Decodes a discriminator that `producer` wrote, in the way that the profile's reader expects.
 fn decode(raw: u32, producer: Producer, program: &Program<'_>) -> discriminator::Decoded {
     use discriminator::{Decoded, gcc, llvm};
     let plain = |base| Decoded { base, copies: 1 };
     match (producer, program.format) {
         (Producer::Llvm, Format::Llvm) if program.flow_sensitive => plain(raw),
         (Producer::Llvm, _) => llvm(raw),
-        // clang reads what it is given as its own, and so does llvm-profgen.
+        // clang and llvm-profgen decode every discriminator as LLVM's, whichever compiler wrote it.
         (_, Format::Llvm) => plain(llvm(raw).base),
         (Producer::Gcc(16..), _) => gcc(raw),
         _ => plain(raw & 0xffff),

@@ -1,27 +1,30 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Finds the A64 instructions that an atom of the trace stands for.
+//! Finds the next A64 instruction for which a trace unit emits an atom: a branch, or one of a few
+//! barriers.
 
 use crate::flow::Exit;
 
-/// Instructions up to and including the next one that has an atom.
+/// The instructions from some address up to and including the next one that has an atom.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Block {
     pub instructions: u32,
     pub end: End,
 }
 
+/// The last instruction of a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum End {
-    /// A branch to this many bytes from itself.
+    /// A conditional branch, with the distance in bytes from the branch to its target.
     Conditional(i32),
-    /// Likewise, and always taken.
+    /// An unconditional branch, with the distance in bytes from the branch to its target.
     Direct(i32, Exit),
     /// A branch whose target the trace gives.
     Indirect(Exit),
     /// A barrier or a wait, after which the next instruction runs.
     Pause,
-    /// Not an instruction: zeros, or the end of the file. It is counted as one all the same.
+    /// Zeros or the end of the code, which execution cannot have reached. It counts as one
+    /// instruction in the block's length.
     Undefined,
 }
 
@@ -39,9 +42,10 @@ pub fn block(code: &[u8], waits: bool) -> Block {
     Block { instructions, end }
 }
 
+/// How the instruction `word` ends a block, or `None` if it does not.
 fn classify(word: u32, waits: bool) -> Option<End> {
     let is = |mask: u32, pattern: u32| word & mask == pattern;
-    // A signed field that counts instructions.
+    // Reads a signed field that counts instructions, and gives the distance in bytes.
     let reach = |low: u32, bits: u32| ((word << (32 - low - bits)) as i32 >> (32 - bits)) * 4;
     Some(match word >> 24 {
         0x00 if word >> 16 == 0 => End::Undefined,

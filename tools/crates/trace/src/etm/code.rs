@@ -1,38 +1,45 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The code of the traced files, read when the trace first enters each.
+//! The machine code of the traced files. A file is read when the trace first enters it.
 
 use super::a64::{self, Block};
+use crate::UserBinary;
 use crate::flow::Site;
-use crate::{EM_AARCH64, EM_ARM, Given};
 use anyhow::{Result, anyhow, bail, ensure};
+use object::elf::{EM_AARCH64, EM_ARM};
+use oxprof_abi::FileOffset;
 use oxprof_profile::{File, FileId, FileKind, Id, Table};
 use oxprof_symbols::{Elf, Search};
 use rustc_hash::FxHashMap;
 
 /// Executable segments, each with its file offset.
-type Segments = Vec<(u64, Vec<u8>)>;
+type Segments = Vec<(FileOffset, Vec<u8>)>;
 
+/// Finds, loads and caches the code of the files in a profile. `images` has an entry for each of
+/// `files`.
 pub struct Code<'a> {
     files: &'a Table<FileId, File>,
     search: &'a Search,
-    given: Option<Given<'a>>,
+    given: Option<UserBinary<'a>>,
     images: Vec<Image>,
 }
 
+/// The code of one file, and how well it has agreed with the trace.
 #[derive(Default)]
 pub struct Image {
-    /// Its code, or why there is none. `None` until it is needed.
+    /// The file's code, or the reason why it cannot be read. This is `None` until the trace enters
+    /// the file.
     segments: Option<Result<Segments, String>>,
-    /// By offset, plus one if waits have atoms.
+    /// The blocks that have been decoded, by their offset. Bit 63 of the key is set if WFI and WFE
+    /// end a block, which differs between trace units.
     blocks: FxHashMap<u64, Block>,
     pub runs: u64,
-    /// How often the trace said what this code cannot do.
+    /// How often the trace reported something that this code cannot do.
     pub contradictions: u64,
 }
 
 impl Image {
-    /// Why it could not be read, if it was needed.
+    /// The reason why the file could not be read, if the trace entered it.
     pub fn failure(&self) -> Option<&str> {
         self.segments.as_ref()?.as_ref().err().map(String::as_str)
     }
@@ -42,7 +49,7 @@ impl<'a> Code<'a> {
     pub fn new(
         files: &'a Table<FileId, File>,
         search: &'a Search,
-        given: Option<Given<'a>>,
+        given: Option<UserBinary<'a>>,
     ) -> Self {
         Self {
             files,
@@ -80,14 +87,16 @@ impl<'a> Code<'a> {
         }
         let segments = self.image(site.file).segments.as_ref()?.as_ref().ok()?;
         let mut tails = segments.iter().filter_map(|(offset, bytes)| {
-            bytes.get(usize::try_from(site.offset.checked_sub(*offset)?).ok()?..)
+            bytes.get(usize::try_from(site.offset.0.checked_sub(offset.0)?).ok()?..)
         });
         Some(tails.find(|tail| !tail.is_empty()).unwrap_or_default())
     }
 
+    /// The block that begins at `site`, or `None` if the file cannot be read. `waits` says whether
+    /// WFI and WFE have atoms.
     #[inline]
     pub fn block(&mut self, site: Site, waits: bool) -> Option<Block> {
-        let key = site.offset ^ u64::from(waits) << 63;
+        let key = site.offset.0 ^ u64::from(waits) << 63;
         match self.image(site.file).blocks.get(&key) {
             Some(&block) => Some(block),
             None => self.decode_block(site, waits, key),
@@ -101,8 +110,9 @@ impl<'a> Code<'a> {
         Some(block)
     }
 
+    /// Calls `read` with the binary of the file `id`, or says why there is none.
     fn with_elf<T>(&self, id: FileId, read: impl FnOnce(&Elf) -> Result<T>) -> Result<T> {
-        if let Some(given) = self.given.filter(|given| given.files.contains(&id)) {
+        if let Some(given) = self.given.filter(|given| given.is_file[id.index()]) {
             return read(given.elf);
         }
         let file = &self.files[id];
@@ -120,6 +130,7 @@ impl<'a> Code<'a> {
     }
 }
 
+/// Reads the executable segments of `elf`, which was found for `file`.
 fn load(file: &File, elf: &Elf) -> Result<Segments> {
     ensure!(
         [EM_ARM, EM_AARCH64].contains(&elf.machine()),
@@ -127,7 +138,7 @@ fn load(file: &File, elf: &Elf) -> Result<Segments> {
         file.path
     );
     let code = elf.segments().iter().filter(|segment| segment.executable);
-    let code = code.map(|code| Ok((code.offset.0, elf.read(code.offset, code.size)?)));
+    let code = code.map(|code| Ok((FileOffset(code.offset.0), elf.read(code.offset, code.size)?)));
     let code: Result<_> = code.collect();
     code.map_err(|error| anyhow!("{} is damaged ({error}); use a whole copy", file.path))
 }

@@ -2,57 +2,69 @@
 
 //! Follows A64 code through the packets of a trace unit that does not speculate.
 //!
-//! OpenCSD's own follower fetches and decodes every instruction each time it runs. This one
-//! decodes a block once, and checks the trace against the code as it goes.
+//! OpenCSD's own follower fetches and decodes an instruction each time that it runs. This follower
+//! decodes each block only once. It also checks the trace against the code as it goes, which
+//! exposes a binary that is not the one that was traced.
 
 use super::a64::End;
 use super::opencsd::Packet;
 use super::walker::Walker;
 use crate::flow::{Exit, Flow, Run};
+use oxprof_abi::RuntimeAddress;
 
 /// No trace unit remembers more calls than this.
 const RETURN_STACK: usize = 16;
 
+/// How far the follower is in finding a sync point, which is an alignment packet and then a
+/// trace-info packet.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Phase {
     /// Waiting for an alignment packet.
     #[default]
     Unaligned,
-    /// Likewise, after a packet that made no sense.
+    /// Waiting for an alignment packet after an invalid packet. The packets until then count as
+    /// skipped.
     Damaged,
     /// Waiting for a trace-info packet.
     Aligned,
+    /// In sync, so that packets are acted on.
     Following,
 }
 
-/// Where execution is.
+/// What the follower knows about the address of the next instruction.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Position {
-    /// Not known, until the next address.
+    /// The address is unknown until the next address packet.
     #[default]
     Lost,
-    /// Likewise, as the trace and the code have disagreed.
-    Refuted,
-    /// Worked out from the code, so an address packet must agree.
-    Reached(u64),
-    /// Given by the trace, which may yet give another.
-    Given(u64),
-    /// Interrupted here. The next address is the handler's.
-    Interrupted(u64),
-    /// Just past an indirect branch.
+    /// The address is unknown because the trace contradicted the code. The atoms until the next
+    /// address packet count as skipped.
+    Contradicted,
+    /// The address was worked out from the code, so an address packet must agree with it.
+    Reached(RuntimeAddress),
+    /// The address came from the trace. A different address packet may follow, and is a gap rather
+    /// than a contradiction.
+    Given(RuntimeAddress),
+    /// An exception was taken at this address. The next address packet may lead anywhere.
+    Interrupted(RuntimeAddress),
+    /// An indirect branch was taken, and its target is yet to come.
     Branching,
 }
 
+/// The state of following one lane's packets. The runs that result go to the [`Walker`].
 #[derive(Default)]
 pub struct Follower {
     lane: usize,
+    /// Whether WFI and WFE have atoms.
     waits: bool,
     uses_return_stack: bool,
     phase: Phase,
     position: Position,
-    /// The next address is where an exception returns to; `true` if also a branch's target.
+    /// Set after an exception packet, whose address comes next and says where the exception returns
+    /// to. The value is true if that address is also the target of the preceding branch.
     exception: Option<bool>,
-    returns: Vec<u64>,
+    /// A copy of the trace unit's return stack, the latest call last.
+    returns: Vec<RuntimeAddress>,
     /// After a trace-info packet, calls are not remembered until an address has come.
     returns_suspended: bool,
 }
@@ -67,26 +79,28 @@ impl Follower {
         }
     }
 
-    /// Where execution is, if that is known.
-    pub fn next(&self) -> Option<u64> {
+    /// The address of the next instruction, if that is known.
+    pub fn next(&self) -> Option<RuntimeAddress> {
         match self.position {
             Position::Reached(address) | Position::Given(address) => Some(address),
             _ => None,
         }
     }
 
-    /// Forgets everything, as what comes next does not continue what came before.
+    /// Forgets the position and waits for a sync point, because the next packet does not continue
+    /// the previous ones.
     pub fn reset<F: Flow>(&mut self, walker: &mut Walker<'_, F>) {
         self.lose(walker);
         self.phase = Phase::Unaligned;
     }
 
+    /// Acts on the lane's next packet.
     #[inline]
     pub fn packet<F: Flow>(&mut self, walker: &mut Walker<'_, F>, packet: Packet) {
-        walker.health.packets += 1;
+        walker.diagnostics.packets += 1;
         match (self.phase, packet) {
             (Phase::Following, Packet::Atoms { bits, count }) if self.exception.is_none() => {
-                walker.health.skipped += u64::from(self.position == Position::Refuted);
+                walker.diagnostics.skipped += u64::from(self.position == Position::Contradicted);
                 for n in 0..count.min(32) {
                     self.atom(walker, bits >> n & 1 != 0);
                 }
@@ -97,15 +111,16 @@ impl Follower {
                 self.follow(walker, packet);
             }
             (_, Packet::Alignment) => self.phase = Phase::Aligned,
-            (Phase::Damaged, _) => walker.health.skipped += 1,
+            (Phase::Damaged, _) => walker.diagnostics.skipped += 1,
             _ => {}
         }
     }
 
+    /// Acts on a packet other than ordinary atoms, while in sync.
     fn follow<F: Flow>(&mut self, walker: &mut Walker<'_, F>, packet: Packet) {
         match packet {
             Packet::Info => {
-                walker.health.in_sync += 1;
+                walker.diagnostics.in_sync += 1;
                 self.returns.clear();
                 self.returns_suspended = true;
                 if let Position::Reached(address) = self.position {
@@ -125,14 +140,14 @@ impl Follower {
             Packet::ExceptionReturn => walker.exception(self.lane, None),
             Packet::Timestamp(ticks) => walker.timestamp(self.lane, ticks),
             Packet::Overflow => {
-                walker.health.overflows += 1;
+                walker.diagnostics.overflows += 1;
                 self.reset(walker);
             }
             Packet::Discard => self.reset(walker),
-            // Atoms get here only in place of an exception's address.
+            // Atoms reach this place only if they come where an exception's address should.
             Packet::Bad | Packet::Atoms { .. } => {
-                walker.health.damaged += 1;
-                walker.health.skipped += 1;
+                walker.diagnostics.damaged += 1;
+                walker.diagnostics.skipped += 1;
                 self.lose(walker);
                 self.phase = Phase::Damaged;
             }
@@ -140,6 +155,7 @@ impl Follower {
         }
     }
 
+    /// Forgets the position, and reports a gap.
     fn lose<F: Flow>(&mut self, walker: &mut Walker<'_, F>) {
         self.position = Position::Lost;
         self.exception = None;
@@ -147,14 +163,16 @@ impl Follower {
         walker.gap(self.lane);
     }
 
+    /// Reports that the trace says something that the code cannot do, and forgets the position.
     #[cold]
     fn contradict<F: Flow>(&mut self, walker: &mut Walker<'_, F>) {
         walker.contradiction(self.lane);
         self.lose(walker);
-        self.position = Position::Refuted;
+        self.position = Position::Contradicted;
     }
 
-    fn address<F: Flow>(&mut self, walker: &mut Walker<'_, F>, address: u64) {
+    /// Acts on an address packet.
+    fn address<F: Flow>(&mut self, walker: &mut Walker<'_, F>, address: RuntimeAddress) {
         self.returns_suspended = false;
         if let Some(at_target) = self.exception.take() {
             if !at_target {
@@ -172,12 +190,13 @@ impl Follower {
         self.position = Position::Given(address);
     }
 
-    /// The next instruction to run. A return that the trace unit predicted has no address packet.
+    /// The address of the next instruction, for a packet that needs it. If an indirect branch has
+    /// had no address packet, it must be a return that the trace unit predicted.
     #[inline]
-    fn here<F: Flow>(&mut self, walker: &mut Walker<'_, F>) -> Option<u64> {
+    fn here<F: Flow>(&mut self, walker: &mut Walker<'_, F>) -> Option<RuntimeAddress> {
         match self.position {
             Position::Reached(at) | Position::Given(at) | Position::Interrupted(at) => Some(at),
-            Position::Lost | Position::Refuted => None,
+            Position::Lost | Position::Contradicted => None,
             Position::Branching if self.uses_return_stack => self.returns.pop().or_else(|| {
                 self.lose(walker);
                 None
@@ -189,15 +208,16 @@ impl Follower {
         }
     }
 
-    /// Runs up to where an exception struck, which is before the end of the block.
-    fn run_until<F: Flow>(&mut self, walker: &mut Walker<'_, F>, address: u64) {
+    /// Reports the instructions before `address`, at which an exception was taken. They must be in
+    /// the current block, because a branch would have had an atom.
+    fn run_until<F: Flow>(&mut self, walker: &mut Walker<'_, F>, address: RuntimeAddress) {
         let Some(start) = self.here(walker).filter(|&start| start != address) else {
             return;
         };
         let Some((site, block)) = walker.block(self.lane, start, self.waits) else {
             return self.lose(walker);
         };
-        match u32::try_from(address.wrapping_sub(start) / 4) {
+        match u32::try_from(address.0.wrapping_sub(start.0) / 4) {
             Ok(instructions) if (1..block.instructions).contains(&instructions) => {
                 let run = Run {
                     start,
@@ -212,15 +232,20 @@ impl Follower {
         }
     }
 
-    /// ETE: no branch was taken until the one at `source`.
-    fn source<F: Flow>(&mut self, walker: &mut Walker<'_, F>, source: u64) {
+    /// Acts on a source-address packet of an ETE, which says that the branch at `source` was taken
+    /// and that no branch before it was.
+    fn source<F: Flow>(&mut self, walker: &mut Walker<'_, F>, source: RuntimeAddress) {
         let start = self.here(walker).unwrap_or(source);
         self.position = Position::Given(start);
         while let Some(start) = self.next() {
             let Some((_, block)) = walker.block(self.lane, start, self.waits) else {
                 return self.lose(walker);
             };
-            let last = start.saturating_add(4 * u64::from(block.instructions - 1));
+            let last = RuntimeAddress(
+                start
+                    .0
+                    .saturating_add(4 * u64::from(block.instructions - 1)),
+            );
             if last > source {
                 return self.contradict(walker);
             }
@@ -231,6 +256,8 @@ impl Follower {
         }
     }
 
+    /// Reports the block at the current position, and moves on as its last branch was `taken` or
+    /// not.
     #[inline(always)]
     fn atom<F: Flow>(&mut self, walker: &mut Walker<'_, F>, taken: bool) {
         let Some(start) = self.here(walker) else {
@@ -239,8 +266,10 @@ impl Follower {
         let Some((site, block)) = walker.block(self.lane, start, self.waits) else {
             return self.lose(walker);
         };
-        let next = start.wrapping_add(4 * u64::from(block.instructions));
-        let target = |reach: i32| Position::Reached(next.wrapping_add_signed(i64::from(reach) - 4));
+        let size = 4 * i64::from(block.instructions);
+        let at = |distance| RuntimeAddress(start.0.wrapping_add_signed(distance));
+        let next = at(size);
+        let target = |reach: i32| Position::Reached(at(size - 4 + i64::from(reach)));
         let (exit, position) = match (block.end, taken) {
             (End::Conditional(reach), true) => (Exit::Jump, target(reach)),
             (End::Direct(reach, exit), true) => (exit, target(reach)),

@@ -1,17 +1,20 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Keeps from OpenCSD's follower the damage that would crash it.
+//! Finds the damage that would crash OpenCSD's follower.
 //!
-//! Told to commit an exception whose address has not come, it reads from an empty queue.
+//! An exception packet must be followed by an address. If the library is told to commit an
+//! exception whose address has not come, it reads from an empty queue. So before the library
+//! follows a fragment, the fragment's packets are parsed once and checked for that.
 
-use super::health::Health;
+use super::diagnostics::Diagnostics;
 use super::opencsd::{Packet, Receiver, Tree};
 use crate::fragments::Fragment;
 use crate::layout::Layout;
 use anyhow::Result;
 
+/// Receives the packets of one fragment, and checks that each exception gets its address.
 pub struct Guard {
-    /// For each lane: an exception waits for its address.
+    /// For each lane, whether an exception is waiting for its address.
     waiting: Vec<bool>,
     packets: u64,
     is_sound: bool,
@@ -35,12 +38,13 @@ impl Receiver for Guard {
     }
 }
 
-/// Whether `fragment` can be given to the follower. If not, `health` hears of it.
-pub fn admits(
+/// Whether `fragment` can be given to OpenCSD's follower. If not, all its packets are counted as
+/// skipped in `diagnostics`.
+pub fn is_safe(
     layout: &Layout,
     fragment: &Fragment,
     tree: &mut Tree<Guard>,
-    health: &mut Health,
+    diagnostics: &mut Diagnostics,
 ) -> Result<bool> {
     let mut guard = Guard {
         waiting: vec![false; layout.units.len()],
@@ -52,10 +56,10 @@ pub fn admits(
         Ok(true)
     })?;
     tree.reset(&mut guard);
-    health.packets += guard.packets;
+    diagnostics.packets += guard.packets;
     if !guard.is_sound {
-        health.damaged += 1;
-        health.skipped += guard.packets;
+        diagnostics.damaged += 1;
+        diagnostics.skipped += guard.packets;
     }
     Ok(guard.is_sound)
 }

@@ -1,41 +1,53 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! What both followers work with: who is running on each lane, their code, and the way out.
+//! The part of decoding that both followers share: the task on each lane, the code at its
+//! addresses, and the delivery of runs.
 
 use super::a64::Block;
 use super::code::Code;
-use super::health::Health;
+use super::diagnostics::Diagnostics;
 use super::opencsd::{Context, Element};
-use crate::flow::{Exit, Flow, Lane, Run, Site, Task};
+use crate::flow::{Exit, Flow, Lane, Run, Site};
 use crate::fragments::Fragment;
 use crate::layout::Layout;
 use crate::spaces::{Content, Region, Window};
+use oxprof_abi::RuntimeAddress;
+use oxprof_perfdata::Task;
 
-/// How many regions a lane keeps at hand.
+/// How many regions a lane caches.
 const MAX_REGIONS: usize = 64;
 
+/// Stands between a follower and the [`Flow`].
+///
+/// A follower knows only addresses. The walker tracks which task runs on each lane, turns that
+/// task's addresses into places in files, supplies their code, and passes runs and gaps on while
+/// counting them. Its methods take the index of a lane.
 pub struct Walker<'a, F> {
-    pub health: Health,
+    pub diagnostics: Diagnostics,
     pub code: Code<'a>,
     pub flow: &'a mut F,
     layout: &'a Layout,
     lanes: Vec<State>,
-    /// The only thread that the fragment can hold, if it is of one thread.
+    /// The owner of the current fragment's buffer, if that is a thread rather than a CPU.
     owner: Option<Task>,
 }
 
+/// What the walker knows about one lane.
+#[derive(Default)]
 struct State {
     lane: Lane,
     window: Window,
     /// The latest timestamp on perf's clock.
     time: Option<u64>,
+    /// The region of the address that was looked up last.
     region: Region,
+    /// The regions that were looked up since the task or the mappings last changed.
     regions: Vec<Region>,
 }
 
 impl State {
     fn forget_regions(&mut self) {
-        self.region = Region::EMPTY;
+        self.region = Region::default();
         self.regions.clear();
     }
 }
@@ -48,13 +60,10 @@ impl<'a, F: Flow> Walker<'a, F> {
                 cpu: unit.cpu,
                 task: Task::UNKNOWN,
             },
-            window: Window::default(),
-            time: None,
-            region: Region::EMPTY,
-            regions: Vec::new(),
+            ..State::default()
         });
         Self {
-            health: Health::default(),
+            diagnostics: Diagnostics::default(),
             code,
             flow,
             layout,
@@ -70,7 +79,8 @@ impl<'a, F: Flow> Walker<'a, F> {
         state.window = fragment.window;
         state.lane.task = fragment.task;
         if !fragment.per_thread && fragment.cpu != Some(state.lane.cpu) {
-            // It shares a sink with the CPU whose records frame the fragment.
+            // This CPU only shares a sink with the CPU that announced the fragment. The
+            // announcement says nothing about when this CPU's trace began, or whose it is.
             state.window.from = Default::default();
             state.lane.task = Task::UNKNOWN;
         }
@@ -78,24 +88,22 @@ impl<'a, F: Flow> Walker<'a, F> {
         state.forget_regions();
     }
 
-    /// Ends the trace on a lane.
-    pub fn end(&mut self, lane: usize, next: Option<u64>) {
+    /// Ends the whole trace on a lane. `next` is where execution went on, if that is known.
+    pub fn end(&mut self, lane: usize, next: Option<RuntimeAddress>) {
         let next = next.and_then(|address| Some((address, self.site(lane, address)?)));
         self.flow.end(&self.lanes[lane].lane, next);
     }
 
+    /// Switches the lane to the thread that a context packet names, if it names one.
     pub fn context(&mut self, lane: usize, context: Context) {
         let by_vmid = self.layout.units[lane].tid_is_vmid();
-        let Some(tid) = (if by_vmid {
-            context.vmid
-        } else {
-            context.context_id
-        }) else {
+        let Some(tid) = context.thread_id(by_vmid) else {
             return;
         };
         let state = &mut self.lanes[lane];
-        // Inside a PID namespace, a thread's records and its trace give it different numbers.
-        let task = self.layout.spaces.task(tid, state.window).or(self.owner);
+        // The trace has a thread's global ID. Inside a PID namespace the records have another, so
+        // an ID that no record mentions is taken for the buffer's owner.
+        let task = self.layout.task(tid, state.window).or(self.owner);
         let task = task.unwrap_or(Task { pid: tid, tid });
         if task != state.lane.task {
             self.flow.gap(&state.lane);
@@ -105,7 +113,7 @@ impl<'a, F: Flow> Walker<'a, F> {
     }
 
     pub fn timestamp(&mut self, lane: usize, ticks: u64) {
-        // A counter that was never started.
+        // A timestamp of 0 comes from a timer that was never started.
         if ticks == 0 {
             return;
         }
@@ -120,11 +128,11 @@ impl<'a, F: Flow> Walker<'a, F> {
     #[inline]
     pub fn run(&mut self, lane: usize, run: &Run) {
         self.code.image(run.site.file).runs += 1;
-        self.health.runs += 1;
+        self.diagnostics.runs += 1;
         self.flow.run(&self.lanes[lane].lane, run);
     }
 
-    pub fn exception(&mut self, lane: usize, resume: Option<u64>) {
+    pub fn exception(&mut self, lane: usize, resume: Option<RuntimeAddress>) {
         let resume = resume.and_then(|address| self.site(lane, address));
         self.flow.exception(&self.lanes[lane].lane, resume);
     }
@@ -133,28 +141,35 @@ impl<'a, F: Flow> Walker<'a, F> {
         self.flow.gap(&self.lanes[lane].lane);
     }
 
-    /// The trace disagrees with the code that was looked up last.
+    /// Counts a contradiction against the file whose code was looked up last.
     pub fn contradiction(&mut self, lane: usize) {
         if let Content::File(file, _) = self.lanes[lane].region.content {
             self.code.image(file).contradictions += 1;
         }
     }
 
+    /// The site and the block at `address`, for this crate's follower.
     #[inline]
-    pub fn block(&mut self, lane: usize, address: u64, waits: bool) -> Option<(Site, Block)> {
+    pub fn block(
+        &mut self,
+        lane: usize,
+        address: RuntimeAddress,
+        waits: bool,
+    ) -> Option<(Site, Block)> {
         let site = self.needed_site(lane, address)?;
         Some((site, self.code.block(site, waits)?))
     }
 
-    pub fn bytes(&mut self, lane: usize, address: u64) -> &[u8] {
+    /// The code from `address` on, for OpenCSD's follower. It is empty if the code is unknown.
+    pub fn bytes(&mut self, lane: usize, address: RuntimeAddress) -> &[u8] {
         let site = self.needed_site(lane, address);
         let bytes = site.and_then(|site| self.code.bytes(site));
         bytes.unwrap_or_default()
     }
 
-    /// Takes what OpenCSD's follower has worked out.
+    /// Acts on an element from OpenCSD's follower.
     pub fn element(&mut self, lane: usize, element: Element) {
-        self.health.in_sync += u64::from(element != Element::Gap);
+        self.diagnostics.in_sync += u64::from(element != Element::Gap);
         match element {
             Element::Range {
                 start,
@@ -166,15 +181,23 @@ impl<'a, F: Flow> Walker<'a, F> {
             Element::Exception(resume) => return self.exception(lane, resume),
             Element::Timestamp(ticks) => return self.timestamp(lane, ticks),
             Element::Gap => {}
-            Element::Overflow => self.health.overflows += 1,
+            Element::Overflow => self.diagnostics.overflows += 1,
             Element::Contradiction => self.contradiction(lane),
-            Element::Damage => self.health.damaged += 1,
+            Element::Damage => self.diagnostics.damaged += 1,
         }
         self.gap(lane);
     }
 
-    /// Thumb code is cut into runs that are short enough to give each instruction's size.
-    fn range(&mut self, lane: usize, mut start: u64, mut left: u32, thumb: bool, exit: Exit) {
+    /// Reports a range of `left` instructions as runs. Thumb code is cut into runs of at most 64
+    /// instructions, so that [`Run::narrow`] has a bit for each.
+    fn range(
+        &mut self,
+        lane: usize,
+        mut start: RuntimeAddress,
+        mut left: u32,
+        thumb: bool,
+        exit: Exit,
+    ) {
         while left > 0 {
             let Some(site) = self.site(lane, start) else {
                 return self.gap(lane);
@@ -187,6 +210,7 @@ impl<'a, F: Flow> Walker<'a, F> {
             let instructions = if thumb { left.min(u64::BITS) } else { left };
             let (mut narrow, mut at) = (0, 0);
             for n in (0..instructions).take_while(|_| thumb) {
+                // A Thumb instruction has four bytes if its first half-word is 0xe800 or more.
                 let is_narrow = code.get(at + 1).is_some_and(|&high| high < 0xe8);
                 narrow |= u64::from(is_narrow) << n;
                 at += if is_narrow { 2 } else { 4 };
@@ -204,27 +228,29 @@ impl<'a, F: Flow> Walker<'a, F> {
         }
     }
 
+    /// The place in a file of the code at `address` in the lane's task.
     #[inline]
-    fn site(&mut self, lane: usize, address: u64) -> Option<Site> {
+    fn site(&mut self, lane: usize, address: RuntimeAddress) -> Option<Site> {
         if !self.lanes[lane].region.holds(address) {
             self.enter_region(lane, address);
         }
         self.lanes[lane].region.site(address)
     }
 
-    /// Likewise, and the user hears of it if there is none.
+    /// Like [`Self::site`], but an address without code is counted for a warning.
     #[inline]
-    fn needed_site(&mut self, lane: usize, address: u64) -> Option<Site> {
+    fn needed_site(&mut self, lane: usize, address: RuntimeAddress) -> Option<Site> {
         let site = self.site(lane, address);
         if site.is_none() {
             let state = &self.lanes[lane];
-            (self.health).no_code(state.region.content, address, state.lane.task);
+            (self.diagnostics).no_code(state.region.content, address, state.lane.task);
         }
         site
     }
 
+    /// Makes the region around `address` the lane's current one.
     #[inline(never)]
-    fn enter_region(&mut self, lane: usize, address: u64) {
+    fn enter_region(&mut self, lane: usize, address: RuntimeAddress) {
         let state = &mut self.lanes[lane];
         if let Some(region) = state.regions.iter().find(|region| region.holds(address)) {
             state.region = *region;

@@ -1,32 +1,31 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Turns a trace into samples, in a perf.data file.
+//! Turns a trace into samples in a new perf.data file, as `perf inject --itrace` does.
+//!
+//! `spec` parses which samples are wanted, `events` describes them as perf events, and `sampler`
+//! takes them from the decoded trace. The result is for tools that read samples but no trace, such
+//! as `llvm-profgen`.
 
+mod events;
 mod sampler;
 mod spec;
-mod writer;
 
 pub use spec::Spec;
 
 use crate::etm;
-use crate::layout::{self, Layout};
+use crate::layout::Layout;
 use anyhow::{Context, Result, ensure};
+use oxprof_perfdata::{Output, Writer};
 use oxprof_symbols::Search;
 use sampler::Sampler;
 use spec::Period;
-use std::io::{Seek, Write};
 use std::path::Path;
-use writer::Writer;
 
-/// Where a perf.data file can be written. Its header is filled in last.
-pub trait Output: Write + Seek {}
-
-impl<T: Write + Seek> Output for T {}
-
-/// Writes the records of `input` to `output`, with samples in place of the trace. With `strip`,
-/// other samples and the records about the trace are left out. Returns warnings.
+/// Writes the records of `input` to `output`, with samples in place of the trace, and returns
+/// warnings. With `strip`, the input's own samples and the records about the trace are left out.
 ///
-/// An error that is an [`std::io::Error`] without context comes from `output`.
+/// An error about the input names that file. An error of `output` is returned as a bare
+/// [`std::io::Error`], so that the caller can name the output.
 pub fn inject(
     input: &Path,
     mut spec: Spec,
@@ -35,8 +34,8 @@ pub fn inject(
     output: &mut dyn Output,
 ) -> Result<Vec<String>> {
     let name = || input.display().to_string();
-    let layout = layout::open(input).and_then(|perf| Layout::new(perf, input));
-    let layout = layout.with_context(name)?;
+    let layout = Layout::open(input).with_context(name)?;
+    // Looking for timestamps takes a pass over the trace, so it is done only if they are of use.
     let timed = !spec.timeless
         && (layout.shared_clock().is_some() || spec.period.is_some_and(Period::is_time))
         && etm::has_timestamps(&layout).with_context(name)?;
@@ -61,13 +60,15 @@ pub fn inject(
         _ => {}
     }
 
-    let mut writer = Writer::new(&layout, &spec, clock.is_some(), strip, output);
-    let mut sampler = Sampler::new(spec, clock, layout.units.len(), &mut writer);
+    let events = events::events(&layout, &spec, clock.is_some(), strip);
+    let writer = Writer::new(&layout.perf, events, output);
+    let mut sampler = Sampler::new(&layout, spec, strip, clock, writer);
     let decoded = etm::decode(&layout, search, None, &mut sampler);
-    let samples = writer.finish()?;
+    // A failed write stops the decoding too, and is then the error to report.
+    sampler.writer.finish()?;
     warnings.extend(decoded.with_context(name)?);
     ensure!(
-        samples > 0,
+        sampler.samples > 0,
         "{}: the trace gives no samples; give --itrace a shorter period",
         name()
     );

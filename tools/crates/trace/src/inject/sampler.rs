@@ -1,101 +1,93 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Takes samples from a decoded trace, at the places where perf takes them.
+//! Takes samples from a decoded trace, at the same places as `perf inject --itrace`.
+//!
+//! A trace has a timestamp only every so often. If samples need times, the runs of instructions
+//! wait for the next timestamp, and the instructions are then spread evenly over the interval.
 
 use super::spec::{Period, Spec};
-use super::writer::{Branch, Kind, Sample, Writer};
 use crate::flow::{Exit, Flow, Lane, Moment, Run, Site};
-use crate::layout::Clock;
+use crate::layout::Layout;
 use anyhow::Result;
-use oxprof_perfdata::Record;
+use oxprof_abi::RuntimeAddress;
+use oxprof_perfdata::{Branch, RawRecord, SampleId, TimeConv, Writer};
+use perf_event_open_sys::bindings::*;
 use std::collections::VecDeque;
 
-/// How many runs of a lane may wait for a timestamp. Hardware sends one every few thousand.
+/// How many runs of a lane may wait for a timestamp. Hardware sends one every few thousand runs.
 const MAX_WAITING: usize = 1 << 18;
+/// The source of the branch that starts a trace, and the target of the branch that breaks it off.
+const NOWHERE: RuntimeAddress = RuntimeAddress(0);
+/// The records that `--strip` leaves out.
+const STRIPPED: [u32; 4] = [
+    PERF_RECORD_SAMPLE,
+    PERF_RECORD_AUX,
+    PERF_RECORD_ITRACE_START,
+    PERF_RECORD_AUX_OUTPUT_HW_ID,
+];
 
-pub struct Sampler<'a, 'w> {
-    rules: Rules,
-    writer: &'a mut Writer<'w>,
-    lanes: Vec<LaneSampler>,
-}
-
-/// What all lanes have in common.
-#[derive(Clone, Copy)]
-struct Rules {
+/// The [`Flow`] that writes samples, and the input's records between them.
+pub struct Sampler<'a> {
+    pub writer: Writer<'a>,
+    /// How many new samples have been written.
+    pub samples: u64,
     spec: Spec,
-    /// Turns ticks into perf's time.
-    clock: Option<Clock>,
-    /// Runs wait for the next timestamp, so that each instruction can be given a time.
+    strip: bool,
+    /// The index of the first new event among the writer's events.
+    first_event: usize,
+    /// Converts the trace's ticks to perf's time, if the samples have times of their own.
+    clock: Option<TimeConv>,
+    /// Whether runs wait for the next timestamp.
     timed: bool,
-    /// The time of samples that have none of their own.
+    /// The time of samples that have none of their own: that of the record after their fragment.
     fallback_time: u64,
+    lanes: Vec<LaneState>,
 }
 
+/// What the sampler remembers about one CPU's trace.
 #[derive(Default)]
-struct LaneSampler {
+struct LaneState {
+    /// The runs since the latest timestamp.
     waiting: Vec<Run>,
     /// The latest timestamp since the last gap.
     ticks: Option<u64>,
     /// The latest run that was sampled since the last gap.
     previous: Option<Run>,
-    /// Newest first.
+    /// The latest taken branches, newest first.
     history: VecDeque<Branch>,
-    /// Instructions since the last sample.
+    /// How many instructions have run since the last instruction sample.
     unsampled: u64,
-    /// With a period in time: the next sample is due then.
+    /// If the period is a time, when the next sample is due.
     due: Option<u64>,
 }
 
-/// The times, in ticks, at which a run began and ended.
+/// The times, in ticks, at which a run began and ended, if they are known.
 type Span = Option<(u64, u64)>;
 
-impl<'a, 'w> Sampler<'a, 'w> {
-    pub fn new(spec: Spec, clock: Option<Clock>, lanes: usize, writer: &'a mut Writer<'w>) -> Self {
-        let by_time = spec.period.is_some_and(Period::is_time);
-        let rules = Rules {
-            spec,
-            clock,
-            timed: by_time || clock.is_some(),
-            fallback_time: 0,
-        };
-        Self {
-            rules,
-            writer,
-            lanes: (0..lanes).map(|_| LaneSampler::default()).collect(),
-        }
-    }
-
-    fn with<'s>(&'s mut self, lane: &'s Lane) -> Sampling<'s, 'w> {
-        Sampling {
-            rules: &self.rules,
-            writer: self.writer,
-            state: &mut self.lanes[lane.index],
-            lane,
-        }
-    }
-}
-
-impl Flow for Sampler<'_, '_> {
+impl Flow for Sampler<'_> {
     fn begin(&mut self, moment: Moment) {
-        self.rules.fallback_time = moment.time;
+        self.fallback_time = moment.time;
     }
 
-    fn record(&mut self, record: &Record<'_>) -> Result<()> {
-        self.writer.record(record)
+    fn record(&mut self, record: &RawRecord<'_>) -> Result<()> {
+        if self.strip && STRIPPED.contains(&record.kind) {
+            return Ok(());
+        }
+        self.writer.copy(record)
     }
 
     #[inline]
     fn run(&mut self, lane: &Lane, run: &Run) {
-        let mut this = self.with(lane);
-        if !this.rules.timed {
-            return this.sample(run, None);
+        if !self.timed {
+            return self.sample(lane, run, None);
         }
-        if this.state.waiting.len() == MAX_WAITING {
-            this.release(None);
+        if self.lanes[lane.index].waiting.len() == MAX_WAITING {
+            self.release(lane, None);
         }
-        this.state.waiting.push(*run);
+        self.lanes[lane.index].waiting.push(*run);
     }
 
+    /// Counts the exception as a taken branch from the last instruction, as perf does.
     fn exception(&mut self, lane: &Lane, _resume: Option<Site>) {
         let state = &mut self.lanes[lane.index];
         let latest = state.waiting.last_mut().or(state.previous.as_mut());
@@ -105,17 +97,17 @@ impl Flow for Sampler<'_, '_> {
     }
 
     fn timestamp(&mut self, lane: &Lane, ticks: u64) {
-        if self.rules.timed {
-            self.with(lane).release(Some(ticks));
+        if self.timed {
+            self.release(lane, Some(ticks));
         }
     }
 
     fn gap(&mut self, lane: &Lane) {
-        self.with(lane).stop(Some(0));
+        self.stop(lane, Some(NOWHERE));
     }
 
-    fn end(&mut self, lane: &Lane, next: Option<(u64, Site)>) {
-        self.with(lane).stop(next.map(|(address, _)| address));
+    fn end(&mut self, lane: &Lane, next: Option<(RuntimeAddress, Site)>) {
+        self.stop(lane, next.map(|(address, _)| address));
     }
 
     fn check(&mut self) -> Result<()> {
@@ -123,129 +115,144 @@ impl Flow for Sampler<'_, '_> {
     }
 }
 
-/// A [`Sampler`] at work on one lane.
-struct Sampling<'s, 'w> {
-    rules: &'s Rules,
-    writer: &'s mut Writer<'w>,
-    state: &'s mut LaneSampler,
-    lane: &'s Lane,
-}
+impl<'a> Sampler<'a> {
+    /// `writer` must have the events that [`events`](super::events::events) gives for `spec`.
+    pub fn new(
+        layout: &Layout,
+        spec: Spec,
+        strip: bool,
+        clock: Option<TimeConv>,
+        writer: Writer<'a>,
+    ) -> Self {
+        Self {
+            writer,
+            samples: 0,
+            spec,
+            strip,
+            first_event: layout.perf.attrs().len(),
+            clock,
+            timed: clock.is_some() || spec.period.is_some_and(Period::is_time),
+            fallback_time: 0,
+            lanes: layout.units.iter().map(|_| LaneState::default()).collect(),
+        }
+    }
 
-impl Sampling<'_, '_> {
-    /// Samples the waiting runs, spread evenly from the last timestamp to this one.
-    fn release(&mut self, ticks: Option<u64>) {
-        let mut runs = std::mem::take(&mut self.state.waiting);
-        let to = ticks.or(self.state.ticks);
-        let whole = to.map(|to| (self.state.ticks.map_or(to, |from| from.min(to)), to));
+    /// Samples the waiting runs, spread evenly from the previous timestamp to `ticks`.
+    fn release(&mut self, lane: &Lane, ticks: Option<u64>) {
+        let state = &mut self.lanes[lane.index];
+        let mut runs = std::mem::take(&mut state.waiting);
+        let to = ticks.or(state.ticks);
+        let whole = to.map(|to| (state.ticks.map_or(to, |from| from.min(to)), to));
+        state.ticks = to;
         let total = runs.iter().map(|run| u64::from(run.instructions)).sum();
         let mut done = 0;
         for run in runs.drain(..) {
             let before = done;
             done += u64::from(run.instructions);
             let span = whole.map(|all| (part(all, before, total), part(all, done, total)));
-            self.sample(&run, span);
+            self.sample(lane, &run, span);
         }
-        self.state.waiting = runs;
-        self.state.ticks = to;
+        // The emptied vector is put back so that its memory is reused.
+        self.lanes[lane.index].waiting = runs;
     }
 
+    /// Takes the samples that fall on the branch into `run`, and then those within `run`.
     #[inline]
-    fn sample(&mut self, run: &Run, span: Span) {
-        let began = span.map(|(began, _)| began);
-        match self.state.previous.replace(*run) {
-            None => self.branch(Exit::Next, 0, run.start, began),
-            Some(previous) if previous.exit != Exit::Next => {
-                let (from, to) = (previous.last(), run.start);
-                if let Some(depth) = self.rules.spec.depth {
-                    self.state.history.truncate(depth - 1);
-                    self.state.history.push_front(Branch { from, to });
-                }
-                self.branch(previous.exit, from, to, began);
+    fn sample(&mut self, lane: &Lane, run: &Run, span: Span) {
+        let (state, began) = (&mut self.lanes[lane.index], span.map(|(began, _)| began));
+        let previous = state.previous.replace(*run);
+        if previous.is_none_or(|previous| previous.exit != Exit::Next) {
+            let (exit, from) = previous.map_or((Exit::Next, NOWHERE), |it| (it.exit, it.last()));
+            let branch = Branch {
+                from,
+                to: run.start,
+            };
+            if let Some(depth) = self.spec.depth.filter(|_| previous.is_some()) {
+                state.history.truncate(depth - 1);
+                state.history.push_front(branch);
             }
-            Some(_) => {}
+            self.branch(lane, exit, branch, began);
         }
-        match self.rules.spec.period {
+        match self.spec.period {
             None => {}
-            Some(Period::Instructions(period)) => self.sample_by_count(run, span, period),
-            Some(period) => self.sample_by_time(run, span, period),
+            Some(Period::Instructions(period)) => self.sample_by_count(lane, run, span, period),
+            Some(period) => self.sample_by_time(lane, run, span, period),
         }
     }
 
+    /// Samples every `period`th instruction.
     #[inline]
-    fn sample_by_count(&mut self, run: &Run, span: Span, period: u64) {
-        let instructions = u64::from(run.instructions);
-        let mut done = 0;
-        while instructions - done >= period - self.state.unsampled {
-            done += period - self.state.unsampled;
-            self.state.unsampled = period;
+    fn sample_by_count(&mut self, lane: &Lane, run: &Run, span: Span, period: u64) {
+        let (instructions, mut done) = (u64::from(run.instructions), 0);
+        while instructions - done >= period - self.lanes[lane.index].unsampled {
+            done += period - std::mem::replace(&mut self.lanes[lane.index].unsampled, period);
             let ticks = span.map(|span| part(span, done, instructions));
-            self.instruction(run.address(done as u32 - 1), ticks);
+            self.instruction(lane, run.address(done as u32 - 1), ticks);
         }
-        self.state.unsampled += instructions - done;
+        self.lanes[lane.index].unsampled += instructions - done;
     }
 
     /// Samples each instruction that is the first to end at or after a multiple of the period.
-    fn sample_by_time(&mut self, run: &Run, span: Span, period: Period) {
-        let instructions = u64::from(run.instructions);
+    fn sample_by_time(&mut self, lane: &Lane, run: &Run, span: Span, period: Period) {
+        let (state, instructions) = (&mut self.lanes[lane.index], u64::from(run.instructions));
         let Some(span) = span else {
-            self.state.unsampled += instructions;
+            state.unsampled += instructions;
             return;
         };
-        let clock = self.rules.clock;
-        let reading = |ticks| match (period, clock) {
-            (Period::Nanoseconds(_), Some(clock)) => clock.time(ticks),
-            _ => ticks,
-        };
+        let in_nanoseconds = matches!(period, Period::Nanoseconds(_));
+        let clock = self.clock.filter(|_| in_nanoseconds);
+        let reading = |ticks| clock.map_or(ticks, |clock| clock.time(ticks));
         let after = |now: u64| (now - now % period.number()).saturating_add(period.number());
-        let mut due = self.state.due.unwrap_or_else(|| after(reading(span.0)));
-        // Another piece of this lane's trace may have come later than this one.
-        due = due.min(after(reading(span.0)));
+        // Fragments are not decoded strictly in the order of time, so the remembered time may lie
+        // too far ahead.
+        let mut due = after(reading(span.0)).min(state.due.unwrap_or(u64::MAX));
         if reading(span.1) < due {
-            self.state.unsampled += instructions;
+            state.unsampled += instructions;
         } else {
             for n in 0..run.instructions {
-                self.state.unsampled += 1;
+                self.lanes[lane.index].unsampled += 1;
                 let ticks = part(span, u64::from(n) + 1, instructions);
                 if reading(ticks) >= due {
                     due = after(reading(ticks));
-                    self.instruction(run.address(n), Some(ticks));
+                    self.instruction(lane, run.address(n), Some(ticks));
                 }
             }
         }
-        self.state.due = Some(due);
+        self.lanes[lane.index].due = Some(due);
     }
 
-    /// Saves what the history holds and empties it. `to` is 0 where the trace breaks off.
-    fn stop(&mut self, to: Option<u64>) {
-        self.release(None);
-        let ticks = self.state.ticks.take();
-        if let Some(run) = self.state.previous.take() {
-            if self.rules.spec.depth.is_some() {
-                self.instruction(run.last(), ticks);
+    /// Ends a stretch of trace. A last sample saves the branches in the history, which is then
+    /// emptied so that no branch stack spans a gap. `to` is where execution went on, if that is
+    /// known, or [`NOWHERE`] if the trace breaks off.
+    fn stop(&mut self, lane: &Lane, to: Option<RuntimeAddress>) {
+        self.release(lane, None);
+        let ticks = self.lanes[lane.index].ticks.take();
+        if let Some(run) = self.lanes[lane.index].previous.take() {
+            let from = run.last();
+            if self.spec.depth.is_some() {
+                self.instruction(lane, from, ticks);
             }
-            match to {
-                Some(0) => self.branch(Exit::Next, run.last(), 0, ticks),
-                Some(to) if run.exit != Exit::Next => self.branch(run.exit, run.last(), to, ticks),
+            match to.map(|to| Branch { from, to }) {
+                Some(last) if last.to == NOWHERE => self.branch(lane, Exit::Next, last, ticks),
+                Some(last) if run.exit != Exit::Next => self.branch(lane, run.exit, last, ticks),
                 _ => {}
             }
         }
-        self.state.history.clear();
+        self.lanes[lane.index].history.clear();
     }
 
-    fn instruction(&mut self, ip: u64, ticks: Option<u64>) {
-        let period = std::mem::take(&mut self.state.unsampled);
-        self.writer.sample(&Sample {
-            lane: self.lane,
-            ip,
-            time: self.time(ticks),
-            period,
-            kind: Kind::Instructions(&self.state.history),
-        });
+    /// Writes an instruction sample, which stands for all instructions since the previous one.
+    fn instruction(&mut self, lane: &Lane, ip: RuntimeAddress, ticks: Option<u64>) {
+        let period = std::mem::take(&mut self.lanes[lane.index].unsampled);
+        let (from, to) = (ip, NOWHERE);
+        self.write(lane, self.first_event, Branch { from, to }, period, ticks);
     }
 
+    /// Writes a branch sample, if branches of this kind were asked for. [`Exit::Next`] stands for
+    /// a start or a break of the trace.
     #[inline]
-    fn branch(&mut self, exit: Exit, from: u64, to: u64, ticks: Option<u64>) {
-        let spec = &self.rules.spec;
+    fn branch(&mut self, lane: &Lane, exit: Exit, branch: Branch, ticks: Option<u64>) {
+        let spec = &self.spec;
         let wanted = match exit {
             Exit::Call => spec.calls || spec.branches,
             Exit::Return => spec.returns || spec.branches,
@@ -253,23 +260,27 @@ impl Sampling<'_, '_> {
             Exit::Next => spec.has_branch_samples(),
         };
         if wanted {
-            self.writer.sample(&Sample {
-                lane: self.lane,
-                ip: from,
-                time: self.time(ticks),
-                period: 1,
-                kind: Kind::Branch(to),
-            });
+            let event = self.first_event + usize::from(spec.period.is_some());
+            self.write(lane, event, branch, 1, ticks);
         }
     }
 
-    fn time(&self, ticks: Option<u64>) -> u64 {
-        let time = self.rules.clock.zip(ticks);
-        time.map_or(self.rules.fallback_time, |(clock, ticks)| clock.time(ticks))
+    /// Writes a sample of the writer's event number `event`. See [`Writer::sample`] for `at`.
+    fn write(&mut self, lane: &Lane, event: usize, at: Branch, period: u64, ticks: Option<u64>) {
+        let time = ticks.and_then(|ticks| Some(self.clock?.time(ticks)));
+        let id = SampleId {
+            attr: event,
+            task: lane.task,
+            time: time.or(Some(self.fallback_time)),
+            cpu: Some(lane.cpu),
+        };
+        let stack = &self.lanes[lane.index].history;
+        self.writer.sample(id, at, period, stack);
+        self.samples += 1;
     }
 }
 
-/// The point that lies `done / total` of the way through a span.
+/// The time that lies `done / total` of the way through a span.
 fn part((from, to): (u64, u64), done: u64, total: u64) -> u64 {
     from + (u128::from(to - from) * u128::from(done) / u128::from(total)) as u64
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! perf's `--itrace` syntax.
+//! Parses the argument of `--itrace`, whose syntax is perf's.
 
 use std::str::FromStr;
 
@@ -8,12 +8,13 @@ const DEFAULT_PERIOD: Period = Period::Nanoseconds(100_000);
 const DEFAULT_DEPTH: usize = 64;
 const MAX_DEPTH: usize = 1024;
 
-/// Which samples to make from a trace.
+/// Which samples to make from a trace. It is parsed from text such as `i1000il128`, in which each
+/// letter sets one field.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Spec {
-    /// `i`: a sample in each period.
+    /// `i`: make an instruction sample in each period.
     pub(crate) period: Option<Period>,
-    /// `l`: how many branches such a sample holds.
+    /// `l`: how many of the latest branches an instruction sample holds.
     pub(crate) depth: Option<usize>,
     /// `b`: a sample for each branch.
     pub(crate) branches: bool,
@@ -21,7 +22,7 @@ pub struct Spec {
     pub(crate) calls: bool,
     /// `r`: a sample for each return.
     pub(crate) returns: bool,
-    /// `Z`: do without the trace's timestamps.
+    /// `Z`: ignore the trace's timestamps.
     pub(crate) timeless: bool,
 }
 
@@ -79,6 +80,7 @@ fn skip_separators<'a>(text: &mut &'a str) -> &'a str {
     text
 }
 
+/// Takes a decimal number from the front of `text`, if one is there.
 fn number(text: &mut &str) -> Result<Option<u64>, String> {
     let whole = skip_separators(text);
     *text = whole.trim_start_matches(|c: char| c.is_ascii_digit());
@@ -87,6 +89,8 @@ fn number(text: &mut &str) -> Result<Option<u64>, String> {
     (parsed.transpose()).map_err(|_| format!("{digits} is too large"))
 }
 
+/// Takes the argument of `i`: an optional number and its unit. Only at the end of the text may the
+/// unit be left out, and it is then nanoseconds.
 fn period(text: &mut &str) -> Result<Period, String> {
     let Some(number) = number(text)? else {
         return Ok(DEFAULT_PERIOD);
@@ -114,6 +118,7 @@ fn period(text: &mut &str) -> Result<Period, String> {
     ))
 }
 
+/// Takes the argument of `l`, which is an optional number.
 fn depth(text: &mut &str) -> Result<usize, String> {
     match number(text)?.map(usize::try_from) {
         None => Ok(DEFAULT_DEPTH),

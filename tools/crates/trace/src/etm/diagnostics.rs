@@ -1,57 +1,67 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Counts what kept parts of a trace from being decoded, and judges whether the rest is of use.
+//! Counts what kept parts of a trace from being decoded, and decides whether the rest is of use.
 
 use super::code::Code;
-use crate::flow::Task;
 use crate::spaces::Content;
 use anyhow::{Result, bail, ensure};
+use oxprof_abi::RuntimeAddress;
+use oxprof_perfdata::Task;
 use oxprof_profile::FileId;
 use std::collections::BTreeSet;
 
-/// A file that contradicts the trace more often than once in this many runs did not make it.
+/// If the trace contradicts a file's code more often than once in this many runs, the file is not
+/// the one that was traced.
 const RUNS_PER_CONTRADICTION: u64 = 1000;
 /// A trace is refused if damage hides more than one in this many packets.
 const PACKETS_PER_SKIPPED: u64 = 10;
 /// How many causes an error names.
 const MAX_CAUSES: usize = 3;
 
+/// The counts from which the warnings and errors about a trace are made.
 #[derive(Default)]
-pub struct Health {
+pub struct Diagnostics {
     pub runs: u64,
     pub packets: u64,
-    /// Packets and elements that could only come from a decoder that has found its place.
+    /// How many packets and elements came that show a decoder to have found a sync point.
     pub in_sync: u64,
-    /// Packets between damage or a contradiction and the next place to start.
+    /// How many packets were ignored between damage or a contradiction and the next place at which
+    /// decoding could resume.
     pub skipped: u64,
-    /// Places where the packets made no sense.
+    /// At how many places the bytes were not valid packets.
     pub damaged: u64,
+    /// How often a trace unit lost trace because it could not send it fast enough.
     pub overflows: u64,
-    /// Fragments of some size in which no decoder found a place to start.
+    /// In how many fragments of some size no decoder found a sync point.
     pub unaligned: u64,
-    /// How often the trace went where nothing was mapped, and where it first did.
-    unmapped: Option<(u64, u64, Task)>,
+    /// How often the trace went to an address at which nothing was mapped, and the first such
+    /// address and its task.
+    unmapped: Option<(u64, RuntimeAddress, Task)>,
+    /// The pairs of files that shared an address while a fragment was made.
     ambiguous: BTreeSet<(FileId, FileId)>,
 }
 
-impl Health {
+impl Diagnostics {
+    /// Notes that the trace went to `address`, whose `content` is not a single file.
     #[cold]
-    pub fn no_code(&mut self, content: Content, address: u64, task: Task) {
+    pub fn no_code(&mut self, content: Content, address: RuntimeAddress, task: Task) {
         match content {
             Content::Either(one, other) => _ = self.ambiguous.insert((one, other)),
             _ => self.unmapped.get_or_insert((0, address, task)).0 += 1,
         }
     }
 
-    /// Adds to `warnings`, which hold what is known to be missing from the file.
-    pub fn judge(&self, code: &Code<'_>, warnings: &mut Vec<String>) -> Result<()> {
+    /// Adds warnings to `warnings`, which already say what is missing from the file. Returns an
+    /// error if too little could be decoded for the result to be trusted.
+    pub fn check(&self, code: &Code<'_>, warnings: &mut Vec<String>) -> Result<()> {
         let (damaged, skipped, packets) = (self.damaged, self.skipped, self.packets);
-        let is_ruined = skipped.saturating_mul(PACKETS_PER_SKIPPED) > packets;
+        let is_too_damaged = skipped.saturating_mul(PACKETS_PER_SKIPPED) > packets;
         for (file, image) in code.images() {
             let (path, times) = (&file.path, image.contradictions);
             ensure!(
                 times == 0
-                    || !is_ruined && times.saturating_mul(RUNS_PER_CONTRADICTION) <= image.runs,
+                    || !is_too_damaged
+                        && times.saturating_mul(RUNS_PER_CONTRADICTION) <= image.runs,
                 "{path} does not match the trace, which takes branches that its code cannot; \
                  use the build that was traced, or record again if the trace is damaged"
             );
@@ -65,7 +75,7 @@ impl Health {
             warnings.extend(failure.map(|why| format!("trace is skipped for lack of code: {why}")));
         }
         ensure!(
-            !is_ruined,
+            !is_too_damaged,
             "its trace is damaged: {skipped} of {packets} packets cannot be followed; \
              record it again"
         );
@@ -78,7 +88,7 @@ impl Health {
             ));
         }
         if let Some((times, address, task)) = self.unmapped {
-            let tid = task.tid as i32;
+            let (address, tid) = (address.0, task.tid as i32);
             warnings.push(format!(
                 "trace is skipped where no mapping was recorded (times: {times}), \
                  first at {address:#x} in thread {tid}"
@@ -102,10 +112,11 @@ impl Health {
         }
         if self.runs == 0 {
             warnings.truncate(MAX_CAUSES);
-            match warnings.is_empty() {
-                true => bail!("its trace holds no instructions; record it again"),
-                false => bail!("no instruction was decoded: {}", warnings.join("; and ")),
-            }
+            ensure!(
+                !warnings.is_empty(),
+                "its trace holds no instructions; record it again"
+            );
+            bail!("no instruction was decoded: {}", warnings.join("; and "));
         }
         Ok(())
     }

@@ -1,30 +1,14 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Writes perf.data from the layouts in `perf_event_open(2)`, with no constant of the reader's.
+//! Records and files for the reader's tests, all for events of one sample layout.
 
+use crate::builder::{self, pair, record, text, words};
+
+/// The markers in a call chain that precede the addresses in the kernel and in user space.
 pub const KERNEL: u64 = -128i64 as u64;
 pub const USER: u64 = -512i64 as u64;
 /// IP, TID, TIME, CALLCHAIN, PERIOD and IDENTIFIER.
 const SAMPLE_TYPE: u64 = 0x10127;
-
-pub fn words(words: &[u64]) -> Vec<u8> {
-    words.iter().flat_map(|word| word.to_le_bytes()).collect()
-}
-
-pub fn pair(low: u32, high: u32) -> u64 {
-    u64::from(low) | u64::from(high) << 32
-}
-
-pub fn text(text: &str) -> Vec<u8> {
-    let mut bytes = text.as_bytes().to_vec();
-    bytes.resize((bytes.len() + 1).next_multiple_of(8), 0);
-    bytes
-}
-
-pub fn record(kind: u32, misc: u16, body: &[u8]) -> Vec<u8> {
-    let size = 8 + body.len() as u32;
-    [&words(&[pair(kind, u32::from(misc) | size << 16)]), body].concat()
-}
 
 /// A record that is not a sample, with its task, time and event at the end.
 pub fn side(kind: u32, misc: u16, time: u64, fields: &[u64], name: Option<&str>) -> Vec<u8> {
@@ -65,7 +49,7 @@ pub fn round() -> Vec<u8> {
     record(68, 0, &[])
 }
 
-/// Of the first event. `chain` begins with a context and the instruction.
+/// A sample of the first event. `chain` begins with a marker and the sampled instruction.
 pub fn sample(time: u64, pid: u32, tid: u32, chain: &[u64]) -> Vec<u8> {
     let fields = [1, chain[1], pair(pid, tid), time, 1000, chain.len() as u64];
     let mode = if chain[0] == KERNEL { 1 } else { 2 };
@@ -74,38 +58,31 @@ pub fn sample(time: u64, pid: u32, tid: u32, chain: &[u64]) -> Vec<u8> {
 
 /// An event of PMU `pmu`, whose samples have `extra` fields.
 pub fn attr(pmu: u32, config: u64, extra: u64, read_format: u64) -> Vec<u8> {
-    let sample_type = SAMPLE_TYPE | extra;
-    let mut attr = words(&[
-        pair(pmu, 128),
-        config,
-        1000,
-        sample_type,
-        read_format,
-        1 << 18,
-    ]);
-    attr.resize(128, 0);
-    attr
+    let sample_id_all = 1 << 18;
+    builder::attr(
+        pmu,
+        &[
+            config,
+            1000,
+            SAMPLE_TYPE | extra,
+            read_format,
+            sample_id_all,
+        ],
+    )
 }
 
 /// Each event's ID is its place in `attrs`, from 1.
 pub fn file_of(attrs: &[Vec<u8>], records: &[Vec<u8>]) -> Vec<u8> {
-    let (count, data) = (attrs.len() as u64, records.concat());
-    let (attrs_at, data_at) = (104 + 8 * count, 104 + 152 * count);
-    let sections = [104, 144, attrs_at, 144 * count, data_at, data.len() as u64];
-    let mut bytes = [b"PERFILE2".to_vec(), words(&sections), vec![0; 48]].concat();
-    bytes.extend(words(&(1..=count).collect::<Vec<_>>()));
-    for (attr, index) in attrs.iter().zip(0..) {
-        bytes.extend([attr.clone(), words(&[104 + 8 * index, 8])].concat());
-    }
-    [bytes, data].concat()
+    builder::file(attrs, &records.concat(), &Default::default())
 }
 
-/// With `cpu-clock` as its only event.
+/// A file whose only event is `cpu-clock`.
 pub fn file(records: &[Vec<u8>]) -> Vec<u8> {
     file_of(&[attr(1, 0, 0, 0)], records)
 }
 
-/// As one zstd stream, cut into records of both kinds with no regard for what is in it.
+/// Compresses `records` into one zstd stream, and cuts that into compressed records of both types
+/// without regard for the records inside.
 pub fn compressed(records: &[Vec<u8>]) -> Vec<Vec<u8>> {
     let stream = zstd::encode_all(&records.concat()[..], 1).unwrap();
     let pieces = stream
@@ -122,7 +99,8 @@ pub fn compressed(records: &[Vec<u8>]) -> Vec<Vec<u8>> {
     pieces.collect()
 }
 
-/// A little of everything, from two CPUs whose buffers are copied in turn.
+/// A shell that forks, execs, starts a thread and maps a plugin. The records come from two CPUs
+/// whose rings are copied in turn, so they are not in the order of time.
 pub fn story() -> Vec<Vec<u8>> {
     vec![
         name(1, 10, 10, true, "shell"),

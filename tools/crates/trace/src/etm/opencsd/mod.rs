@@ -1,99 +1,60 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! A safe face on OpenCSD's C interface. All of this crate's `unsafe` is here.
+//! A safe wrapper of OpenCSD's C interface. All of this crate's `unsafe` is in this module.
+//!
+//! The library calls a set of decoders for one stream of bytes a tree. A [`Tree`] is fed bytes, and
+//! calls back a [`Receiver`] with the packets that it has parsed. If it is asked to follow the code
+//! too, it calls back with elements instead, and asks the receiver for the code.
 
 #![allow(unsafe_code, non_upper_case_globals)]
 
-use crate::flow::Exit;
+mod output;
+
+pub use output::{Context, Element, Packet};
+
 use crate::units::Unit;
 use anyhow::{Result, ensure};
 use opencsd_sys::*;
+use output::{element, packet};
+use oxprof_abi::RuntimeAddress;
 use std::cell::Cell;
 use std::ffi::c_void;
-use std::marker::PhantomData;
 use std::ptr::{self, NonNull};
+use std::rc::Rc;
 use std::sync::{Mutex, MutexGuard};
 
 /// The size of a frame, in which the bytes of several trace units are mixed.
 pub const FRAME: usize = 16;
 
-/// The library keeps its trees and its error log in globals without a lock.
+/// Must be held during every call of the library, which keeps its list of trees and its error log
+/// in globals without a lock.
 static LIBRARY: Mutex<()> = Mutex::new(());
 
 fn library() -> MutexGuard<'static, ()> {
     LIBRARY.lock().unwrap_or_else(|poison| poison.into_inner())
 }
 
-/// The IDs that a context packet has changed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Context {
-    pub context_id: Option<u32>,
-    pub vmid: Option<u32>,
-}
-
-/// One packet, with compressed values made whole.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Packet {
-    /// The outcomes of branches, oldest in bit 0, with 1 for taken.
-    Atoms {
-        bits: u32,
-        count: u8,
-    },
-    Alignment,
-    Info,
-    On,
-    Address(u64, Option<Context>),
-    Source(u64),
-    Context(Context),
-    Exception {
-        at_target: bool,
-    },
-    ExceptionReturn,
-    Timestamp(u64),
-    Overflow,
-    Discard,
-    /// Says nothing about the path.
-    Other,
-    Bad,
-}
-
-/// What OpenCSD's own follower has worked out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Element {
-    Range {
-        start: u64,
-        instructions: u32,
-        thumb: bool,
-        exit: Exit,
-    },
-    Context(Context),
-    /// With the address to resume at, or the return from one.
-    Exception(Option<u64>),
-    Timestamp(u64),
-    Gap,
-    Overflow,
-    Contradiction,
-    Damage,
-}
-
-/// Takes a [`Tree`]'s output: packets or elements, as each lane was added. Must not panic.
+/// Takes the output of a [`Tree`]: packets or elements, depending on how each lane was added.
+///
+/// The methods are called from C++, so a panic in one aborts the process.
 pub trait Receiver {
     fn packet(&mut self, lane: usize, packet: Packet);
 
-    /// The frames say that what follows does not continue what came before.
+    /// The lane's decoder was reset, so what follows does not continue what came before.
     fn reset(&mut self, _lane: usize) {}
 
     fn element(&mut self, _lane: usize, _element: Element) {}
 
     /// The code from `address` on; empty if there is none.
-    fn code(&mut self, _lane: usize, _address: u64) -> &[u8] {
+    fn code(&mut self, _lane: usize, _address: RuntimeAddress) -> &[u8] {
         &[]
     }
 }
 
-/// What the callbacks are given.
+/// The state that the callbacks reach through their context pointer.
 struct Hook<R> {
-    /// Points to a live receiver that nobody else uses, whenever the library is calling back.
+    /// The receiver of the current [`Tree::call`]. The library calls back only during such a call,
+    /// which holds the only reference to the receiver. At other times the pointer dangles.
     receiver: Cell<*mut R>,
     /// The lane of each trace ID.
     lanes: [Cell<usize>; 256],
@@ -103,22 +64,28 @@ struct Hook<R> {
 ///
 /// # Invariants
 ///
-/// `handle` is a live tree. Its callbacks point into `hook` and `ports`, which outlive it.
+/// `handle` is a live tree. The contexts of its callbacks point to `hook` and `ports`. These are in
+/// `Rc`s, so they stay in place when the `Tree` moves, and they are freed only after `drop` has
+/// destroyed the tree.
 pub struct Tree<R> {
     handle: NonNull<c_void>,
-    hook: Box<Hook<R>>,
-    /// What each packet callback is given: a pointer to `hook`, and the lane.
-    ports: Vec<*mut Port<R>>,
+    hook: Rc<Hook<R>>,
+    /// The context of each packet callback.
+    ports: Vec<Rc<Port<R>>>,
     framed: bool,
+    /// Whether the callback that reads code has been registered.
     follows: bool,
-    /// The library insists on consecutive positions, which it counts in 32 bits.
+    /// The position of the next byte in the stream. The library insists on consecutive positions,
+    /// and counts them in 32 bits.
     position: u32,
-    receiver: PhantomData<fn(&mut R)>,
 }
 
+/// The context of a packet callback. The library does not tell that callback the trace ID, so the
+/// context has the lane.
 type Port<R> = (*const Hook<R>, usize);
 
 impl<R: Receiver> Tree<R> {
+    /// Makes a tree without decoders. `framed` says whether the stream consists of frames.
     pub fn new(framed: bool) -> Result<Self> {
         let (source, flags) = if framed {
             let flags = OCSD_DFRMTR_FRAME_MEM_ALIGN | OCSD_DFRMTR_RESET_ON_4X_FSYNC;
@@ -127,12 +94,13 @@ impl<R: Receiver> Tree<R> {
             (_ocsd_dcd_tree_src_t_OCSD_TRC_SRC_SINGLE, 0)
         };
         let _library = library();
-        // SAFETY: It takes no pointers, and the lock is held.
+        // SAFETY: The function takes no pointers, and `_library` guards the globals that it
+        // changes.
         let handle = NonNull::new(unsafe { ocsd_create_dcd_tree(source, flags) });
         // INVARIANT: The tree is new, and has no callbacks.
         Ok(Self {
             handle: handle.ok_or_else(|| anyhow::anyhow!("OpenCSD is out of memory"))?,
-            hook: Box::new(Hook {
+            hook: Rc::new(Hook {
                 receiver: Cell::new(ptr::null_mut()),
                 lanes: [const { Cell::new(0) }; 256],
             }),
@@ -140,11 +108,11 @@ impl<R: Receiver> Tree<R> {
             framed,
             follows: false,
             position: 0,
-            receiver: PhantomData,
         })
     }
 
-    /// Adds a decoder for the bytes marked `id`. With `follow` it gives elements, not packets.
+    /// Adds a decoder for the bytes of `unit`, which have the trace ID `id`. Its output is for
+    /// `lane`, and consists of elements if `follow` is set and of packets otherwise.
     pub fn add(&mut self, lane: usize, unit: &Unit, id: u8, follow: bool) -> Result<()> {
         let etm4 = ocsd_etmv4_cfg {
             reg_idr0: unit.idr0,
@@ -192,43 +160,49 @@ impl<R: Receiver> Tree<R> {
             );
             Ok(())
         };
-        let (tree, hook) = (self.handle.as_ptr(), &raw const *self.hook);
+        let (tree, hook) = (self.handle.as_ptr(), Rc::as_ptr(&self.hook));
         let (name, mut id) = (name.as_ptr().cast(), id);
         let _library = library();
-        // SAFETY: The tree is live. `name` ends in a NUL, and `config`, which is copied, is the
-        // structure that goes with it.
+        // SAFETY: `tree` is live by the type's invariant, and the lock is held. `name` ends in a
+        // NUL. `config` points to the structure that goes with that name, and the library copies
+        // it.
         check(unsafe { ocsd_dt_create_decoder(tree, name, flags as i32, config, &raw mut id) })?;
         self.hook.lanes[usize::from(id)].set(lane);
         if !follow {
-            // INVARIANT: The port is freed after the tree.
-            let port = Box::into_raw(Box::new((hook, lane)));
-            self.ports.push(port);
+            // INVARIANT: `self.ports` keeps the callback's context alive.
+            let port = Rc::new((hook, lane));
+            self.ports.push(Rc::clone(&port));
             let (kind, callback) = (_ocsd_c_api_cb_types_OCSD_C_API_CB_PKT_SINK, on_packet::<R>);
-            let (callback, port) = (callback as *mut c_void, port.cast());
-            // SAFETY: The tree is live, and `on_packet` has the signature of a packet sink.
+            let (callback, port) = (callback as *mut c_void, Rc::as_ptr(&port).cast());
+            // SAFETY: `tree` is live and the lock is held. `on_packet` has the signature of a
+            // packet sink, and its context is a `Port<R>` that outlives the tree.
             return check(unsafe {
                 ocsd_dt_attach_packet_callback(tree, id, kind, callback, port)
             });
         }
-        // SAFETY: The tree is live, and the hook outlives it.
+        // SAFETY: `tree` is live and the lock is held. `on_element` expects a `Hook<R>` as its
+        // context, and `self.hook` stays in place until the tree is destroyed.
         check(unsafe { ocsd_dt_set_gen_elem_outfn(tree, Some(on_element::<R>), hook.cast()) })?;
         if !std::mem::replace(&mut self.follows, true) {
             let (anywhere, read) = (_ocsd_mem_space_acc_t_OCSD_MEM_SPACE_ANY, on_read::<R>);
-            // SAFETY: As above.
+            // SAFETY: `tree` is live and the lock is held. `on_read` expects a `Hook<R>` as its
+            // context, and `self.hook` outlives the tree.
             check(unsafe {
                 ocsd_dt_add_callback_trcid_mem_acc(tree, 0, !0, anywhere, Some(read), hook.cast())
             })?;
-            // Its cache would outlast a change of mappings.
-            // SAFETY: The tree is live.
+            // The library's cache of code is turned off, because it would outlast a change of
+            // mappings.
+            //
+            // SAFETY: `tree` is live, the lock is held, and the other arguments are plain numbers.
             check(unsafe { ocsd_dt_set_mem_acc_cacheing(tree, 0, 0, 0) })?;
         }
         Ok(())
     }
 
-    /// Decodes bytes that continue the last ones: whole frames, if the stream is framed.
-    /// Returns how often the library gave up and had to be started afresh.
+    /// Decodes the next bytes of the stream, which must be whole frames if the stream is framed.
+    /// Returns how often the library failed on them and had to be reset.
     pub fn feed(&mut self, receiver: &mut R, bytes: &[u8]) -> u64 {
-        // The library reads frames as words.
+        // The library reads frames as words, so the bytes are copied to an aligned buffer.
         #[repr(align(16))]
         struct Aligned([u8; 4096]);
         let mut buffer = Aligned([0; 4096]);
@@ -250,7 +224,7 @@ impl<R: Receiver> Tree<R> {
         failures
     }
 
-    /// Gives out what the decoders still hold.
+    /// Tells the decoders that the stream has ended, so that they deliver what they still hold.
     pub fn finish(&mut self, receiver: &mut R) {
         self.call(receiver, _ocsd_datapath_op_t_OCSD_OP_EOT, &[]);
     }
@@ -261,6 +235,8 @@ impl<R: Receiver> Tree<R> {
         self.call(receiver, _ocsd_datapath_op_t_OCSD_OP_RESET, &[]);
     }
 
+    /// Runs one operation of the library, which calls `receiver` back. Returns the library's
+    /// response, and how many of `bytes` it has consumed.
     fn call(
         &mut self,
         receiver: &mut R,
@@ -271,8 +247,9 @@ impl<R: Receiver> Tree<R> {
         let (size, data) = (bytes.len() as u32, bytes.as_ptr());
         let _library = library();
         self.hook.receiver.set(receiver);
-        // SAFETY: The tree is live and reads only `size` bytes. It calls back only from here,
-        // while `receiver` is borrowed.
+        // SAFETY: `tree` is live and the lock is held. The library reads at most `size` bytes at
+        // `data`, and writes only to `used`. It calls back only during this call, for which the
+        // hook points to the exclusively borrowed `receiver`.
         let response = unsafe {
             ocsd_dt_process_data(tree, operation, self.position, size, data, &raw mut used)
         };
@@ -283,22 +260,26 @@ impl<R: Receiver> Tree<R> {
 impl<R> Drop for Tree<R> {
     fn drop(&mut self) {
         let _library = library();
-        // SAFETY: The tree is live, and is not used again.
+        // SAFETY: The handle is live by the type's invariant, the lock is held, and nothing uses
+        // the handle after `drop`.
         unsafe { ocsd_destroy_dcd_tree(self.handle.as_ptr()) };
-        for &port in &self.ports {
-            // SAFETY: It came from `Box::into_raw`, and its only other user was the tree.
-            drop(unsafe { Box::from_raw(port) });
-        }
     }
 }
 
+/// The library's callback for a packet, or for another operation on a packet decoder.
+///
+/// # Safety
+///
+/// Only the library may call this, during [`Tree::call`], with the `port` that `Tree::add`
+/// registered.
 unsafe extern "C" fn on_packet<R: Receiver>(
     port: *const c_void,
     operation: ocsd_datapath_op_t,
     _position: ocsd_trc_index_t,
     raw: *const c_void,
 ) -> ocsd_datapath_resp_t {
-    // SAFETY: `port` is what `add` registered, and the hook's receiver is ours during a callback.
+    // SAFETY: `port` is the `Port<R>` that `add` registered, and both it and its hook outlive the
+    // tree. During `Tree::call`, the hook points to a receiver that nothing else uses.
     let (receiver, lane) = unsafe {
         let (hook, lane) = *port.cast::<Port<R>>();
         (&mut *(*hook).receiver.get(), lane)
@@ -312,24 +293,35 @@ unsafe extern "C" fn on_packet<R: Receiver>(
     _ocsd_datapath_resp_t_OCSD_RESP_CONT
 }
 
+/// The receiver behind a callback's context, and the lane of the trace ID `id`.
+///
 /// # Safety
 ///
-/// `hook` must be what `add` registered, and the result must not outlive the callback.
+/// `hook` must be the pointer that `Tree::add` registered. The caller must be a callback of the
+/// library, and must not keep the result after it returns.
 unsafe fn receiver_of<'a, R>(hook: *const c_void, id: u8) -> (&'a mut R, usize) {
-    // SAFETY: The hook outlives the tree, and its receiver is ours during a callback.
+    // SAFETY: The caller promises that `hook` is a live `Hook<R>` and that a `Tree::call` is in
+    // progress. During that call, the hook points to a receiver that nothing else uses.
     unsafe {
         let hook = &*hook.cast::<Hook<R>>();
         (&mut *hook.receiver.get(), hook.lanes[usize::from(id)].get())
     }
 }
 
+/// The library's callback for an element.
+///
+/// # Safety
+///
+/// Only the library may call this, during [`Tree::call`], with the `hook` that `Tree::add`
+/// registered.
 unsafe extern "C" fn on_element<R: Receiver>(
     hook: *const c_void,
     _position: ocsd_trc_index_t,
     id: u8,
     raw: *const ocsd_generic_trace_elem,
 ) -> ocsd_datapath_resp_t {
-    // SAFETY: The library passes the registered hook and a valid element.
+    // SAFETY: This is a callback with the registered hook, and the receiver is not kept. The
+    // library keeps the element at `raw` valid until the callback returns.
     let ((receiver, lane), raw) = unsafe { (receiver_of::<R>(hook, id), &*raw) };
     if let Some(element) = element(raw) {
         receiver.element(lane, element);
@@ -337,6 +329,13 @@ unsafe extern "C" fn on_element<R: Receiver>(
     _ocsd_datapath_resp_t_OCSD_RESP_CONT
 }
 
+/// The library's callback for reading code. It copies up to `wanted` bytes from `address` to
+/// `buffer`, and returns how many it has copied.
+///
+/// # Safety
+///
+/// Only the library may call this, during [`Tree::call`], with the `hook` that `Tree::add`
+/// registered and a `buffer` that has room for `wanted` bytes.
 unsafe extern "C" fn on_read<R: Receiver>(
     hook: *const c_void,
     address: ocsd_vaddr_t,
@@ -345,96 +344,13 @@ unsafe extern "C" fn on_read<R: Receiver>(
     wanted: u32,
     buffer: *mut u8,
 ) -> u32 {
-    // SAFETY: The library passes the registered hook.
+    // SAFETY: `hook` is the context that `add` registered for reading, and the receiver is used
+    // only until this callback returns.
     let (receiver, lane) = unsafe { receiver_of::<R>(hook, id) };
-    let code = receiver.code(lane, address);
+    let code = receiver.code(lane, RuntimeAddress(address));
     let size = code.len().min(wanted as usize);
-    // SAFETY: The library's own buffer has room for `wanted` bytes.
+    // SAFETY: `size` is at most the length of `code`, and at most `wanted`, for which `buffer` has
+    // room. The buffer is the library's own, so the two do not overlap.
     unsafe { ptr::copy_nonoverlapping(code.as_ptr(), buffer, size) };
     size as u32
-}
-
-#[inline]
-fn packet(raw: &ocsd_etmv4_i_pkt) -> Packet {
-    let context = || {
-        let flags = &raw.context.__bindgen_anon_1;
-        let given = |flag: u32| flags.updated() != 0 && flag != 0;
-        Context {
-            context_id: given(flags.updated_c()).then_some(raw.context.ctxtID),
-            vmid: given(flags.updated_v()).then_some(raw.context.VMID),
-        }
-    };
-    // The library's packet types are the first header byte of each format, as in Arm's manual,
-    // with 0x100 for the extension header and higher bits for errors.
-    match raw.type_ {
-        0xc0..=0xff => Packet::Atoms {
-            bits: raw.atom.En_bits,
-            count: raw.atom.num,
-        },
-        0x90..=0x9e => Packet::Address(raw.v_addr.val, None),
-        0x82..=0x86 => Packet::Address(raw.v_addr.val, Some(context())),
-        0xb0..=0xb9 => Packet::Source(raw.v_addr.val),
-        0x80 => Packet::Context(context()),
-        0x01 => Packet::Info,
-        0x02 => Packet::Timestamp(raw.ts.timestamp),
-        // Trace on; ETE's reset and failed transaction.
-        0x04 | 0x400 | 0x401 => Packet::On,
-        0x06 => Packet::Exception {
-            at_target: raw.exception_info.addr_interp() == 2,
-        },
-        0x07 => Packet::ExceptionReturn,
-        0x100 => Packet::Alignment,
-        0x103 => Packet::Discard,
-        0x105 => Packet::Overflow,
-        // Instrumentation, transactions, cycle counts, events, markers, bytes out of sync.
-        0x09..=0x10 | 0x70 | 0x71 | 0x88 | 0x200 | 0x201 => Packet::Other,
-        _ => Packet::Bad,
-    }
-}
-
-fn element(raw: &ocsd_generic_trace_elem) -> Option<Element> {
-    // SAFETY: These members are plain integers, and the library clears a new element whole.
-    let (flags, detail, context_flags) = unsafe {
-        let flags = &raw.__bindgen_anon_1.__bindgen_anon_1;
-        let detail = raw.__bindgen_anon_2.num_instr_range;
-        (flags, detail, &raw.context.__bindgen_anon_1)
-    };
-    Some(match raw.elem_type {
-        _ocsd_gen_trc_elem_t_OCSD_GEN_TRC_ELEM_INSTR_RANGE => {
-            let branches = [
-                _ocsd_instr_type_OCSD_INSTR_BR,
-                _ocsd_instr_type_OCSD_INSTR_BR_INDIRECT,
-            ];
-            let taken = flags.last_instr_exec() != 0 && branches.contains(&raw.last_i_type);
-            Element::Range {
-                start: raw.st_addr,
-                instructions: detail,
-                thumb: raw.isa == _ocsd_isa_ocsd_isa_thumb2,
-                exit: match raw.last_i_subtype {
-                    _ if !taken => Exit::Next,
-                    _ocsd_instr_subtype_OCSD_S_INSTR_NONE => Exit::Jump,
-                    _ocsd_instr_subtype_OCSD_S_INSTR_BR_LINK => Exit::Call,
-                    _ => Exit::Return,
-                },
-            }
-        }
-        _ocsd_gen_trc_elem_t_OCSD_GEN_TRC_ELEM_PE_CONTEXT => Element::Context(Context {
-            context_id: (context_flags.ctxt_id_valid() != 0).then_some(raw.context.context_id),
-            vmid: (context_flags.vmid_valid() != 0).then_some(raw.context.vmid),
-        }),
-        _ocsd_gen_trc_elem_t_OCSD_GEN_TRC_ELEM_EXCEPTION => Element::Exception(Some(raw.en_addr)),
-        _ocsd_gen_trc_elem_t_OCSD_GEN_TRC_ELEM_EXCEPTION_RET => Element::Exception(None),
-        _ocsd_gen_trc_elem_t_OCSD_GEN_TRC_ELEM_TIMESTAMP => Element::Timestamp(raw.timestamp),
-        _ocsd_gen_trc_elem_t_OCSD_GEN_TRC_ELEM_NO_SYNC => match detail {
-            _unsync_info_t_UNSYNC_OVERFLOW => Element::Overflow,
-            _unsync_info_t_UNSYNC_BAD_IMAGE => Element::Contradiction,
-            _unsync_info_t_UNSYNC_BAD_PACKET => Element::Damage,
-            _ => Element::Gap,
-        },
-        _ocsd_gen_trc_elem_t_OCSD_GEN_TRC_ELEM_TRACE_ON
-        | _ocsd_gen_trc_elem_t_OCSD_GEN_TRC_ELEM_I_RANGE_NOPATH
-        | _ocsd_gen_trc_elem_t_OCSD_GEN_TRC_ELEM_ADDR_NACC
-        | _ocsd_gen_trc_elem_t_OCSD_GEN_TRC_ELEM_ADDR_UNKNOWN => Element::Gap,
-        _ => return None,
-    })
 }
