@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Points each exported name at its entry in assembly.
+//! Points each exported name at its entry point in assembly.
 //!
-//! rustc exports only what Rust defines, and Rust 1.85 has no naked functions. So `entry.rs`
-//! defines a placeholder under each name, and the linker moves the name.
+//! rustc exports only functions that Rust defines, and Rust 1.85 has no naked functions. So
+//! `entry.rs` defines an empty Rust function under each name, and this script tells the linker to
+//! give that name the address of the assembly instead.
 
 macro_rules! exports {
     ($($name:ident: $kind:ident($action:path),)*) => {

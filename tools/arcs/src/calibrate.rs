@@ -2,20 +2,16 @@
 
 //! Measures what the hooks themselves cost, by calling an empty function through them.
 
-use crate::shadow::{FRACTION, Overhead};
-use crate::thread::Local;
-use crate::{process, session};
+use crate::overhead::{EMPTY, FRACTION, LOOP, MEASURED, Overhead, probe};
+use crate::thread::{Local, Thread};
+use crate::{epoch, process, slow_path};
 use std::hint::black_box;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-/// The addresses of the two functions, which no real one has.
-const LOOP: usize = 1;
-const EMPTY: usize = 2;
+/// How many measurements are made. Their median is used, so an interrupted one does no harm.
 const BATCHES: usize = 15;
+/// How many calls of the empty function one measurement covers.
 const CALLS: u64 = 128;
-
-static OVERHEAD: OnceLock<Overhead> = OnceLock::new();
 
 type Hook = unsafe extern "C" fn(usize, usize);
 
@@ -24,18 +20,12 @@ unsafe extern "C" {
     fn oxprof_arcs___cyg_profile_func_exit(address: usize, return_address: usize);
 }
 
-/// The cost of the hooks; none until it has been measured.
-pub fn overhead() -> Overhead {
-    OVERHEAD.get().copied().unwrap_or_default()
-}
-
-/// What stands for the record of the function at `address`, if it is one of ours.
-pub fn function(address: usize) -> Option<u32> {
-    matches!(address, LOOP | EMPTY).then(|| !(address as u32))
-}
-
-/// Measures, if no thread has done so. The child of a fork keeps its parent's result.
-pub fn once(sp: usize) {
+/// Measures the overhead on `thread`, which is the calling thread, unless some thread has done so.
+///
+/// The self cost of the empty function is the overhead after an enter hook. The self cost of the
+/// loop that calls it is the overhead after an exit hook. The child of a fork keeps its parent's
+/// result.
+pub fn once(thread: &'static Thread, sp: usize) {
     static BEGUN: AtomicBool = AtomicBool::new(false);
     if BEGUN.swap(true, Relaxed) {
         return;
@@ -44,29 +34,32 @@ pub fn once(sp: usize) {
         oxprof_arcs___cyg_profile_func_enter as Hook,
         oxprof_arcs___cyg_profile_func_exit,
     ]);
-    // Even a copy may call the program's own `memcpy`, so all but the loop is unobserved.
-    let mut costs = Local::unobserved(|| vec![[0; BATCHES]; 2]);
+    // Even a copy may call the program's own instrumented `memcpy`, so only the loop runs with the
+    // hooks switched on.
+    let mut costs = Local::uncounted(|| vec![[0; BATCHES]; 2]);
     for batch in 0..BATCHES {
         call_loop(hooks);
-        session::run(sp, |session| {
-            let (outer, inner) = (function(LOOP)?, function(EMPTY)?);
+        slow_path::run(thread, sp, |slow| {
+            let (outer, inner) = (probe(LOOP)?, probe(EMPTY)?);
             for (costs, (caller, callee)) in costs.iter_mut().zip([(outer, inner), (0, outer)]) {
-                let (arc, _) = session.shadow.arc(caller, callee)?;
+                let (arc, _) = slow.shadow.arcs.get(caller, callee)?;
                 costs[batch] = arc.self_cost.take();
             }
             Some(())
         });
     }
-    Local::unobserved(move || {
+    Local::uncounted(move || {
         let [after_enter, after_exit] = [0, 1].map(|hook| {
             costs[hook].sort_unstable();
             ((costs[hook][BATCHES / 2] << FRACTION) / CALLS) as i64
         });
-        let _ = OVERHEAD.set(Overhead {
+        let _ = MEASURED.set(Overhead {
             after_enter,
             after_exit,
         });
-        process::next_epoch();
+        // Every thread picks the result up on its next slow path. The time that the calibration
+        // took is not the program's, so the run begins again here.
+        epoch::advance();
         if let Some(header) = process::header() {
             process::stamp_start(header);
         }
@@ -75,7 +68,8 @@ pub fn once(sp: usize) {
 
 #[inline(never)]
 fn call_loop(hooks: [Hook; 2]) {
-    // SAFETY: The hooks only compare these addresses, and search for no return address of 0.
+    // SAFETY: The hooks never read through a function's address, and a return address of 0 keeps
+    // them from searching the stack.
     unsafe {
         hooks[0](LOOP, 0);
         (0..CALLS).for_each(|_| call_empty(hooks[0], hooks[1]));
@@ -85,7 +79,8 @@ fn call_loop(hooks: [Hook; 2]) {
 
 #[inline(never)]
 fn call_empty(enter: Hook, exit: Hook) {
-    // SAFETY: As above.
+    // SAFETY: The hooks only compare `EMPTY` with other addresses, and do not search the stack for
+    // a return address of 0.
     unsafe {
         enter(EMPTY, 0);
         exit(EMPTY, 0);

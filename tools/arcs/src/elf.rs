@@ -1,60 +1,68 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Copies the function names out of an ELF file, while it is still the one that is running.
+//! Copies the build ID and the function names out of an ELF file.
+//!
+//! The copy is made when the file's code first runs, because the file may be rebuilt or deleted
+//! before the table is read. The crate `oxprof-symbols` is a fuller reader of ELF, but it aborts
+//! when memory runs out, which this library must not do.
 
-use crate::heap;
+use crate::{heap, sys};
 use object::NativeEndian;
-use object::elf::{self, FileHeader64};
+use object::elf::{self, FileHeader64, PT_LOAD, ProgramHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
 use rustc_hash::FxHashMap;
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use std::os::fd::OwnedFd;
 
-/// A file, mapped for reading.
+/// An ELF file of this machine's class and byte order, mapped for reading.
+///
+/// # Invariants
+///
+/// The pointer is a whole mapping, which only `drop` unmaps.
 pub struct Elf(*const [u8]);
 
+/// A file's build ID; empty if the file has none.
 #[derive(Clone, Default, PartialEq)]
 pub struct BuildId {
     pub bytes: Vec<u8>,
-    /// Where they are in the file.
+    /// The file offset of the bytes.
     pub offset: u64,
 }
 
+/// The functions of one file, by the file offsets at which they begin.
 #[derive(Default)]
 pub struct Symbols {
     by_offset: FxHashMap<u64, Symbol>,
+    /// A copy of the file's string table.
     names: Vec<u8>,
 }
 
 struct Symbol {
+    /// The offset of the name in [`Symbols::names`].
     name: u32,
+    /// In bytes; 0 if unknown.
     size: u32,
-    /// Among aliases, the greatest is used.
-    rank: u8,
+    /// The symbol's `st_info`, which holds its type and its binding.
+    info: u8,
+}
+
+impl Symbol {
+    /// The name in the string table `names`, including any version after an `@`.
+    fn name<'a>(&self, names: &'a [u8]) -> &'a [u8] {
+        let rest = names.get(self.name as usize..).unwrap_or_default();
+        rest.split(|&byte| byte == 0).next().unwrap_or_default()
+    }
 }
 
 impl Elf {
+    /// Maps the `size` bytes of `file`.
     pub fn map(file: &OwnedFd, size: usize) -> Option<Self> {
-        // SAFETY: The kernel picks a free address.
-        let start = unsafe {
-            mmap(
-                std::ptr::null_mut(),
-                size,
-                ProtFlags::READ,
-                MapFlags::PRIVATE,
-                file,
-                0,
-            )
-        };
-        Some(Self(std::ptr::slice_from_raw_parts(
-            start.ok()?.cast(),
-            size,
-        )))
+        let start = sys::map_file(file, 0..size, false).ok()?;
+        Some(Self(std::ptr::slice_from_raw_parts(start, size)))
     }
 
     fn parse(&self) -> Option<(&FileHeader64<NativeEndian>, &[u8])> {
-        // SAFETY: It is mapped until we are dropped. The program is running this file's code, so it
-        // already depends on nobody changing it.
+        // SAFETY: By the invariant the bytes stay mapped while `self` is borrowed. The program is
+        // running this file's code, so it already depends on nobody changing the file.
         let data = unsafe { &*self.0 };
         Some((FileHeader64::parse(data).ok()?, data))
     }
@@ -77,72 +85,56 @@ impl Elf {
         })
     }
 
+    /// The functions of the full symbol table, or of the dynamic one if the file is stripped.
     pub fn symbols(&self) -> Option<Symbols> {
         let (header, data) = self.parse()?;
         let segments = header.program_headers(NativeEndian, data).ok()?;
         let file_offset = |address: u64| {
-            let mut loaded = segments
-                .iter()
-                .filter(|s| s.p_type(NativeEndian) == elf::PT_LOAD);
-            loaded.find_map(|segment| {
+            let is_loaded = |segment: &&ProgramHeader64<_>| segment.p_type(NativeEndian) == PT_LOAD;
+            segments.iter().filter(is_loaded).find_map(|segment| {
                 let within = address.checked_sub(segment.p_vaddr(NativeEndian))?;
                 let offset = segment.p_offset(NativeEndian).checked_add(within);
                 offset.filter(|_| within < segment.p_filesz(NativeEndian))
             })
         };
         let sections = header.sections(NativeEndian, data).ok()?;
-        let table = [elf::SHT_SYMTAB, elf::SHT_DYNSYM]
-            .into_iter()
-            .find_map(|kind| {
-                sections
-                    .symbols(NativeEndian, data, kind)
-                    .ok()
-                    .filter(|table| !table.is_empty())
-            })?;
-        let names = sections
-            .section(table.string_section())
-            .ok()?
-            .data(NativeEndian, data)
-            .ok()?;
+        let read = |kind| sections.symbols(NativeEndian, data, kind).ok();
+        let tables = [elf::SHT_SYMTAB, elf::SHT_DYNSYM].into_iter();
+        let table = tables.filter_map(read).find(|table| !table.is_empty())?;
+        let names = sections.section(table.string_section()).ok()?;
+        let names = heap::copied(names.data(NativeEndian, data).ok()?)?;
 
-        let mut by_offset = FxHashMap::<u64, Symbol>::default();
-        // An undefined function has an address if the program's stub stands in for it.
+        // Undefined functions are kept if they have an address. That address is the PLT stub, which
+        // a program that is not position-independent uses as the function's own.
         let functions = table.iter().filter(|symbol| {
-            symbol.st_type() == elf::STT_FUNC && symbol.st_value(NativeEndian) != 0
+            matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC)
+                && symbol.st_value(NativeEndian) != 0
         });
+        let mut by_offset = FxHashMap::default();
         by_offset.try_reserve(functions.clone().count()).ok()?;
-        for symbol in functions {
-            let Some(offset) = file_offset(symbol.st_value(NativeEndian)) else {
+        let rank = |it: &Symbol| oxprof_alias::rank(it.name(&names), it.info, it.size.into());
+        for entry in functions {
+            let Some(offset) = file_offset(entry.st_value(NativeEndian)) else {
                 continue;
             };
-            let rank = match symbol.st_bind() {
-                elf::STB_LOCAL => 0,
-                elf::STB_WEAK => 1,
-                _ => 2,
+            let symbol = Symbol {
+                name: entry.st_name(NativeEndian),
+                size: entry.st_size(NativeEndian).try_into().unwrap_or(0),
+                info: entry.st_info(),
             };
-            if by_offset.get(&offset).is_none_or(|known| known.rank < rank) {
-                let size = symbol.st_size(NativeEndian).try_into().unwrap_or(0);
-                by_offset.insert(
-                    offset,
-                    Symbol {
-                        name: symbol.st_name(NativeEndian),
-                        size,
-                        rank,
-                    },
-                );
+            let known = by_offset.get(&offset);
+            if known.is_none_or(|known| rank(known) < rank(&symbol)) {
+                by_offset.insert(offset, symbol);
             }
         }
-        Some(Symbols {
-            by_offset,
-            names: heap::copied(names)?,
-        })
+        Some(Symbols { by_offset, names })
     }
 }
 
 impl Drop for Elf {
     fn drop(&mut self) {
-        // SAFETY: It is our mapping, and whatever was borrowed from it is gone.
-        let _ = unsafe { munmap(self.0.cast_mut().cast(), self.0.len()) };
+        // SAFETY: By the invariant this is a whole mapping, and no borrow of `self` is left.
+        let _ = unsafe { rustix::mm::munmap(self.0.cast_mut().cast(), self.0.len()) };
     }
 }
 
@@ -150,11 +142,7 @@ impl Symbols {
     /// The name and size of the function that begins exactly at `offset`.
     pub fn at(&self, offset: u64) -> Option<(&[u8], u32)> {
         let symbol = self.by_offset.get(&offset)?;
-        let rest = self.names.get(symbol.name as usize..)?;
-        // What follows an `@` is a version.
-        Some((
-            rest.split(|&byte| byte == 0 || byte == b'@').next()?,
-            symbol.size,
-        ))
+        let mut name_and_version = symbol.name(&self.names).split(|&byte| byte == b'@');
+        Some((name_and_version.next()?, symbol.size))
     }
 }

@@ -3,85 +3,74 @@
 //! Every way into the library: the exported names, its constructor and its destructor.
 
 use crate::thread::Local;
-use crate::{arch, notices, process, thread, unloading};
+use crate::{arch, intercept, lifecycle, sys, unloading};
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-/// The first two arguments of a noticed call, and its caller's stack pointer.
-pub struct Noticed {
-    pub arguments: [usize; 2],
-    pub sp: usize,
-}
-
-/// A function that we stand in front of.
-pub struct Real {
-    /// Ended by a NUL.
-    name: &'static str,
-    address: AtomicUsize,
-}
+/// A function of libc or libgcc that this library hides by exporting the same name.
+///
+/// The first field is the name, which ends with a NUL. The second is the function's address, or 0
+/// until that has been looked up.
+struct Real(&'static str, AtomicUsize);
 
 impl Real {
-    const fn new(name: &'static str) -> Self {
-        Self {
-            name,
-            address: AtomicUsize::new(0),
-        }
-    }
-
-    /// The constructor asks first, because `dlsym` is not safe in a signal handler.
+    /// The address of the hidden function.
+    ///
+    /// `dlsym` is not safe in a signal handler, so the constructor looks up every function early.
     fn address(&self) -> usize {
-        if self.address.load(Relaxed) == 0 {
-            let name = self.name.as_ptr().cast();
-            // SAFETY: The name ends with a NUL.
-            let address = Local::unobserved(|| unsafe { libc::dlsym(libc::RTLD_NEXT, name) });
-            self.address.store(address as usize, Relaxed);
+        let Self(name, address) = self;
+        if address.load(Relaxed) == 0 {
+            // SAFETY: Every `Real` is made in this file, with a name that ends with a NUL.
+            let find = || unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr().cast()) };
+            address.store(Local::uncounted(find) as usize, Relaxed);
         }
-        self.address.load(Relaxed)
+        address.load(Relaxed)
     }
 }
 
-/// What to do before a real function runs.
-pub struct Notice {
+/// An intercepted function, and the action from [`intercept`] that runs before it.
+struct Interception {
     real: Real,
-    action: unsafe fn(Noticed),
+    action: unsafe fn([usize; 2], usize),
 }
 
-/// Runs a notice's action, and returns the address of its real function.
+/// Runs the action of an intercepted function, and returns the address of the real function.
+///
+/// The entry point in assembly calls this with the program's first two arguments and its stack
+/// pointer, and then jumps to the result.
 ///
 /// # Safety
 ///
-/// The arguments are valid for that function.
-pub unsafe extern "C-unwind" fn notice(
+/// `first` and `second` are valid arguments for the real function.
+unsafe extern "C-unwind" fn run_action(
     first: usize,
     second: usize,
     sp: usize,
-    notice: &Notice,
+    interception: &Interception,
 ) -> usize {
-    // SAFETY: `exports.rs` pairs each function with an action that needs no more than it does.
-    unsafe {
-        (notice.action)(Noticed {
-            arguments: [first, second],
-            sp,
-        })
-    };
-    notice.real.address()
+    // SAFETY: `exports.rs` pairs each function with an action that requires no more of the
+    // arguments than the function does, and the caller promises that much.
+    unsafe { (interception.action)([first, second], sp) };
+    interception.real.address()
 }
 
+/// Defines the entry point of one line of `exports.rs`, and `REAL`, the function that it hides.
 macro_rules! export {
     (hook, $name:ident, $action:path) => {
-        pub const REAL: Option<&Real> = None;
+        pub(super) const REAL: Option<&Real> = None;
         arch::entry!(hook, $name, $action);
     };
-    (notice, $name:ident, $action:path) => {
-        pub static REAL: Option<&Real> = Some(&NOTICE.real);
-        static NOTICE: Notice = Notice {
-            real: Real::new(concat!(stringify!($name), "\0")),
+    (intercept, $name:ident, $action:path) => {
+        pub(super) static REAL: Option<&Real> = Some(&INTERCEPTION.real);
+        static INTERCEPTION: Interception = Interception {
+            real: Real(concat!(stringify!($name), "\0"), AtomicUsize::new(0)),
             action: $action,
         };
-        arch::entry!(notice, $name, NOTICE);
+        arch::entry!(intercept, $name, INTERCEPTION, run_action);
     };
 }
 
+/// Expands the list in `exports.rs` into a module for each name, and `find_real_functions`.
 macro_rules! exports {
     ($($name:ident: $kind:ident($action:path),)*) => {
         $(
@@ -91,7 +80,7 @@ macro_rules! exports {
 
                 export!($kind, $name, $action);
 
-                /// The placeholder whose name `build.rs` moves.
+                /// Makes rustc export the name. `build.rs` points the name at the assembly.
                 #[unsafe(no_mangle)]
                 extern "C" fn $name() {}
             }
@@ -107,19 +96,24 @@ macro_rules! exports {
 
 include!("exports.rs");
 
-static DLCLOSE: Real = Real::new("dlclose\0");
+static DLCLOSE: Real = Real("dlclose\0", AtomicUsize::new(0));
 
+/// Wraps libc's `dlclose`. Unlike an interception, this has work to do after the real function too.
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn dlclose(handle: *mut c_void) -> c_int {
     type Dlclose = unsafe extern "C-unwind" fn(*mut c_void) -> c_int;
-    // SAFETY: It is libc's `dlclose`, given what we were given.
+    // SAFETY: `DLCLOSE` finds libc's `dlclose`, which has this type. The program vouches for
+    // `handle`.
     unloading::during(|| unsafe {
         std::mem::transmute::<usize, Dlclose>(DLCLOSE.address())(handle)
     })
 }
 
-/// What the unwinder calls for each of our frames; `build.rs` puts it in the place of Rust's own,
-/// which aborts unless the frame is left at a call. No destructor runs: `notices.rs` frees the lanes.
+/// The personality routine, which the unwinder calls for each of this library's stack frames.
+///
+/// A thread can be cancelled, and a signal handler can throw, at any instruction of a hook. Rust's
+/// own routine aborts unless the frame is left at a call, so `build.rs` substitutes this one, which
+/// lets the unwinder pass. No destructor runs, so [`intercept`] frees the lane that the hook held.
 #[unsafe(no_mangle)]
 extern "C" fn __wrap_rust_eh_personality() -> c_int {
     const URC_CONTINUE_UNWIND: c_int = 8;
@@ -128,23 +122,17 @@ extern "C" fn __wrap_rust_eh_personality() -> c_int {
 
 #[used]
 #[unsafe(link_section = ".init_array")]
-static CONSTRUCTOR: extern "C" fn() = {
-    extern "C" fn construct() {
-        find_real_functions();
-        thread::exit_key();
-        Local::unobserved(process::prepare);
-    }
-    construct
-};
+static CONSTRUCTOR: extern "C" fn() = construct;
+
+extern "C" fn construct() {
+    find_real_functions();
+    lifecycle::prepare();
+}
 
 #[used]
 #[unsafe(link_section = ".fini_array")]
-static DESTRUCTOR: extern "C" fn() = {
-    extern "C" fn destruct() {
-        notices::program_ends(Noticed {
-            arguments: [0; 2],
-            sp: crate::sys::stack_pointer(),
-        });
-    }
-    destruct
-};
+static DESTRUCTOR: extern "C" fn() = destruct;
+
+extern "C" fn destruct() {
+    intercept::program_ends([0; 2], sys::stack_pointer());
+}

@@ -1,26 +1,28 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-// The names that begin in assembly. Both `entry.rs` and `build.rs` include this list.
+// The exported functions whose entry points are in assembly. Both `entry.rs` and `build.rs` include
+// this list.
 //
-// A `hook` is ours alone. A `notice` runs its action and then jumps to the real function.
+// A `hook` runs its action and returns to the program. An `intercept` takes the place of a function
+// of libc or libgcc: it runs its action, and then jumps to the real function.
 exports! {
     __cyg_profile_func_enter: hook(crate::hooks::enter),
     __cyg_profile_func_exit: hook(crate::hooks::exit),
-    longjmp: notice(crate::notices::long_jump),
-    _longjmp: notice(crate::notices::long_jump),
-    siglongjmp: notice(crate::notices::long_jump),
-    __longjmp_chk: notice(crate::notices::long_jump),
-    setcontext: notice(crate::notices::set_context),
-    swapcontext: notice(crate::notices::swap_context),
-    _Unwind_SetIP: notice(crate::notices::landing_pad),
-    _exit: notice(crate::notices::program_ends),
-    _Exit: notice(crate::notices::program_ends),
-    execl: notice(crate::notices::program_ends),
-    execle: notice(crate::notices::program_ends),
-    execlp: notice(crate::notices::program_ends),
-    execv: notice(crate::notices::program_ends),
-    execve: notice(crate::notices::program_ends),
-    execvp: notice(crate::notices::program_ends),
-    execvpe: notice(crate::notices::program_ends),
-    fexecve: notice(crate::notices::program_ends),
+    longjmp: intercept(crate::intercept::long_jump),
+    _longjmp: intercept(crate::intercept::long_jump),
+    siglongjmp: intercept(crate::intercept::long_jump),
+    __longjmp_chk: intercept(crate::intercept::long_jump),
+    setcontext: intercept(crate::intercept::set_context),
+    swapcontext: intercept(crate::intercept::swap_context),
+    _Unwind_SetIP: intercept(crate::intercept::landing_pad),
+    _exit: intercept(crate::intercept::program_ends),
+    _Exit: intercept(crate::intercept::program_ends),
+    execl: intercept(crate::intercept::program_ends),
+    execle: intercept(crate::intercept::program_ends),
+    execlp: intercept(crate::intercept::program_ends),
+    execv: intercept(crate::intercept::program_ends),
+    execve: intercept(crate::intercept::program_ends),
+    execvp: intercept(crate::intercept::program_ends),
+    execvpe: intercept(crate::intercept::program_ends),
+    fexecve: intercept(crate::intercept::program_ends),
 }

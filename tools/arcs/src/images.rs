@@ -1,18 +1,21 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Turns a function's address into a record that names it.
+//! Turns a function's address into a record of the table, with the function's file, offset and
+//! name.
 //!
-//! It asks /proc/self/maps and not the loader, whose lock another thread may hold while it waits
-//! for a lock that the hooked function holds.
+//! Mappings come from `/proc/self/maps` and not from the dynamic loader. Asking the loader could
+//! deadlock: another thread may hold the loader's lock while it waits for a lock that the hooked
+//! function holds.
 
 use crate::elf::{BuildId, Elf, Symbols};
 use crate::layout::{File, Function, kind};
 use crate::sys;
-use crate::table::{Table, Word};
+use crate::table::{TableFile, Word};
 use rustc_hash::FxHashMap;
 use std::ops::Range;
 
-/// A line of /proc/self/maps.
+/// A line of `/proc/self/maps`.
+#[derive(Default)]
 struct Mapping<'a> {
     addresses: Range<usize>,
     readable: bool,
@@ -52,34 +55,33 @@ impl<'a> Mapping<'a> {
         maps.split(|&byte| byte == b'\n').filter_map(Self::parse)
     }
 
-    /// The very file that is mapped, if there is still a way to it.
+    /// Opens the very file that is mapped, if there is still a way to reach it.
+    ///
+    /// The path may lead to another file by this time. The program itself can still be reached
+    /// through `/proc/self/exe`, and root can reach any file through `/proc/self/map_files`.
     fn open(&self) -> Option<(Elf, Stamp)> {
         let Range { start, end } = self.addresses;
         let direct = format!("/proc/self/map_files/{start:x}-{end:x}");
-        [self.path, b"/proc/self/exe", direct.as_bytes()]
-            .into_iter()
-            .find_map(|path| {
-                let file = sys::open(path)?;
-                let status = rustix::fs::fstat(&file)
-                    .ok()
-                    .filter(|s| s.st_ino == self.inode)?;
-                let stamp = [
-                    status.st_size as u64,
-                    status.st_mtime as u64,
-                    status.st_mtime_nsec,
-                ];
-                Some((Elf::map(&file, status.st_size as usize)?, stamp))
-            })
+        let paths = [self.path, b"/proc/self/exe", direct.as_bytes()];
+        paths.into_iter().find_map(|path| {
+            let file = sys::open(path)?;
+            let stat = rustix::fs::fstat(&file).ok();
+            let stat = stat.filter(|stat| stat.st_ino == self.inode)?;
+            let (size, seconds) = (stat.st_size as u64, stat.st_mtime as u64);
+            let elf = Elf::map(&file, size as usize)?;
+            Some((elf, [size, seconds, stat.st_mtime_nsec]))
+        })
     }
 
-    /// Whether this piece of a file shows `id` where it belongs.
+    /// Whether this mapping covers the file offset of `id`, and holds the bytes of `id` there.
     fn shows(&self, id: &BuildId) -> bool {
         let Some(within) = id.offset.checked_sub(self.offset) else {
             return false;
         };
         self.readable && within as usize + id.bytes.len() <= self.addresses.len() && {
             let start = (self.addresses.start + within as usize) as *const u8;
-            // SAFETY: The bytes are readable, and stay so while the file's code is running.
+            // SAFETY: The test above put the bytes inside a readable mapping. The mapping belongs
+            // to a file whose code is calling the hook, so it is not being unloaded.
             id.bytes == unsafe { std::slice::from_raw_parts(start, id.bytes.len()) }
         }
     }
@@ -88,20 +90,20 @@ impl<'a> Mapping<'a> {
 /// A file's size, and its modification time in seconds and nanoseconds.
 type Stamp = [u64; 3];
 
-/// One version of a file.
+/// One version of a program or library whose code has run.
 #[derive(Default)]
 struct Image {
     device: Vec<u8>,
     inode: u64,
     path: Vec<u8>,
     deleted: bool,
-    /// Zeros if it could not be opened.
+    /// All zeros if the file could not be opened.
     stamp: Stamp,
     build_id: BuildId,
     symbols: Symbols,
-    /// Its record, or 0.
+    /// The cell number of the file's record, or 0 if the table has none yet.
     record: u32,
-    /// The records of its functions, by offset.
+    /// The cell numbers of the records of the file's functions, by file offset.
     functions: FxHashMap<u64, u32>,
 }
 
@@ -110,7 +112,8 @@ impl Image {
         self.inode == mapping.inode && self.device == mapping.device
     }
 
-    fn function(&mut self, offset: u64, table: &mut Table) -> Option<u32> {
+    /// The cell number of the record of the function at `offset`, which is added if it is new.
+    fn function(&mut self, offset: u64, table: &mut TableFile) -> Option<u32> {
         if let Some(&number) = self.functions.get(&offset) {
             return Some(number);
         }
@@ -138,31 +141,31 @@ impl Image {
     }
 }
 
-/// Where a piece of an image is loaded.
-struct Place {
+/// Where a part of an image is mapped. `image` is an index into [`Images::images`].
+struct Loaded {
     addresses: Range<usize>,
     offset: u64,
     image: usize,
 }
 
-/// Every image whose code has run.
+/// Every image whose code has run, and a cache of where the images are mapped.
 pub struct Images {
     images: Vec<Image>,
-    places: Vec<Place>,
+    loaded: Vec<Loaded>,
 }
 
 impl Images {
     pub const NONE: Self = Self {
         images: Vec::new(),
-        places: Vec::new(),
+        loaded: Vec::new(),
     };
 
-    /// Forgets what is where, because something may have been unloaded.
-    pub fn forget_places(&mut self) {
-        self.places.clear();
+    /// Forgets where images are mapped, because a library may have been unloaded.
+    pub fn forget_mappings(&mut self) {
+        self.loaded.clear();
     }
 
-    /// Forgets what is in the table, because there is a new one.
+    /// Forgets all cell numbers, because the child of a fork begins a new table.
     pub fn forget_records(&mut self) {
         for image in &mut self.images {
             image.record = 0;
@@ -170,53 +173,46 @@ impl Images {
         }
     }
 
-    /// The record of the function at `address`.
-    pub fn function(&mut self, address: usize, table: &mut Table) -> Option<u32> {
-        let known = self
-            .places
-            .iter()
-            .position(|place| place.addresses.contains(&address));
+    /// The cell number of the record of the function at `address`, which is added if it is new.
+    pub fn function(&mut self, address: usize, table: &mut TableFile) -> Option<u32> {
+        let holds = |part: &Loaded| part.addresses.contains(&address);
+        let known = self.loaded.iter().position(holds);
         let index = known.or_else(|| self.discover(address))?;
-        let place = &self.places[index];
-        let offset = place.offset + (address - place.addresses.start) as u64;
-        self.images[place.image].function(offset, table)
+        let part = &self.loaded[index];
+        let offset = part.offset + (address - part.addresses.start) as u64;
+        self.images[part.image].function(offset, table)
     }
 
-    /// Adds the place of `address`, and returns its index.
+    /// Looks up the mapping that holds `address`, adds it to `loaded`, and returns its index there.
     fn discover(&mut self, address: usize) -> Option<usize> {
         self.images.try_reserve(1).ok()?;
-        self.places.try_reserve(1).ok()?;
+        self.loaded.try_reserve(1).ok()?;
         let maps = sys::read(c"/proc/self/maps").unwrap_or_default();
         let found = Mapping::all(&maps).find(|mapping| mapping.addresses.contains(&address));
-        let mapping = found
-            .filter(|mapping| mapping.inode != 0)
-            .unwrap_or(Mapping {
-                addresses: address..address.saturating_add(1),
-                readable: false,
-                offset: address as u64,
-                device: b"",
-                inode: 0,
-                path: b"",
-                deleted: false,
-            });
+        // Code without a file is known only by its address, which takes the place of the offset.
+        let found = found.filter(|mapping| mapping.inode != 0);
+        let mapping = found.unwrap_or(Mapping {
+            addresses: address..address.saturating_add(1),
+            offset: address as u64,
+            ..Mapping::default()
+        });
         let image = self.identify(&mapping, &maps);
-        self.places.push(Place {
+        self.loaded.push(Loaded {
             addresses: mapping.addresses,
             offset: mapping.offset,
             image,
         });
-        Some(self.places.len() - 1)
+        Some(self.loaded.len() - 1)
     }
 
     /// The index of the image that `mapping` shows, added if it is new.
     fn identify(&mut self, mapping: &Mapping<'_>, maps: &[u8]) -> usize {
         let opened = mapping.open();
         let stamp = opened.as_ref().map(|&(_, stamp)| stamp);
-        let build_id = opened
-            .as_ref()
-            .and_then(|(elf, _)| elf.build_id())
-            .unwrap_or_default();
-        // A file may be rewritten in place, and a new one may get the number of a deleted one.
+        let build_id = opened.as_ref().and_then(|(elf, _)| elf.build_id());
+        let build_id = build_id.unwrap_or_default();
+        // The inode number is not enough: a file may be rewritten in place, and a new file may get
+        // the number of a deleted one.
         let is_same = |image: &Image| match stamp {
             Some(stamp) => image.stamp == stamp && image.build_id == build_id,
             None if image.build_id.bytes.is_empty() => image.path == mapping.path,
@@ -227,6 +223,7 @@ impl Images {
             .iter()
             .rposition(|image| image.is_file_of(mapping) && is_same(image));
         known.unwrap_or_else(|| {
+            let symbols = opened.and_then(|(elf, _)| elf.symbols());
             self.images.push(Image {
                 device: mapping.device.to_vec(),
                 inode: mapping.inode,
@@ -234,9 +231,7 @@ impl Images {
                 deleted: mapping.deleted,
                 stamp: stamp.unwrap_or_default(),
                 build_id,
-                symbols: opened
-                    .and_then(|(elf, _)| elf.symbols())
-                    .unwrap_or_default(),
+                symbols: symbols.unwrap_or_default(),
                 ..Image::default()
             });
             self.images.len() - 1

@@ -8,14 +8,19 @@ use std::sync::OnceLock;
 
 static SETTINGS: OnceLock<Option<Settings>> = OnceLock::new();
 
+/// The choices that `oxprof arcs`, or a user who preloads the library by hand, has made.
 pub struct Settings {
+    /// What costs are counted in.
     pub event: Event,
+    /// Where the table goes. The path is absolute, so a later `chdir` does not move it.
     pub directory: Vec<u8>,
-    /// When they were read.
+    /// The [`moment`] when the settings were read, from which the reader works out the length of a
+    /// tick.
     pub moment: (u64, u64),
 }
 
-/// The settings, as they were when the program began. `None` if they make no sense.
+/// The settings, as they were when the program began. `None`, after a warning, for an unknown
+/// event.
 pub fn settings() -> Option<&'static Settings> {
     let read = || {
         // `getenv` may not be ready yet, or may be the program's own.
@@ -26,14 +31,9 @@ pub fn settings() -> Option<&'static Settings> {
             value.filter(|value| !value.is_empty())
         };
         let name = String::from_utf8_lossy(variable(layout::EVENT_VARIABLE).unwrap_or(b"time"));
-        let event = Event::parse(&name)
-            .inspect_err(|error| {
-                sys::complain(format_args!("{}={name:?}: {error}", layout::EVENT_VARIABLE))
-            })
-            .ok()?;
-        let mut directory = variable(layout::DIRECTORY_VARIABLE)
-            .unwrap_or(b".")
-            .to_vec();
+        let warn = |error| sys::warn(format_args!("{}={name:?}: {error}", layout::EVENT_VARIABLE));
+        let event = Event::parse(&name).map_err(warn).ok()?;
+        let mut directory = Vec::from(variable(layout::DIRECTORY_VARIABLE).unwrap_or(b"."));
         if !directory.starts_with(b"/") {
             let current = rustix::process::getcwd(Vec::new()).unwrap_or_else(|_| c".".into());
             directory = [current.as_bytes(), &directory].join(&b'/');

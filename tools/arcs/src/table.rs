@@ -1,37 +1,37 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The file that holds a process's counts, and the cells that are cut from it.
+//! The arc table: the file that holds a process's counts, in the format of [`layout`].
 //!
-//! It is mapped in pieces that are never unmapped, so records are `'static`. No descriptor stays
-//! open: to grow, the file is opened again by name.
+//! The file is mapped in pieces that are never unmapped, so references to its records are
+//! `'static`. No descriptor stays open, because the program might close or reuse it. To grow, the
+//! file is opened again by name.
 
 use crate::layout::{self, CELL, HEADER_CELLS, Header, kind};
 use crate::sys;
 use bytemuck::Zeroable;
 use rustix::fs::{self, Mode, OFlags};
 use rustix::io::Errno;
-use rustix::mm::{MapFlags, ProtFlags, mmap};
 use rustix::process::{Resource, getrlimit};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-/// A multiple of any page size.
+/// The size of a new table, which is a multiple of every page size.
 const FIRST_PIECE: usize = 64 << 10;
+/// The table doubles when it is full, but grows by no more than this unless one text needs more.
 const LARGEST_PIECE: usize = 16 << 20;
 
-/// A word of a record. It has one writer at a time unless it is changed by [`Self::add_shared`].
+/// A 64-bit field of a record, or of other state that a signal handler may look at.
+///
+/// A word has one writer at a time, so its updates need no locked instruction. The exception is
+/// [`Self::add_shared`].
 #[derive(Default)]
 #[repr(transparent)]
 pub struct Word(AtomicU64);
 
-// SAFETY: It is an integer.
+// SAFETY: A `Word` is an `AtomicU64`, for which zero is a valid value.
 unsafe impl Zeroable for Word {}
 
 impl Word {
-    pub const fn new(value: u64) -> Self {
-        Self(AtomicU64::new(value))
-    }
-
     #[inline(always)]
     pub fn get(&self) -> u64 {
         self.0.load(Ordering::Relaxed)
@@ -42,7 +42,7 @@ impl Word {
         self.0.store(value.into(), Ordering::Relaxed);
     }
 
-    /// Sets it after everything that was set before.
+    /// Sets the word so that a reader who sees the new value also sees everything written before.
     pub fn publish(&self, value: u64) {
         self.0.store(value, Ordering::Release);
     }
@@ -52,35 +52,37 @@ impl Word {
         self.set(self.get().wrapping_add(value));
     }
 
-    /// Leaves zero.
+    /// Returns the value, and sets the word to zero.
     pub fn take(&self) -> u64 {
         let value = self.get();
         self.set(0u64);
         value
     }
 
+    /// Adds to a word that other threads may be adding to.
     pub fn add_shared(&self, value: u64) {
         self.0.fetch_add(value, Ordering::Relaxed);
     }
 }
 
-/// Sets a moment of the header.
+/// Stores a [`moment`](oxprof_counter::moment) in two words of the header.
 pub fn stamp(words: &[Word; 2], (ticks, time): (u64, u64)) {
     words[0].set(ticks);
     words[1].set(time);
 }
 
-/// The word `low:high`.
+/// Packs two cell numbers into one word.
 #[inline(always)]
 pub fn pair(low: u32, high: u32) -> u64 {
     u64::from(low) | (u64::from(high) << 32)
 }
 
-/// Unused cells in a row.
+/// A run of unused cells of the table, from which records are cut.
 ///
 /// # Invariants
 ///
-/// `count` cells of zeros begin at `address`. They stay mapped, and nothing else refers to them.
+/// `count` cells of zeros begin at `address`, and the first of them has the cell number `number`.
+/// The cells stay mapped, and nothing else refers to them.
 #[derive(Default)]
 pub struct Cells {
     address: usize,
@@ -89,6 +91,7 @@ pub struct Cells {
 }
 
 impl Cells {
+    /// Takes the first `count` cells, if there are so many.
     fn split(&mut self, count: usize) -> Option<Self> {
         let part = Self { count, ..*self };
         // INVARIANT: The two parts do not overlap.
@@ -98,22 +101,25 @@ impl Cells {
         Some(part)
     }
 
-    /// A record of zeros, with its cell number.
+    /// Takes cells for a record of zeros, and returns the record with its cell number.
     pub fn record<T: Zeroable + Sync>(&mut self) -> Option<(&'static T, u32)> {
         let cells = self.split(size_of::<T>().div_ceil(CELL))?;
-        // SAFETY: By the invariant, the cells are ours for good, and zeros are a valid `T`.
+        // SAFETY: By the invariant the cells stay mapped and belong to nothing else. They are
+        // aligned to 64 bytes, and zeros are a valid `T`.
         Some((unsafe { &*(cells.address as *const T) }, cells.number))
     }
 }
 
-pub struct Table {
+/// The writer's side of a table. It hands out cells, and grows the file when they run out.
+pub struct TableFile {
     pub header: &'static Header<Word>,
     path: Vec<u8>,
+    /// Shows whether `path` still leads to this file.
     inode: u64,
     unused: Cells,
 }
 
-impl Table {
+impl TableFile {
     /// Makes a table in `directory`, under a name that no file has.
     pub fn create(directory: &[u8]) -> Result<Self, Errno> {
         let flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::CREATE | OFlags::EXCL;
@@ -132,9 +138,8 @@ impl Table {
         let mut unused = map_piece(&file, 0, FIRST_PIECE).inspect_err(|_| {
             let _ = fs::unlink(&path[..]);
         })?;
-        let header = unused
-            .split(HEADER_CELLS)
-            .and_then(|mut cells| cells.record::<Header<Word>>());
+        let cells = unused.split(HEADER_CELLS);
+        let header = cells.and_then(|mut cells| cells.record::<Header<Word>>());
         let (header, _) = header.ok_or(Errno::NOMEM)?;
         header.bytes.set(FIRST_PIECE as u64);
         Ok(Self {
@@ -145,19 +150,15 @@ impl Table {
         })
     }
 
-    /// `count` unused cells.
+    /// Takes `count` unused cells, after growing the file if need be.
     pub fn cells(&mut self, count: usize) -> Option<Cells> {
         if self.unused.count < count {
             let size = self.header.bytes.get() as usize;
             let more = size
                 .min(LARGEST_PIECE)
                 .max((count * CELL).next_multiple_of(FIRST_PIECE));
-            let file = fs::open(
-                &self.path[..],
-                OFlags::RDWR | OFlags::CLOEXEC,
-                Mode::empty(),
-            )
-            .ok()?;
+            let flags = OFlags::RDWR | OFlags::CLOEXEC;
+            let file = fs::open(&self.path[..], flags, Mode::empty()).ok()?;
             if fs::fstat(&file).ok()?.st_ino != self.inode {
                 return None;
             }
@@ -167,12 +168,12 @@ impl Table {
         self.unused.split(count)
     }
 
-    /// A record of zeros, with its cell number.
+    /// Adds a record of zeros, and returns the record with its cell number.
     pub fn record<T: Zeroable + Sync>(&mut self) -> Option<(&'static T, u32)> {
         self.cells(size_of::<T>().div_ceil(CELL))?.record()
     }
 
-    /// Stores a text, and returns its cell number.
+    /// Stores a text and returns its cell number, which is 0 for an empty text.
     pub fn text(&mut self, text: &[u8]) -> Option<u32> {
         if text.is_empty() {
             return Some(0);
@@ -181,10 +182,12 @@ impl Table {
         let bytes = (cells.address + size_of::<[Word; 2]>()) as *mut u8;
         let ([kind, length], number) = cells.record::<[Word; 2]>()?;
         length.set(text.len() as u64);
-        // The kind goes first here, so that the bytes are never taken for records.
+        // Other records get their kind last. A text gets its kind first, so that a reader never
+        // takes its bytes for records.
         kind.publish(kind::TEXT);
         std::sync::atomic::fence(Ordering::Release);
-        // SAFETY: The cells have room for the text after those two words.
+        // SAFETY: The cells were sized for the two words and the text, and nothing else refers to
+        // them.
         unsafe { bytes.copy_from_nonoverlapping(text.as_ptr(), text.len()) };
         Some(number)
     }
@@ -199,24 +202,13 @@ fn map_piece(file: &OwnedFd, offset: usize, bytes: usize) -> Result<Cells, Errno
     if end > layout::MAX_BYTES || end as u64 > limit {
         return Err(Errno::FBIG);
     }
-    // Really written, so that a full disk is an error now and not a SIGBUS later.
+    // The zeros are written out, so that a full disk gives an error here and not a SIGBUS later.
     let mut written = offset;
     while written < end {
         let zeros = &ZEROS[..ZEROS.len().min(end - written)];
         written += rustix::io::pwrite(file, zeros, written as u64)?;
     }
-    let access = ProtFlags::READ | ProtFlags::WRITE;
-    // SAFETY: The kernel picks a free address.
-    let start = unsafe {
-        mmap(
-            std::ptr::null_mut(),
-            bytes,
-            access,
-            MapFlags::SHARED,
-            file,
-            offset as u64,
-        )?
-    };
+    let start = sys::map_file(file, offset..end, true)?;
     // INVARIANT: Written and mapped just above.
     Ok(Cells {
         address: start as usize,

@@ -1,94 +1,94 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! What each thread owns, and how signal handlers take turns with it.
+//! What each thread owns, and how the thread shares that with its signal handlers.
 //!
-//! A signal often lands in the middle of a hook. The handler's hooks then find that [`Lane`] taken
-//! and use the next, which has a shadow stack and arcs of its own. The reader adds them up.
+//! A signal often arrives in the middle of a hook, when the shadow stack is half changed. So a
+//! thread has several shadow stacks, each in a [`Lane`]. A hook claims the first lane that is free.
+//! Ordinary code uses lane 0, a handler that interrupted a hook uses lane 1, a handler that
+//! interrupted one of those uses lane 2, and so on. Each lane has its own arcs in the table, and
+//! the reader adds them up.
 
-use crate::process::{self, epoch};
+use crate::settings::settings;
 use crate::shadow::Shadow;
 use crate::stacks::Stacks;
-use crate::sys::{self, Undisturbed};
+use crate::sys::SignalsBlocked;
 use crate::table::Word;
-use crate::{arch, layout};
+use crate::{arch, epoch, layout};
 use oxprof_counter::Counter;
 use std::cell::{Cell, UnsafeCell};
-use std::ffi::c_void;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering, compiler_fence};
 
 /// How many hooks of one thread may be in progress at once.
-pub const LANES: usize = 8;
+const LANES: usize = 8;
 
-/// The thread-local variable. It begins as zeros.
+arch::thread_variable!(local: Local);
+
+/// The thread-local variable through which a hook finds its [`Thread`]. It begins as zeros.
 pub struct Local {
-    /// After a fork, it is the parent's until the first session.
+    /// The thread's state. In the child of a fork this is the parent's until the first slow path,
+    /// so most callers want [`Thread::current`].
     pub thread: Cell<Option<&'static Thread>>,
-    /// Whatever calls a hook now was called by us, and is not counted.
-    pub inside: Cell<bool>,
-    /// How many calls of `dlclose` this thread is in.
-    pub unloading: Cell<usize>,
+    /// The library's own code is running. Any instrumented function that it calls is not counted.
+    pub in_library: Cell<bool>,
 }
 
 impl Local {
+    /// The calling thread's copy.
     #[inline(always)]
     pub fn get() -> &'static Self {
-        // SAFETY: Zeros are a valid `Local`. It is not `Sync`, so it cannot outlive its thread.
-        unsafe { &*arch::local() }
+        // SAFETY: The variable begins as zeros, which are a valid `Local`. `Local` is not `Sync`,
+        // so the reference cannot leave the thread and outlive it.
+        unsafe { &*local() }
     }
 
-    /// Runs our own `work` with signals blocked, and with sessions refused.
-    pub fn unobserved<T>(work: impl FnOnce() -> T) -> T {
-        let _undisturbed = Undisturbed::begin();
-        let before = Self::get().inside.replace(true);
+    /// Runs `work` with signals blocked, and with any hook that it causes kept off the slow path.
+    pub fn uncounted<T>(work: impl FnOnce() -> T) -> T {
+        let _blocked = SignalsBlocked::begin();
+        let before = Self::get().in_library.replace(true);
         let result = work();
-        Self::get().inside.set(before);
+        Self::get().in_library.set(before);
         result
     }
 }
 
-/// What handlers have used up while they interrupted a lane's hook.
+/// What signal handlers have cost while they interrupted a lane's hook.
+///
+/// The handlers' lane fills this in, and the interrupted lane settles it on its next slow path.
 #[derive(Default)]
 pub struct Interruption {
-    /// The counter when the first began.
+    /// The counter's value when the first of the handlers began.
     pub from: Word,
-    /// How much the counter gained.
+    /// How much the counter gained while the handlers ran.
     pub gain: Word,
-    /// How much of that was charged to them.
+    /// How much of the gain was charged to the handlers. The rest was the overhead of their hooks.
     pub cost: Word,
 }
 
-/// A shadow stack that one hook at a time may use.
+/// A shadow stack, with a flag that lets one hook at a time use it.
 ///
 /// # Invariants
 ///
-/// Only the holder of the lane's [`Claim`] uses `shadow`, or else a session while there is none.
+/// `shadow` is reached only through a [`Claim`]. At most one claim that will be used again exists,
+/// and `holder` is not 0 while it does.
+#[derive(Default)]
 pub struct Lane {
     /// The stack pointer of the hook that holds the claim, or 0.
     holder: Word,
-    /// The fast path is open while the process is in this epoch.
+    /// The fast path may use the lane only while the process is in this epoch.
     pub epoch: Word,
     shadow: UnsafeCell<Option<Box<Shadow>>>,
-    /// The shadow stack's record, for those without the claim.
+    /// The shadow stack's record in the table, which other lanes may read without a claim.
     pub record: Cell<Option<&'static layout::Thread<Word>>>,
     pub interruption: Interruption,
-    /// The counter and the clock when its outermost call began.
+    /// The counter and the shadow stack's clock when the lane's outermost call began.
     pub began: Cell<(u64, u64)>,
 }
 
 impl Lane {
-    fn new() -> Self {
-        Self {
-            holder: Word::new(0),
-            epoch: Word::new(epoch::NEVER),
-            shadow: UnsafeCell::new(None),
-            record: Cell::new(None),
-            interruption: Interruption::default(),
-            began: Cell::new((0, 0)),
-        }
-    }
-
-    /// A handler that comes between the test and the store has finished before we go on.
+    /// Claims the lane for the hook whose caller has the stack pointer `sp`, if the lane is free.
+    ///
+    /// No atomic exchange is needed. Only a signal handler of the same thread can come between the
+    /// test and the store, and the handler has released the lane again by the time it returns.
     #[inline(always)]
     pub fn claim(&self, sp: usize) -> Option<Claim<'_>> {
         if self.holder.get() != 0 {
@@ -99,28 +99,31 @@ impl Lane {
         Some(Claim(self))
     }
 
-    /// The stack pointer of the hook that holds the claim.
+    /// The stack pointer of the hook that holds the claim, if one does.
     pub fn holder(&self) -> Option<usize> {
         Some(self.holder.get() as usize).filter(|&sp| sp != 0)
     }
 
-    /// Takes the claim from its holder.
+    /// Frees the lane although a hook holds it.
     ///
     /// # Safety
     ///
-    /// A jump is about to leave the holder's frame for good.
+    /// A jump is about to leave the holder's frame for good, so the holder never uses its claim
+    /// again.
     pub unsafe fn abandon(&self) {
         self.holder.set(0u64);
     }
 }
 
-/// The right to use a lane.
+/// The exclusive right to use a lane's shadow stack. Dropping the claim frees the lane.
 pub struct Claim<'a>(&'a Lane);
 
 impl Claim<'_> {
+    /// The lane's shadow stack, which is `None` until the lane's first slow path.
     #[inline(always)]
     pub fn shadow(&mut self) -> &mut Option<Box<Shadow>> {
-        // SAFETY: By the lane's invariant.
+        // SAFETY: By the lane's invariant this is the only claim in use, and `&mut self` keeps the
+        // borrow unique.
         unsafe { &mut *self.0.shadow.get() }
     }
 }
@@ -133,96 +136,51 @@ impl Drop for Claim<'_> {
     }
 }
 
+/// Everything that the hooks keep for one thread. Only that thread and its signal handlers use it.
 pub struct Thread {
+    /// Counts the chosen event for this thread.
     pub counter: Counter,
+    /// The process's [`epoch`], kept here to save the fast path a load.
     pub epoch_word: &'static AtomicU64,
     pub lanes: [Lane; LANES],
-    /// A session takes it out while it runs.
+    /// Which machine stack the thread is on. The slow path takes the value out while it runs.
     pub stacks: Cell<Stacks>,
-    /// The high half of the epochs of its process.
+    /// The high half of the epoch when the thread was set up, which differs after a fork.
     forks: u64,
 }
 
-/// The key whose destructor retires a thread. The constructor asks first: setting one of glibc's
-/// later keys calls the program's `calloc`, and a fork must not find it half made.
-pub fn exit_key() -> Option<libc::pthread_key_t> {
-    static KEY: OnceLock<Option<libc::pthread_key_t>> = OnceLock::new();
-    *KEY.get_or_init(|| {
-        let mut key = 0;
-        // SAFETY: The library is never unloaded, so the destructor stays.
-        (unsafe { libc::pthread_key_create(&mut key, Some(retire)) } == 0).then_some(key)
-    })
-}
-
 impl Thread {
-    /// The calling thread's, unless it has none in this process yet.
+    /// The calling thread's state, unless the thread has not been set up in this process.
     pub fn current() -> Option<&'static Self> {
-        Local::get()
-            .thread
-            .get()
-            .filter(|thread| thread.forks == process::epoch() >> 32)
+        let thread = Local::get().thread.get()?;
+        (thread.forks == epoch::current() >> 32).then_some(thread)
     }
 
-    /// Gives the calling thread a new one. For sessions.
+    /// Gives the calling thread a new state. This allocates, so the hooks must be switched off.
     pub fn create(epoch_word: &'static AtomicU64) -> Option<&'static Self> {
-        process::lock()
-            .retired
-            .retain(|retired| sys::thread_exists(retired.tid));
         let thread: &Self = Box::leak(Box::new(Self {
-            counter: process::counter()?,
+            counter: Counter::open(settings()?.event).ok()?,
             epoch_word,
-            lanes: std::array::from_fn(|_| Lane::new()),
+            lanes: Default::default(),
             stacks: Cell::default(),
-            forks: process::epoch() >> 32,
+            forks: epoch::current() >> 32,
         }));
+        thread.close_fast_path();
         Local::get().thread.set(Some(thread));
-        if let Some(key) = exit_key() {
-            // SAFETY: The key is ours. Its value only has to be other than null.
-            unsafe { libc::pthread_setspecific(key, std::ptr::dangling()) };
-        }
         Some(thread)
     }
 
-    /// Claims the first free lane, and returns its index too.
+    /// Sends the next hook in each of the thread's lanes down the slow path.
+    pub fn close_fast_path(&self) {
+        for lane in &self.lanes {
+            lane.epoch.set(epoch::NEVER);
+        }
+    }
+
+    /// Claims the first free lane, and returns the lane's index with the claim.
     #[inline]
     pub fn claim(&self, sp: usize) -> Option<(usize, Claim<'_>)> {
-        self.lanes
-            .iter()
-            .enumerate()
-            .find_map(|(index, lane)| Some((index, lane.claim(sp)?)))
+        let mut lanes = self.lanes.iter().enumerate();
+        lanes.find_map(|(index, lane)| Some((index, lane.claim(sp)?)))
     }
-}
-
-/// A thread that is ending. Other destructors may still call hooks, so a later thread frees it.
-pub struct Retired {
-    tid: i32,
-    thread: *mut Thread,
-}
-
-// SAFETY: It is used only to free the thread's state, once the thread is gone.
-unsafe impl Send for Retired {}
-
-impl Drop for Retired {
-    fn drop(&mut self) {
-        // SAFETY: `Thread::create` leaked it, and drops this only when its thread is gone.
-        drop(unsafe { Box::from_raw(self.thread) });
-    }
-}
-
-unsafe extern "C" fn retire(_: *mut c_void) {
-    if Thread::current().is_none() {
-        return;
-    }
-    crate::session::run(sys::stack_pointer(), |session| {
-        session.shadow.pop_while(|_| true);
-        session.note_name();
-        let retired = &mut process::lock().retired;
-        retired.try_reserve(1).ok()?;
-        let thread = std::ptr::from_ref(session.thread).cast_mut();
-        retired.push(Retired {
-            tid: sys::tid(),
-            thread,
-        });
-        Some(())
-    });
 }

@@ -1,28 +1,30 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! arm64.
+//! The entry points, and the layouts of glibc, on arm64.
 
-use super::{_setjmp, JumpBuffer};
-use crate::thread::Local;
+use super::common::{_setjmp, JumpBuffer};
 use std::arch::asm;
 
+/// The `e_machine` of programs for this architecture.
 pub const MACHINE: u16 = object::elf::EM_AARCH64;
-/// The bits of a saved return address that are never part of a signature.
+/// The bits of a saved return address that pointer authentication never uses for its signature.
 pub const ADDRESS_BITS: usize = (1 << 39) - 1;
+/// The index of the word of a `jmp_buf` that holds the stack pointer.
 pub const JUMP_SP_WORD: usize = 13;
+/// By how many bits glibc rotates that word to the left.
 pub const JUMP_ROTATION: u32 = 0;
 
 // `hint 34` is `bti c`, spelt so that any assembler takes it.
 macro_rules! entry {
     (hook, $name:ident, $action:path) => {
-        crate::arch::function!(
+        crate::arch::common::function!(
             stringify!($name),
             ["hint 34", "mov x2, sp", "mov x3, x30", "b {}"],
             sym $action
         );
     };
-    (notice, $name:ident, $notice:path) => {
-        crate::arch::function!(
+    (intercept, $name:ident, $static:path, $run:path) => {
+        crate::arch::common::function!(
             stringify!($name),
             [
                 "hint 34",
@@ -49,35 +51,39 @@ macro_rules! entry {
                 ".cfi_restore x30",
                 "br x16",
             ],
-            sym $notice,
-            sym crate::entry::notice
+            sym $static,
+            sym $run
         );
     };
 }
 pub(crate) use entry;
 
-#[inline(always)]
-pub fn local() -> *const Local {
-    let local;
-    // SAFETY: The ABI's sequence for the address of a thread-local variable.
-    unsafe {
-        asm!(
-            "adrp {0}, :gottprel:oxprof_arcs_local",
-            "ldr {0}, [{0}, :gottprel_lo12:oxprof_arcs_local]",
-            "mrs {1}, tpidr_el0",
-            "add {0}, {0}, {1}",
-            out(reg) local,
-            out(reg) _,
-            options(nostack, pure, readonly),
-        );
-    }
-    local
+macro_rules! thread_address {
+    ($symbol:expr) => {{
+        let address;
+        // SAFETY: This is the ABI's initial-exec sequence, which reads only the thread pointer and
+        // the variable's entry in the global offset table.
+        unsafe {
+            std::arch::asm!(
+                concat!("adrp {0}, :gottprel:", $symbol),
+                concat!("ldr {0}, [{0}, :gottprel_lo12:", $symbol, "]"),
+                "mrs {1}, tpidr_el0",
+                "add {0}, {0}, {1}",
+                out(reg) address,
+                out(reg) _,
+                options(nostack, pure, readonly),
+            );
+        }
+        address
+    }};
 }
+pub(crate) use thread_address;
 
-/// Fills `buffer`, and returns the stack pointer that went into it.
+/// Calls `_setjmp` on `buffer`, and returns the stack pointer that `_setjmp` stored there.
 pub fn set_jump(buffer: &mut JumpBuffer) -> usize {
     let sp;
-    // SAFETY: An ordinary call, which returns once because nothing jumps to the buffer.
+    // SAFETY: This is an ordinary C call with a buffer that is large enough. The call returns only
+    // once, because nothing jumps to the buffer.
     unsafe {
         asm!(
             "blr {}",

@@ -1,18 +1,20 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! What is written in assembly, or depends on glibc's layout for the architecture.
+//! What is written in assembly, or depends on how glibc lays out its data on an architecture.
 //!
-//! Each architecture has:
+//! A port adds one file beside `x86_64.rs`, with the same constants and functions and two macros:
 //!
-//! - `entry!(hook ...)`, which passes the action the caller's stack pointer and its return address
-//!   after the two arguments;
-//! - `entry!(notice ...)`, which calls `entry::notice` and jumps to the address that it returns,
-//!   with every argument as it was and no frame left behind;
-//! - `local()`, the thread's [`Local`](crate::thread::Local). It is in the initial-exec model,
-//!   because the others may call `malloc`.
+//! - `entry!(hook, NAME, ACTION)` defines an entry point that jumps to `ACTION` with the hook's two
+//!   arguments, then the caller's stack pointer, and then the hook's own return address.
+//! - `entry!(intercept, NAME, STATIC, RUN)` defines an entry point that calls `RUN` with the first
+//!   two arguments, the caller's stack pointer and the address of `STATIC`. The entry point then
+//!   jumps to the address that `RUN` returns, with every argument restored and no frame left
+//!   behind.
+//! - `thread_address!(SYMBOL)` gives the address of the calling thread's copy of a variable.
 
 #[cfg(target_arch = "aarch64")]
 mod aarch64;
+pub mod common;
 #[cfg(target_arch = "x86_64")]
 mod x86_64;
 
@@ -23,54 +25,44 @@ pub(crate) use x86_64::*;
 
 use std::mem::MaybeUninit;
 
-std::arch::global_asm!(
-    ".pushsection .tbss, \"awT\", %nobits",
-    ".globl oxprof_arcs_local",
-    ".hidden oxprof_arcs_local",
-    ".type oxprof_arcs_local, %tls_object",
-    ".balign 8",
-    "oxprof_arcs_local: .zero {size}",
-    ".popsection",
-    size = const size_of::<crate::thread::Local>(),
-);
-
-/// Defines a function in assembly.
-macro_rules! function {
-    ($name:expr, [$($line:literal),* $(,)?], $($operands:tt)*) => {
+/// Defines a thread-local variable that begins as zeros, and a function `$name` for its address.
+///
+/// The variable uses the initial-exec model of thread-local storage. `thread_local!` would use a
+/// dynamic model in a shared library, which is slower and may call the program's `malloc`.
+macro_rules! thread_variable {
+    ($name:ident: $type:ty) => {
         std::arch::global_asm!(
-            ".pushsection .text.oxprof_arcs, \"ax\", %progbits",
-            ".balign 16",
-            concat!(".globl oxprof_arcs_", $name),
-            concat!(".type oxprof_arcs_", $name, ", %function"),
-            concat!("oxprof_arcs_", $name, ":"),
-            ".cfi_startproc",
-            $($line,)*
-            ".cfi_endproc",
-            concat!(".size oxprof_arcs_", $name, ", . - oxprof_arcs_", $name),
+            ".pushsection .tbss, \"awT\", %nobits",
+            concat!(".globl oxprof_arcs_", stringify!($name)),
+            concat!(".hidden oxprof_arcs_", stringify!($name)),
+            concat!(".type oxprof_arcs_", stringify!($name), ", %tls_object"),
+            ".balign 8",
+            concat!("oxprof_arcs_", stringify!($name), ": .zero {}"),
             ".popsection",
-            $($operands)*
+            const size_of::<$type>(),
         );
+
+        #[inline(always)]
+        fn $name() -> *const $type {
+            crate::arch::thread_address!(concat!("oxprof_arcs_", stringify!($name)))
+        }
     };
 }
-pub(crate) use function;
+pub(crate) use thread_variable;
 
-/// glibc's `jmp_buf`, with room to spare.
-pub type JumpBuffer = [MaybeUninit<usize>; 48];
-
-unsafe extern "C" {
-    fn _setjmp(buffer: *mut JumpBuffer) -> libc::c_int;
-}
-
-/// The stack pointer that a jump to `buffer` restores.
+/// The stack pointer that a `longjmp` to `buffer` restores.
+///
+/// glibc stores the stack pointer XORed with a secret and then rotated. A second buffer, filled
+/// here with a known stack pointer, cancels the secret out.
 ///
 /// # Safety
 ///
 /// `buffer` was filled by `setjmp`.
 pub unsafe fn jump_target(buffer: *const usize) -> usize {
-    // glibc hides it with a secret, which a buffer with a known stack pointer gives away.
     let mut known = [MaybeUninit::uninit(); 48];
     let sp = set_jump(&mut known);
-    // SAFETY: `setjmp` has filled this word of both.
+    // SAFETY: `setjmp` writes this word. The caller vouches for `buffer`, and `set_jump` has just
+    // filled `known`.
     let hidden = unsafe { buffer.add(JUMP_SP_WORD).read() ^ known[JUMP_SP_WORD].assume_init() };
     hidden.rotate_right(JUMP_ROTATION) ^ sp
 }

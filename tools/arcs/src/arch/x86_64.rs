@@ -1,27 +1,29 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! x86-64.
+//! The entry points, and the layouts of glibc, on x86-64.
 
-use super::{_setjmp, JumpBuffer};
-use crate::thread::Local;
+use super::common::{_setjmp, JumpBuffer};
 use std::arch::asm;
 
+/// The `e_machine` of programs for this architecture.
 pub const MACHINE: u16 = object::elf::EM_X86_64;
 /// The bits of a saved return address that are the address.
 pub const ADDRESS_BITS: usize = usize::MAX;
+/// The index of the word of a `jmp_buf` that holds the stack pointer.
 pub const JUMP_SP_WORD: usize = 6;
+/// By how many bits glibc rotates that word to the left.
 pub const JUMP_ROTATION: u32 = 17;
 
 macro_rules! entry {
     (hook, $name:ident, $action:path) => {
-        crate::arch::function!(
+        crate::arch::common::function!(
             stringify!($name),
             ["endbr64", "lea rdx, [rsp + 8]", "mov rcx, [rsp]", "jmp {}"],
             sym $action
         );
     };
-    (notice, $name:ident, $notice:path) => {
-        crate::arch::function!(
+    (intercept, $name:ident, $static:path, $run:path) => {
+        crate::arch::common::function!(
             stringify!($name),
             [
                 "endbr64",
@@ -39,32 +41,36 @@ macro_rules! entry {
                 ".endr",
                 "jmp r11",
             ],
-            sym $notice,
-            sym crate::entry::notice
+            sym $static,
+            sym $run
         );
     };
 }
 pub(crate) use entry;
 
-#[inline(always)]
-pub fn local() -> *const Local {
-    let local;
-    // SAFETY: The ABI's sequence for the address of a thread-local variable.
-    unsafe {
-        asm!(
-            "mov {0}, qword ptr fs:[0]",
-            "add {0}, qword ptr [rip + oxprof_arcs_local@GOTTPOFF]",
-            out(reg) local,
-            options(nostack, pure, readonly),
-        );
-    }
-    local
+macro_rules! thread_address {
+    ($symbol:expr) => {{
+        let address;
+        // SAFETY: This is the ABI's initial-exec sequence, which reads only the thread pointer and
+        // the variable's entry in the global offset table.
+        unsafe {
+            std::arch::asm!(
+                "mov {0}, qword ptr fs:[0]",
+                concat!("add {0}, qword ptr [rip + ", $symbol, "@GOTTPOFF]"),
+                out(reg) address,
+                options(nostack, pure, readonly),
+            );
+        }
+        address
+    }};
 }
+pub(crate) use thread_address;
 
-/// Fills `buffer`, and returns the stack pointer that went into it.
+/// Calls `_setjmp` on `buffer`, and returns the stack pointer that `_setjmp` stored there.
 pub fn set_jump(buffer: &mut JumpBuffer) -> usize {
     let sp;
-    // SAFETY: An ordinary call, which returns once because nothing jumps to the buffer.
+    // SAFETY: This is an ordinary C call with a buffer that is large enough. The call returns only
+    // once, because nothing jumps to the buffer.
     unsafe {
         asm!(
             "call {}",

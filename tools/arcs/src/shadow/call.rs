@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The hash table in which the fast path finds a call that it has seen before.
+//! Describes calls, and finds the description of a call that has been made before.
 
 use crate::heap;
 use crate::layout::Arc;
@@ -8,75 +8,79 @@ use crate::table::Word;
 use rustc_hash::FxHashMap;
 use std::ptr::NonNull;
 
-/// What the compiler tells the enter hook.
+/// The addresses by which the enter hook recognises a place in the code where a function begins.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Site {
-    /// The function.
+    /// The address of the function.
     pub address: usize,
-    /// Where it returns to. If it was inlined, where the function that it is in returns to.
+    /// Where the function returns to. For an inlined function, this is where the function that
+    /// contains it returns to.
     pub return_address: usize,
     /// Where the hook returns to, which tells the inlined copies of a function apart.
     pub hook: usize,
 }
 
-/// A kind of call: one site, under one caller.
+/// All that the fast path needs in order to count a call of one [`Site`] from one caller.
 #[derive(Clone, Copy)]
 pub struct Call {
     pub site: Site,
+    /// The arc from the caller to the callee. Several sites may share an arc.
     pub arc: &'static Arc<Word>,
-    /// The callee and the arc, as [`Thread::top`](crate::layout::Thread::top) has them.
+    /// The cell numbers of the callee and of the arc, packed as in
+    /// [`Thread::top`](crate::layout::Thread::top).
     pub numbers: u64,
-    /// The calling function's record.
+    /// The cell number of the calling function's record.
     pub caller: u32,
-    /// The callee's place in its shadow stack's list of functions.
+    /// A small number for the callee, by which the shadow stack detects recursion.
     pub callee_index: u32,
-    /// It has no stack frame of its own.
+    /// The callee was inlined here, so it has no stack frame of its own.
     pub inlined: bool,
 }
 
 impl Call {
-    /// The called function's record.
+    /// The cell number of the called function's record.
     #[inline(always)]
     pub fn callee(&self) -> u32 {
         self.numbers as u32
     }
 }
 
-/// Owns one shadow stack's calls, so that its frames and slots can be mere pointers.
+/// Owns one shadow stack's calls, so that its frames and its [`Index`] can hold plain references.
 #[derive(Default)]
 pub struct Calls(FxHashMap<(Site, u64, u32, bool), NonNull<Call>>);
 
 impl Calls {
-    /// The lasting copy of `call`.
+    /// A copy of `call` that stays at one address. Equal calls share a copy.
     ///
     /// # Safety
     ///
-    /// The reference is not used once this has been dropped.
+    /// The reference is not used after `self` has been dropped.
     pub unsafe fn keep(&mut self, call: Call) -> Option<&'static Call> {
         self.0.try_reserve(1).ok()?;
-        let kept = self
-            .0
-            .entry((call.site, call.numbers, call.caller, call.inlined));
-        // SAFETY: It is freed only by `drop`, and never changed.
-        Some(unsafe {
-            kept.or_insert_with(|| Box::leak(Box::new(call)).into())
-                .as_ref()
-        })
+        let key = (call.site, call.numbers, call.caller, call.inlined);
+        let leak = || Box::leak(Box::new(call)).into();
+        // SAFETY: The box is never changed, and only `drop` frees it. The caller promises not to
+        // use the reference after that.
+        Some(unsafe { self.0.entry(key).or_insert_with(leak).as_ref() })
     }
 }
 
 impl Drop for Calls {
     fn drop(&mut self) {
         for call in self.0.values() {
-            // SAFETY: `keep` leaked it, and its callers are done with it.
+            // SAFETY: `keep` leaked this box, and its callers promised to be done with their
+            // references.
             drop(unsafe { Box::from_raw(call.as_ptr()) });
         }
     }
 }
 
-/// Open addressing, at most an eighth full so that nearly every search ends at its first slot.
+/// The hash table in which the fast path finds a [`Call`] by its caller and its site.
+///
+/// The table uses open addressing. It is kept about an eighth full at most, so that nearly every
+/// search ends at its first slot.
 pub struct Index {
-    /// A power of two of them.
+    /// The number of slots is a power of two.
     slots: Box<[Option<&'static Call>]>,
     used: usize,
 }
@@ -107,7 +111,8 @@ impl Index {
         }
     }
 
-    /// Adds or replaces `call`. Returns the old slots if it has outgrown them.
+    /// Adds or replaces `call`. If the table had to grow, returns the old slots for the caller to
+    /// keep alive.
     pub fn insert(&mut self, call: &'static Call) -> Option<Box<[Option<&'static Call>]>> {
         let mut outgrown = None;
         if self.used * 8 >= self.slots.len() {
