@@ -2,36 +2,41 @@
 
 //! The two ways to point into an ELF file, and the segment table that links them.
 
-/// A position in a file. Mappings and profiles use these.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct FileOffset(pub u64);
+use oxprof_abi::FileOffset;
 
-/// An address as the linker gave it. Symbols, DWARF and disassemblers use these.
+/// An address as the linker assigned it, before the loader moves the file.
+///
+/// Symbols, DWARF and disassemblers use these, while mappings and profiles use a [`FileOffset`].
+/// [`Segments`] converts between the two.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ElfAddress(pub u64);
+
+impl ElfAddress {
+    pub(crate) const MAX: Self = Self(u64::MAX);
+}
 
 /// The part of a `PT_LOAD` segment that comes from the file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Segment {
-    /// Where it is in the file.
+    /// Where the segment begins in the file.
     pub offset: FileOffset,
-    /// Where it is linked.
+    /// The address of the segment's first byte.
     pub address: ElfAddress,
-    /// In bytes.
+    /// The size in the file, in bytes.
     pub size: u64,
-    /// Whether it holds code.
+    /// Whether the segment holds code.
     pub executable: bool,
 }
 
-/// A file's loaded segments.
+/// A file's loaded segments, which convert between its offsets and its addresses.
 ///
-/// Address minus offset is not one number for a file: lld and mold change it from one segment to
-/// the next, and a file may have several segments of code.
+/// The difference between address and offset is not the same throughout a file. lld and mold change
+/// it from one segment to the next, and a file may have several segments of code.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Segments(Vec<Segment>);
 
 impl Segments {
-    /// Where segments overlap, code wins.
+    /// Collects `segments`. Where two overlap, conversions use the one that holds code.
     pub fn new(mut segments: Vec<Segment>) -> Self {
         segments.sort_by_key(|segment| !segment.executable);
         Self(segments)
@@ -42,14 +47,14 @@ impl Segments {
         self.0.iter()
     }
 
-    /// The address of the byte at `offset`, if it is loaded.
+    /// The address of the byte at `offset`, if that byte is loaded.
     pub fn address(&self, offset: FileOffset) -> Option<ElfAddress> {
         self.iter().find_map(|segment| {
             rebase(offset.0, segment.offset.0, segment.size, segment.address.0).map(ElfAddress)
         })
     }
 
-    /// The offset of the byte at `address`, if the file holds it.
+    /// The offset of the byte at `address`, if the file holds that byte.
     pub fn offset(&self, address: ElfAddress) -> Option<FileOffset> {
         self.iter().find_map(|segment| {
             rebase(address.0, segment.address.0, segment.size, segment.offset.0).map(FileOffset)
@@ -57,6 +62,7 @@ impl Segments {
     }
 }
 
+/// If `value` is among the `size` bytes that begin at `from`, the same position counted from `to`.
 fn rebase(value: u64, from: u64, size: u64, to: u64) -> Option<u64> {
     let distance = value
         .checked_sub(from)

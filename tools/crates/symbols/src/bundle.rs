@@ -13,16 +13,19 @@ use std::path::{Path, PathBuf};
 /// The directory within a bundle that holds source files, each under its whole path.
 pub const BUNDLED_SOURCES: &str = "source";
 
-/// A directory that is being filled.
+/// A directory that is being filled with what another machine needs in order to annotate a profile.
+///
+/// `oxprof bundle` calls [`Bundle::add_binary`] for each of the profile's files. The directory has
+/// the layout that a [`Search`] expects of `--symbol-dir`.
 #[derive(Debug)]
 pub struct Bundle<'a> {
     root: &'a Path,
     search: &'a Search,
-    /// How many files it holds.
+    /// How many files have been added.
     pub files: usize,
     /// Their size in bytes.
     pub size: u64,
-    /// What is missing from it, and why.
+    /// What could not be added, and why.
     pub warnings: Vec<String>,
 }
 
@@ -44,8 +47,8 @@ impl<'a> Bundle<'a> {
         self.copy(&file, beneath(self.root, name))
     }
 
-    /// Adds the binary of `file` and its debug files. The kernel's are too large, but perf.data
-    /// needs the list of its symbols.
+    /// Adds the binary of `file` and its debug files. For the kernel, whose files are too large,
+    /// this adds only the list of symbols that perf has saved.
     pub fn add_binary(&mut self, file: &File) -> Result<()> {
         let by_id = |root: &Path, id: &[u8], suffix| by_build_id(root, id, &[suffix]).pop();
         if file.kind == FileKind::Kernel {

@@ -1,12 +1,13 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Copies of the user's own binaries, so that a recording can be annotated after a rebuild.
+//! Keeps copies of the user's own binaries, so that a recording can be annotated after a rebuild.
 //!
-//! A hard link would cost less, but `cp` and mold write a new build into the old inode.
+//! A hard link would cost less than a copy, but `cp` and mold write a new build into the old inode.
 
 use crate::{Image, stamp, store};
+use oxprof_host::sudo;
 use oxprof_profile::FileStamp;
-use rustix::process::{Gid, Uid};
+use rustix::process::Uid;
 use std::ffi::CStr;
 use std::fs::{self, File, FileTimes};
 use std::io;
@@ -17,25 +18,32 @@ use std::sync::mpsc::{self, SyncSender};
 use std::thread::{self, JoinHandle};
 use std::time::SystemTime;
 
-/// The limits, in bytes: of one file, of what one recording adds, and of the whole cache.
+/// The largest file that is copied, in bytes.
 const MAX_FILE: u64 = 512 << 20;
+/// How many bytes one recording may add to the cache.
 const MAX_ADDED: u64 = 1 << 30;
+/// How many bytes the whole cache may hold.
 const MAX_CACHE: u64 = 2 << 30;
 /// How many open files may wait to be copied.
 const MAX_WAITING: usize = 64;
 
-/// What a package manager owns, it can give back.
+/// Files in these directories are not copied, because a package manager can provide them again.
 const PACKAGED: [&str; 7] = ["/usr", "/lib", "/lib64", "/bin", "/sbin", "/nix", "/snap"];
 
+/// A file that waits to be copied to `place`, provided that it still has this `stamp`.
 struct Job {
     file: File,
     stamp: FileStamp,
     place: PathBuf,
 }
 
-/// Fills the cache, on a thread that starts with the first copy. Dropping it waits for that thread.
+/// Fills the cache of binaries while a recording is made.
 ///
-/// The cache is a convenience: whatever goes wrong, the file is left out and nothing is said.
+/// The recorder calls [`Cache::keep`] for each file that it has sampled. A thread, which starts
+/// with the first such file, makes the copies, and dropping the cache waits for that thread. A
+/// [`Search`](crate::Search) finds the copies later.
+///
+/// The cache is only a convenience. If anything goes wrong, the file is left out without a message.
 pub struct Cache {
     root: Option<PathBuf>,
     added: u64,
@@ -63,8 +71,8 @@ impl Cache {
         }
     }
 
-    /// Keeps a copy of `file`, which was at `path` and of which `image` was read. Never blocks.
-    /// The position of `file` may move.
+    /// Queues a copy of `file`, which the profiled process knew as `path` and from which `image`
+    /// was read. This never blocks. The copying may move the position of `file`.
     pub fn keep(&mut self, path: &[u8], file: &File, image: &Image) {
         let path = crate::search::path(path);
         let packaged = PACKAGED.iter().any(|root| path.starts_with(root));
@@ -115,7 +123,9 @@ fn start(root: PathBuf) -> io::Result<(SyncSender<Job>, JoinHandle<()>)> {
     Ok((jobs, thread))
 }
 
-/// Returns the bytes added. The access time of a copy says when a recording last needed it.
+/// Makes one copy unless the cache has it, and returns the bytes added.
+///
+/// The access time of a copy records when a recording last needed it, for [`trim`].
 fn add(job: &Job) -> io::Result<u64> {
     // Of two files with one build ID, the smaller has been stripped.
     if let Ok(known) = crate::open_regular(&job.place) {
@@ -148,10 +158,11 @@ fn trim(root: &Path, limit: u64) {
     }
 }
 
-/// Where the copies are. Under `sudo` that is in the caller's home, who will run `annotate`.
+/// The directory of the cache. Under `sudo` it is in the home of the user who ran `sudo`, because
+/// that user will run `annotate`.
 pub(crate) fn directory() -> Option<PathBuf> {
     static DIRECTORY: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
-        let caller = || Some(home_of(sudo_caller()?.0)?.join(".cache"));
+        let caller = || Some(home_of(sudo::caller()?.0)?.join(".cache"));
         let base = variable("XDG_CACHE_HOME").or_else(caller);
         Some(base.or_else(user_caches)?.join("oxprof/binaries"))
     });
@@ -169,19 +180,11 @@ pub(crate) fn variable(name: &str) -> Option<PathBuf> {
     value.map(PathBuf::from)
 }
 
-fn sudo_caller() -> Option<(Uid, Gid)> {
-    let id = |name| std::env::var(name).ok()?.parse().ok();
-    let id = |name| id(name).filter(|&id| id != u32::MAX);
-    let caller = (
-        Uid::from_raw(id("SUDO_UID")?),
-        Gid::from_raw(id("SUDO_GID")?),
-    );
-    rustix::process::geteuid().is_root().then_some(caller)
-}
-
-/// Root must not follow links in a user's directory, so this thread alone acts as that user.
+/// Under `sudo`, makes the calling thread act as the user who ran `sudo`.
+///
+/// The cache is in that user's directory, where root must not follow the user's links.
 fn become_sudo_caller() -> io::Result<()> {
-    if let Some((user, group)) = sudo_caller() {
+    if let Some((user, group)) = sudo::caller() {
         rustix::thread::set_thread_groups(&[])?;
         rustix::thread::set_thread_res_gid(None, group, None)?;
         rustix::thread::set_thread_res_uid(None, user, None)?;
@@ -189,6 +192,7 @@ fn become_sudo_caller() -> io::Result<()> {
     Ok(())
 }
 
+/// The home directory of `user`, from the user database.
 fn home_of(user: Uid) -> Option<PathBuf> {
     let mut entry = std::mem::MaybeUninit::<libc::passwd>::uninit();
     let (mut strings, mut found) = (vec![0; 16 << 10], std::ptr::null_mut());

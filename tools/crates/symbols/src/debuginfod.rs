@@ -2,8 +2,8 @@
 
 //! Fetches binaries, debug files and sources from the servers in `DEBUGINFOD_URLS`.
 //!
-//! `curl` does the transfer, with the system's certificates and proxies. The downloads are kept
-//! where gdb and perf keep theirs, in which an empty file stands for one that no server had.
+//! `curl` does the transfer, so the system's certificates and proxies apply. Downloads go into the
+//! cache that gdb and perf use. In that cache an empty file records that no server had the item.
 
 use crate::cache::{user_caches, variable};
 use crate::{Elf, hex};
@@ -19,7 +19,8 @@ use std::time::Duration;
 const MISS_TIME: Duration = Duration::from_secs(600);
 const MAX_SIZE: u64 = 16 << 30;
 
-/// The servers that have failed to answer. Each may cost a time-out once, not once for each file.
+/// The servers that have failed to answer. They are not asked again, so that a dead server costs
+/// one time-out and not one for each file.
 static FAILED: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
 /// What a server can give for a build ID.
@@ -27,12 +28,12 @@ static FAILED: Mutex<Vec<String>> = Mutex::new(Vec::new());
 pub(crate) enum Item<'a> {
     Executable,
     DebugInfo,
-    /// By its absolute path.
+    /// A source file, by its absolute path.
     Source(&'a [u8]),
 }
 
 impl Item<'_> {
-    /// The end of its URL, and its name in the cache.
+    /// The end of the item's URL, and the item's file name in the cache.
     fn names(self) -> (String, String) {
         match self {
             Self::Executable => ("executable".into(), "executable".into()),
@@ -52,7 +53,8 @@ impl Item<'_> {
     }
 }
 
-/// Where `item` is, once it has been fetched. A server that fails adds to `warnings`.
+/// The path of `item` in the cache, after downloading it if need be. A server that fails adds to
+/// `warnings`.
 pub(crate) fn fetch(
     build_id: &[u8],
     item: Item<'_>,
@@ -71,22 +73,16 @@ pub(crate) fn fetch(
         if known.len() > 0 {
             return Some(place);
         }
-        if known
-            .modified()
-            .ok()?
-            .elapsed()
-            .is_ok_and(|age| age < MISS_TIME)
-        {
+        let age = known.modified().ok()?.elapsed();
+        if age.is_ok_and(|age| age < MISS_TIME) {
             return None;
         }
     }
     let mut failed = FAILED.lock().ok()?;
     let mut all_answered = true;
     // elfutils takes words such as `ima:enforcing` between the servers.
-    for server in servers
-        .split_whitespace()
-        .filter(|it| !it.starts_with("ima:"))
-    {
+    let words = servers.split_whitespace();
+    for server in words.filter(|it| !it.starts_with("ima:")) {
         if failed.iter().any(|known| known == server) {
             all_answered = false;
             continue;
@@ -113,7 +109,8 @@ pub(crate) fn fetch(
     None
 }
 
-/// Whether the server had the file.
+/// Downloads `url` to `place` in `directory`, and returns whether the server had the file. If
+/// `build_id` is given, a file of another build is an error.
 fn download(url: &str, build_id: Option<&[u8]>, directory: &Path, place: &Path) -> Result<bool> {
     let file = fs::create_dir_all(directory)
         .and_then(|()| tempfile::NamedTempFile::new_in(directory))
@@ -122,24 +119,15 @@ fn download(url: &str, build_id: Option<&[u8]>, directory: &Path, place: &Path) 
     let timeout = timeout.and_then(|seconds| seconds.trim().parse::<u32>().ok());
     let timeout = timeout.unwrap_or(90).to_string();
     let mut curl = Command::new("curl");
-    curl.args([
-        "--disable",
-        "--globoff",
-        "--location",
-        "--write-out",
-        "%{http_code}",
-    ])
-    .args([
-        "--proto",
-        "=http,https,file",
-        "--proto-redir",
-        "=http,https",
-    ])
-    .args(["--connect-timeout", &timeout, "--speed-time", &timeout])
-    .args(["--max-filesize", &MAX_SIZE.to_string(), "--url", url])
-    .arg("--output")
-    .arg(file.path())
-    .stdin(Stdio::null());
+    curl.args(["--disable", "--globoff", "--location"])
+        .args(["--write-out", "%{http_code}"])
+        .args(["--proto", "=http,https,file"])
+        .args(["--proto-redir", "=http,https"])
+        .args(["--connect-timeout", &timeout, "--speed-time", &timeout])
+        .args(["--max-filesize", &MAX_SIZE.to_string(), "--url", url])
+        .arg("--output")
+        .arg(file.path())
+        .stdin(Stdio::null());
     if io::stderr().is_terminal() {
         let _ = writeln!(io::stderr(), "oxprof: asking for {url}");
         curl.arg("--progress-bar").stderr(Stdio::inherit());

@@ -41,6 +41,7 @@ fn cpp(name: &[u8]) -> Option<String> {
     Some(text.0.replace(", >", ">"))
 }
 
+/// A string that refuses to grow beyond [`MAX_LENGTH`].
 #[derive(Default)]
 struct Bounded(String);
 

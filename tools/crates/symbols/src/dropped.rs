@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Knows where the lines of functions that the linker dropped lie on top of real code.
+//! Guards against the lines of functions that the linker dropped.
 //!
-//! The linker leaves such a function's lines in place, at address 0. If it was longer than the
-//! headers of a position-independent program, they reach into the code.
+//! `--gc-sections` removes an unused function but leaves its lines in the DWARF, at address 0. A
+//! position-independent program has its headers at address 0 and its code soon after. So the lines
+//! of a long dropped function overlap real code, and a look-up there could give a wrong line.
 
 use crate::ElfAddress;
 use crate::dwarf::Reader;
@@ -12,10 +13,11 @@ use std::cell::OnceCell;
 use std::ops::Range;
 use std::sync::Arc;
 
-/// The longest function that is reckoned with. A large program's code starts beyond it, which
-/// spares reading all its lines.
+/// No dropped function is assumed to be longer than this. A large program's code starts beyond this
+/// address, so its line tables need not all be read.
 const MAX_FUNCTION: u64 = 256 << 10;
 
+/// The addresses that the lines of dropped functions cover, which are found on first use.
 pub(crate) struct Dropped<'a> {
     dwarf: Arc<gimli::Dwarf<Reader<'a>>>,
     covered: OnceCell<Vec<Range<u64>>>,
@@ -37,7 +39,8 @@ impl<'a> Dropped<'a> {
         Ok(())
     }
 
-    /// Damage is passed over: a look-up that meets it says so.
+    /// Finds the covered addresses. A damaged unit is skipped here, because a look-up in that unit
+    /// reports the damage.
     fn scan(&self) -> Vec<Range<u64>> {
         let (mut units, mut covered) = (self.dwarf.units(), Vec::new());
         while let Ok(Some(header)) = units.next() {
@@ -55,13 +58,10 @@ impl<'a> Dropped<'a> {
         let Some(program) = unit.line_program.take() else {
             return Ok(());
         };
-        let dropped = program
-            .sequences()?
-            .1
-            .into_iter()
-            .filter(|it| it.start == 0);
+        let (_, sequences) = program.sequences()?;
+        let dropped = sequences.iter().filter(|it| it.start == 0);
         let end = dropped.map(|sequence| sequence.end).max().unwrap_or(0);
-        // A unit is asked only about the addresses that it claims.
+        // A look-up consults a unit only for the addresses that the unit claims.
         let mut claimed = self.dwarf.unit_ranges(&unit)?;
         while let Some(range) = claimed.next()? {
             covered.extend((range.begin < end).then(|| range.begin..range.end.min(end)));

@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! One file's DWARF. Its sections are mapped, and a unit is parsed when it is first asked about.
+//! Looks up lines and inlined calls in one file's DWARF.
+//!
+//! Large sections are mapped and not read, and a compilation unit is parsed only when an address in
+//! it is first looked up.
 
 use crate::dropped::Dropped;
 use crate::search::path;
@@ -27,6 +30,7 @@ struct Storage {
     copies: Arena<Vec<u8>>,
 }
 
+/// The state of the look-ups, which borrows sections from a [`Storage`].
 struct Parser<'a> {
     context: addr2line::Context<Reader<'a>>,
     dropped: Dropped<'a>,
@@ -43,7 +47,7 @@ self_cell::self_cell! {
 }
 
 impl Dwarf {
-    /// The DWARF in `elf`, which is at `place` and describes the program at `binary`.
+    /// Loads the DWARF in `elf`, which is at `place` and describes the program at `binary`.
     pub fn load(place: &Path, elf: &Elf, binary: &Path, search: &Search) -> Result<Self> {
         Self::try_new(Storage::default(), |storage| {
             let dwarf = Arc::new(storage.dwarf(place, elf, search)?);
@@ -106,7 +110,8 @@ fn source_frame(function: &[u8], location: Option<addr2line::Location<'_>>) -> S
     }
 }
 
-/// Lends `visit` the DWARF in `elf`, which is at `place`: decompressed, and with its `dwz` file.
+/// Calls `visit` with the DWARF in `elf`, which is at `place`. Sections are decompressed, and a
+/// `dwz` file is attached if one is needed.
 pub fn with_dwarf<T>(
     place: &Path,
     elf: &Elf,
@@ -126,6 +131,8 @@ impl Storage {
         Ok(dwarf)
     }
 
+    /// The contents of the section `id`, which is called `name` in this file. A missing section is
+    /// empty.
     fn section(&self, elf: &Elf, id: SectionId, name: Option<&str>) -> Result<Reader<'_>> {
         // The largest sections say where variables are, which does not matter here.
         let name = name.filter(|_| !matches!(id, SectionId::DebugLoc | SectionId::DebugLocLists));
@@ -138,7 +145,8 @@ impl Storage {
                 let bytes = decompress(elf, &elf.blob(section)?.bytes)?;
                 self.copies.alloc(bytes)
             }
-            // Of a package, gimli wants the location lists' sizes even though it never reads them.
+            // In a `.dwp` package, gimli checks the sizes of the location lists although it never
+            // reads them.
             (None, None) => match id.dwo_name().and_then(|name| elf.section(name)) {
                 Some(section) => self.stored(elf, section)?,
                 None => &[],
@@ -147,6 +155,7 @@ impl Storage {
         Ok(Reader::new(bytes, elf.format.dwarf_endian()))
     }
 
+    /// The contents of a section that is not compressed: mapped if large, and else copied.
     fn stored(&self, elf: &Elf, section: &Section) -> Result<&[u8]> {
         let Some(file) = elf.file().filter(|_| section.size > 1 << 20) else {
             return Ok(self.copies.alloc(elf.blob(section)?.bytes));
@@ -161,7 +170,7 @@ impl Storage {
         Ok(self.mappings.alloc(mapping))
     }
 
-    /// A unit that `-gsplit-dwarf` left in a file of its own.
+    /// Loads a unit that `-gsplit-dwarf` left in the `.dwp` package or in a `.dwo` file of its own.
     fn split_unit<'a>(
         &'a self,
         parser: &Parser<'a>,
@@ -181,6 +190,8 @@ impl Storage {
     }
 }
 
+/// Decompresses a section that begins with either GNU's old `ZLIB` header or ELF's compression
+/// header.
 fn decompress(elf: &Elf, stored: &[u8]) -> Result<Vec<u8>> {
     let header_size = 3 * elf.format.word_size();
     let (kind, size, data) = match stored.split_first_chunk() {

@@ -10,7 +10,10 @@ use gimli::Reader;
 use oxprof_profile::ByteSlice;
 use std::path::Path;
 
-/// The shared file of `elf`, which is at `place`, and the ID that it is filed under.
+/// The shared file to which the DWARF of `elf` refers, and the ID that it is filed under. `elf` is
+/// at `place`.
+///
+/// The result is `None` if `elf` refers to no shared file, and an error if that file is missing.
 pub(crate) fn shared_file(
     place: &Path,
     elf: &Elf,
@@ -36,14 +39,15 @@ pub(crate) fn shared_file(
     Ok(Some((shared, id)))
 }
 
-/// A name and a build ID.
+/// The shared file's name and build ID, from GNU's `.gnu_debugaltlink`.
 fn gnu_link(elf: &Elf) -> Option<(Vec<u8>, Vec<u8>)> {
     let link = elf.blob(elf.section(".gnu_debugaltlink")?).ok()?.bytes;
     let (name, build_id) = link.split_once_str(b"\0")?;
     Some((name.into(), build_id.into()))
 }
 
-/// A name and a checksum, after a version and a flag.
+/// The shared file's name and checksum, from DWARF 5's `.debug_sup`. They follow a version and a
+/// flag, which take three bytes.
 fn standard_link(elf: &Elf) -> Option<(Vec<u8>, Vec<u8>)> {
     let link = elf.blob(elf.section(".debug_sup")?).ok()?.bytes;
     let mut link = gimli::EndianSlice::new(link.get(3..)?, elf.format.dwarf_endian());

@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! An open ELF file of either class and byte order: its headers, and any part on request.
+//! Reads ELF files of either class and byte order.
 //!
-//! Parts are read rather than mapped, so a file that shrinks gives an error and not a signal.
+//! The headers are read when a file is opened, and any other part on request. Parts are read and
+//! not mapped, so a file that shrinks gives an error and not a SIGBUS.
 
 use crate::{ElfAddress, FileOffset, Segment, Segments, open_regular};
 use anyhow::{Context, Result, bail, ensure};
@@ -10,17 +11,18 @@ use object::read::elf::{FileHeader, NoteIterator, ProgramHeader, SectionHeader};
 use object::{Endian, Endianness, elf, pod};
 use oxprof_profile::ByteSlice;
 use std::fs::File;
+use std::ops::Range;
 use std::path::Path;
 
-/// The greatest part that is read into memory. The symbols of a browser are a fifth of it.
+/// The largest part that is read into memory. A web browser's symbols are about a fifth of this.
 const MAX_PART: u64 = 2 << 30;
 /// Notes are looked for in this many segments or sections, of at most this size.
 const MAX_NOTES: (usize, u64) = (32, 1 << 20);
 
-/// Bytes of a file, and where they are linked.
+/// Some bytes of an ELF file, and the address at which they are linked.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Blob {
-    /// The address of the first.
+    /// The address of the first byte.
     pub address: ElfAddress,
     /// The bytes.
     pub bytes: Vec<u8>,
@@ -34,31 +36,33 @@ pub struct Section {
     pub kind: u32,
     /// `SHF_` bits.
     pub flags: u64,
-    /// Where it is linked.
+    /// The address of the section's first byte.
     pub address: ElfAddress,
-    /// Where it is in the file.
+    /// Where the section begins in the file.
     pub offset: FileOffset,
-    /// In bytes.
+    /// The size in bytes.
     pub size: u64,
     pub(crate) link: u32,
     pub(crate) entry_size: u64,
 }
 
 impl Section {
-    /// Whether it holds instructions, or did before they were split from a debug file.
+    /// Whether the section is one of code. In a debug file such a section has a header but no
+    /// contents.
     pub fn is_code(&self) -> bool {
         self.flags & u64::from(elf::SHF_EXECINSTR) != 0
     }
 
-    /// The address after its last byte.
-    pub fn end(&self) -> ElfAddress {
-        ElfAddress(self.address.0.saturating_add(self.size))
+    /// The addresses that the section covers.
+    pub fn range(&self) -> Range<ElfAddress> {
+        self.address..ElfAddress(self.address.0.saturating_add(self.size))
     }
 }
 
-/// How a file spells its numbers.
+/// How a file encodes its numbers, and the machine that it is for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Format {
+    /// The file's class is 64-bit.
     pub wide: bool,
     pub endian: Endianness,
     pub machine: u16,
@@ -72,10 +76,11 @@ impl Format {
     /// The `index`th word of `bytes`.
     pub fn word(self, bytes: &[u8], index: usize) -> Option<u64> {
         let bytes = bytes.get(index * self.word_size()..)?;
-        Some(match self.wide {
-            true => self.endian.read_u64_bytes(*bytes.first_chunk()?),
-            false => self.endian.read_u32_bytes(*bytes.first_chunk()?).into(),
-        })
+        if self.wide {
+            Some(self.endian.read_u64_bytes(*bytes.first_chunk()?))
+        } else {
+            Some(self.endian.read_u32_bytes(*bytes.first_chunk()?).into())
+        }
     }
 
     pub fn dwarf_endian(self) -> gimli::RunTimeEndian {
@@ -87,15 +92,19 @@ impl Format {
 }
 
 #[derive(Debug)]
-enum Store {
+enum Contents {
     File(File),
     Memory(Vec<u8>),
 }
 
-/// An open ELF file.
+/// An open ELF file: a program, a library, a debug file or a vDSO.
+///
+/// Opening reads the program headers, the section headers and the build ID. The methods read
+/// anything else when asked. Every offset and size is checked, so a damaged file gives an error and
+/// never a panic. To name code, make an [`Image`](crate::Image) of the file.
 #[derive(Debug)]
 pub struct Elf {
-    store: Store,
+    contents: Contents,
     size: u64,
     pub(crate) format: Format,
     segments: Segments,
@@ -107,11 +116,11 @@ pub struct Elf {
 }
 
 impl Elf {
-    /// Reads the headers of `file`, whose position does not matter and does not move.
+    /// Reads the headers of `file`. No read depends on the file's position or moves it.
     pub fn new(file: File) -> Result<Self> {
         let metadata = file.metadata()?;
         ensure!(metadata.is_file(), "not a regular file");
-        Self::parse(Store::File(file), metadata.len())
+        Self::parse(Contents::File(file), metadata.len())
     }
 
     /// Opens `path`, if it is a regular file.
@@ -122,12 +131,12 @@ impl Elf {
     /// An ELF file in memory.
     pub fn from_bytes(bytes: Vec<u8>) -> Result<Self> {
         let size = bytes.len() as u64;
-        Self::parse(Store::Memory(bytes), size)
+        Self::parse(Contents::Memory(bytes), size)
     }
 
-    fn parse(store: Store, size: u64) -> Result<Self> {
+    fn parse(contents: Contents, size: u64) -> Result<Self> {
         let mut this = Self {
-            store,
+            contents,
             size,
             format: Format::default(),
             segments: Segments::default(),
@@ -177,18 +186,13 @@ impl Elf {
         let notes = notes.into_iter().rev().take(MAX_NOTES.0);
         let mut notes = notes.filter(|&(_, size, _)| size <= MAX_NOTES.1);
         let build_id = notes.find_map(|(offset, size, align)| {
-            let bytes = self.read(offset, size).ok()?;
-            let notes = NoteIterator::<H>::new(endian, align, &bytes).ok()?;
-            let mut notes = notes.map_while(Result::ok);
-            let note = notes.find(|note| {
-                note.name() == elf::ELF_NOTE_GNU && note.n_type(endian) == elf::NT_GNU_BUILD_ID
-            });
-            Some(note?.desc().to_vec())
+            build_id_in::<H>(&self.read(offset, size).ok()?, endian, align)
         });
         self.build_id = build_id.unwrap_or_default();
         Ok(())
     }
 
+    /// Reads the section headers and their names, and adds the places of note sections to `notes`.
     fn section_headers<H: FileHeader<Endian = Endianness>>(
         &mut self,
         header: &H,
@@ -197,6 +201,7 @@ impl Elf {
         let endian = self.format.endian;
         let offset = header.e_shoff(endian).into();
         let mut count = u64::from(header.e_shnum(endian));
+        // A count that does not fit in the file header is stored in the first section header.
         if count == 0 && offset != 0 {
             let first = self.array::<H::SectionHeader>(offset, 1)?;
             count = first[0].sh_size(endian).into();
@@ -239,11 +244,11 @@ impl Elf {
         let end = offset.0.checked_add(size).filter(|&end| end <= self.size);
         let end = end.context("the ELF file is cut short or damaged")?;
         ensure!(size <= MAX_PART, "an ELF section is larger than 2 GiB");
-        let file = match &self.store {
-            Store::Memory(bytes) => return Ok(bytes[offset.0 as usize..end as usize].to_vec()),
-            Store::File(file) => file,
+        let file = match &self.contents {
+            Contents::Memory(bytes) => return Ok(bytes[offset.0 as usize..end as usize].to_vec()),
+            Contents::File(file) => file,
         };
-        // Reading into spare capacity saves clearing it first.
+        // Reading into spare capacity saves filling the buffer with zeros first.
         let mut bytes = Vec::new();
         bytes.try_reserve_exact(size as usize)?;
         while bytes.len() < size as usize {
@@ -265,7 +270,7 @@ impl Elf {
         })
     }
 
-    /// The loaded bytes from `address`, to the end of their segment or `limit`.
+    /// The loaded bytes from `address` to the end of their segment, but at most `limit` of them.
     pub fn read_loaded(&self, address: ElfAddress, limit: u64) -> Result<Blob> {
         let place = self.segments.iter().find_map(|segment| {
             let skip = address.0.checked_sub(segment.address.0)?;
@@ -277,42 +282,45 @@ impl Elf {
         Ok(Blob { address, bytes })
     }
 
-    /// The open file, unless this one is in memory.
+    /// The open file, unless the contents are in memory.
     pub fn file(&self) -> Option<&File> {
-        match &self.store {
-            Store::File(file) => Some(file),
-            Store::Memory(_) => None,
+        match &self.contents {
+            Contents::File(file) => Some(file),
+            Contents::Memory(_) => None,
         }
     }
 
-    /// Its size in bytes.
+    /// The file's size in bytes.
     pub fn size(&self) -> u64 {
         self.size
     }
 
-    /// Its `e_machine`.
+    /// The file's `e_machine`.
     pub fn machine(&self) -> u16 {
         self.format.machine
     }
 
-    /// Its build ID; empty if it has none.
+    /// The file's build ID; empty if it has none.
     pub fn build_id(&self) -> &[u8] {
         &self.build_id
     }
 
-    /// Whether it has the build ID `recorded`. perf keeps 20 bytes of one: it cuts a longer ID,
-    /// and once padded a shorter one.
+    /// Whether the file has the build ID `recorded`.
+    ///
+    /// perf stores 20 bytes of a build ID. It cuts a longer one, and older versions pad a shorter
+    /// one with zeros, so those forms match too.
     pub fn is_build(&self, recorded: &[u8]) -> bool {
         let fitted = self.build_id.iter().chain(&[0; 20]).take(20);
         !self.build_id.is_empty() && (recorded == self.build_id || recorded.iter().eq(fitted))
     }
 
-    /// Its loaded segments. Those of a debug file have the binary's addresses but not its offsets.
+    /// The loaded segments. Those of a debug file have the binary's addresses but not its offsets.
     pub fn segments(&self) -> &Segments {
         &self.segments
     }
 
-    /// The first segment of a type other than `PT_LOAD` and `PT_NOTE`.
+    /// The first segment of type `kind`, unless it is empty. `PT_LOAD` and `PT_NOTE` are never
+    /// found.
     pub(crate) fn segment(&self, kind: u32) -> Option<&Segment> {
         let found = self.others.iter().find(|other| other.0 == kind);
         found
@@ -320,7 +328,7 @@ impl Elf {
             .filter(|segment| segment.size > 0)
     }
 
-    /// The value of `tag` in its dynamic segment.
+    /// The value of `tag` in the dynamic segment.
     pub(crate) fn dynamic(&self, tag: u32) -> Option<u64> {
         let (format, segment) = (self.format, self.segment(elf::PT_DYNAMIC)?);
         let dynamic = self.read(segment.offset, segment.size).ok()?;
@@ -329,7 +337,7 @@ impl Elf {
         format.word(entry?, 1)
     }
 
-    /// Its section headers.
+    /// The section headers; empty if they are missing or damaged.
     pub fn sections(&self) -> &[Section] {
         &self.sections
     }
@@ -343,7 +351,7 @@ impl Elf {
         })
     }
 
-    /// Whether it holds instructions, as a debug file does not.
+    /// Whether the file holds instructions. A separate debug file does not.
     pub fn has_code(&self) -> bool {
         if self.sections.is_empty() {
             return self.segments.iter().any(|segment| segment.executable);
@@ -352,18 +360,18 @@ impl Elf {
         code.any(|section| section.kind != elf::SHT_NOBITS)
     }
 
-    /// Whether it has a full symbol table.
+    /// Whether the file has a full symbol table, as opposed to only its exports.
     pub fn has_symbols(&self) -> bool {
         let mut sections = self.sections.iter();
         sections.any(|section| section.kind == elf::SHT_SYMTAB)
     }
 
-    /// Whether it has DWARF.
+    /// Whether the file has DWARF debug information.
     pub fn has_dwarf(&self) -> bool {
         self.section(".debug_info").is_some() || self.section(".zdebug_info").is_some()
     }
 
-    /// The name and CRC-32 of its debug file.
+    /// The name and the CRC-32 of the separate debug file, from `.gnu_debuglink`.
     pub(crate) fn debug_link(&self) -> Option<(Vec<u8>, u32)> {
         let bytes = self.blob(self.section(".gnu_debuglink")?).ok()?.bytes;
         let crc = self.format.endian.read_u32_bytes(*bytes.last_chunk()?);
@@ -371,7 +379,21 @@ impl Elf {
     }
 }
 
-/// The whole entries in `bytes`, which an allocator has aligned.
+/// The build ID among the ELF notes in `bytes`, each of which is aligned to `align`.
+pub(crate) fn build_id_in<H: FileHeader>(
+    bytes: &[u8],
+    endian: H::Endian,
+    align: H::Word,
+) -> Option<Vec<u8>> {
+    let notes = NoteIterator::<H>::new(endian, align, bytes).ok()?;
+    let note = notes.map_while(Result::ok).find(|note| {
+        note.name() == elf::ELF_NOTE_GNU && note.n_type(endian) == elf::NT_GNU_BUILD_ID
+    });
+    Some(note?.desc().to_vec())
+}
+
+/// Views `bytes` as an array of `T`, ignoring a partial entry at the end. The result is empty if
+/// `bytes` is not aligned for `T`.
 pub(crate) fn entries<T: pod::Pod>(bytes: &[u8]) -> &[T] {
     let entries = pod::slice_from_bytes(bytes, bytes.len() / size_of::<T>());
     entries.map_or(&[], |(entries, _)| entries)

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Where functions begin and end according to `.eh_frame`, which stripping leaves in place.
+//! Finds where functions begin and end from `.eh_frame`, which stripping leaves in place.
 
 use crate::elf::Format;
 use crate::{Blob, Elf, ElfAddress};
@@ -10,10 +10,11 @@ use std::ops::Range;
 
 type Reader<'a> = EndianSlice<'a, gimli::RunTimeEndian>;
 
-/// A file's unwind tables. Either may be empty.
+/// A copy of a file's unwind tables. Either table may be empty.
 #[derive(Clone, Debug, Default)]
 pub struct UnwindTables {
-    /// `.eh_frame`. In a file without section headers, whatever follows it is included.
+    /// `.eh_frame`. In a file without section headers its end is unknown, so the rest of its
+    /// segment is included.
     pub eh_frame: Blob,
     /// `.eh_frame_hdr`.
     pub eh_frame_hdr: Blob,
@@ -48,11 +49,12 @@ impl UnwindTables {
         header.parse(&self.bases(), word_size).ok()
     }
 
-    /// Prepares for look-ups. Only a file without a search table is parsed whole.
-    pub(crate) fn index(&self) -> Frames<'_> {
+    /// Prepares for look-ups. All of `.eh_frame` is parsed only if the header has no usable search
+    /// table.
+    pub(crate) fn index(&self) -> FunctionBounds<'_> {
         let mut section = EhFrame::new(&self.eh_frame.bytes, self.format.dwarf_endian());
         section.set_address_size(self.format.word_size() as u8);
-        let mut frames = Frames {
+        let mut frames = FunctionBounds {
             tables: self,
             section,
             bases: self.bases(),
@@ -63,11 +65,8 @@ impl UnwindTables {
             let mut entries = section.entries(&frames.bases);
             while let Ok(Some(entry)) = entries.next() {
                 if let CieOrFde::Fde(fde) = entry {
-                    let fde = fde.parse(EhFrame::cie_from_offset).ok();
-                    let range = fde.map(|fde| fde.initial_address()..fde.end_address());
-                    frames
-                        .parsed
-                        .extend(range.filter(|range| !range.is_empty()));
+                    let range = fde.parse(EhFrame::cie_from_offset).ok().map(bounds);
+                    frames.parsed.extend(range.filter(|it| !it.is_empty()));
                 }
             }
             frames.parsed.sort_unstable_by_key(|range| range.start);
@@ -75,14 +74,18 @@ impl UnwindTables {
         frames
     }
 
-    /// The header's pairs of function and entry, if they have the encoding that linkers use.
+    /// The search table of `.eh_frame_hdr`, or nothing unless it has the encoding that linkers use.
+    ///
+    /// Each row is two signed 32-bit distances from the header: to a function, and to the
+    /// function's frame description entry.
     fn search_table(&self) -> &[[u8; 8]] {
         match self.eh_frame_hdr.bytes.split_first_chunk::<12>() {
             Some(([1, 0x1b, 0x03, 0x3b, count @ ..], rows)) => {
                 let count = self.signed(&count[4..]) as usize;
                 let rows = crate::elf::entries::<[u8; 8]>(rows);
                 match rows.get(..count).unwrap_or(rows) {
-                    // lld sorts without the sign, which shows if code lies on both sides.
+                    // lld sorts the distances as unsigned numbers. If code lies on both sides of
+                    // the header, the table is then out of order and cannot be searched.
                     [first, .., last] if self.signed(first) > self.signed(last) => &[],
                     rows => rows,
                 }
@@ -98,18 +101,25 @@ impl UnwindTables {
     }
 }
 
-/// Finds frame description entries.
-pub(crate) struct Frames<'a> {
+/// The addresses that a frame description entry covers.
+fn bounds(fde: gimli::FrameDescriptionEntry<Reader<'_>>) -> Range<ElfAddress> {
+    ElfAddress(fde.initial_address())..ElfAddress(fde.end_address())
+}
+
+/// Finds the bounds of functions, each of which has one frame description entry.
+pub(crate) struct FunctionBounds<'a> {
     tables: &'a UnwindTables,
     section: EhFrame<Reader<'a>>,
     bases: BaseAddresses,
+    /// The header's search table, if it is usable.
     searchable: &'a [[u8; 8]],
-    parsed: Vec<Range<u64>>,
+    /// Otherwise, the bounds of all functions, sorted.
+    parsed: Vec<Range<ElfAddress>>,
 }
 
-impl Frames<'_> {
+impl FunctionBounds<'_> {
     /// The last function that starts at or before `address`, and the start of the one after it.
-    pub fn around(&self, address: u64) -> (Option<Range<u64>>, Option<u64>) {
+    pub fn around(&self, address: ElfAddress) -> (Option<Range<ElfAddress>>, Option<ElfAddress>) {
         if self.searchable.is_empty() {
             let after = self.parsed.partition_point(|range| range.start <= address);
             let next = self.parsed.get(after).map(|range| range.start);
@@ -118,19 +128,19 @@ impl Frames<'_> {
         let rows = self.searchable;
         let after = rows.partition_point(|row| self.field(row) <= address);
         let before = rows[..after].last().and_then(|row| {
-            let entry = self.field(&row[4..]);
+            let entry = self.field(&row[4..]).0;
             let offset = entry.checked_sub(self.tables.eh_frame.address.0)?;
             let offset = gimli::EhFrameOffset(usize::try_from(offset).ok()?);
-            let fde = self
-                .section
-                .fde_from_offset(&self.bases, offset, EhFrame::cie_from_offset);
-            fde.ok().map(|fde| fde.initial_address()..fde.end_address())
+            let (section, bases) = (&self.section, &self.bases);
+            let fde = section.fde_from_offset(bases, offset, EhFrame::cie_from_offset);
+            fde.ok().map(bounds)
         });
         (before, rows.get(after).map(|row| self.field(row)))
     }
 
-    fn field(&self, bytes: &[u8]) -> u64 {
+    /// The address that the field of the search table at the start of `bytes` points to.
+    fn field(&self, bytes: &[u8]) -> ElfAddress {
         let base = self.tables.eh_frame_hdr.address.0;
-        base.wrapping_add_signed(self.tables.signed(bytes))
+        ElfAddress(base.wrapping_add_signed(self.tables.signed(bytes)))
     }
 }

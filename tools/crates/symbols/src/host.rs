@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Reaches the code on this machine: files at paths that a profile gives, the kernel and the vDSO.
+//! Reads what this machine has of the profiled code: files, the kernel's build IDs and the vDSO.
 
 use anyhow::{Context, Result};
 use object::NativeEndian;
-use object::elf::{ELF_NOTE_GNU, FileHeader64, NT_GNU_BUILD_ID};
-use object::read::elf::NoteIterator;
-use oxprof_profile::{ByteSlice, FileStamp};
+use object::elf::FileHeader64;
+use oxprof_host::maps;
+use oxprof_profile::FileStamp;
 use rustix::fs::{Mode, OFlags};
 use std::fs::{self, File, Metadata};
 use std::io;
@@ -14,11 +14,14 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
-/// Opens `path` if it is a regular file. To open a FIFO could block, and a device could act on it.
+/// Opens `path` for reading if it is a regular file.
+///
+/// Paths come from profiles, so they may lead anywhere. Opening a FIFO could block, and opening a
+/// device could have side effects.
 pub fn open_regular(path: &Path) -> io::Result<File> {
-    let check = |metadata: Metadata| match metadata.is_file() {
-        true => Ok(()),
-        false => Err(io::Error::other("not a regular file")),
+    let check = |metadata: Metadata| {
+        let refusal = || io::Error::other("not a regular file");
+        metadata.is_file().then_some(()).ok_or_else(refusal)
     };
     check(fs::metadata(path)?)?;
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
@@ -27,7 +30,7 @@ pub fn open_regular(path: &Path) -> io::Result<File> {
     Ok(file)
 }
 
-/// What recognises a file that has no build ID.
+/// A file's size and modification time, by which a file without a build ID is recognised.
 pub fn stamp(metadata: &Metadata) -> FileStamp {
     FileStamp {
         size: metadata.len(),
@@ -36,7 +39,8 @@ pub fn stamp(metadata: &Metadata) -> FileStamp {
     }
 }
 
-/// What tells the file at `path` from earlier ones with its inode number, if its file system says.
+/// The generation of the inode at `path`, if its file system keeps one. The generation tells a file
+/// from earlier files that had the same inode number.
 pub fn inode_generation(path: &Path) -> Option<u32> {
     let (file, mut generation) = (open_regular(path).ok()?, 0 as libc::c_long);
     // SAFETY: The descriptor is open, and this request writes at most a `long` to its argument.
@@ -48,24 +52,16 @@ pub fn inode_generation(path: &Path) -> Option<u32> {
 pub fn loaded_build_id(module: Option<&str>) -> Option<Vec<u8>> {
     let path = module.map(|name| format!("/sys/module/{name}/notes/.note.gnu.build-id"));
     let notes = fs::read(path.as_deref().unwrap_or("/sys/kernel/notes")).ok()?;
-    let notes = NoteIterator::<FileHeader64<NativeEndian>>::new(NativeEndian, 4, &notes).ok()?;
-    let mut notes = notes.map_while(Result::ok);
-    let note = notes
-        .find(|note| note.name() == ELF_NOTE_GNU && note.n_type(NativeEndian) == NT_GNU_BUILD_ID);
-    Some(note?.desc().to_vec())
+    crate::elf::build_id_in::<FileHeader64<_>>(&notes, NativeEndian, 4)
 }
 
-/// The vDSO of this process, which is that of every process of its word size on this kernel.
+/// The bytes of this process's vDSO, which every process of the same word size on this kernel
+/// shares.
 pub fn own_vdso() -> Result<Vec<u8>> {
-    let maps = fs::read("/proc/self/maps")?;
-    let range = maps.lines().find_map(|line| {
-        let mut fields = line.fields_with(char::is_whitespace);
-        let (start, end) = fields.next()?.to_str().ok()?.split_once('-')?;
-        let number = |text| u64::from_str_radix(text, 16).ok();
-        (fields.nth(4)? == b"[vdso]").then_some(number(start)?..number(end)?)
-    });
-    let range = range.context("this process has no vDSO")?;
-    let mut bytes = vec![0; (range.end - range.start) as usize];
-    File::open("/proc/self/mem")?.read_exact_at(&mut bytes, range.start)?;
+    let text = maps::own();
+    let vdso = maps::parse(&text).find(|mapping| mapping.path == b"[vdso]");
+    let range = vdso.context("this process has no vDSO")?.range;
+    let mut bytes = vec![0; (range.end.0 - range.start.0) as usize];
+    File::open("/proc/self/mem")?.read_exact_at(&mut bytes, range.start.0)?;
     Ok(bytes)
 }

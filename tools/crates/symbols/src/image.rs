@@ -2,9 +2,9 @@
 
 //! A snapshot of what it takes to name one file's code, and the rules for naming it.
 
-use crate::frames::Frames;
+use crate::frames::FunctionBounds;
 use crate::plt::{Plt, Target};
-use crate::table::{Match, Table};
+use crate::table::{Match, SymbolTable};
 use crate::{Elf, ElfAddress, FileOffset, Segments, UnwindTables, stamp};
 use anyhow::{Result, ensure};
 use object::elf;
@@ -16,17 +16,21 @@ use std::ops::Range;
 /// A function of an [`Image`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Symbol {
-    /// Not demangled. Empty in stripped code.
+    /// The linker's name, not demangled. It is empty if only the function's bounds are known, as in
+    /// a stripped file.
     pub name: BString,
-    /// Its first byte.
+    /// Where the function begins.
     pub start: FileOffset,
-    /// In bytes.
+    /// The size in bytes.
     pub size: u64,
 }
 
-/// The symbols, stubs and unwind tables of an ELF file. It holds neither a descriptor nor a
-/// mapping, so the file may change or go away.
-#[derive(Clone, Debug)]
+/// A snapshot of the symbols, PLT stubs and unwind tables of an ELF file.
+///
+/// An image holds neither a descriptor nor a mapping, so the file may change or go away after the
+/// image is taken. [`Image::lookup`] turns file offsets into functions. Where symbols are missing,
+/// the unwind tables still give each function's bounds, so that its samples stay together.
+#[derive(Clone, Debug, Default)]
 pub struct Image {
     machine: u16,
     wide: bool,
@@ -34,8 +38,8 @@ pub struct Image {
     stamp: Option<FileStamp>,
     segments: Segments,
     /// The sections of code.
-    code: Vec<Range<u64>>,
-    symbols: Table,
+    code: Vec<Range<ElfAddress>>,
+    symbols: SymbolTable,
     /// `symbols` has only what the file exports.
     stripped: bool,
     plt: Plt,
@@ -43,7 +47,7 @@ pub struct Image {
 }
 
 impl Image {
-    /// Takes a snapshot of `file`. It fails if the file is written meanwhile.
+    /// Takes a snapshot of `file`. This fails if the file is written meanwhile.
     pub fn read(file: &File) -> Result<Self> {
         let before = stamp(&file.metadata()?);
         let mut image = Self::of(&Elf::new(file.try_clone()?)?)?;
@@ -60,8 +64,8 @@ impl Image {
 
     /// The image of an open ELF file.
     pub fn of(elf: &Elf) -> Result<Self> {
-        let dynamic = Table::read(elf, elf::SHT_DYNSYM)?.unwrap_or_default();
-        let full = Table::read(elf, elf::SHT_SYMTAB)?;
+        let dynamic = SymbolTable::read(elf, elf::SHT_DYNSYM)?.unwrap_or_default();
+        let full = SymbolTable::read(elf, elf::SHT_SYMTAB)?;
         let code = elf.sections().iter().filter(|section| section.is_code());
         Ok(Self {
             machine: elf.machine(),
@@ -69,7 +73,7 @@ impl Image {
             build_id: elf.build_id().to_vec(),
             stamp: None,
             segments: elf.segments().clone(),
-            code: code.map(|code| code.address.0..code.end().0).collect(),
+            code: code.map(|code| code.range()).collect(),
             plt: Plt::read(elf, &dynamic)?,
             unwind: UnwindTables::read(elf)?,
             stripped: full.is_none(),
@@ -77,96 +81,93 @@ impl Image {
         })
     }
 
-    /// The image of a debug file alone, whose offsets `segments` gives.
+    /// The image of a debug file whose binary is missing. A debug file does not know the binary's
+    /// offsets, so `segments` supplies them.
     pub(crate) fn of_debug_file(debug: &Elf, segments: Segments) -> Result<Self> {
         Ok(Self {
             machine: debug.machine(),
             wide: debug.format.wide,
             build_id: debug.build_id().to_vec(),
-            stamp: None,
             segments,
-            // Without unwind tables, nothing bounds a symbol that has no size.
-            code: Vec::new(),
-            symbols: Table::read(debug, elf::SHT_SYMTAB)?.unwrap_or_default(),
-            stripped: false,
-            plt: Plt::default(),
-            unwind: UnwindTables::default(),
+            symbols: SymbolTable::read(debug, elf::SHT_SYMTAB)?.unwrap_or_default(),
+            // `code` stays empty so that symbols without a size name nothing. A debug file has no
+            // unwind tables that would show where they end.
+            ..Self::default()
         })
     }
 
     /// Takes the symbols of `debug`, which the caller knows to be this file's debug file.
     pub fn add_debug_file(&mut self, debug: &Elf) -> Result<()> {
-        if let Some(symbols) = Table::read(debug, elf::SHT_SYMTAB)? {
+        if let Some(symbols) = SymbolTable::read(debug, elf::SHT_SYMTAB)? {
             (self.symbols, self.stripped) = (symbols, false);
         }
         Ok(())
     }
 
-    /// Adds the symbols that `binary`, which this shows, has packed away. That is slow.
+    /// If this image of `binary` is stripped, adds the symbols in the binary's `.gnu_debugdata`.
+    /// Decompressing them is slow, so the recorder does not do this.
     pub(crate) fn add_embedded(&mut self, binary: &Elf) {
-        let embedded = self.stripped.then(|| crate::embedded::unpack(binary));
-        let table = embedded
-            .flatten()
-            .and_then(|it| Table::read(&it, elf::SHT_SYMTAB).ok()?);
-        if let Some(table) = table {
+        let read = || SymbolTable::read(&crate::embedded::unpack(binary)?, elf::SHT_SYMTAB).ok()?;
+        if let Some(table) = self.stripped.then(read).flatten() {
             self.symbols.extend(table);
         }
     }
 
-    /// Its `e_machine`.
+    /// The file's `e_machine`.
     pub fn machine(&self) -> u16 {
         self.machine
     }
 
-    /// Whether its class is 64-bit.
+    /// Whether the file's class is 64-bit.
     pub fn is_64_bit(&self) -> bool {
         self.wide
     }
 
-    /// Its build ID; empty if it has none.
+    /// The file's build ID; empty if it has none.
     pub fn build_id(&self) -> &[u8] {
         &self.build_id
     }
 
-    /// Its size and time, if it came from [`Self::read`].
+    /// The file's size and modification time, if the image came from [`Self::read`].
     pub fn stamp(&self) -> Option<FileStamp> {
         self.stamp
     }
 
-    /// Converts between its offsets and addresses.
+    /// The segments, which convert between the file's offsets and its addresses.
     pub fn segments(&self) -> &Segments {
         &self.segments
     }
 
-    /// Its `.eh_frame` and `.eh_frame_hdr`.
+    /// The file's `.eh_frame` and `.eh_frame_hdr`.
     pub fn unwind_tables(&self) -> &UnwindTables {
         &self.unwind
     }
 
-    /// The addresses of its PLT stubs, sorted.
+    /// The ELF addresses of the PLT stubs, sorted.
     pub fn stubs(&self) -> impl Iterator<Item = Range<u64>> {
-        self.plt.stubs()
+        self.plt.stubs().map(|stub| stub.start.0..stub.end.0)
     }
 
-    /// Whether it names only what it exports.
+    /// Whether the image names only the functions that the file exports.
     pub fn is_stripped(&self) -> bool {
         self.stripped
     }
 
-    /// The functions that hold `offsets`, and for each offset the index of its function.
+    /// Returns the functions that hold `offsets`, and for each offset the index of its function in
+    /// that list.
     ///
-    /// The first call passes over the symbol table, and the second sorts it.
+    /// Ask for many offsets at once. The first call makes a pass over the whole symbol table, the
+    /// second sorts the table, and later calls are cheap.
     pub fn lookup(&self, offsets: &[FileOffset]) -> (Vec<Symbol>, Vec<Option<usize>>) {
         let wanted = offsets.iter().enumerate();
-        let wanted =
-            wanted.filter_map(|(at, &offset)| Some((self.segments.address(offset)?.0, at)));
+        let wanted = wanted.filter_map(|(at, &offset)| Some((self.segments.address(offset)?, at)));
         let mut wanted: Vec<_> = wanted.collect();
         wanted.sort_unstable_by_key(|wanted| wanted.0);
         let addresses: Vec<_> = wanted.iter().map(|wanted| wanted.0).collect();
 
         let frames = LazyCell::new(|| self.unwind.index());
         let (mut symbols, mut indices) = (Vec::new(), vec![None; offsets.len()]);
-        let mut last = 0..0;
+        let mut last = Range::default();
         for ((address, at), found) in wanted.into_iter().zip(self.symbols.matches(&addresses)) {
             let known = match found.within {
                 Some(entry) => entry.range() == last,
@@ -176,10 +177,10 @@ impl Image {
                 let Some((range, name)) = self.function(address, found, || &*frames) else {
                     continue;
                 };
-                let Some(start) = self.segments.offset(ElfAddress(range.start)) else {
+                let Some(start) = self.segments.offset(range.start) else {
                     continue;
                 };
-                let size = range.end - range.start;
+                let size = range.end.0 - range.start.0;
                 symbols.push(Symbol { name, start, size });
                 last = range;
             }
@@ -193,13 +194,17 @@ impl Image {
         self.lookup(&[offset]).0.pop()
     }
 
+    /// The bounds and the name of the function at `address`, about which the symbols say `found`.
+    ///
+    /// The evidence is tried from the most certain to the least: a PLT stub, a symbol whose size
+    /// covers the address, an entry of the unwind tables, and last a symbol without a size.
     fn function<'a>(
         &self,
-        address: u64,
+        address: ElfAddress,
         found: Match,
-        frames: impl FnOnce() -> &'a Frames<'a>,
-    ) -> Option<(Range<u64>, BString)> {
-        // mold gives its stubs symbols, which spell them in a way of its own.
+        frames: impl FnOnce() -> &'a FunctionBounds<'a>,
+    ) -> Option<(Range<ElfAddress>, BString)> {
+        // Stubs come first because mold gives them symbols, in a spelling of its own.
         let stub = self.plt.find(address);
         if let Some((range, Some(target))) = stub {
             return Some((range, self.stub_name(target).unwrap_or_default()));
@@ -220,18 +225,17 @@ impl Image {
             }
             return Some((frame.start.max(found.covered)..end, BString::default()));
         }
-        // Among exports alone, nothing would show it.
+        // In a stripped file another function may start in between without any symbol to show it.
         let label = label.filter(|_| !self.stripped)?;
         let section = self.code.iter().find(|code| code.contains(&address))?;
-        let floor = frame.map_or(0, |frame| frame.end).max(section.start);
-        let end = next_frame
-            .unwrap_or(u64::MAX)
-            .min(found.next)
-            .min(section.end);
+        let floor = frame.map_or(section.start, |frame| frame.end.max(section.start));
+        let end = found.next.min(section.end);
+        let end = next_frame.map_or(end, |next| next.min(end));
         (label.start >= floor && address < end)
             .then(|| (label.start..end, self.symbols.name(label).into()))
     }
 
+    /// The name of a PLT stub that leads to `target`, such as `strlen@plt`.
     fn stub_name(&self, target: &Target) -> Option<BString> {
         let name = match *target {
             Target::Name(ref name) => name,

@@ -6,12 +6,15 @@ use crate::{FileOffset, Image, Search};
 use oxprof_profile::{FileId, FileKind, Function, FunctionId, Id, LocationId, Profile};
 use rustc_hash::FxHashMap;
 
-/// Names batches of one profile's locations, and adds each function to it only once.
+/// Gives the locations of one profile their functions, a batch at a time.
+///
+/// The recorder calls [`Namer::name`] whenever it has new locations in a file. The namer remembers
+/// the profile's functions, so that a function that turns up in several batches is added only once.
 #[derive(Debug, Default)]
 pub struct Namer {
-    /// By file, start and size.
-    functions: FxHashMap<(FileId, u64, u64), FunctionId>,
-    /// How many of the profile's functions have been entered there.
+    /// The profile's functions, by file, start and size.
+    functions: FxHashMap<(FileId, FileOffset, u64), FunctionId>,
+    /// How many of the profile's functions are in `functions`. Others may add more between batches.
     entered: usize,
 }
 
@@ -25,7 +28,7 @@ impl Namer {
         };
         let file = profile.locations[first].file;
         for (id, function) in profile.functions.iter().skip(self.entered) {
-            let key = (function.file, function.start, function.size);
+            let key = (function.file, FileOffset(function.start), function.size);
             self.functions.insert(key, id);
         }
         let offsets = locations.iter().map(|&id| profile.locations[id].offset);
@@ -33,17 +36,15 @@ impl Namer {
         let mut ids = Vec::with_capacity(symbols.len());
         for symbol in symbols {
             let (start, size) = (symbol.start.0, symbol.size);
-            let id = *self
-                .functions
-                .entry((file, start, size))
-                .or_insert_with(|| {
-                    profile.functions.push(Function {
-                        file,
-                        name: Default::default(),
-                        start,
-                        size,
-                    })
-                });
+            let entry = self.functions.entry((file, symbol.start, size));
+            let id = *entry.or_insert_with(|| {
+                profile.functions.push(Function {
+                    file,
+                    name: Default::default(),
+                    start,
+                    size,
+                })
+            });
             if profile.functions[id].name.is_empty() {
                 profile.functions[id].name = symbol.name;
             }
@@ -58,8 +59,8 @@ impl Namer {
     }
 }
 
-/// Names whatever has no name yet in the profile's ELF files and vDSO, from the binaries and
-/// debug files that `search` finds. One of another build gives a warning and no names.
+/// Names whatever has no name yet in the profile's ELF files and vDSO, from the binaries and debug
+/// files that `search` finds. A file of another build gives a warning and no names.
 pub fn name_profile(profile: &mut Profile, search: &Search) {
     let mut unnamed = vec![Vec::new(); profile.files.len()];
     let mut has_functions = vec![false; profile.files.len()];
@@ -87,7 +88,7 @@ pub fn name_profile(profile: &mut Profile, search: &Search) {
         match found.image().or_else(from_debug_file) {
             Some(Ok(image)) => namer.name(profile, &image, locations),
             Some(Err(error)) => found.warnings.push(format!("{}: {error:#}", file.path)),
-            // A recording has the names that the binary had, and does not miss it.
+            // A recording already holds the names that the binary had, so its absence is no loss.
             None if has_functions[index] => {}
             None => found.warnings.push(found.missing(file)),
         }
@@ -98,7 +99,8 @@ pub fn name_profile(profile: &mut Profile, search: &Search) {
     }
 }
 
-/// A profile from another machine may lack hundreds of files, all for the same reason.
+/// Cuts a long list of warnings short. A profile from another machine may lack hundreds of files,
+/// all for the same reason.
 pub(crate) fn first_few(mut warnings: Vec<String>) -> Vec<String> {
     const SHOWN: usize = 10;
     if let Some(more @ 2..) = warnings.len().checked_sub(SHOWN) {

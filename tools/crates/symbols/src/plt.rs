@@ -1,14 +1,16 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Names the stubs through which a program calls its libraries.
+//! Names the stubs of the procedure linkage table (PLT), through which a program calls its
+//! libraries.
 //!
-//! Linkers lay stubs out in many ways, and the order of relocations says nothing certain about
-//! them. So each stub is decoded to find the slot that it jumps through, and takes the name of the
-//! symbol that is bound to that slot.
+//! A stub jumps through a *slot* of the global offset table, and a relocation binds that slot to a
+//! symbol. Linkers lay stubs out in many ways, and the order of the relocations says nothing
+//! certain about the order of the stubs. So each stub is decoded to find its slot, and takes the
+//! name of the slot's symbol.
 
 use crate::elf::Format;
-use crate::table::Table;
-use crate::{Blob, Elf, FileOffset};
+use crate::table::SymbolTable;
+use crate::{Blob, Elf, ElfAddress, FileOffset};
 use anyhow::Result;
 use object::elf;
 use std::ops::Range;
@@ -21,6 +23,15 @@ const SECTIONS: [(&str, u64); 5] = [
     (".plt.bnd", 8),
     (".iplt", 16),
 ];
+/// The sections of relocations, each with the dynamic tag that counts its relative relocations.
+const RELOCATIONS: [(&str, Option<u32>); 5] = [
+    (".rela.plt", None),
+    (".rel.plt", None),
+    (".rela.iplt", None),
+    (".rela.dyn", Some(elf::DT_RELACOUNT)),
+    (".rel.dyn", Some(elf::DT_RELCOUNT)),
+];
+/// `endbr64` and `endbr32`, with which a stub begins under control-flow protection.
 const ENDBR: [[u8; 4]; 2] = [[0xf3, 0x0f, 0x1e, 0xfa], [0xf3, 0x0f, 0x1e, 0xfb]];
 
 /// What a stub jumps to.
@@ -28,30 +39,33 @@ const ENDBR: [[u8; 4]; 2] = [[0xf3, 0x0f, 0x1e, 0xfa], [0xf3, 0x0f, 0x1e, 0xfb]]
 pub(crate) enum Target {
     /// A symbol of another file.
     Name(Vec<u8>),
-    /// Whatever the function at this address picks.
-    Resolver(u64),
+    /// Whichever implementation the IFUNC resolver at this address picks.
+    Resolver(ElfAddress),
 }
 
+/// The named stubs of one file, and the sections that hold stubs.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Plt {
-    /// Sorted.
-    stubs: Vec<(Range<u64>, Target)>,
-    sections: Vec<Range<u64>>,
+    /// Sorted by address.
+    stubs: Vec<(Range<ElfAddress>, Target)>,
+    sections: Vec<Range<ElfAddress>>,
 }
 
 impl Plt {
-    pub fn read(elf: &Elf, dynamic: &Table) -> Result<Self> {
+    pub fn read(elf: &Elf, dynamic: &SymbolTable) -> Result<Self> {
         let address = |name| elf.section(name).map_or(0, |got| got.address.0);
         let usual = Self::decode(elf, dynamic, address(".got.plt"))?;
         if elf.machine() != elf::EM_386 {
             return Ok(usual);
         }
-        // Linkers differ on where %ebx points. The right base finds a slot for more stubs.
+        // A 32-bit x86 stub finds its slot relative to %ebx, and linkers differ on which section
+        // %ebx points to. The right choice is the one that names more stubs.
         let other = Self::decode(elf, dynamic, address(".got"))?;
         Ok(std::cmp::max_by_key(other, usual, |plt| plt.stubs.len()))
     }
 
-    fn decode(elf: &Elf, dynamic: &Table, got: u64) -> Result<Self> {
+    /// Decodes and names all stubs. `got` is the address in %ebx, which matters only on 32-bit x86.
+    fn decode(elf: &Elf, dynamic: &SymbolTable, got: u64) -> Result<Self> {
         let mut plt = Self::default();
         let mut stubs = Vec::new();
         for (name, usual_size) in SECTIONS {
@@ -59,8 +73,8 @@ impl Plt {
                 continue;
             };
             let code = elf.blob(section)?;
-            plt.sections.push(section.address.0..section.end().0);
-            if section.end().0 == u64::MAX {
+            plt.sections.push(section.range());
+            if section.range().end == ElfAddress::MAX {
                 continue;
             }
             match elf.machine() {
@@ -72,28 +86,16 @@ impl Plt {
                 _ => {}
             }
         }
-        // By slot. The small table binds nearly all; the big one is read only for what is left.
+        // The small relocation tables come first and bind nearly all slots. The large `.dyn` tables
+        // are read only if stubs are left.
         stubs.sort_unstable_by_key(|stub: &Stub| stub.slot);
-        for name in [
-            ".rela.plt",
-            ".rel.plt",
-            ".rela.iplt",
-            ".rela.dyn",
-            ".rel.dyn",
-        ] {
+        for (name, relative_count) in RELOCATIONS {
             if let Some(section) = elf.section(name).filter(|_| !stubs.is_empty()) {
                 let addends = section.kind == elf::SHT_RELA;
-                // A large library has megabytes of relative relocations, which come first.
-                let count = if addends {
-                    elf::DT_RELACOUNT
-                } else {
-                    elf::DT_RELCOUNT
-                };
-                let count = name.ends_with(".dyn").then(|| elf.dynamic(count)).flatten();
-                let skip = count
-                    .unwrap_or(0)
-                    .saturating_mul(section.entry_size)
-                    .min(section.size);
+                // A large library has megabytes of relative relocations. They come first and bind
+                // no symbol, so they are skipped.
+                let count = relative_count.and_then(|tag| elf.dynamic(tag)).unwrap_or(0);
+                let skip = count.saturating_mul(section.entry_size).min(section.size);
                 let offset = FileOffset(section.offset.0.saturating_add(skip));
                 let table = elf.read(offset, section.size - skip)?;
                 plt.bind(elf.format, &table, addends, dynamic, &mut stubs);
@@ -103,13 +105,14 @@ impl Plt {
         Ok(plt)
     }
 
-    /// Moves the stubs whose slots `table` binds from `stubs` to `self`.
+    /// Names the stubs whose slots the relocations in `table` bind, and moves them from `stubs` to
+    /// `self`. `stubs` is sorted by slot and not empty.
     fn bind(
         &mut self,
         format: Format,
         table: &[u8],
         addends: bool,
-        dynamic: &Table,
+        dynamic: &SymbolTable,
         stubs: &mut Vec<Stub>,
     ) {
         let slots = stubs[0].slot..=stubs[stubs.len() - 1].slot;
@@ -127,7 +130,7 @@ impl Plt {
                 }
                 let target = match dynamic.name_at(symbol as usize) {
                     Some(name) => Target::Name(name.to_vec()),
-                    None => Target::Resolver(word(2)),
+                    None => Target::Resolver(ElfAddress(word(2))),
                 };
                 self.stubs.push((std::mem::take(&mut stub.code), target));
             }
@@ -135,30 +138,34 @@ impl Plt {
         stubs.retain(|stub| !stub.code.is_empty());
     }
 
-    pub fn stubs(&self) -> impl Iterator<Item = Range<u64>> {
+    pub fn stubs(&self) -> impl Iterator<Item = Range<ElfAddress>> {
         self.stubs.iter().map(|stub| stub.0.clone())
     }
 
-    /// The stub at `address`, or else the code between stubs there. `None` outside their sections.
-    pub fn find(&self, address: u64) -> Option<(Range<u64>, Option<&Target>)> {
+    /// The bounds and the target of the stub at `address`. Other code in a section of stubs has
+    /// bounds but no target, and an address outside those sections gives `None`.
+    pub fn find(&self, address: ElfAddress) -> Option<(Range<ElfAddress>, Option<&Target>)> {
         let section = self.sections.iter().find(|code| code.contains(&address))?;
         let after = self.stubs.partition_point(|stub| stub.0.start <= address);
         let before = self.stubs[..after].last();
         if let Some((code, target)) = before.filter(|stub| stub.0.contains(&address)) {
             return Some((code.clone(), Some(target)));
         }
-        let start = before.map_or(0, |stub| stub.0.end).max(section.start);
-        let end = self.stubs.get(after).map_or(u64::MAX, |stub| stub.0.start);
-        Some((start..end.min(section.end), None))
+        let start = before.map_or(section.start, |stub| stub.0.end.max(section.start));
+        let next = self.stubs.get(after);
+        let end = next.map_or(section.end, |stub| stub.0.start.min(section.end));
+        Some((start..end, None))
     }
 }
 
+/// A stub that has been decoded but not yet named.
 struct Stub {
-    code: Range<u64>,
+    code: Range<ElfAddress>,
     slot: u64,
 }
 
-/// Stubs are 8 or 16 bytes long, whatever the header says: 32-bit linkers put 4 there, or nothing.
+/// The size of the x86 stubs in `code`: 8 or 16 bytes. The first stub's instructions are trusted
+/// over the `stated` entry size, because 32-bit linkers state 4 or nothing.
 fn x86_stub_size(code: &[u8], stated: u64, usual: u64) -> u64 {
     match code {
         [0xf3, 0x0f, 0x1e, ..] => 16,
@@ -168,6 +175,7 @@ fn x86_stub_size(code: &[u8], stated: u64, usual: u64) -> u64 {
     }
 }
 
+/// Adds each stub in `code` whose `jmp` goes through a slot.
 fn x86_stubs(machine: u16, code: &Blob, size: u64, got: u64, stubs: &mut Vec<Stub>) {
     for (index, whole) in code.bytes.chunks_exact(size as usize).enumerate() {
         let start = code.address.0 + index as u64 * size;
@@ -179,6 +187,7 @@ fn x86_stubs(machine: u16, code: &Blob, size: u64, got: u64, stubs: &mut Vec<Stu
         if let [0x41, 0xbb, _, _, _, _, after @ ..] | [0xb9, _, _, _, _, after @ ..] = rest {
             rest = after;
         }
+        // The jump may have a `bnd` prefix.
         let rest = rest.strip_prefix(&[0xf2]).unwrap_or(rest);
         let &[0xff, mode, a, b, c, d, ref after @ ..] = rest else {
             continue;
@@ -192,19 +201,20 @@ fn x86_stubs(machine: u16, code: &Blob, size: u64, got: u64, stubs: &mut Vec<Stu
             (elf::EM_386, 0xa3) => got.wrapping_add_signed(displacement),
             _ => continue,
         };
-        let code = start..start + size;
+        let code = ElfAddress(start)..ElfAddress(start + size);
         stubs.push(Stub { code, slot });
     }
 }
 
-/// A stub is `adrp x16; ldr x17, [x16, #n]; ...; br x17`, perhaps after a `bti c`.
+/// Adds each arm64 stub in `code`. A stub is `adrp x16; ldr x17, [x16, #n]; ...; br x17`, perhaps
+/// after a `bti c`.
 fn arm64_stubs(code: &Blob, stubs: &mut Vec<Stub>) {
     const BTI_C: u32 = 0xd503_245f;
     const BR_X17: u32 = 0xd61f_0220;
     const PUSH_X16_X30: u32 = 0xa9bf_7bf0;
     let words = crate::elf::entries::<[u8; 4]>(&code.bytes);
     let word = |index: usize| words.get(index).map_or(0, |&word| u32::from_le_bytes(word));
-    let address = |index: usize| code.address.0 + 4 * index as u64;
+    let address = |index: usize| ElfAddress(code.address.0 + 4 * index as u64);
     for index in 0..words.len() {
         let (earlier, adrp, ldr) = (word(index.wrapping_sub(1)), word(index), word(index + 1));
         if adrp & 0x9f00_001f != 0x9000_0010 || ldr & 0xffc0_03ff != 0xf940_0211 {
@@ -217,7 +227,7 @@ fn arm64_stubs(code: &Blob, stubs: &mut Vec<Stub>) {
         };
         let pages = (adrp >> 5 & 0x7ffff) << 2 | adrp >> 29 & 3;
         let pages = i64::from((pages << 11) as i32 >> 11);
-        let page = (address(index) & !0xfff).wrapping_add_signed(pages << 12);
+        let page = (address(index).0 & !0xfff).wrapping_add_signed(pages << 12);
         stubs.push(Stub {
             code: address(index - usize::from(earlier == BTI_C))..address(last + 1),
             slot: page.wrapping_add(u64::from(ldr >> 10 & 0xfff) * 8),

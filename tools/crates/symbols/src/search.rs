@@ -13,10 +13,15 @@ use std::path::{Path, PathBuf};
 /// Where distributions install debug files.
 pub(crate) const SYSTEM_DEBUG: &str = "/usr/lib/debug";
 
-/// Why a file is not the one that was profiled, if it is not.
-type Verdict = Result<(), &'static str>;
+/// The result of checking a candidate. An error says why it is not the file that was profiled.
+type Check = Result<(), &'static str>;
 
-/// Where binaries and debug files are looked for. The default never uses the network.
+/// Says where binaries and debug files are looked for, and does the looking.
+///
+/// A binary is looked for at its recorded path, then in the [stores](Self::stores), then by name in
+/// `symbol_dirs`, and last on debuginfod servers. Every candidate is checked against the recorded
+/// build ID, or else against the recorded size and modification time. The default search never uses
+/// the network.
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(about = None, long_about = None)]
 pub struct Search {
@@ -37,12 +42,13 @@ pub fn directory(text: &str) -> Result<PathBuf, String> {
     }
 }
 
-/// What was found of one build of one file.
+/// The result of a [`Search`] for one of a profile's files.
 #[derive(Debug, Default)]
 pub struct Found {
-    /// The file that ran, or a stripped or unstripped twin of it, and where it is.
+    /// The path and contents of the file that ran, or of a stripped or unstripped copy of the same
+    /// build.
     pub binary: Option<(PathBuf, Elf)>,
-    /// Its separate debug file, if the binary lacks what was asked for.
+    /// The separate debug file, if the binary is missing or lacks what was asked for.
     pub debug: Option<(PathBuf, Elf)>,
     /// Debug files that were refused, and servers that failed.
     pub warnings: Vec<String>,
@@ -63,7 +69,8 @@ impl Found {
         }))
     }
 
-    /// What leads from the offsets of `file`, which this is, to its addresses.
+    /// The segments that convert the offsets of `file` to addresses. `file` is the file that was
+    /// searched for.
     pub fn segments(&self, profile: &Profile, file: FileId) -> Option<Segments> {
         match &self.binary {
             Some((_, elf)) if !profile.files[file].kind.is_kernel() => Some(elf.segments().clone()),
@@ -74,13 +81,13 @@ impl Found {
         }
     }
 
-    /// The file that has the DWARF.
+    /// The debug file or the binary, whichever has DWARF.
     pub fn dwarf(&self) -> Option<&(PathBuf, Elf)> {
         let mut files = self.debug.iter().chain(&self.binary);
         files.find(|(_, elf)| elf.has_dwarf())
     }
 
-    /// Whether `source` was written after `file`, which this is, was built.
+    /// Whether `file`, which was searched for, was built before `source` was last written.
     pub fn is_older_than(&self, file: &File, source: &std::fs::File) -> bool {
         let of = |file: &std::fs::File| file.metadata().ok().as_ref().map(stamp);
         let built = file.stamp.or_else(|| of(self.binary.as_ref()?.1.file()?));
@@ -99,15 +106,16 @@ impl Found {
         if is_lost(file) {
             return format!("{cause}; record again, and leave it in place meanwhile");
         }
-        let build = match file.build_id.is_empty() {
-            true => "the file that was profiled".into(),
-            false => format!("the file with build ID {}", hex(&file.build_id)),
+        let build = match &file.build_id[..] {
+            [] => "the file that was profiled".into(),
+            id => format!("the file with build ID {}", hex(id)),
         };
         format!("{cause}; give --symbol-dir a directory that holds {build}")
     }
 
-    /// Takes the file at `place` as the binary if it passes `check`.
-    fn try_binary(&mut self, place: &Path, check: impl Fn(&Elf) -> Verdict) -> bool {
+    /// Takes the file at `place` as the binary if it passes `check` and holds code. Returns whether
+    /// it was taken.
+    fn try_binary(&mut self, place: &Path, check: impl Fn(&Elf) -> Check) -> bool {
         if !place.exists() || place.is_dir() {
             return false;
         }
@@ -157,18 +165,11 @@ impl Search {
         path: &[u8],
         warnings: &mut Vec<String>,
     ) -> Option<PathBuf> {
-        let absolute = [
-            if path.starts_with(b"/") {
-                b""
-            } else {
-                &b"/"[..]
-            },
-            path,
-        ]
-        .concat();
+        let absolute = [b"/", path.strip_prefix(b"/").unwrap_or(path)].concat();
         self.fetch(build_id, Item::Source(&absolute), warnings)
     }
 
+    /// Fetches `item` from the debuginfod servers, unless the user has forbidden that.
     pub(crate) fn fetch(
         &self,
         build_id: &[u8],
@@ -179,13 +180,15 @@ impl Search {
             .then(|| debuginfod::fetch(build_id, item, warnings))?
     }
 
-    /// The directories that may hold files by build ID: the user's, this tool's cache and perf's.
+    /// The directories that may hold files by build ID: `symbol_dirs`, oxprof's cache and perf's
+    /// cache.
     pub fn stores(&self) -> impl Iterator<Item = PathBuf> {
         let perf = cache::variable("HOME").map(|home| home.join(".debug"));
         let given = self.symbol_dirs.iter().cloned();
         given.chain(cache::directory()).chain(perf)
     }
 
+    /// Finds the binary of `file`, and also a debug file unless the binary `suffices`.
     fn find_with(&self, file: &File, suffices: fn(&Elf) -> bool) -> Found {
         let mut found = Found::default();
         self.find_binary(file, &mut found);
@@ -198,10 +201,8 @@ impl Search {
     fn find_binary(&self, file: &File, found: &mut Found) {
         let recorded = path(&file.path);
         if is_lost(file) {
-            found.refusal = Some(format!(
-                "{} has been replaced since it was profiled",
-                file.path
-            ));
+            let path = &file.path;
+            found.refusal = Some(format!("{path} has been replaced since it was profiled"));
             return;
         }
         if file.kind == FileKind::Elf && found.try_binary(recorded, |elf| check_binary(file, elf)) {
@@ -210,7 +211,8 @@ impl Search {
         for root in self.stores() {
             let mut places = by_build_id(&root, &file.build_id, &["/elf", "/vdso"]);
             places.extend(store::place(&root, recorded, &file.build_id, file.stamp));
-            // A stamp is in the name here, where it survives being copied.
+            // In a store the modification time is part of the file's name, where copying cannot
+            // lose it. So only the size is left to check.
             let check = |elf: &Elf| match file.stamp {
                 Some(stamp) if file.build_id.is_empty() && stamp.size == elf.size() => Ok(()),
                 _ => check_binary(file, elf),
@@ -234,7 +236,8 @@ impl Search {
         }
     }
 
-    /// Never from a server: a vmlinux is too large to fetch unasked.
+    /// Finds the vmlinux of the kernel `release`. No server is asked, because the file is too large
+    /// to fetch without the user's wish.
     fn find_kernel(&self, file: &File, release: &str) -> Found {
         let mut places = Vec::new();
         for root in self.debug_roots() {
@@ -251,18 +254,21 @@ impl Search {
         found
     }
 
+    /// The directories under which debug files are installed.
     pub(crate) fn debug_roots(&self) -> impl Iterator<Item = &Path> {
         let given = self.symbol_dirs.iter().map(PathBuf::as_path);
         given.chain([Path::new(SYSTEM_DEBUG)])
     }
 
+    /// Finds a debug file for `file` that is of the same build and `suffices`.
     fn find_debug(&self, file: &File, found: &mut Found, suffices: fn(&Elf) -> bool) {
         let binary = found.binary.as_ref();
         let build_id = binary.map_or(&file.build_id[..], |(_, elf)| elf.build_id());
         let link = binary.and_then(|(_, elf)| elf.debug_link());
         let recorded = path(&file.path);
 
-        // Each with whether it claims to be the debug file, so that a mismatch is worth a warning.
+        // Each candidate comes with whether its name says that it is the debug file. If such a file
+        // is of another build, that is worth a warning.
         let mut places = Vec::new();
         for root in self.stores().chain([SYSTEM_DEBUG.into()]) {
             let by_id = by_build_id(&root, build_id, &[".debug", "/debug", "", "/elf"]);
@@ -317,12 +323,14 @@ impl Search {
     }
 }
 
-/// Whether `file` has left its path with nothing to know it by, so that no candidate can be trusted.
+/// Whether `file` was deleted and has neither a build ID nor a stamp, so that no candidate can be
+/// checked.
 fn is_lost(file: &File) -> bool {
     file.deleted && file.build_id.is_empty() && file.stamp.is_none()
 }
 
-fn check_binary(file: &File, elf: &Elf) -> Verdict {
+/// Checks that `elf` is the build that `file` describes. A file with no recorded identity passes.
+fn check_binary(file: &File, elf: &Elf) -> Check {
     let metadata = || elf.file()?.metadata().ok();
     match file.stamp {
         _ if elf.is_build(&file.build_id) => Ok(()),
@@ -334,12 +342,12 @@ fn check_binary(file: &File, elf: &Elf) -> Verdict {
     }
 }
 
+/// Checks that `elf` is the debug file of a binary: by build ID if both have one, and else by the
+/// checksum in the binary's debug `link`.
 fn check_debug(build_id: &[u8], link: Option<&(Vec<u8>, u32)>, elf: Elf) -> Result<Elf, String> {
     if !build_id.is_empty() && !elf.build_id().is_empty() {
-        return match elf.is_build(build_id) {
-            true => Ok(elf),
-            false => Err("its build ID differs".into()),
-        };
+        let same = elf.is_build(build_id);
+        return same.then_some(elf).ok_or("its build ID differs".into());
     }
     let (_, expected) = link.ok_or("it has no build ID")?;
     const CHUNK: u64 = 1 << 20;
@@ -348,17 +356,17 @@ fn check_debug(build_id: &[u8], link: Option<&(Vec<u8>, u32)>, elf: Elf) -> Resu
         let bytes = elf.read(FileOffset(offset), CHUNK.min(elf.size() - offset));
         crc.update(&bytes.map_err(|error| error.to_string())?);
     }
-    match crc.finalize() == *expected {
-        true => Ok(elf),
-        false => Err("its checksum differs from the debug link's".into()),
+    if crc.finalize() != *expected {
+        return Err("its checksum differs from the debug link's".into());
     }
+    Ok(elf)
 }
 
 pub(crate) fn path(bytes: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(bytes))
 }
 
-/// `path` as it would be if `root` were the root. It never leads out of `root`.
+/// `path` as it would be if `root` were the root directory. No `..` in `path` leads out of `root`.
 pub fn beneath(root: &Path, path: &Path) -> PathBuf {
     let mut inner = PathBuf::new();
     for component in path.components() {

@@ -8,7 +8,11 @@ use anyhow::Result;
 use oxprof_profile::{File, FileId, FileKind, LocationId, Profile, SourceFrame};
 use rustc_hash::FxHashMap;
 
-/// Looks up source in the files of one profile, each of which is opened when first asked about.
+/// Looks up the source lines and inlined calls of one profile's locations.
+///
+/// A location that carries its own lines, as JIT code does, is answered from the profile. For any
+/// other, the file's DWARF is found and opened at the first question and then kept. Failures give
+/// empty answers, and [`Sources::take_warnings`] says why.
 pub struct Sources {
     search: Search,
     files: FxHashMap<FileId, Option<(Segments, Dwarf)>>,
@@ -16,7 +20,7 @@ pub struct Sources {
 }
 
 impl Sources {
-    /// Opens nothing yet.
+    /// Prepares to find files with `search`. Nothing is opened yet.
     pub fn new(search: &Search) -> Self {
         Self {
             search: search.clone(),
@@ -35,16 +39,17 @@ impl Sources {
         self.frames_at(profile, location.file, location.offset)
     }
 
-    /// Likewise, for any offset in a file.
+    /// Like [`Self::frames`], but for any offset in a file, whether or not it was sampled.
     pub fn frames_at(&mut self, profile: &Profile, file: FileId, offset: u64) -> Vec<SourceFrame> {
-        self.ask(profile, file, offset, Dwarf::frames)
+        self.ask(profile, file, FileOffset(offset), Dwarf::frames)
     }
 
     /// The path and line of the first of [`Self::frames`], at a fraction of the cost.
     pub fn line(&mut self, profile: &Profile, location: LocationId) -> Option<SourceFrame> {
         let location = &profile.locations[location];
         let own = location.source.first().cloned();
-        own.or_else(|| self.ask(profile, location.file, location.offset, Dwarf::line))
+        let offset = FileOffset(location.offset);
+        own.or_else(|| self.ask(profile, location.file, offset, Dwarf::line))
     }
 
     /// What the user should know about the files opened since the last call.
@@ -52,11 +57,12 @@ impl Sources {
         crate::naming::first_few(std::mem::take(&mut self.warnings))
     }
 
+    /// Converts `offset` in the file `id` to an address, and puts `question` to that file's DWARF.
     fn ask<T: Default>(
         &mut self,
         profile: &Profile,
         id: FileId,
-        offset: u64,
+        offset: FileOffset,
         question: impl FnOnce(&Dwarf, ElfAddress) -> Result<T>,
     ) -> T {
         let file = &profile.files[id];
@@ -65,7 +71,7 @@ impl Sources {
         let Some((segments, dwarf)) = opened else {
             return T::default();
         };
-        let Some(address) = segments.address(FileOffset(offset)) else {
+        let Some(address) = segments.address(offset) else {
             return T::default();
         };
         question(dwarf, address).unwrap_or_else(|error| {

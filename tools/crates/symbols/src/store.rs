@@ -29,7 +29,8 @@ pub fn by_build_id(root: &Path, build_id: &[u8], suffixes: &[&str]) -> Vec<PathB
     suffixes.iter().map(name).collect()
 }
 
-/// Where `root` keeps the binary that was at `path`, if anything recognises it.
+/// Where `root` keeps the binary that was at `path`. `None` if the binary has neither a build ID
+/// nor a stamp.
 pub(crate) fn place(
     root: &Path,
     path: &Path,
@@ -39,14 +40,17 @@ pub(crate) fn place(
     by_build_id(root, build_id, &[""]).pop().or_else(|| {
         let stamp = stamp?;
         let time = format!("{}.{:09}", stamp.seconds, stamp.nanoseconds);
-        // Reproducible builds give all their files one time, and small programs often one size.
+        // Time and size are not enough: reproducible builds give all their files one time, and
+        // small programs often have the same size.
         let sum = crc32fast::hash(path.as_os_str().as_encoded_bytes());
         Some(root.join(format!(".stamp/{}/{time}-{sum:08x}", stamp.size)))
     })
 }
 
-/// Copies `from` to `to` with its modification time, whole or not at all. Where the file system
-/// can, the two share their blocks. Returns its size.
+/// Copies `from` to `to` with its modification time, and returns the size.
+///
+/// The copy appears whole or not at all. Where the file system can, the two files share their
+/// blocks.
 pub(crate) fn copy(mut from: &File, to: &Path) -> io::Result<u64> {
     let directory = to.parent().ok_or(io::ErrorKind::InvalidInput)?;
     fs::create_dir_all(directory)?;

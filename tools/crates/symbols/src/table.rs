@@ -1,57 +1,61 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! A symbol table as the file stores it, matched against sorted addresses: first in one pass, and
-//! from then on through an index.
+//! Finds the symbols around a batch of addresses.
 //!
-//! A program has tens of thousands of symbols and a profile meets hundreds, so the table is never
-//! sorted, and a name is looked at only when its symbol is a candidate.
+//! A program has tens of thousands of symbols, and a profile meets only hundreds. So the first
+//! search sorts the addresses and not the symbols, and makes one pass over the table as the file
+//! stores it. A sorted index is built only if there is a second search. A name is read only when
+//! its symbol is a candidate.
 
 use crate::elf::{Format, entries, string};
 use crate::{Elf, ElfAddress};
 use anyhow::{Context, Result};
 use object::read::elf::Sym;
 use object::{Endian, Endianness, elf};
-use std::cmp::Reverse;
 use std::ops::Range;
 use std::sync::OnceLock;
 
 /// A symbol that may name code.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Entry {
-    pub start: u64,
+    pub start: ElfAddress,
     pub size: u64,
+    /// The offset of the name in the string table.
     name: u32,
+    /// The symbol's `st_info`, which holds its type and its binding.
     info: u8,
 }
 
 /// What the symbols say about one address.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Match {
-    /// The innermost symbol whose size covers it.
+    /// The innermost symbol whose size covers the address.
     pub within: Option<Entry>,
-    /// The last symbol that starts at or before it.
+    /// The last symbol that starts at or before the address.
     pub before: Option<Entry>,
-    /// The furthest end of the symbols that start at or before it.
-    pub covered: u64,
-    /// The start of the first symbol after it.
-    pub next: u64,
+    /// The furthest end of the symbols that start at or before the address.
+    pub covered: ElfAddress,
+    /// The start of the first symbol after the address.
+    pub next: ElfAddress,
 }
 
+/// A copy of a file's `.symtab` or `.dynsym`, with its strings.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Table {
+pub(crate) struct SymbolTable {
     format: Format,
     symbols: Vec<u8>,
     strings: Vec<u8>,
     /// Whether each section holds code. Empty if the file has no section headers.
     code: Vec<bool>,
-    /// Set once it has been searched.
+    /// Set by the first search.
     searched: OnceLock<()>,
-    /// The entries by start, each with the furthest end up to it. One search is cheaper without.
-    sorted: OnceLock<Vec<(Entry, u64)>>,
+    /// The entries in the order of their starts, each with the furthest end of it and those before
+    /// it. The second search builds this index.
+    sorted: OnceLock<Vec<(Entry, ElfAddress)>>,
 }
 
-impl Table {
-    /// The table of type `kind`, if there is one.
+impl SymbolTable {
+    /// Reads the table of type `kind`, which is `SHT_SYMTAB` or `SHT_DYNSYM`, if `elf` has one.
     pub fn read(elf: &Elf, kind: u32) -> Result<Option<Self>> {
         let sections = elf.sections();
         if sections.is_empty() && kind == elf::SHT_DYNSYM {
@@ -71,7 +75,8 @@ impl Table {
         }))
     }
 
-    /// Without section headers the table has no stated size: it ends where the next table starts.
+    /// Reads the dynamic symbols of a file that has no section headers. The dynamic segment does
+    /// not state the table's size, so the table is taken to end where the next table starts.
     fn from_dynamic_segment(elf: &Elf) -> Option<Self> {
         let (format, value) = (elf.format, |tag| elf.dynamic(tag));
         let start = value(elf::DT_SYMTAB)?;
@@ -115,7 +120,7 @@ impl Table {
         self.strings.extend(other.strings);
     }
 
-    /// Without the version that a linker appends to some names.
+    /// The name of `entry`, without the `@VERSION` that a linker appends to some names.
     pub fn name(&self, entry: Entry) -> &[u8] {
         let name = string(&self.strings, entry.name);
         let version = oxprof_profile::ByteSlice::find_byte(name, b'@');
@@ -124,9 +129,10 @@ impl Table {
 
     /// The name of the `index`th symbol.
     pub fn name_at(&self, index: usize) -> Option<&[u8]> {
-        let name = match self.format.wide {
-            true => entries::<elf::Sym64<_>>(&self.symbols).get(index)?.st_name,
-            false => entries::<elf::Sym32<_>>(&self.symbols).get(index)?.st_name,
+        let name = if self.format.wide {
+            entries::<elf::Sym64<_>>(&self.symbols).get(index)?.st_name
+        } else {
+            entries::<elf::Sym32<_>>(&self.symbols).get(index)?.st_name
         };
         Some(string(&self.strings, name.get(self.format.endian))).filter(|name| !name.is_empty())
     }
@@ -134,9 +140,10 @@ impl Table {
     /// Visits each symbol that may name code.
     #[inline]
     pub fn each(&self, visit: impl FnMut(Entry)) {
-        match self.format.wide {
-            true => self.each_of::<elf::Sym64<_>>(visit),
-            false => self.each_of::<elf::Sym32<_>>(visit),
+        if self.format.wide {
+            self.each_of::<elf::Sym64<_>>(visit);
+        } else {
+            self.each_of::<elf::Sym32<_>>(visit);
         }
     }
 
@@ -155,7 +162,7 @@ impl Table {
             };
             if wanted {
                 visit(Entry {
-                    start: symbol.st_value(endian).into() & mask,
+                    start: ElfAddress(symbol.st_value(endian).into() & mask),
                     size: symbol.st_size(endian).into(),
                     name,
                     info: symbol.st_info(),
@@ -164,38 +171,44 @@ impl Table {
         }
     }
 
-    /// Arm and RISC-V mark code and data with `$x` and `$d`, and `.L` is an assembler's own label.
+    /// Whether a symbol without a type is a label that a programmer wrote. Arm and RISC-V
+    /// assemblers add `$x` and `$d` to mark code and data, and names that begin with `.L` are an
+    /// assembler's own.
     fn is_label(&self, name: u32) -> bool {
         let name = self.strings.get(name as usize..).unwrap_or_default();
         !matches!(name, [] | [0 | b'$', ..] | [b'.', b'L', ..])
     }
 
     /// What the symbols say about each of `addresses`, which are sorted.
-    pub fn matches(&self, addresses: &[u64]) -> Vec<Match> {
+    pub fn matches(&self, addresses: &[ElfAddress]) -> Vec<Match> {
         let again = self.searched.set(()).is_err();
         let searched = again.then(|| self.search_sorted(addresses)).flatten();
         searched.unwrap_or_else(|| self.search_all(addresses))
     }
 
-    /// `None` if symbols overlap so much that one pass over all of them is quicker.
-    fn search_sorted(&self, addresses: &[u64]) -> Option<Vec<Match>> {
+    /// Searches with the sorted index. Gives up if symbols overlap so much that
+    /// [`Self::search_all`] is quicker.
+    fn search_sorted(&self, addresses: &[ElfAddress]) -> Option<Vec<Match>> {
         let sorted = self.sorted.get_or_init(|| {
             let mut sorted = Vec::new();
-            self.each(|entry| sorted.push((entry, 0)));
+            self.each(|entry| sorted.push((entry, ElfAddress(0))));
             sorted.sort_by_key(|(entry, _)| entry.start);
-            sorted.iter_mut().fold(0, |reach, (entry, own)| {
-                *own = entry.range().end.max(reach);
-                *own
-            });
+            sorted
+                .iter_mut()
+                .fold(ElfAddress(0), |reach, (entry, own)| {
+                    *own = entry.range().end.max(reach);
+                    *own
+                });
             sorted
         });
         let mut steps = sorted.len() + 4 * addresses.len();
-        let search = |&address: &u64| {
+        let search = |&address: &ElfAddress| {
             let (below, above) =
                 sorted.split_at(sorted.partition_point(|(entry, _)| entry.start <= address));
-            let (nearest, covered) = below
-                .last()
-                .map_or((0, 0), |(entry, reach)| (entry.start, *reach));
+            let last = below.last().map(|(entry, reach)| (entry.start, *reach));
+            let (nearest, covered) = last.unwrap_or_default();
+            // The candidates are the nearest symbols, and all from the first that reaches past the
+            // address.
             let first =
                 below.partition_point(|(entry, reach)| *reach <= address && entry.start < nearest);
             steps = steps.checked_sub(below.len() - first)?;
@@ -203,11 +216,13 @@ impl Table {
                 within: None,
                 before: None,
                 covered,
-                next: above.first().map_or(u64::MAX, |(entry, _)| entry.start),
+                next: above
+                    .first()
+                    .map_or(ElfAddress::MAX, |(entry, _)| entry.start),
             };
             for &(entry, _) in &below[first..] {
                 self.offer(&mut found.before, entry);
-                if address - entry.start < entry.size {
+                if address.0 - entry.start.0 < entry.size {
                     self.offer(&mut found.within, entry);
                 }
             }
@@ -216,17 +231,18 @@ impl Table {
         addresses.iter().map(search).collect()
     }
 
-    fn search_all(&self, addresses: &[u64]) -> Vec<Match> {
+    /// Searches by one pass over all symbols, each of which is offered to the addresses around it.
+    fn search_all(&self, addresses: &[ElfAddress]) -> Vec<Match> {
         let none = Match {
             within: None,
             before: None,
-            covered: 0,
-            next: u64::MAX,
+            covered: ElfAddress(0),
+            next: ElfAddress::MAX,
         };
         let mut matches = vec![none; addresses.len()];
-        let ranks = Ranks::new(addresses);
+        let index = AddressIndex::new(addresses);
         self.each(|entry| {
-            let first = ranks.count_below(entry.start);
+            let first = index.count_below(entry.start);
             if let Some(earlier) = matches[..first].last_mut() {
                 earlier.next = earlier.next.min(entry.start);
             }
@@ -236,7 +252,7 @@ impl Table {
             self.offer(&mut later.before, entry);
             later.covered = later.covered.max(entry.range().end);
             for (address, later) in addresses[first..].iter().zip(&mut matches[first..]) {
-                if address - entry.start >= entry.size {
+                if address.0 - entry.start.0 >= entry.size {
                     break;
                 }
                 self.offer(&mut later.within, entry);
@@ -253,63 +269,57 @@ impl Table {
         matches
     }
 
-    /// Keeps the symbol that starts later, or the better of two aliases.
+    /// Replaces `best` with `entry` if `entry` starts later, or is a better alias at the same
+    /// address.
     #[inline]
     pub fn offer(&self, best: &mut Option<Entry>, entry: Entry) {
         if best.is_none_or(|best| {
             entry.start > best.start
-                || entry.start == best.start && self.merit(entry) > self.merit(best)
+                || entry.start == best.start && self.rank(entry) > self.rank(best)
         }) {
             *best = Some(entry);
         }
     }
 
-    /// Ranks aliases as perf does, so that both tools call a function the same.
     #[inline(never)]
-    fn merit(&self, entry: Entry) -> impl Ord {
-        let name = string(&self.strings, entry.name);
-        let underscores = name.iter().take_while(|&&byte| byte == b'_').count();
-        let (binding, kind) = (entry.info >> 4, entry.info & 0xf);
-        (
-            entry.size != 0,
-            kind != elf::STT_NOTYPE,
-            binding != elf::STB_WEAK,
-            binding == elf::STB_GLOBAL,
-            Reverse(underscores),
-            name.len(),
-        )
+    fn rank(&self, entry: Entry) -> impl Ord {
+        oxprof_alias::rank(string(&self.strings, entry.name), entry.info, entry.size)
     }
 }
 
 impl Entry {
-    pub fn range(self) -> Range<u64> {
-        self.start..self.start.saturating_add(self.size)
+    pub fn range(self) -> Range<ElfAddress> {
+        self.start..ElfAddress(self.start.0.saturating_add(self.size))
     }
 
-    /// Whether it is a function that picks an implementation, and bears that one's public name.
+    /// Whether this is an IFUNC resolver: a function that picks an implementation at load time, and
+    /// whose symbol has the implementation's public name.
     pub fn is_resolver(self) -> bool {
         self.info & 0xf == elf::STT_GNU_IFUNC
     }
 }
 
-/// Places a value among sorted addresses. Most buckets hold no address, and need no search.
-struct Ranks<'a> {
-    addresses: &'a [u64],
+/// Finds how many of some sorted addresses lie below a value.
+///
+/// The span of the addresses is divided into buckets of `1 << shift` bytes from `base`. Most
+/// buckets hold no address, so most values need no search.
+struct AddressIndex<'a> {
+    addresses: &'a [ElfAddress],
     base: u64,
     shift: u32,
     /// How many addresses lie below each bucket.
     below: Vec<u32>,
 }
 
-impl<'a> Ranks<'a> {
-    fn new(addresses: &'a [u64]) -> Self {
-        let base = addresses.first().copied().unwrap_or(0);
-        let span = addresses.last().map_or(0, |last| last - base);
+impl<'a> AddressIndex<'a> {
+    fn new(addresses: &'a [ElfAddress]) -> Self {
+        let base = addresses.first().map_or(0, |first| first.0);
+        let span = addresses.last().map_or(0, |last| last.0 - base);
         let bucket_size = span / (4 * addresses.len() as u64 + 2) + 1;
         let shift = bucket_size.next_power_of_two().ilog2().min(63);
         let mut below = Vec::new();
         for (index, address) in addresses.iter().enumerate() {
-            below.resize(((address - base) >> shift) as usize + 1, index as u32);
+            below.resize(((address.0 - base) >> shift) as usize + 1, index as u32);
         }
         below.push(addresses.len() as u32);
         Self {
@@ -321,8 +331,8 @@ impl<'a> Ranks<'a> {
     }
 
     #[inline]
-    fn count_below(&self, value: u64) -> usize {
-        let bucket = (value.saturating_sub(self.base) >> self.shift) as usize;
+    fn count_below(&self, value: ElfAddress) -> usize {
+        let bucket = (value.0.saturating_sub(self.base) >> self.shift) as usize;
         let Some(&[from, to]) = self.below.get(bucket..).and_then(<[u32]>::first_chunk) else {
             return self.addresses.len();
         };

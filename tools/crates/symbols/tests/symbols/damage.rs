@@ -58,12 +58,18 @@ fn a_cut_file_gives_an_error_or_no_wrong_name() {
     work.run("gcc -O1 -DSEED=1 -shared -fpic -fuse-ld=lld program.c -o program");
     let whole = std::fs::read(work.path("program")).unwrap();
     let code = work.own_instructions("program");
+    let mut readable = 0;
     for size in (0..whole.len()).step_by(13) {
         let Ok(image) = Image::from_bytes(&whole[..size]) else {
             continue;
         };
+        readable += 1;
         for (instruction, symbol) in code.iter().zip(symbols(&image, &code)) {
             assert!(symbol.is_none_or(|it| it.name.is_empty() || it.name == instruction.label));
         }
     }
+    assert!(
+        readable > 0,
+        "no cut file was readable, so no name was checked"
+    );
 }
