@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! A JVM may close an agent whose start failed halfway, and still call the callbacks that it set.
+//! Keeps the library from ever being unloaded.
+//!
+//! A JVM may close an agent whose start failed halfway, and still call the callbacks that the agent
+//! had set.
 
 fn main() {
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");

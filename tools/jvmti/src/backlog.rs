@@ -1,15 +1,21 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Bounds how late an event is.
+//! Works out how long before its callback an event may have happened.
 //!
-//! HotSpot queues events for a thread that sleeps while the queue is empty. So an event happened
-//! after the last callback before that thread's last sleep, and hardly before it was woken. A
-//! thread that is only preempted makes no voluntary context switch, which tells the two apart.
+//! HotSpot reports compiled code some time after the code has begun to run. To name the samples in
+//! between, the reader needs the earliest time at which the code can have been there.
+//!
+//! HotSpot queues events for a service thread, which sleeps while the queue is empty. If that
+//! thread has slept since its last callback, the queue was empty then. The event therefore happened
+//! after that callback, and at most [`format::WAKE_TIME`] ago. If the thread has not slept, it is
+//! working off a backlog, and the bound of the previous event still holds. A sleep counts as a
+//! voluntary context switch and a preemption does not, which tells the two apart.
 
 use crate::{format, now};
 use std::cell::Cell;
 use std::mem::MaybeUninit;
 
+/// When this thread's last callback ended, its count of [`sleeps`] by then, and that event's bound.
 #[derive(Clone, Copy)]
 struct Previous {
     ended: u64,
@@ -23,20 +29,23 @@ thread_local! {
     };
 }
 
+/// How many voluntary context switches the calling thread has made.
 fn sleeps() -> Option<i64> {
     let mut usage = MaybeUninit::uninit();
-    // SAFETY: The call fills in the whole structure if it succeeds.
+    // SAFETY: `usage` has room for the result, and is read only if the call succeeded and so filled
+    // it in.
     unsafe {
         let succeeded = libc::getrusage(libc::RUSAGE_THREAD, usage.as_mut_ptr()) == 0;
         succeeded.then(|| usage.assume_init().ru_nvcsw)
     }
 }
 
-/// The times of one event. It lives as long as the callback.
+/// The times of one event. A callback makes this first and drops it last, which records when the
+/// callback ended.
 pub struct Timing {
     /// When the callback began.
     pub reported: u64,
-    /// What it reports had not happened before this.
+    /// The event had not happened before this time.
     pub earliest: u64,
 }
 

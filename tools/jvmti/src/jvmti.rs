@@ -14,7 +14,7 @@ const INLINE_INFO: i32 = 2;
 /// A `JavaVM *` or a `jvmtiEnv *`: it points to a pointer to a table of functions.
 pub type Interface = *const *const *const c_void;
 
-/// A call that failed.
+/// The name of a JVMTI function that failed, and its error code.
 #[derive(Debug)]
 pub struct Error(&'static str, i32);
 
@@ -32,7 +32,11 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
-/// Calls the function that the specification gives this position, with these argument types.
+/// Calls the function at `$position` in the table of `$this`, counted from 1 as in the
+/// specification.
+///
+/// The caller's `unsafe` block must make sure that `$this` is valid, and that the position and the
+/// argument types are those that the specification gives for `$name`.
 macro_rules! call {
     ($this:expr, $name:literal = $position:expr $(, $argument:expr => $type:ty)*) => {{
         type Function = unsafe extern "C" fn(Interface $(, $type)*) -> i32;
@@ -74,7 +78,8 @@ pub struct Callbacks {
 
 const _: () = assert!(size_of::<Callbacks>() == (70 - 50 + 1) * size_of::<usize>());
 
-/// A `jmethodID`. Only the JVM makes these, and it refuses one whose class is gone.
+/// A `jmethodID`. Only the JVM makes these, and it returns an error for one whose class has been
+/// unloaded.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 #[repr(transparent)]
 pub struct Method(*const c_void);
@@ -126,7 +131,8 @@ pub struct InlineStack {
 impl InlineStack {
     /// Each method with its bytecode index, from the outermost inwards.
     pub fn frames(&self) -> impl Iterator<Item = (Method, i64)> {
-        // SAFETY: Only the JVM makes these, with two arrays of `depth` that live as long as it.
+        // SAFETY: Only the JVM makes an `InlineStack`. It gives each two arrays of `depth` items,
+        // which live as long as the stack does.
         let (methods, bytecodes) = unsafe {
             (
                 array(self.methods, self.depth),
@@ -147,7 +153,8 @@ pub unsafe fn inline_stacks<'a>(mut info: *const CompileInfo) -> &'a [InlineStac
     // SAFETY: Each link is null or points to a record that begins with a `CompileInfo`.
     while let Some(head) = unsafe { info.as_ref() } {
         if head.kind == INLINE_INFO && head.major_version == 1 {
-            // SAFETY: Its kind and version say that it has this layout.
+            // SAFETY: The kind and version say that the record is an `InlineRecord`, whose `count`
+            // stacks live as long as the callback.
             return unsafe {
                 let record = &*info.cast::<InlineRecord>();
                 array(record.stacks, record.count)
@@ -158,14 +165,14 @@ pub unsafe fn inline_stacks<'a>(mut info: *const CompileInfo) -> &'a [InlineStac
     &[]
 }
 
-/// An array of the JVM's.
+/// A slice of one of the JVM's arrays. A null pointer or a negative count gives an empty slice.
 ///
 /// # Safety
 ///
 /// `first` is null, or points to `count` items that outlive `'a`.
 pub unsafe fn array<'a, T>(first: *const T, count: i32) -> &'a [T] {
     match usize::try_from(count) {
-        // SAFETY: The caller's promise.
+        // SAFETY: `first` is not null, so the caller promises `count` items that outlive `'a`.
         Ok(count) if !first.is_null() => unsafe { slice::from_raw_parts(first, count) },
         _ => &[],
     }
@@ -180,17 +187,18 @@ pub unsafe fn copy_text(text: *const c_char) -> String {
     if text.is_null() {
         return String::new();
     }
-    // SAFETY: The caller's promise.
+    // SAFETY: `text` is not null, so the caller promises that it ends with a NUL.
     let bytes = unsafe { CStr::from_ptr(text) }.to_bytes();
     let text = cesu8::from_java_cesu8(bytes).unwrap_or_else(|_| String::from_utf8_lossy(bytes));
     text.replace('\0', "\\0")
 }
 
-/// A JVMTI environment.
+/// A JVMTI environment: one connection to the JVM, with its own capabilities and callbacks.
 ///
 /// # Invariants
 ///
-/// The pointer came from the JVM. The agent never disposes of one, so it stays valid.
+/// The pointer came from the JVM. The agent never disposes of an environment, so the pointer stays
+/// valid.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Env(Interface);
@@ -203,34 +211,39 @@ impl Env {
     /// `vm` is a `JavaVM *`.
     pub unsafe fn new(vm: Interface) -> Result<Self, Error> {
         let mut env = ptr::null();
-        // SAFETY: The caller's promise, and the signature in the JNI specification.
+        // SAFETY: The caller promises a valid `vm`. `GetEnv` has this signature in the JNI
+        // specification, and writes one pointer to `env`.
         unsafe { call!(vm, "GetEnv" = GET_ENV, &mut env => *mut Interface, VERSION_1_0 => i32) }?;
         // INVARIANT: The call succeeded.
         Ok(Self(env))
     }
 
-    /// Tells environments apart.
+    /// A number that no other environment has.
     pub fn id(self) -> usize {
         self.0.addr()
     }
 
     pub fn add_capability(self, capability: Capability) -> Result<(), Error> {
         let bits = 1u128 << capability as u32;
-        // SAFETY: The invariant. The structure is 128 bit fields, the first of them lowest.
+        // SAFETY: The environment is valid by the invariant. `jvmtiCapabilities` is 128 one-bit
+        // fields with the first of them lowest, just as in `bits`.
         unsafe { call!(self.0, "AddCapabilities" = 142, &bits => *const u128) }
     }
 
     pub fn set_callbacks(self, callbacks: &Callbacks) -> Result<(), Error> {
         let size = size_of::<Callbacks>() as i32;
-        // SAFETY: The invariant. The JVM copies `size` bytes.
+        // SAFETY: The environment is valid by the invariant. The JVM copies `size` bytes, which is
+        // the whole of `callbacks`.
         unsafe {
             call!(self.0, "SetEventCallbacks" = 122, callbacks => *const Callbacks, size => i32)
         }
     }
 
+    /// Switches the callbacks for `event` on or off, in all threads.
     pub fn notify(self, event: Event, enable: bool) -> Result<(), Error> {
         type Variadic = unsafe extern "C" fn(Interface, i32, i32, *const c_void, ...) -> i32;
-        // SAFETY: The invariant; this is function 2. A null thread means every thread.
+        // SAFETY: The environment is valid by the invariant, and its second function is
+        // `SetEventNotificationMode`, which has this type. A null thread means every thread.
         let code = unsafe {
             let function = mem::transmute::<*const c_void, Variadic>(*(*self.0).add(1));
             function(self.0, enable.into(), event as i32, ptr::null())
@@ -243,14 +256,15 @@ impl Env {
 
     /// Sends `event` for all the code that exists already.
     pub fn replay(self, event: Event) -> Result<(), Error> {
-        // SAFETY: The invariant.
+        // SAFETY: The environment is valid by the invariant, and the call takes no pointer.
         unsafe { call!(self.0, "GenerateEvents" = 123, event as i32 => i32) }
     }
 
     /// A method's name and descriptor.
     pub fn method_name(self, method: Method) -> Result<(String, String), Error> {
         let (mut name, mut descriptor) = (ptr::null(), ptr::null());
-        // SAFETY: The invariant. On success both strings are ours to free.
+        // SAFETY: The environment is valid by the invariant. On success the JVM has allocated both
+        // strings for the caller to free. The generic signature may be null.
         unsafe {
             call!(self.0, "GetMethodName" = 64, method => Method, &mut name => *mut *const c_char,
                 &mut descriptor => *mut *const c_char, ptr::null_mut() => *mut *const c_char)?;
@@ -260,7 +274,8 @@ impl Env {
 
     pub fn class_of(self, method: Method) -> Result<Class, Error> {
         let mut class = ptr::null();
-        // SAFETY: The invariant.
+        // SAFETY: The environment is valid by the invariant, the JVM checks `method`, and the call
+        // writes one pointer to `class`.
         unsafe {
             call!(self.0, "GetMethodDeclaringClass" = 65, method => Method,
                 &mut class => *mut *const c_void)
@@ -270,7 +285,8 @@ impl Env {
 
     pub fn class_signature(self, class: Class) -> Result<String, Error> {
         let mut signature = ptr::null();
-        // SAFETY: The invariant. On success the string is ours to free.
+        // SAFETY: The environment is valid by the invariant, and `class` is valid during the
+        // callback. On success the JVM has allocated the signature for the caller to free.
         unsafe {
             call!(self.0, "GetClassSignature" = 48, class.0 => *const c_void,
                 &mut signature => *mut *const c_char, ptr::null_mut() => *mut *const c_char)?;
@@ -280,7 +296,8 @@ impl Env {
 
     pub fn source_file(self, class: Class) -> Result<String, Error> {
         let mut name = ptr::null();
-        // SAFETY: The invariant. On success the string is ours to free.
+        // SAFETY: The environment is valid by the invariant, and `class` is valid during the
+        // callback. On success the JVM has allocated the name for the caller to free.
         unsafe {
             call!(self.0, "GetSourceFileName" = 50, class.0 => *const c_void,
                 &mut name => *mut *const c_char)?;
@@ -291,7 +308,8 @@ impl Env {
     /// A method's lines, in no particular order.
     pub fn lines(self, method: Method) -> Result<Vec<Line>, Error> {
         let (mut count, mut table) = (0, ptr::null());
-        // SAFETY: The invariant. On success the table has `count` entries and is ours to free.
+        // SAFETY: The environment is valid by the invariant. On success the JVM has allocated a
+        // table of `count` entries, which is copied before it is freed.
         unsafe {
             call!(self.0, "GetLineNumberTable" = 70, method => Method, &mut count => *mut i32,
                 &mut table => *mut *const Line)?;
@@ -300,22 +318,28 @@ impl Env {
         }
     }
 
+    /// Copies a string that the JVM has returned, and frees the original.
+    ///
     /// # Safety
     ///
     /// `text` is a string that this environment allocated, and is not used again.
     unsafe fn take_text(self, text: *const c_char) -> Result<String, Error> {
-        // SAFETY: The caller's promise.
+        // SAFETY: The caller promises a string from this environment, which ends with a NUL. It is
+        // copied before it is freed.
         unsafe {
             let copy = copy_text(text);
             self.free(text.cast()).map(|()| copy)
         }
     }
 
+    /// Gives memory back to the JVM.
+    ///
     /// # Safety
     ///
     /// This environment allocated `memory`, which is not used again.
     unsafe fn free(self, memory: *const c_void) -> Result<(), Error> {
-        // SAFETY: The invariant and the caller's promise.
+        // SAFETY: The environment is valid by the invariant, and the caller promises that it
+        // allocated `memory` and that nothing uses that again.
         unsafe { call!(self.0, "Deallocate" = 47, memory => *const c_void) }
     }
 }

@@ -1,28 +1,34 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! A JVMTI agent that writes the JVM's compiled code, and the end of it, to a jitdump file.
+//! `liboxprof_jvmti.so`: a JVMTI agent that tells profilers where the JVM's compiled code is.
 //!
-//! `SESSION` is the only lock. It is held for one write, and never across a call into the JVM, so
-//! it cannot take part in a deadlock with the JVM's own locks or hold up a safepoint.
+//! The JVM loads the agent at its start ([`Agent_OnLoad`]) or when oxprof attaches to it later
+//! ([`Agent_OnAttach`]). The JVM then calls the agent whenever it places or frees compiled code.
+//! The agent appends each such event to a jitdump file, with the method's name, lines and inlined
+//! calls. The crate `oxprof-jit` reads that file, and so can perf. Deleting the file stops the
+//! agent.
+//!
+//! `AGENT` is the only lock. It is held for one write and never across a call into the JVM, so it
+//! cannot deadlock with the JVM's own locks or hold up a safepoint.
 
 mod backlog;
 #[allow(dead_code, reason = "the reader knows more kinds of record")]
 #[path = "../../crates/jit/src/format.rs"]
 mod format;
 mod jvmti;
+mod lines;
 mod names;
 mod options;
 mod output;
 mod records;
-mod source;
 
 use backlog::Timing;
 use jvmti::{Callbacks, Capability, CompileInfo, Env, Event, Interface, MapEntry, Method};
+use lines::LineTable;
 use options::Options;
 use output::Output;
 use records::Records;
 use rustix::time::{ClockId, clock_gettime};
-use source::Source;
 use std::error::Error;
 use std::ffi::{c_char, c_void};
 use std::io::Write;
@@ -35,32 +41,39 @@ const JNI_ERR: i32 = -1;
 const JNI_EDETACHED: i32 = -2;
 const CODE_EVENTS: [Event; 3] = [Event::MethodUnload, Event::DynamicCode, Event::MethodLoad];
 
-/// From a start until the file is deleted. Each has its own environment, so that a callback left
-/// over from one session cannot disturb the next.
-struct Session {
+/// One run of the agent, which lasts from a start until the jitdump file is deleted.
+///
+/// oxprof may attach to the same JVM again later. Each run has its own JVMTI environment, so a
+/// callback that is left over from one run can be told apart and cannot disturb the next.
+struct Agent {
+    /// The [`Env::id`] of the run's environment.
     env: usize,
     output: Output,
     debug: bool,
 }
 
-static SESSION: Mutex<Option<Session>> = Mutex::new(None);
+static AGENT: Mutex<Option<Agent>> = Mutex::new(None);
+/// How many loads have been written, which gives each its unique index.
 static LOADS: AtomicU64 = AtomicU64::new(0);
 
-fn session() -> MutexGuard<'static, Option<Session>> {
-    SESSION.lock().unwrap_or_else(PoisonError::into_inner)
+fn agent() -> MutexGuard<'static, Option<Agent>> {
+    AGENT.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// The time on `CLOCK_MONOTONIC` in nanoseconds, which is the clock of the samples.
 fn now() -> u64 {
     let time = clock_gettime(ClockId::Monotonic);
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
+/// Writes one line to the JVM's standard error.
 fn tell(message: impl std::fmt::Display) {
     let line = format!("oxprof-jvmti: {message}\n");
     let _ = std::io::stderr().write_all(line.as_bytes());
 }
 
-/// Runs what the JVM called, and tells the user of a failure. A panic must not reach the JVM.
+/// Runs `work` for a call from the JVM, prints any error, and returns a JNI status. Panics are
+/// caught, because unwinding into the JVM would abort it.
 fn guarded(work: impl FnOnce() -> Result<(), Box<dyn Error>>) -> i32 {
     let work = AssertUnwindSafe(|| work().inspect_err(|error| tell(error)).is_ok());
     match panic::catch_unwind(work) {
@@ -77,10 +90,10 @@ fn guarded(work: impl FnOnce() -> Result<(), Box<dyn Error>>) -> i32 {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn Agent_OnLoad(vm: Interface, text: *const c_char, _: *mut c_void) -> i32 {
     guarded(|| {
-        // SAFETY: The caller's promise.
+        // SAFETY: The JVM passes the options as null or as a string that ends with a NUL.
         let options = Options::parse(&unsafe { jvmti::copy_text(text) })?;
         guarded(|| {
-            // SAFETY: The caller's promise.
+            // SAFETY: The JVM passes its `JavaVM *` as the first argument of `Agent_OnLoad`.
             match start(unsafe { Env::new(vm) }?, &options)? {
                 Some(env) => Ok(env.notify(Event::VmInit, true)?),
                 None => Ok(()),
@@ -97,17 +110,15 @@ pub unsafe extern "C" fn Agent_OnLoad(vm: Interface, text: *const c_char, _: *mu
 /// The arguments are as the JVMTI specification says.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn Agent_OnAttach(vm: Interface, text: *const c_char, _: *mut c_void) -> i32 {
-    // SAFETY: The caller's promise.
+    // SAFETY: The JVM passes its `JavaVM *` as the first argument of `Agent_OnAttach`.
     let env = unsafe { Env::new(vm) };
-    // The JVM listens before it has finished starting. oxprof asks again on seeing this code.
-    if env
-        .as_ref()
-        .is_err_and(|error| error.code() == JNI_EDETACHED)
-    {
+    // A JVM accepts an attach before it has finished starting. oxprof tries again when it gets this
+    // status.
+    if matches!(&env, Err(error) if error.code() == JNI_EDETACHED) {
         return JNI_EDETACHED;
     }
     guarded(|| {
-        // SAFETY: The caller's promise.
+        // SAFETY: The JVM passes the options as null or as a string that ends with a NUL.
         let options = Options::parse(&unsafe { jvmti::copy_text(text) })?;
         if let Some(env) = start(env?, &options)? {
             env.replay(Event::DynamicCode)?;
@@ -117,9 +128,9 @@ pub unsafe extern "C" fn Agent_OnAttach(vm: Interface, text: *const c_char, _: *
     })
 }
 
-/// Begins a session in `env`, unless one is under way.
+/// Begins a run in `env` and returns `env`, unless an earlier run is still under way.
 fn start(env: Env, options: &Options) -> Result<Option<Env>, Box<dyn Error>> {
-    if session().as_ref().is_some_and(|old| old.output.is_wanted()) {
+    if agent().as_ref().is_some_and(|old| old.output.is_wanted()) {
         return Ok(None);
     }
     env.add_capability(Capability::MethodLoadEvents)?;
@@ -137,7 +148,7 @@ fn start(env: Env, options: &Options) -> Result<Option<Env>, Box<dyn Error>> {
     })?;
     let output = Output::create(options)
         .map_err(|error| format!("{error}; choose a writable directory with dir=PATH"))?;
-    *session() = Some(Session {
+    *agent() = Some(Agent {
         env: env.id(),
         output,
         debug: options.debug,
@@ -148,7 +159,9 @@ fn start(env: Env, options: &Options) -> Result<Option<Env>, Box<dyn Error>> {
     Ok(Some(env))
 }
 
-/// Writes one event, and returns whether `env`'s session goes on. `code` is a load's name and size.
+/// Writes the records of one event, and returns whether the run of `env` goes on.
+///
+/// `code` is the name and the size of loaded code, or `None` for an unload.
 fn report(
     env: Env,
     records: &Records,
@@ -156,18 +169,18 @@ fn report(
     address: u64,
     code: Option<(&str, usize)>,
 ) -> bool {
-    let mut guard = session();
-    let Some(session) = guard.as_mut().filter(|session| session.env == env.id()) else {
+    let mut guard = agent();
+    let Some(agent) = guard.as_mut().filter(|agent| agent.env == env.id()) else {
         return false;
     };
-    if !session.output.write(records) {
+    if !agent.output.write(records) {
         *guard = None;
         return false;
     }
     if let Some((name, size)) = code {
-        session.output.write_map(address, size, name);
+        agent.output.write_map(address, size, name);
     }
-    let debug = session.debug;
+    let debug = agent.debug;
     drop(guard);
     match code {
         _ if !debug => {}
@@ -177,12 +190,13 @@ fn report(
     true
 }
 
+/// Writes the records of newly placed `code`, and returns whether the run of `env` goes on.
 fn report_load(
     env: Env,
     timing: &Timing,
     name: &str,
     code: &[u8],
-    source: Option<&Source>,
+    source: Option<&LineTable>,
 ) -> bool {
     let (time, address) = (timing.reported, code.as_ptr().addr() as u64);
     let mut records = Records::default();
@@ -195,12 +209,13 @@ fn report_load(
     report(env, &records, time, address, Some((name, code.len())))
 }
 
-/// No load event is sent for a method that was compiled while the JVM started.
+/// Called when the JVM has started. No load event is sent for a method that was compiled before
+/// then, so this asks for those events.
 extern "C" fn vm_init(env: Env, _: *const c_void, _: *const c_void) {
     guarded(|| Ok(env.replay(Event::MethodLoad)?));
 }
 
-/// A move comes as an unload and a load.
+/// Called when a method has been compiled. The JVM reports moved code as an unload and a load.
 unsafe extern "C" fn method_load(
     env: Env,
     method: Method,
@@ -212,8 +227,9 @@ unsafe extern "C" fn method_load(
 ) {
     guarded(|| {
         let timing = Timing::begin();
-        // SAFETY: The JVM keeps all three until the callback returns. It may patch the code
-        // meanwhile; those bytes are only copied, and nothing depends on their values.
+        // SAFETY: The JVM keeps the code, the map and the compile information until the callback
+        // returns. It may patch the code meanwhile, but those bytes are only copied, and nothing
+        // depends on their values.
         let (code, map, stacks) = unsafe {
             (
                 jvmti::array(address, size),
@@ -222,12 +238,14 @@ unsafe extern "C" fn method_load(
             )
         };
         let range = address.addr()..address.addr() + code.len();
-        // A method that can no longer be described still displaces what was at its address.
-        let source = Source::new(env, method, range, stacks, map).ok();
+        // A method whose class is gone cannot be described. Its load is still reported, so that the
+        // name of the code that was at this address before is not used for it.
+        let source = LineTable::new(env, method, range, stacks, map).ok();
         let name = source.as_ref().map_or("", |source| &source.methods[0].name);
         let name = if name.is_empty() { "[unknown]" } else { name };
         if !report_load(env, &timing, name, code, source.as_ref()) {
-            // Here the JVM holds none of its locks, which is not so for dynamic code.
+            // The run is over. Events are switched off from this callback because the JVM holds
+            // none of its locks here, whereas it may in `dynamic_code`.
             for event in CODE_EVENTS {
                 env.notify(event, false)?;
             }
@@ -236,6 +254,7 @@ unsafe extern "C" fn method_load(
     });
 }
 
+/// Called when the compiled code at `address` has been freed.
 extern "C" fn method_unload(env: Env, _: Method, address: *const u8) {
     guarded(|| {
         let timing = Timing::begin();
@@ -246,11 +265,12 @@ extern "C" fn method_unload(env: Env, _: Method, address: *const u8) {
     });
 }
 
-/// The interpreter, stubs and adapters.
+/// Called for code that is no method: the interpreter, stubs and adapters.
 unsafe extern "C" fn dynamic_code(env: Env, name: *const c_char, address: *const u8, size: i32) {
     guarded(|| {
         let timing = Timing::begin();
-        // SAFETY: As in `method_load`; the name ends with a NUL.
+        // SAFETY: The name ends with a NUL, and the JVM keeps the name and the `size` bytes of code
+        // until the callback returns. The code may be patched meanwhile, but it is only copied.
         let (name, code) = unsafe { (jvmti::copy_text(name), jvmti::array(address, size)) };
         if !code.is_empty() {
             report_load(env, &timing, &name, code, None);

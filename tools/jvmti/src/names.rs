@@ -2,7 +2,7 @@
 
 //! The JVM's signatures, spelled as a Java programmer would.
 
-/// `Ljava/util/Map;` without its wrapping.
+/// Turns the signature `Ljava/util/Map;` into the internal name `java/util/Map`.
 fn internal_name(signature: &str) -> &str {
     let name = signature.strip_prefix('L');
     name.and_then(|name| name.strip_suffix(';'))
@@ -18,7 +18,7 @@ fn class_name(internal: &str) -> impl Iterator<Item = char> {
     })
 }
 
-/// For instance `java.util.HashMap.get(Object)`.
+/// A method's name for reports, such as `java.util.HashMap.get(Object)`.
 pub fn method(class_signature: &str, name: &str, descriptor: &str) -> String {
     let class: String = class_name(internal_name(class_signature)).collect();
     let mut rest = descriptor.strip_prefix('(').unwrap_or_default();

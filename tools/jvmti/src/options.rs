@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! What follows the `=` of `-agentpath`.
+//! Parses the agent's options, which follow the `=` of `-agentpath`.
 
 use std::path::PathBuf;
 
+/// What the user, or oxprof, has asked of the agent.
 pub struct Options {
     /// Where the jitdump file goes.
     pub directory: PathBuf,

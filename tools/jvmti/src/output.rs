@@ -12,9 +12,11 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::ptr;
 
-/// Makes a new file that only this user can read. Whatever had the name is never opened.
+/// Creates a file that only this user can read. An existing file or link at `path` is removed and
+/// never opened, because another user may have put it there.
 fn create(path: &Path) -> io::Result<File> {
-    // A process that had this ID before may have left one. If it stays, the open says so.
+    // An earlier process with this ID may have left a file. If it cannot be removed, the open
+    // fails.
     let _ = fs::remove_file(path);
     let mut options = File::options();
     options.read(true).write(true).create_new(true).mode(0o600);
@@ -35,7 +37,8 @@ impl Marker {
     fn new(file: &File) -> io::Result<Self> {
         // SAFETY: The kernel picks the address, so nothing is replaced.
         let map = |access| unsafe { mmap(ptr::null_mut(), 1, access, MapFlags::PRIVATE, file, 0) };
-        // perf sees only executable mappings. On a `noexec` mount, oxprof can still be served.
+        // perf sees only executable mappings. A `noexec` mount refuses those, but oxprof finds a
+        // readable mapping too.
         let address = map(ProtFlags::READ | ProtFlags::EXEC).or_else(|_| map(ProtFlags::READ))?;
         Ok(Self(address.expose_provenance()))
     }
@@ -43,16 +46,17 @@ impl Marker {
 
 impl Drop for Marker {
     fn drop(&mut self) {
-        // SAFETY: The invariant.
+        // SAFETY: By the invariant this is a mapping of one page to which nothing refers.
         let _ = unsafe { munmap(ptr::with_exposed_provenance_mut(self.0), 1) };
     }
 }
 
+/// The jitdump file, and the perf map if the user asked for one.
 pub struct Output {
     dump: File,
-    /// Where the last write began.
+    /// The offset in `dump` at which the last write began.
     last: u64,
-    /// Where it ended.
+    /// The length of `dump`.
     length: u64,
     map: Option<File>,
     _marker: Marker,
@@ -76,12 +80,12 @@ impl Output {
         })
     }
 
-    /// Deleting the file is how the agent is told to stop.
+    /// Whether the jitdump file still exists. Deleting the file is how the agent is told to stop.
     pub fn is_wanted(&self) -> bool {
         self.dump.metadata().is_ok_and(|file| file.nlink() > 0)
     }
 
-    /// Appends to the jitdump file, and returns whether more should follow.
+    /// Appends to the jitdump file, and returns whether the agent should go on writing.
     pub fn write(&mut self, records: &Records) -> bool {
         if !self.is_wanted() {
             self.close(self.length);
@@ -92,7 +96,8 @@ impl Output {
                 "cannot write the jitdump file: {error}; reporting no more code; free some space, \
                  or choose another place with dir=PATH"
             ));
-            // The space of the last write is ours already, even on a full disk.
+            // The close record replaces the last write, whose space is allocated even on a full
+            // disk.
             self.close(self.last);
             return false;
         }
@@ -101,13 +106,15 @@ impl Output {
         true
     }
 
-    /// Ends the file at `offset`, so that no reader trusts its names from here on.
+    /// Ends the file with a close record at `offset`. That tells readers not to trust its names for
+    /// later samples.
     fn close(&self, offset: u64) {
         let close = std::mem::take(Records::default().close(now())).0;
         let _ = self.dump.write_all_at(&close, offset);
         let _ = self.dump.set_len(offset + close.len() as u64);
     }
 
+    /// Adds a line to the perf map, if there is one.
     pub fn write_map(&mut self, address: u64, size: usize, name: &str) {
         let Some(map) = &mut self.map else { return };
         let line = format!("{address:x} {size:x} {}\n", name.replace(['\n', '\r'], " "));

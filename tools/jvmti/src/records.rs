@@ -3,8 +3,9 @@
 //! Encodes jitdump records.
 
 use crate::format;
-use crate::source::Source;
+use crate::lines::LineTable;
 
+/// The `e_machine` for the file header: `EM_AARCH64`, `EM_X86_64` or none.
 const ELF_MACHINE: u32 = if cfg!(target_arch = "aarch64") {
     183
 } else if cfg!(target_arch = "x86_64") {
@@ -35,6 +36,7 @@ impl Records {
         self
     }
 
+    /// Adds a record: a head of kind, length and time, and then whatever `body` writes.
     fn record(&mut self, kind: u32, time: u64, body: impl FnOnce(&mut Self)) -> &mut Self {
         let start = self.0.len();
         body(self.u32(kind).u32(0).u64(time));
@@ -43,6 +45,7 @@ impl Records {
         self
     }
 
+    /// Adds the file header.
     pub fn header(&mut self, time: u64) -> &mut Self {
         self.u32(format::MAGIC).u32(1);
         self.u32(format::HEADER_BYTES as u32).u32(ELF_MACHINE);
@@ -50,7 +53,7 @@ impl Records {
         self.u64(time).u64(0)
     }
 
-    /// `index` is a number that no other load has.
+    /// Adds a load record with a copy of the code. `index` is a number that no other load has.
     pub fn load(&mut self, time: u64, index: u64, address: u64, name: &str, code: &[u8]) {
         let thread = rustix::thread::gettid().as_raw_nonzero().get() as u32;
         self.record(format::LOAD, time, |body| {
@@ -60,8 +63,11 @@ impl Records {
         });
     }
 
-    /// The innermost lines for every reader, and then the whole table for those that know it.
-    pub fn source(&mut self, time: u64, address: u64, source: &Source) {
+    /// Adds the debug record for the load that follows.
+    ///
+    /// The standard part holds the innermost line of each row, which any reader understands. The
+    /// whole table of inlined calls follows after a tag, for oxprof.
+    pub fn source(&mut self, time: u64, address: u64, source: &LineTable) {
         let mut lines: Vec<_> = (source.rows.iter())
             .map(|&(offset, frame)| {
                 let frame = source.frames[frame as usize];
@@ -94,14 +100,21 @@ impl Records {
         });
     }
 
-    /// To other readers this is a debug record without lines. perf warns of each unknown kind.
+    /// Adds a record that says that the code at `address` is gone.
+    ///
+    /// jitdump has no such record, and perf warns about each kind that it does not know. So this is
+    /// a debug record without lines, followed by a tag.
     pub fn unload(&mut self, time: u64, address: u64) -> &mut Self {
         self.record(format::DEBUG_INFO, time, |body| {
             body.u64(address).u64(0).bytes(&format::UNLOAD_TAG);
         })
     }
 
-    /// Likewise. It must come before the record with the lines, which it would replace.
+    /// Adds a record that says that the code of the next load may have run from the time
+    /// `earliest`.
+    ///
+    /// This too is a debug record without lines. It must come before the one from [`Self::source`],
+    /// because other readers keep only the last debug record.
     pub fn earliest(&mut self, time: u64, address: u64, earliest: u64) {
         self.record(format::DEBUG_INFO, time, |body| {
             body.u64(address).u64(0).bytes(&format::EARLIEST_TAG);
@@ -109,6 +122,7 @@ impl Records {
         });
     }
 
+    /// Adds the record that ends the file.
     pub fn close(&mut self, time: u64) -> &mut Self {
         self.record(format::CLOSE, time, |_| {})
     }

@@ -9,13 +9,16 @@ use oxprof_profile::{
     About, BString, ByteSlice, CallArc, Event, EventId, File, FileId, FileKind, FileStamp,
     Function, Location, LocationId, Origin, Process, Profile, Thread, ThreadId, Unit,
 };
-use oxprof_symbols::Search;
+use oxprof_symbols::{FileOffset, Search};
 use rustc_hash::FxHashMap;
+use std::collections::hash_map::Entry;
 
-/// The profile of the programs that one process ran, in order.
+/// Merges the tables of one process into a profile. `tables` are in the order in which the process
+/// ran their programs.
 ///
-/// `ended` is when the process ended, if that is known. Calls that were still in progress when it
-/// was killed are timed up to then, and otherwise up to the last hook of any thread.
+/// `ended` is when the process ended, if the caller knows. If the process was killed, the calls
+/// that were in progress are timed up to `ended`, or else up to the last hook of any thread.
+/// `search` is used to name the functions that the tables have no names for.
 pub fn profile(tables: &[Table], ended: Option<Moment>, search: &Search) -> Result<Profile> {
     let first = tables.first().context("there is no arc table")?;
     let mut builder = Builder::default();
@@ -30,29 +33,25 @@ pub fn profile(tables: &[Table], ended: Option<Moment>, search: &Search) -> Resu
         ..About::default()
     };
     for (index, table) in tables.iter().enumerate() {
-        let next = tables
-            .get(index + 1)
-            .and_then(|next| Moment::of(next.header.start));
+        let next = tables.get(index + 1);
+        let next = next.and_then(|next| Moment::of(next.header.start));
         builder.add(table, Moment::of(table.header.end).or(next).or(ended))?;
     }
     let mut profile = builder.profile;
-    profile
-        .arcs
-        .retain(|arc| (arc.calls, arc.self_cost, arc.total_cost) != (0, 0, 0));
+    let is_used = |arc: &CallArc| (arc.calls, arc.self_cost, arc.total_cost) != (0, 0, 0);
+    profile.arcs.retain(is_used);
     oxprof_symbols::name_profile(&mut profile, search);
     Ok(profile)
 }
 
 fn arguments(table: &Table) -> Vec<BString> {
     let text = table.text(table.header.arguments);
-    text.strip_suffix(b"\0")
-        .unwrap_or(text)
-        .split_str("\0")
-        .map(BString::from)
-        .collect()
+    let text = text.strip_suffix(b"\0").unwrap_or(text);
+    text.split_str("\0").map(BString::from).collect()
 }
 
-/// Nanoseconds in a tick.
+/// The length of a tick in nanoseconds, measured between the two known moments that are furthest
+/// apart.
 fn tick_length(table: &Table, end: Option<Moment>) -> Result<f64> {
     let moments = Moment::of(table.header.earlier).zip(end.or(Moment::of(table.header.start)));
     let moments = moments.filter(|(from, to)| from.ticks < to.ticks && from.time < to.time);
@@ -60,26 +59,31 @@ fn tick_length(table: &Table, end: Option<Moment>) -> Result<f64> {
     Ok((to.time - from.time) as f64 / (to.ticks - from.ticks) as f64)
 }
 
-/// A thread record, and what follows from it for its arcs.
+/// What one thread record means for the arcs that belong to it.
+///
+/// A thread has one record for its ordinary calls, and further ones for signal handlers that
+/// interrupted its hooks. The library calls each a lane.
 struct Lane {
     thread: ThreadId,
-    /// Its clock at the end.
+    /// The record's clock at the end of the run.
     clock: u64,
-    /// The arc that was running at the end, and what it had yet to be charged.
+    /// The cell number of the arc that was running at the end, and its cost since the last hook.
     running: Option<(u64, u64)>,
-    /// Turns its costs into the event's unit.
+    /// The factor that turns ticks into nanoseconds, and makes up for a multiplexed counter.
     scale: f64,
 }
 
+/// A profile that tables are being added to, with the indices that keep its rows unique.
 #[derive(Default)]
 struct Builder {
     profile: Profile,
-    locations: FxHashMap<(FileId, u64), LocationId>,
+    locations: FxHashMap<(FileId, FileOffset), LocationId>,
     /// Indices into the profile's arcs.
     arcs: FxHashMap<(ThreadId, Option<LocationId>, LocationId), usize>,
 }
 
 impl Builder {
+    /// Adds the arcs of `table`, whose program ended at `end` if that is known.
     fn add(&mut self, table: &Table, end: Option<Moment>) -> Result<()> {
         let event = self.event(table)?;
         let lanes = self.lanes(table, event, end)?;
@@ -94,6 +98,7 @@ impl Builder {
         Ok(())
     }
 
+    /// The event that `table` counts, which is added to the profile if it is new.
     fn event(&mut self, table: &Table) -> Result<EventId> {
         let name = table.text(table.header.event).to_str_lossy().into_owned();
         let known_unit = table.header.unit <= unit::COUNT;
@@ -107,11 +112,8 @@ impl Builder {
             Unit::Nanoseconds
         };
         let events = &mut self.profile.events;
-        let known = events
-            .iter()
-            .find(|(_, event)| event.name == name)
-            .map(|(id, _)| id);
-        Ok(known.unwrap_or_else(|| {
+        let known = events.iter().find(|(_, event)| event.name == name);
+        Ok(known.map(|(id, _)| id).unwrap_or_else(|| {
             events.push(Event {
                 name,
                 unit,
@@ -120,6 +122,7 @@ impl Builder {
         }))
     }
 
+    /// Adds the process and the threads of `table`, and returns its lanes by their cell numbers.
     fn lanes(
         &mut self,
         table: &Table,
@@ -133,20 +136,15 @@ impl Builder {
             parent: Some(header.parent as u32).filter(|&parent| parent != 0),
             arguments: arguments(table),
         });
-        let records = table.numbers(kind::THREAD).filter_map(|number| {
-            Some((
-                number,
-                table.record::<layout::Thread<u64>>(kind::THREAD, number)?,
-            ))
-        });
-        let records: Vec<_> = records.collect();
-        // Only the cycle clock goes on where no hook reads it.
+        let read = |number| Some((number, table.record(kind::THREAD, number)?));
+        let records = table.numbers(kind::THREAD).filter_map(read);
+        let records: Vec<(_, layout::Thread<u64>)> = records.collect();
+        // The cycle clock is the same for all threads, so what a thread used after its last hook is
+        // known. With any other event that cost is missing.
         let (unit_scale, last_tick) = if header.unit == unit::TICKS {
             let last_hook = records.iter().map(|(_, record)| record.counter).max();
-            let (length, last) = (
-                tick_length(table, end)?,
-                end.map(|end| end.ticks).max(last_hook),
-            );
+            let last = end.map(|end| end.ticks).max(last_hook);
+            let length = tick_length(table, end)?;
             let span = last.unwrap_or(0).saturating_sub(header.start[0]) as f64 * length;
             self.profile.about.end = table.start().saturating_add(span as u64);
             (length, last)
@@ -163,17 +161,16 @@ impl Builder {
                 let event = &mut self.profile.events[event];
                 event.enabled = event.enabled.saturating_add(record.enabled);
                 event.running = event.running.saturating_add(record.running);
-                let name = bytemuck::bytes_of(&record.name)
-                    .trim_end_with(|c| c == '\0')
-                    .into();
+                let name = bytemuck::bytes_of(&record.name);
                 self.profile.threads.push(Thread {
                     process,
                     tid: record.tid as u32,
-                    name,
+                    name: name.trim_end_with(|c| c == '\0').into(),
                 })
             });
             let rest = last_tick.map_or(0, |last| last - record.counter);
             let running = Some((record.top >> 32, rest)).filter(|&(arc, _)| arc != 0);
+            // Only the innermost lane that has a call in progress was running at the end.
             let interrupted = running.and_then(|_| innermost.insert(thread, number));
             if let Some(lane) = interrupted.and_then(|number| lanes.get_mut(&number)) {
                 lane.running = None;
@@ -183,20 +180,20 @@ impl Builder {
             } else {
                 record.enabled as f64 / record.running as f64
             };
-            let clock = record.clock.saturating_add(rest);
-            lanes.insert(
-                number,
-                Lane {
-                    thread,
-                    clock,
-                    running,
-                    scale: unit_scale * share,
-                },
-            );
+            let lane = Lane {
+                thread,
+                clock: record.clock.saturating_add(rest),
+                running,
+                scale: unit_scale * share,
+            };
+            lanes.insert(number, lane);
         }
         Ok(lanes)
     }
 
+    /// Adds the arc in cell `number` to the profile. `None` if a record that it needs is damaged.
+    ///
+    /// `files` caches the profile's files by their cell numbers in this table.
     fn arc(
         &mut self,
         table: &Table,
@@ -212,79 +209,63 @@ impl Builder {
             caller => Some(self.location(table, caller, files)?),
         };
         let callee = self.location(table, arc.functions >> 32, files)?;
-        let uncharged = lane
-            .running
-            .filter(|&(running, _)| running == number)
-            .map_or(0, |(_, rest)| rest);
-        let open = arc
-            .open_since
-            .checked_sub(1)
-            .map_or(0, |since| lane.clock.saturating_sub(since));
+        let running = lane.running.filter(|&(running, _)| running == number);
+        let uncharged = running.map_or(0, |(_, rest)| rest);
+        // A call that never returned adds its cost up to the end to the total.
+        let since = arc.open_since.checked_sub(1);
+        let open = since.map_or(0, |since| lane.clock.saturating_sub(since));
         let scaled =
             |cost: u64, more| (cost.saturating_add(more) as f64 * lane.scale).round() as u64;
 
         let (arcs, thread) = (&mut self.profile.arcs, lane.thread);
-        let index = *self
-            .arcs
-            .entry((thread, caller, callee))
-            .or_insert_with(|| {
-                arcs.push(CallArc {
-                    event,
-                    thread,
-                    caller,
-                    callee,
-                    calls: 0,
-                    self_cost: 0,
-                    total_cost: 0,
-                });
-                arcs.len() - 1
+        let entry = self.arcs.entry((thread, caller, callee));
+        let index = *entry.or_insert_with(|| {
+            arcs.push(CallArc {
+                event,
+                thread,
+                caller,
+                callee,
+                calls: 0,
+                self_cost: 0,
+                total_cost: 0,
             });
-        let sum = &mut arcs[index];
+            arcs.len() - 1
+        });
+        let (sum, self_cost) = (&mut arcs[index], scaled(arc.self_cost, uncharged));
         sum.calls = sum.calls.saturating_add(arc.calls);
-        sum.self_cost = sum
-            .self_cost
-            .saturating_add(scaled(arc.self_cost, uncharged));
+        sum.self_cost = sum.self_cost.saturating_add(self_cost);
         sum.total_cost = sum.total_cost.saturating_add(scaled(arc.total_cost, open));
         Some(())
     }
 
+    /// The location of the entry of the function in cell `number`, which is added if it is new.
     fn location(
         &mut self,
         table: &Table,
         number: u64,
         files: &mut FxHashMap<u64, FileId>,
     ) -> Option<LocationId> {
-        let function = table.record::<layout::Function<u64>>(kind::FUNCTION, number)?;
-        let file = match files.get(&function.file) {
-            Some(&file) => file,
-            None => *files
-                .entry(function.file)
-                .or_insert(self.file(table, function.file)?),
+        let record = table.record::<layout::Function<u64>>(kind::FUNCTION, number)?;
+        let file = match files.entry(record.file) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(new) => *new.insert(self.file(table, record.file)?),
         };
-        let profile = &mut self.profile;
-        Some(
-            *self
-                .locations
-                .entry((file, function.offset))
-                .or_insert_with(|| {
-                    let name = Some(table.text(function.name)).filter(|name| !name.is_empty());
-                    let (start, size) = (function.offset, function.size.max(1));
-                    let function = name.map(|name| {
-                        profile.functions.push(Function {
-                            file,
-                            name: name.into(),
-                            start,
-                            size,
-                        })
-                    });
-                    profile.locations.push(Location {
-                        function,
-                        ..Location::new(file, start)
-                    })
-                }),
-        )
+        let entry = self.locations.entry((file, FileOffset(record.offset)));
+        Some(*entry.or_insert_with(|| {
+            let mut location = Location::new(file, record.offset);
+            if let name @ [_, ..] = table.text(record.name) {
+                location.function = Some(self.profile.functions.push(Function {
+                    file,
+                    name: name.into(),
+                    start: record.offset,
+                    size: record.size.max(1),
+                }));
+            }
+            self.profile.locations.push(location)
+        }))
     }
 
+    /// The file in cell `number`, which is added to the profile if it is new.
     fn file(&mut self, table: &Table, number: u64) -> Option<FileId> {
         let record = table.record::<layout::File<u64>>(kind::FILE, number)?;
         let file = match table.text(record.path) {
@@ -297,7 +278,7 @@ impl Builder {
                 kind: FileKind::Elf,
                 path: path.into(),
                 build_id: table.text(record.build_id).to_vec(),
-                // That of a file which could not be opened is zeros, and so matches no file.
+                // A file that could not be opened has a stamp of zeros, which matches no file.
                 stamp: Some(FileStamp {
                     size: record.size,
                     seconds: record.seconds as i64,
@@ -308,13 +289,12 @@ impl Builder {
         };
         let files = &mut self.profile.files;
         // Two files that could not be opened may differ, though all that is known of them is equal.
-        let known = files
-            .iter()
-            .find(|&(_, known)| *known == file && record.size != 0)
-            .map(|(id, _)| id);
+        let is_same = |&(_, known): &(_, &File)| *known == file && record.size != 0;
+        let known = files.iter().find(is_same).map(|(id, _)| id);
         Some(known.unwrap_or_else(|| files.push(file)))
     }
 
+    /// Warns of whatever makes the counts of `table` incomplete or inexact.
     fn warn(&mut self, table: &Table, unreadable: bool) {
         let (header, profile) = (&table.header, &mut self.profile);
         if table.is_cut() || unreadable {
@@ -336,12 +316,9 @@ impl Builder {
                  -finstrument-functions-after-inlining and a shared libgcc"
             ));
         }
-        let starved = profile
-            .events
-            .rows()
-            .iter()
-            .find(|event| event.running < event.enabled);
-        if let Some(Event { name, .. }) = starved {
+        let mut events = profile.events.rows().iter();
+        let multiplexed = events.find(|event| event.running < event.enabled);
+        if let Some(Event { name, .. }) = multiplexed {
             profile.warn(format!(
                 "{name} was counted only part of the time, so costs are estimates; stop other \
                  users of the counters, or keep the program on one kind of core with taskset"

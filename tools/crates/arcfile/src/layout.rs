@@ -1,31 +1,34 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The layout of an arc table, compiled by both the hooks and the reader.
+//! The layout of an arc table. Both the arcs library and the reader compile this file.
 //!
-//! A table is a row of 64-byte cells of little-endian words. The first four are the [`Header`].
-//! Each of the others is unused, or holds a record whose first word is its kind, or holds part of
-//! a text. Records refer to each other by cell number, and 0 is none. A record's kind is written
-//! last, so the file can be read whenever its process dies.
+//! A table is a row of 64-byte *cells*, each of eight little-endian words. The first four cells are
+//! the [`Header`]. Each later cell is unused, or begins a record whose first word is its [`kind`],
+//! or continues such a record. Records refer to each other by cell number, and 0 means none. A
+//! field marked "Text" holds the cell number of a text record.
 //!
-//! `W` is the type of a word: `u64` to the reader, and an atomic to the hooks.
+//! The library writes a record's kind after its other fields (a text's, before its bytes). The file
+//! is therefore readable at whatever moment its process dies.
+//!
+//! `W` is the type of a word: `u64` in the reader, and an atomic in the library.
 
 /// The first bytes of a table.
 pub const MAGIC: [u8; 8] = *b"OXARCS\0\x01";
 /// The size of a cell, which is a cache line.
 pub const CELL: usize = 64;
-/// The cells of the header.
+/// How many cells the header takes.
 pub const HEADER_CELLS: usize = 4;
-/// The size of the largest table.
+/// The size of the largest table, in bytes.
 pub const MAX_BYTES: usize = 1 << 32;
 
-/// Tables are called this, then the process ID, then `.N` if that name was taken.
+/// A table's file name is this prefix, then the process ID, and then `.N` if that name was taken.
 pub const NAME_PREFIX: &str = "oxprof.arcs.";
 /// The environment variable that names the event.
 pub const EVENT_VARIABLE: &str = "PROF_EVENT";
 /// The environment variable that names the directory for tables.
 pub const DIRECTORY_VARIABLE: &str = "PROF_DIR";
 
-/// The kinds of record. A reader skips others.
+/// The kinds of record. A reader skips a cell of any other kind.
 pub mod kind {
     /// A length in bytes, and then those bytes, which run on into the next cells.
     pub const TEXT: u64 = 1;
@@ -49,7 +52,7 @@ pub mod unit {
     pub const COUNT: u64 = 2;
 }
 
-/// Declares a struct of nothing but words.
+/// Declares records that consist only of words, and checks that each fits in its number of cells.
 macro_rules! words {
     ($($(#[$doc:meta])* $name:ident[$cells:expr] { $($(#[$about:meta])* $field:ident: $type:ty,)* })*) => {$(
         $(#[$doc])*
@@ -60,27 +63,29 @@ macro_rules! words {
         }
 
         const _: () = assert!(size_of::<$name<u64>>() <= $cells * CELL);
-        // SAFETY: Its fields are all words, so it has no padding and no invalid values.
+        // SAFETY: Every field is a `W` or an array of `W`, so zeros are valid if they are valid for
+        // `W`.
         unsafe impl<W: bytemuck::Zeroable> bytemuck::Zeroable for $name<W> {}
-        // SAFETY: As above.
+        // SAFETY: The struct is `repr(C)` and made only of `u64`, so it has no padding and any
+        // bytes are valid.
         unsafe impl bytemuck::Pod for $name<u64> {}
     )*};
 }
 
 words! {
-    /// One program in one process.
+    /// Describes the run of one program in one process.
     Header[HEADER_CELLS] {
         /// [`MAGIC`].
         magic: W,
         /// The size that the file has reached.
         bytes: W,
-        /// The process.
+        /// The process ID.
         pid: W,
-        /// Its parent.
+        /// The parent's process ID.
         parent: W,
-        /// Text: its name.
+        /// Text: the process's name.
         name: W,
-        /// Text: its arguments, each ended by a NUL.
+        /// Text: the program's arguments, each ended by a NUL.
         arguments: W,
         /// Text: the name of the event.
         event: W,
@@ -92,13 +97,15 @@ words! {
         host: W,
         /// Text: the kernel's release.
         kernel: W,
-        /// When counting began, since the epoch, in nanoseconds.
+        /// When counting began, in nanoseconds since 1970.
         wall_start: W,
         /// When counting began: ticks, and `CLOCK_MONOTONIC` nanoseconds.
         start: [W; 2],
-        /// An earlier moment, likewise, which gives the length of a tick.
+        /// An earlier moment, in the same form as `start`. The reader works out the length of a
+        /// tick from it.
         earlier: [W; 2],
-        /// When the process called `exit`, `_exit` or `exec`, likewise; else zeros.
+        /// When the process called `exit`, `_exit` or `exec`, in the same form as `start`. Zeros if
+        /// it has not.
         end: [W; 2],
         /// Calls that were not counted, for want of memory, disk space or a counter.
         lost_calls: W,
@@ -108,23 +115,25 @@ words! {
         missed_returns: W,
     }
 
-    /// A thread, or the signal handlers that interrupted its hooks.
+    /// One shadow stack: that of a thread, or that of the signal handlers that interrupted the
+    /// thread's hooks.
     Thread[2] {
         /// [`kind::THREAD`].
         kind: W,
-        /// Its ID.
+        /// The thread ID.
         tid: W,
-        /// Its name, padded with NULs.
+        /// The thread's name, padded with NULs.
         name: [W; 2],
-        /// The counter at the last hook.
+        /// The counter's value at the last hook.
         counter: W,
-        /// The cost so far, without that of the hooks.
+        /// The sum of all costs charged so far, which leaves out the hooks' own overhead.
         clock: W,
-        /// The running [`Function`] in the low half, and the [`Arc`] to it in the high half.
+        /// The running [`Function`] in the low half, and the [`Arc`] by which it was called in the
+        /// high half.
         top: W,
         /// How long a hardware counter has been enabled, in nanoseconds.
         enabled: W,
-        /// How much of that it has counted.
+        /// How many of those nanoseconds the counter has really counted.
         running: W,
     }
 
@@ -132,17 +141,17 @@ words! {
     File[1] {
         /// [`kind::FILE`].
         kind: W,
-        /// Text: its path; none for memory without a file.
+        /// Text: the file's path; none for code in memory without a file.
         path: W,
-        /// Text: its build ID.
+        /// Text: the file's build ID.
         build_id: W,
-        /// Its size; 0 if it could not be opened.
+        /// The file's size; 0 if it could not be opened.
         size: W,
-        /// Its modification time.
+        /// The file's modification time, in seconds since 1970.
         seconds: W,
-        /// Within that second.
+        /// The nanoseconds of the modification time.
         nanoseconds: W,
-        /// 1 if the path no longer led to it.
+        /// 1 if the file had been deleted or replaced when it was first seen, and else 0.
         deleted: W,
     }
 
@@ -150,13 +159,13 @@ words! {
     Function[1] {
         /// [`kind::FUNCTION`].
         kind: W,
-        /// Its [`File`].
+        /// The [`File`] that holds the function.
         file: W,
-        /// The file offset of its entry.
+        /// The file offset of the function's first instruction.
         offset: W,
-        /// In bytes; 0 if unknown.
+        /// The function's size in bytes; 0 if unknown.
         size: W,
-        /// Text: its symbol, if the file has one for it.
+        /// Text: the function's symbol, if the file has one.
         name: W,
     }
 
@@ -164,19 +173,21 @@ words! {
     Arc[1] {
         /// [`kind::ARC`].
         kind: W,
-        /// The [`Thread`].
+        /// The [`Thread`] that made the calls.
         thread: W,
         /// The calling [`Function`] in the low half, and the called one in the high half.
         functions: W,
-        /// How many calls.
+        /// How many calls there were.
         calls: W,
-        /// Their cost in the callee itself.
+        /// The cost of the calls in the callee itself.
         self_cost: W,
-        /// The whole cost of those that have returned, unless they were recursive.
+        /// The whole cost of the calls that have returned. Recursive calls add nothing.
         total_cost: W,
-        /// One more than the thread's clock when a call began that will add to `total_cost`, or 0.
+        /// While a call that will add to `total_cost` is in progress, one more than the thread's
+        /// clock when the call began. Otherwise 0.
         open_since: W,
-        /// Working space of the hooks.
+        /// The library's running remainder from taking off the hooks' overhead. The reader ignores
+        /// it.
         balance: W,
     }
 }

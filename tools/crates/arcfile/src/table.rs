@@ -11,22 +11,26 @@ use std::path::Path;
 
 const WORD: usize = size_of::<u64>();
 
-/// A time, on the cycle clock and on `CLOCK_MONOTONIC`.
+/// One moment, on both the cycle clock and `CLOCK_MONOTONIC`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Moment {
-    /// In ticks.
+    /// The cycle clock, in ticks.
     pub ticks: u64,
-    /// In nanoseconds.
+    /// `CLOCK_MONOTONIC`, in nanoseconds.
     pub time: u64,
 }
 
 impl Moment {
+    /// The moment in two words of a header; `None` if it was never set.
     pub(crate) fn of([ticks, time]: [u64; 2]) -> Option<Self> {
         (time != 0).then_some(Self { ticks, time })
     }
 }
 
-/// What one process counted while it ran one program.
+/// A copy of one arc table: what one process counted while it ran one program.
+///
+/// The table may be cut short or damaged, so every access to a record is checked. Pass the tables
+/// of a process to [`profile`](crate::profile()) to get at the counts.
 pub struct Table {
     pub(crate) header: Header<u64>,
     bytes: Vec<u8>,
@@ -59,12 +63,12 @@ impl Table {
         })
     }
 
-    /// Its process.
+    /// The ID of the table's process.
     pub fn pid(&self) -> u32 {
         self.header.pid as u32
     }
 
-    /// When it was begun, in `CLOCK_MONOTONIC` nanoseconds.
+    /// When counting began, in `CLOCK_MONOTONIC` nanoseconds.
     pub fn start(&self) -> u64 {
         self.header.start[1]
     }
@@ -74,7 +78,8 @@ impl Table {
         self.header.lost_calls > 0 || self.numbers(kind::ARC).next().is_some()
     }
 
-    /// Whether its end is missing, or a damaged length hides it.
+    /// Whether records are missing, because the file is cut short or a damaged length reaches past
+    /// its end.
     pub(crate) fn is_cut(&self) -> bool {
         let (size, end) = (self.bytes.len() as u64, self.records().last());
         size < self.header.bytes
@@ -87,7 +92,7 @@ impl Table {
         Some(bytemuck::pod_read_unaligned(bytes))
     }
 
-    /// The record in cell `number`, if that holds one of this kind.
+    /// The record in cell `number`, if that cell holds a record of this `kind`.
     pub(crate) fn record<T: Pod>(&self, kind: u64, number: u64) -> Option<T> {
         self.at::<u64>(number).filter(|&found| found == kind)?;
         self.at(number)
@@ -102,7 +107,7 @@ impl Table {
         text().unwrap_or_default()
     }
 
-    /// The cells that hold records of this kind.
+    /// The cell numbers of the records of the `wanted` kind.
     pub(crate) fn numbers(&self, wanted: u64) -> impl Iterator<Item = u64> {
         let records = self.records().filter(move |&(_, kind)| kind == wanted);
         records.map(|(cells, _)| cells.start)

@@ -13,7 +13,8 @@ mod arch {
     /// The `config1` of an event that user space will read.
     pub const USER_READS: u64 = 0;
 
-    /// Whether the system forbids reads that an event's page offers.
+    /// Whether the system forbids reading registers although an event's page allows it. On x86-64
+    /// the page always tells the truth.
     pub fn reads_are_forbidden() -> bool {
         false
     }
@@ -21,7 +22,7 @@ mod arch {
     /// The cycle clock, which runs at a fixed rate and is the same on all CPUs.
     #[inline(always)]
     pub fn ticks() -> u64 {
-        // SAFETY: Every x86-64 processor has the instruction.
+        // SAFETY: Every x86-64 processor has `rdtsc`, which touches no memory.
         unsafe { std::arch::x86_64::_rdtsc() }
     }
 
@@ -33,7 +34,8 @@ mod arch {
     #[inline(always)]
     pub unsafe fn register(number: u32) -> u64 {
         let (low, high): (u64, u64);
-        // SAFETY: The kernel allows the instruction while the event is mapped.
+        // SAFETY: The caller promises a mapped event that offers this register, and the kernel
+        // allows `rdpmc` while such an event is mapped.
         unsafe {
             asm!("rdpmc", in("ecx") number, out("rax") low, out("rdx") high, options(nostack))
         };
@@ -50,8 +52,10 @@ mod arch {
     /// The `config1` of an event that user space will read.
     pub const USER_READS: u64 = 1 << 1;
 
-    /// Whether the system forbids reads that an event's page offers. The page then shows no
-    /// register, just as it does while the event waits for its turn.
+    /// Whether the system forbids reading registers although an event's page allows it.
+    ///
+    /// The page then never names a register. That looks just like an event that is waiting for its
+    /// turn on the hardware, so the setting has to be read.
     pub fn reads_are_forbidden() -> bool {
         use rustix::fs::{Mode, OFlags, open};
         let mut setting = [0];
@@ -90,7 +94,8 @@ mod arch {
                 }
             };
         }
-        // SAFETY: The kernel allows the read to a task that has such an event.
+        // SAFETY: The caller promises a mapped event that offers this register, and the kernel lets
+        // a task with such an event read it.
         unsafe {
             read!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30);
         }

@@ -1,9 +1,11 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The page that the kernel keeps up to date for a perf event.
+//! Reads a perf event through the page that the kernel maps for it.
 //!
-//! The kernel writes it only on the CPU where the counted thread runs, in the middle of that
-//! thread's instructions. So the sequence lock needs compiler barriers and no others.
+//! The page says which hardware register holds the count at present, and what to add to that
+//! register. A sequence lock protects those fields. The kernel writes them only on the CPU where
+//! the counted thread runs, between two of that thread's instructions, so the lock needs compiler
+//! barriers and no others.
 
 use crate::cpu;
 use perf_event_open_sys::bindings::{self as perf, perf_event_attr, perf_event_mmap_page};
@@ -15,9 +17,9 @@ use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 /// How long an event has been enabled and how much of that it has counted, in nanoseconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Share {
-    /// Until it last went onto the hardware or came off.
+    /// The time for which the event was enabled, as of its last move onto or off the hardware.
     pub enabled: u64,
-    /// Likewise.
+    /// The part of that time for which the event was on the hardware.
     pub running: u64,
 }
 
@@ -34,13 +36,14 @@ pub(crate) struct Page {
 /// Reads a field that the kernel may be changing.
 macro_rules! field {
     ($page:expr, $($field:ident).+) => {
-        // SAFETY: The page is readable by the invariant, and any bits are a valid integer.
+        // SAFETY: The page is readable by the invariant of `Page`, and any bits are a valid
+        // integer.
         unsafe { (&raw const (*$page.start).$($field).+).read_volatile() }
     };
 }
 
 impl Page {
-    /// Counts a hardware event in user mode.
+    /// Opens a hardware event that counts the calling thread in user mode.
     pub fn hardware(kind: u32, config: u64) -> Result<Self, Errno> {
         let mut attributes = perf_event_attr {
             type_: kind,
@@ -53,10 +56,11 @@ impl Page {
         Self::open(attributes, 1)
     }
 
-    /// Has the kernel write an empty sample for each occurrence of a software event.
+    /// Opens a software event, for each occurrence of which the kernel writes an empty sample.
     ///
-    /// Such an event has no register, but the head of its ring serves as one. A ring that is
-    /// mapped read-only is overwritten and never fills.
+    /// A software event has no register, but the head of its ring advances by one record header for
+    /// each occurrence, so the head serves as the count. The ring is mapped read-only, which makes
+    /// the kernel overwrite old samples instead of stopping.
     pub fn software(config: u64) -> Result<Self, Errno> {
         let type_ = perf::PERF_TYPE_SOFTWARE;
         let mut attributes = perf_event_attr {
@@ -71,31 +75,21 @@ impl Page {
     fn open(mut attributes: perf_event_attr, pages: usize) -> Result<Self, Errno> {
         attributes.size = size_of::<perf_event_attr>() as u32;
         let flags = perf::PERF_FLAG_FD_CLOEXEC.into();
-        // SAFETY: The attributes are as long as they say.
+        // SAFETY: `attributes` is a whole `perf_event_attr`, and its `size` has just been set to
+        // match.
         let fd = unsafe { perf_event_open_sys::perf_event_open(&mut attributes, 0, -1, -1, flags) };
         if fd < 0 {
             let error = std::io::Error::last_os_error();
             return Err(Errno::from_io_error(&error).unwrap_or(Errno::INVAL));
         }
-        // SAFETY: The descriptor is new.
+        // SAFETY: The call has just returned this descriptor, so nothing else owns it.
         let fd = unsafe { OwnedFd::from_raw_fd(fd) };
         let length = pages * rustix::param::page_size();
-        // SAFETY: The kernel picks a free address.
-        let start = unsafe {
-            mmap(
-                std::ptr::null_mut(),
-                length,
-                ProtFlags::READ,
-                MapFlags::SHARED,
-                fd,
-                0,
-            )?
-        };
-        // INVARIANT: Mapped just above.
-        Ok(Self {
-            start: start.cast(),
-            length,
-        })
+        let (anywhere, access) = (std::ptr::null_mut(), ProtFlags::READ);
+        // SAFETY: With a null address the kernel picks a free range, so no memory is replaced.
+        let start = unsafe { mmap(anywhere, length, access, MapFlags::SHARED, fd, 0) }?.cast();
+        // INVARIANT: The event's pages were mapped just above.
+        Ok(Self { start, length })
     }
 
     /// Whether [`Self::count`] can see the register.
@@ -111,6 +105,8 @@ impl Page {
         self.count_with(|number| unsafe { cpu::register(number) })
     }
 
+    /// Computes the count, with `register` to read the hardware. Tests pass a model of the
+    /// hardware.
     #[inline]
     fn count_with(&self, mut register: impl FnMut(u32) -> u64) -> u64 {
         self.consistent(|| {
@@ -126,7 +122,7 @@ impl Page {
         })
     }
 
-    /// The time that a hardware event has had.
+    /// How long a hardware event has been enabled, and how long it has counted.
     #[inline(never)]
     pub fn share(&self) -> Share {
         self.consistent(|| Share {
@@ -158,7 +154,8 @@ impl Page {
 
 impl Drop for Page {
     fn drop(&mut self) {
-        // SAFETY: By the invariant this is our mapping, and nothing borrows from it.
+        // SAFETY: By the invariant this is the whole mapping, and no reference into it is ever
+        // handed out.
         let _ = unsafe { munmap(self.start.cast_mut().cast(), self.length) };
     }
 }

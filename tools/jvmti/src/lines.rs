@@ -7,21 +7,22 @@ use crate::names;
 use std::collections::HashMap;
 use std::ops::Range;
 
-/// What is known of a method. What the JVM will not tell is empty.
+/// A method's name, source file and lines. Whatever the JVM does not tell is empty.
 #[derive(Default)]
-pub struct Described {
+pub struct MethodInfo {
     pub name: String,
     pub path: String,
     /// Sorted by bytecode index.
     lines: Vec<Line>,
 }
 
-impl Described {
+impl MethodInfo {
     fn new(env: Env, method: Method) -> Result<Self, Error> {
         let (name, descriptor) = env.method_name(method)?;
         let class = env.class_of(method)?;
         let signature = env.class_signature(class)?;
-        // Native methods, and classes compiled without debug information, have neither.
+        // Native methods, and classes compiled without debug information, may lack a file and
+        // lines.
         let file = env.source_file(class);
         let mut lines = env.lines(method).unwrap_or_default();
         lines.sort_by_key(|line| line.bytecode);
@@ -43,18 +44,22 @@ impl Described {
 /// A line of a method, and where that method was inlined.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Frame {
-    /// The caller's index in [`Source::frames`] plus one, or 0.
+    /// The caller's index in [`LineTable::frames`] plus one, or 0.
     pub caller: u32,
-    /// An index in [`Source::methods`].
+    /// An index in [`LineTable::methods`].
     pub method: u32,
     pub line: u32,
 }
 
-/// The source of one piece of compiled code.
+/// Says for each offset in one compiled method which line, of which inlined method, the code is
+/// from.
+///
+/// A row points to a frame, and each frame points to the frame that it was inlined in. Frames and
+/// methods are stored once each.
 #[derive(Default)]
-pub struct Source {
+pub struct LineTable {
     /// The compiled method is the first.
-    pub methods: Vec<Described>,
+    pub methods: Vec<MethodInfo>,
     pub frames: Vec<Frame>,
     /// Rising offsets in the code, each with the index of the innermost frame from there on.
     pub rows: Vec<(u32, u32)>,
@@ -62,8 +67,11 @@ pub struct Source {
     frame_index: HashMap<Frame, u32>,
 }
 
-impl Source {
-    /// Describes `method`, which was compiled to `code`. `map` serves where there are no `stacks`.
+impl LineTable {
+    /// Describes `method`, which was compiled to the addresses `code`.
+    ///
+    /// `stacks` is HotSpot's record of inlining. If it is empty, the standard `map` is used, which
+    /// knows only the outermost method.
     pub fn new(
         env: Env,
         method: Method,
@@ -72,10 +80,10 @@ impl Source {
         map: &[MapEntry],
     ) -> Result<Self, Error> {
         let mut source = Self::default();
-        source.methods.push(Described::new(env, method)?);
+        source.methods.push(MethodInfo::new(env, method)?);
         source.method_index.insert(method, 0);
 
-        // HotSpot files a stack under the address that follows its instructions.
+        // HotSpot gives each stack the address at which its instructions end, not begin.
         let mut start = code.start;
         for stack in stacks {
             if start < stack.end && stack.end <= code.end {
@@ -84,7 +92,7 @@ impl Source {
             }
         }
         if !stacks.is_empty() {
-            // Stubs and handlers follow, which belong to no line.
+            // The rest of the code is stubs and exception handlers, which belong to no line.
             let frame = source.intern(Frame {
                 caller: 0,
                 method: 0,
@@ -103,12 +111,13 @@ impl Source {
         Ok(source)
     }
 
+    /// Adds a row at `offset` for `frames`, outermost first, unless the previous row says the same.
     fn add_row(&mut self, env: Env, offset: usize, frames: impl Iterator<Item = (Method, i64)>) {
         let mut caller = 0;
         for (id, bytecode) in frames {
             let method = *self.method_index.entry(id).or_insert_with(|| {
                 self.methods
-                    .push(Described::new(env, id).unwrap_or_default());
+                    .push(MethodInfo::new(env, id).unwrap_or_default());
                 self.methods.len() as u32 - 1
             });
             let line = self.methods[method as usize].line(bytecode);
@@ -124,6 +133,7 @@ impl Source {
         }
     }
 
+    /// The index of `frame`, which is added if it is new.
     fn intern(&mut self, frame: Frame) -> u32 {
         *self.frame_index.entry(frame).or_insert_with(|| {
             self.frames.push(frame);
