@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Costs, where the truth is known however busy the machine is.
+//! Costs, against truths that hold however busy the machine is.
 
-use crate::support::{Work, arc, name, text};
+use crate::support::{OXPROF, Work, arc, name, succeed, text};
 use oxprof_profile::{Profile, Unit};
 
 fn run(work: &Work, event: &str) -> Profile {
@@ -13,6 +13,20 @@ fn run(work: &Work, event: &str) -> Profile {
         text(&output.stderr)
     );
     work.recording("oxprof.data")
+}
+
+/// The cost of a function that sleeps, and then what the program itself has measured of `event`:
+/// from inside that function, and from around its call.
+fn measured(event: &str) -> (u64, u64, u64) {
+    let work = Work::with(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/arcs/sleeper.c"));
+    let output = succeed(
+        work.command(OXPROF)
+            .args(["arcs", "-e", event, "./program", event]),
+    );
+    let printed = text(&output.stdout);
+    let (inside, outside) = printed.trim().split_once(' ').unwrap();
+    let cost = arc(&work.recording("oxprof.data"), "main", "nap").self_cost;
+    (cost, inside.parse().unwrap(), outside.parse().unwrap())
 }
 
 #[test]
@@ -29,20 +43,26 @@ fn page_faults_are_exact_and_none_is_the_hooks() {
 }
 
 #[test]
-fn each_sleep_is_a_context_switch() {
-    let profile = run(&Work::with("costs.c"), "context-switches");
-    assert!(arc(&profile, "main", "nap").self_cost >= 5);
+fn context_switches_are_those_that_the_kernel_counted() {
+    let (cost, inside, outside) = measured("context-switches");
+    assert!(
+        5 <= inside && inside <= cost && cost <= outside,
+        "{inside} {cost} {outside}"
+    );
 }
 
 #[test]
-fn time_includes_sleep_and_task_clock_does_not() {
-    let work = Work::with("costs.c");
-    let before = std::time::Instant::now();
-    let profile = run(&work, "time");
-    let elapsed = before.elapsed().as_nanos() as u64;
-    assert!((49_000_000..elapsed).contains(&arc(&profile, "main", "nap").self_cost));
-    assert!(arc(&profile, "-", "main").total_cost < elapsed);
-    assert!(arc(&run(&work, "task-clock"), "main", "nap").self_cost < 49_000_000);
+fn time_includes_sleep() {
+    let (cost, inside, outside) = measured("time");
+    // Ticks are converted at a measured rate, and the hooks' mean overhead is taken off.
+    let (least, most) = (inside - inside / 50, outside + outside / 50);
+    assert!((least..=most).contains(&cost), "{inside} {cost} {outside}");
+}
+
+#[test]
+fn task_clock_does_not_include_sleep() {
+    let (cost, _, outside) = measured("task-clock");
+    assert!(cost <= outside, "{cost} {outside}");
 }
 
 #[test]
@@ -54,7 +74,7 @@ fn totals_are_the_sums_of_self_costs_despite_recursion_and_jumps() {
     ] {
         let work = Work::new();
         work.build(compiler, source, "program");
-        // It is in whole nanoseconds, so nothing is rounded.
+        // `task-clock` counts whole nanoseconds, so no cost is rounded.
         let profile = run(&work, "task-clock");
         let self_of = |names: &[&str]| -> u64 {
             let among = |arc: &&oxprof_profile::CallArc| {

@@ -12,8 +12,8 @@ const C: [&str; 3] = [
 ];
 const CXX: [&str; 4] = ["g++ -O0", "g++ -O2", "clang++ -O0", "clang++ -O2"];
 
-/// Runs `./program`, and checks its status, that nothing is doubted, and its arcs but for those to
-/// `uncounted`.
+/// Runs `./program`, and checks its exit status, that there is no warning, and that its arcs are
+/// those that it printed. Arcs to the function `uncounted` are left out.
 fn check(work: &Work, arguments: &[&str], status: i32, context: &str) -> Profile {
     let output = work.oxprof(&[&["arcs", "--", "./program"], arguments].concat());
     let context = format!("{context}: {}", text(&output.stderr));

@@ -2,6 +2,7 @@
 
 //! `oxprof arcs` and its library, on real programs.
 
+mod aliases;
 mod callgrind;
 mod command;
 mod costs;

@@ -68,7 +68,8 @@ impl Work {
         command
     }
 
-    /// `compiler` is a command and its flags.
+    /// Builds `source` as `name`. `compiler` is a command and its flags. A relative `source` is one
+    /// of the workloads.
     pub fn build(&self, compiler: &str, source: &str, name: &str) {
         let mut words = compiler.split(' ');
         let mut command = self.command(words.next().unwrap());

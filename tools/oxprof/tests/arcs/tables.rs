@@ -115,6 +115,19 @@ fn a_table_of_version_1_is_read() {
 }
 
 #[test]
+fn a_table_that_release_0_1_0_wrote_is_read() {
+    // The workload `ends.c`, ended by SIGKILL. The costs are those that the release reads from it.
+    let bytes = include_bytes!("../../../crates/arcfile/tests/version-1.arcs");
+    let profile = profile(bytes.to_vec()).unwrap();
+    let made = ["- main 1", "main outer 1", "outer leaf 1000", "outer die 1"];
+    assert_counts(counts([&profile]), made.into_iter(), "");
+    let outer = arc(&profile, "main", "outer");
+    assert_eq!((outer.self_cost, outer.total_cost), (185, 1043));
+    assert_eq!(profile.events.rows()[0].name, "time");
+    assert!(profile.warnings.is_empty(), "{:?}", profile.warnings);
+}
+
+#[test]
 fn a_counter_that_took_turns_is_scaled_and_reported() {
     let mut bytes = golden();
     // Occurrences, counted for a quarter of the time.
