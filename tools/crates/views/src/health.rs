@@ -39,7 +39,7 @@ const WORTH_ADVICE: f64 = 1.0;
 pub struct Note {
     /// What is wrong, and how much of the profile it affects.
     pub fact: String,
-    /// What to do about it.
+    /// What the user can do about the problem.
     pub remedy: &'static str,
 }
 

@@ -61,10 +61,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if args.json {
         return output::show(|printer| Ok(annotate::write_json(&listings, printer)?));
     }
-    let parts = match (args.source, args.disassembly) {
-        (true, _) => Parts::Source,
-        (_, true) => Parts::Instructions,
-        _ => Parts::Both,
+    let parts = if args.source {
+        Parts::Source
+    } else if args.disassembly {
+        Parts::Instructions
+    } else {
+        Parts::Both
     };
     output::show(|printer| Ok(annotate::write_text(&listings, parts, args.all, printer)?))
 }

@@ -11,6 +11,7 @@ use oxprof_views::diff::{self, By, Settings};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+/// The values of `--by`, with their help.
 const KEYS: [(&str, By, &str); 3] = [
     ("function", By::Function, "Functions"),
     (

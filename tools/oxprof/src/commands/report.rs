@@ -10,6 +10,7 @@ use oxprof_views::report::{self, Settings, Shape};
 use oxprof_views::{Key, Order};
 use std::process::ExitCode;
 
+/// The values of `--by`, with their help.
 const KEYS: [(&str, Key, &str); 7] = [
     ("cpu", Key::Cpu, "The CPU"),
     ("program", Key::Program, "All processes of one name"),
@@ -24,6 +25,7 @@ const KEYS: [(&str, Key, &str); 7] = [
     ("line", Key::Line, "A source line"),
 ];
 
+/// The values of `--sort`, with their help.
 const ORDERS: [(&str, Order, &str); 4] = [
     ("self", Order::Own, "The cost in the code itself"),
     (
@@ -59,7 +61,8 @@ pub struct Args {
     #[arg(long, group = "shape", conflicts_with = "threshold")]
     memory: bool,
     /// Sort a flat report by this [default: self]
-    #[arg(short, long, value_name = "ORDER", conflicts_with = "shape", value_parser = one_of(ORDERS))]
+    #[arg(short, long, value_name = "ORDER", value_parser = one_of(ORDERS))]
+    #[arg(conflicts_with = "shape")]
     sort: Option<Order>,
     /// Leave out what has a smaller total share [default: 0.5 in trees, else 0.1; 0 in JSON]
     #[arg(long, value_name = "PERCENT", value_parser = options::percent)]

@@ -38,6 +38,7 @@ fn functions_totals_and_lines_equal_perfs() {
     let record = [
         "record",
         "-N",
+        "--no-bpf-event",
         "-e",
         "cpu-clock:u",
         "-c",

@@ -2,8 +2,8 @@
 
 //! Compares two profiles, and shows what grew and what shrank.
 //!
-//! [`compare`] pairs the events of the old and the new profile. For each pair, [`matching`] finds
-//! out which files and functions are the same, and [`change`] tells real changes from sampling
+//! [`compare`] pairs the events of the old and the new profile. For each pair, `matching` finds
+//! out which files and functions are the same, and `change` tells real changes from sampling
 //! noise. [`write()`] then prints tables or JSON. Throughout this module, an array of two holds the
 //! old value and then the new one, and an index into such an array is called a side.
 

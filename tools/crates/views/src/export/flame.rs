@@ -102,8 +102,8 @@ fn colour(kind: FileKind, name: &str) -> Colour {
     }
 }
 
-/// Draws `tree` as a flame graph. `widths`, `name` and `appearance` describe each node by its index. Node
-/// 0 is the base of the graph, and spans the whole picture.
+/// Draws `tree` as a flame graph. `widths`, `name` and `appearance` describe each node by its
+/// index. Node 0 is the base of the graph, and spans the whole picture.
 pub(crate) fn draw<'a>(
     picture: &Picture,
     tree: &Tree,

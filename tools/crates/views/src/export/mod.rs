@@ -124,7 +124,11 @@ impl Format {
             Writer::Pruned(write) => Ok(write(view, threshold, out)?),
             Writer::Complete(write) if threshold.is_none() => Ok(write(view, out)?),
             Writer::Complete(_) => {
-                bail!("--threshold is for flamegraph and dot; the other formats hold every sample")
+                let pruned = FORMATS
+                    .iter()
+                    .filter(|it| matches!(it.writer, Writer::Pruned(_)));
+                let names = Vec::from_iter(pruned.map(|format| format.name)).join(" and ");
+                bail!("--threshold is for {names}; the other formats hold every sample")
             }
         }
     }

@@ -3,7 +3,7 @@
 //! Reports, which show where the cost of a profile went, as text or as JSON.
 //!
 //! The caller describes a report with [`Settings`], reads the profile into [`Settings::tally`], and
-//! calls [`write()`]. For each event, the rows are first worked out as a [`Body`]. The modules
+//! calls [`write()`]. For each event, the rows are first worked out as a `Body`. The modules
 //! `rows` and `calls` turn a body into a table, and `json` turns it into JSON. The overview and the
 //! memory report have several tables each, and modules of their own.
 

@@ -81,10 +81,11 @@ pub(crate) fn table(
     let total_costs = totals && view.counts_calls();
     let mut columns = vec![Column::Figure("Self")];
     let [cost, count] = amount_columns(view);
-    match (totals, total_costs) {
-        (_, true) => columns.extend([cost, Column::Figure("Total"), cost, count]),
-        (true, _) => columns.extend([cost, count, Column::Figure("Total")]),
-        _ => columns.extend([cost, count]),
+    if total_costs {
+        columns.extend([cost, Column::Figure("Total"), cost, count]);
+    } else {
+        columns.extend([cost, count]);
+        columns.extend(totals.then_some(Column::Figure("Total")));
     }
     columns.extend(grouping.cpu.then_some(Column::Figure("CPU")));
     columns.extend_from_slice(match grouping.who {
@@ -107,10 +108,11 @@ pub(crate) fn table(
         let mut cells = vec![Cell::share(view.share(row.own))];
         let [cost, count] = amounts(view, row.own);
         let total = Cell::from(percent(view.share(row.total)));
-        match (totals, total_costs) {
-            (_, true) => cells.extend([cost, total, view.cost(row.total.cost).into(), count]),
-            (true, _) => cells.extend([cost, count, total]),
-            _ => cells.extend([cost, count]),
+        if total_costs {
+            cells.extend([cost, total, view.cost(row.total.cost).into(), count]);
+        } else {
+            cells.extend([cost, count]);
+            cells.extend(totals.then_some(total));
         }
         if grouping.cpu {
             let cpu = row.task.cpu.map_or("?".to_owned(), |cpu| cpu.to_string());

@@ -56,7 +56,8 @@ impl<'a> Commands<'a> {
         let mut kept: Vec<Option<String>> = vec![None; arguments.len()];
         for (rank, index) in ranked.into_iter().enumerate() {
             let mut word = printable(&arguments[index]).into_owned();
-            // Each word may need a space and a mark of omission before it.
+            // Three columns are set aside for each word: its own space, and a `…` with a space
+            // before it.
             let most = room.saturating_sub(3);
             if width(&word) > most && rank == 0 {
                 word = shorten(base_name(&word), most).into_owned();
