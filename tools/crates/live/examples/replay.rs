@@ -8,7 +8,7 @@
 use anyhow::{Context, Result};
 use oxprof_live::{CookieFiles, Pipeline, PipelineOptions, SamplingConfig, Store};
 use oxprof_profile::Cookie;
-use oxprof_stream::{Buffer, Record, Records, each_record};
+use oxprof_stream::{Buffer, Record, each_record};
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -52,8 +52,7 @@ fn main() -> Result<()> {
     let mut pipeline = Pipeline::new(Arc::new(paths), &config, options);
     let mut buffer = Buffer::default();
     while buffer.fill(&raw)? > 0 {
-        // A session too reaches its producer through a trait object.
-        pipeline.feed(&mut buffer as &mut dyn Records, &mut store)?;
+        pipeline.feed(&mut buffer, &mut store)?;
         pipeline.poll(&mut store)?;
         store.tidy(&mut pipeline)?;
     }

@@ -12,6 +12,18 @@ use std::os::fd::{AsFd, BorrowedFd};
 /// How many reads one pump makes at most, so that its caller gets a turn however fast samples come.
 const MAX_READS: usize = 8;
 
+/// A producer whose type is chosen at run time. The pipeline's loop is compiled for each type, so
+/// that there is one dynamic call for each read instead of one for each record.
+trait AnyProducer: Producer {
+    fn feed(&mut self, pipeline: &mut Pipeline, sink: &mut dyn Sink) -> Result<()>;
+}
+
+impl<P: Producer> AnyProducer for P {
+    fn feed(&mut self, pipeline: &mut Pipeline, sink: &mut dyn Sink) -> Result<()> {
+        pipeline.feed(self, sink)
+    }
+}
+
 /// Sampling that is under way: a [`Producer`], and the [`Pipeline`] that it feeds.
 ///
 /// Call [`Self::pump`] whenever the session's descriptor is readable, and at least as often as
@@ -20,7 +32,7 @@ const MAX_READS: usize = 8;
 pub struct LiveSession {
     /// The pipeline is dropped first, because its threads use the producer's files.
     pipeline: Pipeline,
-    producer: Box<dyn Producer>,
+    producer: Box<dyn AnyProducer>,
     fell_back: bool,
 }
 
@@ -63,7 +75,7 @@ impl LiveSession {
                 Filled::Nothing => break,
                 Filled::End => return self.pipeline.drain(sink).map(|()| false),
             }
-            if let Err(error) = self.pipeline.feed(&mut *self.producer, sink) {
+            if let Err(error) = self.producer.feed(&mut self.pipeline, sink) {
                 return Err(self.producer.explain(error.downcast()?));
             }
         }

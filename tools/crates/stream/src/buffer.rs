@@ -97,10 +97,9 @@ impl Records for Buffer {
 
     #[inline]
     fn sample_run(&mut self) -> Option<SampleRun<'_>> {
-        Some(SampleRun {
-            words: &self.words[self.used..self.filled / 8],
-            used: &mut self.used,
-        })
+        let words = &self.words[self.used..self.filled / 8];
+        let used = &mut self.used;
+        (Head(*words.first()?).kind() == kind::SAMPLE).then_some(SampleRun { words, used })
     }
 }
 

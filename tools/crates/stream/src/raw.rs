@@ -30,7 +30,9 @@ impl Reader {
         while let Some(record) = buffer.next_record()? {
             match (decoder.decode(&record, sink)?, record) {
                 (Decoded::Sample(model, event), _) => {
-                    decoder.decode_run(&model, event, buffer.sample_run(), sink)?;
+                    if let Some(run) = buffer.sample_run() {
+                        decoder.decode_run(&model, event, run, sink)?;
+                    }
                 }
                 (Decoded::Incomplete(sample), _) => decoder.complete(&sample, |_, _| None, sink)?,
                 (

@@ -103,6 +103,7 @@ impl Driver {
 }
 
 impl Records for Driver {
+    #[inline(always)]
     fn next_record(&mut self) -> Result<Option<Record<'_>>, Malformed> {
         let mut record = self.buffer.next_record();
         // The driver knows a counter only by its number, so the user's spelling is put in here.

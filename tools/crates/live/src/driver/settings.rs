@@ -85,7 +85,7 @@ impl Settings {
         let common = [
             ("cpu_buffer_size", ring_bytes / limit::RING_UNIT_BYTES),
             ("buffer_size", words),
-            // The driver wakes the reader when fewer words than this are free, which is whenever
+            // The driver wakes the reader when at most this many words are free, which is whenever
             // the rings have yielded anything. So the reader needs no timer of its own.
             ("buffer_watershed", words - 1),
             ("sync_interval", SYNC_INTERVAL),

@@ -53,6 +53,7 @@ impl Jits {
     }
 
     /// Notes a fork, exec or exit. A child inherits its parent's code, and an exec ends it.
+    #[inline]
     pub fn observe(&mut self, record: &Record<'_>) {
         let resolver = &mut self.names.resolver;
         match *record {

@@ -107,19 +107,17 @@ impl Pipeline {
 
     /// Takes every record that `records` has at present. An error is either the sink's, or a
     /// [`Malformed`](oxprof_stream::Malformed) if the records are at fault.
-    pub fn feed<R: Records + ?Sized>(
-        &mut self,
-        records: &mut R,
-        sink: &mut dyn Sink,
-    ) -> Result<()> {
+    pub fn feed(&mut self, records: &mut impl Records, sink: &mut dyn Sink) -> Result<()> {
         self.files.collect(&mut self.decoder);
         while let Some(record) = records.next_record()? {
             match self.decoder.decode(&record, sink)? {
                 Decoded::Sample(model, event) => {
-                    (self.decoder).decode_run(&model, event, records.sample_run(), sink)?;
+                    if let Some(run) = records.sample_run() {
+                        self.decoder.decode_run(&model, event, run, sink)?;
+                    }
                 }
                 Decoded::Incomplete(sample) => self.admit(sample, sink)?,
-                Decoded::Other => match &record {
+                Decoded::Done => match &record {
                     Record::Cookie(cookie) => self.files.open(&self.decoder, cookie),
                     other => self.jits.observe(other),
                 },

@@ -62,8 +62,8 @@ pub enum Decoded<'a> {
     Sample(Sample<'static>, u8),
     /// The record was a sample that the caller must pass to [`Decoder::complete`], sooner or later.
     Incomplete(IncompleteSample<'a>),
-    /// The record was not a sample, and the profile has been updated from it.
-    Other,
+    /// The decoder has done all that the record calls for.
+    Done,
 }
 
 impl Decoder {
@@ -86,7 +86,7 @@ impl Decoder {
             return self.sample(sample, sink);
         }
         self.other(record)?;
-        Ok(Decoded::Other)
+        Ok(Decoded::Done)
     }
 
     /// Whether the stream's end record has been decoded.

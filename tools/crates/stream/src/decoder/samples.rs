@@ -25,12 +25,9 @@ impl Decoder {
         &mut self,
         model: &Sample<'_>,
         event: u8,
-        run: Option<SampleRun<'_>>,
+        run: SampleRun<'_>,
         sink: &mut dyn Sink,
     ) -> Result<()> {
-        let Some(run) = run else {
-            return Ok(());
-        };
         let (locations, profile) = (&mut self.locations, &mut self.profile);
         self.repeats.clear();
         run.take_while(event, |time, end, kernel, user| {
@@ -96,6 +93,10 @@ impl Decoder {
         let record = arch_record(raw.attachments);
         profile.counts.recorded += 1;
         sink.sample(profile, &Sample { record, ..sample })?;
+        // The next sample of this event will have an architecture record too, so no run follows.
+        if record.is_some() {
+            return Ok(Decoded::Done);
+        }
         Ok(Decoded::Sample(sample, raw.event))
     }
 
