@@ -48,7 +48,8 @@ impl Child {
             mask.restore();
             Ok(())
         };
-        // SAFETY: `pause` makes only system calls that are safe after a fork, and does not allocate.
+        // SAFETY: `pause` makes only system calls that are safe after a fork, and does not
+        // allocate.
         unsafe { command.pre_exec(pause) };
 
         // `Command::spawn` returns only after the exec, so it needs a thread of its own. The thread

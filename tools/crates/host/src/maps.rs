@@ -28,7 +28,8 @@ pub fn own() -> Vec<u8> {
 pub fn parse(text: &[u8]) -> impl Iterator<Item = Mapping<'_>> {
     text.lines().filter_map(|line| {
         let unmarked = line.strip_suffix(b" (deleted)");
-        // The fields are the range, the permissions, the offset, the device, the inode and the path.
+        // The fields are the range, the permissions, the offset, the device, the inode and the
+        // path.
         let mut fields = unmarked.unwrap_or(line).splitn_str(6, " ");
         let (start, end) = fields.next()?.to_str().ok()?.split_once('-')?;
         let address = |digits| u64::from_str_radix(digits, 16).ok().map(RuntimeAddress);

@@ -12,8 +12,8 @@ use tempfile::TempPath;
 /// A file that a command writes, such as a recording or an export.
 ///
 /// The file is written under a temporary name in its final folder, and gets its real name from
-/// [`Self::publish`]. If it is dropped before that, it is deleted, and an earlier file with the same
-/// name is left as it was. Under `sudo` the file belongs to the user who ran `sudo`.
+/// [`Self::publish`]. If it is dropped before that, it is deleted, and an earlier file with the
+/// same name is left as it was. Under `sudo` the file belongs to the user who ran `sudo`.
 ///
 /// A pipe or a character device cannot be renamed into place, and so is written directly.
 pub struct Output {

@@ -227,7 +227,8 @@ impl Format for Dump {
         let horizon = clock::now() + SECOND;
         let mut rest = bytes;
         while rest.len() >= if self.is_lost { LOAD_BYTES } else { HEAD_BYTES } {
-            // Python's forked child writes out its copy of the buffer, and the parent does so again.
+            // Python's forked child writes out its copy of the buffer, and the parent does so
+            // again.
             let is_repeat = !self.is_lost && rest.starts_with(&format::MAGIC.to_ne_bytes());
             if self.header.is_none() || is_repeat {
                 match self.read_header(rest)? {

@@ -156,7 +156,8 @@ impl Flight {
             }
         }
         let counts = &mut copy.part.counts;
-        // The window's share of the samples taken: all, but for those that were left out on purpose.
+        // The window's share of the samples taken: all, but for those that were left out on
+        // purpose.
         let left_out = discarded.saturating_add(all.counts.lost() - counts.lost());
         counts.taken_by_producer = (counts.taken_by_producer).map(|it| it.saturating_sub(left_out));
         store::close(writer, copy.part)

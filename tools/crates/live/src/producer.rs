@@ -50,7 +50,8 @@ pub enum Filled {
 /// The pipeline calls these methods from background threads, so they may block. For each cookie it
 /// opens the file, reads it, checks that the file has not changed meanwhile, and releases it.
 pub trait CookieFiles: Send + Sync {
-    /// Opens the cookie's file. Fails with `ESTALE` if its contents have changed since it was sampled.
+    /// Opens the cookie's file. Fails with `ESTALE` if its contents have changed since it was
+    /// sampled.
     fn open(&self, cookie: Cookie) -> io::Result<File>;
 
     /// Fails with `ESTALE` if the file's contents have changed since it was sampled.

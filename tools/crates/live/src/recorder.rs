@@ -84,8 +84,8 @@ pub fn record(request: &Request, mut agents: Agents, tell: &dyn Fn(&str)) -> Res
     driver::check()?;
     let watched = process.map(process::watch_exit).transpose()?;
     let mut store = Store::create(&request.output, request.keep_last)?;
-    // SIGXFSZ would kill the recorder when the file reaches its size limit. With the signal blocked,
-    // the write fails instead, as on a full disk.
+    // SIGXFSZ would kill the recorder when the file reaches its size limit. With the signal
+    // blocked, the write fails instead, as on a full disk.
     let wanted = [libc::SIGINT, libc::SIGTERM, libc::SIGUSR2, libc::SIGXFSZ];
     let hangup = (!signals::is_ignored(libc::SIGHUP)).then_some(libc::SIGHUP);
     let signals = Signals::catch(wanted.into_iter().chain(hangup))?;

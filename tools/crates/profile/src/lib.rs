@@ -67,9 +67,9 @@ impl Profile {
     /// Checks that every sample that the producer took is either recorded or counted as lost.
     ///
     /// Call this when no more samples can arrive, with `counts.recorded` set to the number that
-    /// really did arrive. A shortfall becomes a loss, in [`Counts::unaccounted`]. Either a shortfall
-    /// or a surplus earns a warning that names `stage`, the place where the samples were counted.
-    /// Without the producer's own count there is nothing to compare, and nothing happens.
+    /// really did arrive. A shortfall becomes a loss, in [`Counts::unaccounted`]. Either a
+    /// shortfall or a surplus earns a warning that names `stage`, the place where the samples were
+    /// counted. Without the producer's own count there is nothing to compare, and nothing happens.
     pub fn check_counts(&mut self, stage: &str) {
         let counts = &mut self.counts;
         let (taken, found) = (counts.taken(), counts.accounted());

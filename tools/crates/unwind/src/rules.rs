@@ -173,9 +173,10 @@ impl Rules {
                 .saturating_sub(segment.offset.0.max(gap.start))
         };
         let is_wide = || gap.end - gap.start >= WIDE_GAP && code.map(width).max() >= Some(WIDE_GAP);
-        let around = match is_wide() {
-            true => Rule::bare(form::FRAME_POINTER),
-            false => Rule::default(),
+        let around = if is_wide() {
+            Rule::bare(form::FRAME_POINTER)
+        } else {
+            Rule::default()
         };
         emit(gap.start, around);
 

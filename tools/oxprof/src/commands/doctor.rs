@@ -147,7 +147,8 @@ fn libraries() -> Verdict {
     }
 }
 
-/// Checks whether debug files can be found for the distribution's binaries, by trying the C library.
+/// Checks whether debug files can be found for the distribution's binaries, by trying the C
+/// library.
 fn symbols() -> Verdict {
     let own = maps::own();
     let mut paths = maps::parse(&own).map(|mapping| mapping.path);

@@ -2,10 +2,10 @@
 
 //! The back end for `oprofile.ko`. Nothing outside this module knows about oprofilefs.
 //!
-//! The driver is set up by writing numbers to the control files of oprofilefs. A run locks out other
-//! recorders, writes the settings, opens the file `stream`, and writes 1 to `enable`. The samples
-//! are then read from `stream`, and requests on that same descriptor open the sampled files.
-//! Closing the stream stops the driver, after which the earlier settings are put back.
+//! The driver is set up by writing numbers to the control files of oprofilefs. A run locks out
+//! other recorders, writes the settings, opens the file `stream`, and writes 1 to `enable`. The
+//! samples are then read from `stream`, and requests on that same descriptor open the sampled
+//! files. Closing the stream stops the driver, after which the earlier settings are put back.
 
 mod control;
 mod events;

@@ -114,8 +114,8 @@ impl Agents {
         self.scratch.as_ref().map(|scratch| scratch.path().into())
     }
 
-    /// Begins to attach to each sampled JVM that has no agent, such as one that a script has started,
-    /// and collects the attaches that have finished. This does not wait.
+    /// Begins to attach to each sampled JVM that has no agent, such as one that a script has
+    /// started, and collects the attaches that have finished. This does not wait.
     pub(crate) fn poll(&mut self, resolver: &mut Resolver) {
         let (Some(library), true) = (&self.library, self.attaches_when_sampled) else {
             return;

@@ -19,7 +19,8 @@ pub struct Scratch {
     /// The directory's path as the JVM sees it.
     path: PathBuf,
     directory: File,
-    /// Deletes the directory. Its path leads through the descriptor `tmp`, so it must be dropped first.
+    /// Deletes the directory. Its path leads through the descriptor `tmp`, so it must be dropped
+    /// first.
     _guard: TempDir,
     /// The JVM's `/tmp`.
     pub tmp: File,

@@ -110,7 +110,7 @@ impl FileReader {
         }
     }
 
-    /// Has a file read in the background.
+    /// Asks a background thread to read a file.
     pub fn request(&mut self, request: FileRequest) {
         self.pending += 1;
         // The send cannot fail, because `shared` keeps the receiver.
@@ -134,8 +134,8 @@ impl FileReader {
 }
 
 impl Drop for FileReader {
-    /// Waits for the threads to end, because they keep the producer busy through its files. A thread
-    /// that hangs is left behind.
+    /// Waits for the threads to end, because they keep the producer busy through its files. A
+    /// thread that hangs is left behind.
     fn drop(&mut self) {
         while self.reply(DROP_TIMEOUT).is_some() {}
         // Closing the channel ends the threads.
@@ -222,7 +222,8 @@ impl Shared {
     }
 }
 
-/// Identifies an ELF file whose first four bytes have been read. `None` if that would cost too much.
+/// Identifies an ELF file whose first four bytes have been read. `None` if that would cost too
+/// much.
 fn contents(mut file: &File) -> Result<Option<Contents>> {
     let stamp = oxprof_symbols::stamp(&file.metadata()?);
     let elf = Elf::new(file.try_clone()?)?;

@@ -36,8 +36,8 @@ impl Waiting {
 /// The samples that cannot be finished yet.
 ///
 /// Samples that wait for the same [`Reason`] leave in the order in which they came. Those with
-/// different reasons do not hold each other up, so a JIT that buffers its output delays only its own
-/// samples. All of them count against one memory limit.
+/// different reasons do not hold each other up, so a JIT that buffers its output delays only its
+/// own samples. All of them count against one memory limit.
 #[derive(Default)]
 pub struct Queue {
     /// The samples for each reason. No list is empty.
@@ -54,7 +54,8 @@ impl Queue {
         self.by_reason.entry(reason).or_default().push_back(waiting);
     }
 
-    /// Takes the sample that has waited longest for `reason`, if `is_due` says that its wait is over.
+    /// Takes the sample that has waited longest for `reason`, if `is_due` says that its wait is
+    /// over.
     pub fn pop_if(
         &mut self,
         reason: Reason,

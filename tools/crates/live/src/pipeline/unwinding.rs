@@ -75,7 +75,8 @@ fn machine(decoder: &Decoder) -> Option<Machine> {
 }
 
 /// If the sample has a link register: the innermost user frame, and the frame that the register
-/// points to. The latter is the caller only if the innermost function has not saved the register yet.
+/// points to. The latter is the caller only if the innermost function has not saved the register
+/// yet.
 fn link(sample: &IncompleteSample<'_>) -> Option<(Cookie, FileOffset, u64)> {
     let mut all = attachments(&sample.attachments);
     let (_, words) = all.find(|(head, _)| head.kind() == attachment::LINK)?;
@@ -119,8 +120,8 @@ impl Unwinder {
 
     /// Completes the user frames of `sample` from its attachments, and empties the attachments.
     ///
-    /// If the stack leads into anonymous code and there is no `jit`, the sample keeps its frames and
-    /// its attachments as they were. It must then be unwound again, with a `jit`.
+    /// If the stack leads into anonymous code and there is no `jit`, the sample keeps its frames
+    /// and its attachments as they were. It must then be unwound again, with a `jit`.
     pub fn unwind(
         &mut self,
         sample: &mut IncompleteSample<'_>,

@@ -60,9 +60,10 @@ fn a_changed_byte_costs_only_its_chunk() {
                 .count()
         };
         let found = ["first", "f1", "f2", "f3", "[damaged]"].map(count);
-        let (chunk, expected, lost) = match at < starts[3] {
-            true => (2, [15, 10, 0, 10, 10], 0),
-            false => (3, [10, 10, 0, 10, 0], 15),
+        let (chunk, expected, lost) = if at < starts[3] {
+            (2, [15, 10, 0, 10, 10], 0)
+        } else {
+            (3, [10, 10, 0, 10, 0], 15)
         };
         assert_eq!(found, expected, "byte {at}");
         let counts = &profile.counts;

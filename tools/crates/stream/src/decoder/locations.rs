@@ -73,8 +73,8 @@ impl Locations {
         self.cookies.insert(cookie, file);
     }
 
-    /// Adds a kernel symbol in place of those that it overlaps. Returns whether that has changed the
-    /// meaning of an address that a frame has had, so that cached stacks are out of date.
+    /// Adds a kernel symbol in place of those that it overlaps. Returns whether that has changed
+    /// the meaning of an address that a frame has had, so that cached stacks are out of date.
     pub fn add_symbol(
         &mut self,
         profile: &mut Profile,

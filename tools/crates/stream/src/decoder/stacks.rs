@@ -128,8 +128,8 @@ impl StackCache {
     }
 }
 
-/// A direct-mapped cache. A slot's first word is a frame. Its second word has a tag in the low half,
-/// made of the frame's kind and its caller, and the resulting stack in the high half.
+/// A direct-mapped cache. A slot's first word is a frame. Its second word has a tag in the low
+/// half, made of the frame's kind and its caller, and the resulting stack in the high half.
 struct Slots(Box<[[u64; 2]; SLOTS]>);
 
 impl Slots {

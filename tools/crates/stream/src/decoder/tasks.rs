@@ -2,9 +2,9 @@
 
 //! Follows processes through forks, execs and exits, and gives rows to those that are sampled.
 //!
-//! The stream holds each CPU's records in batches, so it is not in the order of time. A fork or exec
-//! record may come before or after the samples that it explains, and a child's fork may come before
-//! its parent's exec. So rows are added with what is known, and are completed later.
+//! The stream holds each CPU's records in batches, so it is not in the order of time. A fork or
+//! exec record may come before or after the samples that it explains, and a child's fork may come
+//! before its parent's exec. So rows are added with what is known, and are completed later.
 
 use crate::{split_arguments, until_nul};
 use oxprof_abi::Task;
@@ -35,7 +35,8 @@ pub struct Preexisting {
 #[derive(Default)]
 struct Program {
     parent: Option<u32>,
-    /// The command line as one text. Most processes are never sampled, so it is split only for a row.
+    /// The command line as one text. Most processes are never sampled, so it is split only for a
+    /// row.
     arguments: Option<Arc<[u8]>>,
     /// The program that this one was forked from, and whose command line it therefore has.
     forked_from: Option<ProgramKey>,
