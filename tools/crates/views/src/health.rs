@@ -67,7 +67,11 @@ pub fn losses(profile: &Profile) -> Vec<Note> {
         _ => ("in damaged parts of the file", "copy or record it again"),
     };
     let causes = counts.lost.iter().map(|(&loss, &n)| (n, explain(loss)));
-    let mut causes: Vec<_> = causes.chain([(counts.lost_elsewhere, elsewhere)]).collect();
+    let mut causes: Vec<_> = causes.collect();
+    // `lost_elsewhere` includes the unaccounted samples, which get a note of their own.
+    let explained = counts.lost_elsewhere.saturating_sub(counts.unaccounted);
+    let unknown = ("for no known cause", "please report this as a bug");
+    causes.extend([(explained, elsewhere), (counts.unaccounted, unknown)]);
     causes.sort_by_key(|&(count, _)| std::cmp::Reverse(count));
     let mut notes = Vec::new();
     for (count, (cause, remedy)) in causes.into_iter().filter(|&(count, _)| count > 0) {

@@ -301,6 +301,15 @@ fn every_view_tells_of_losses() {
 }
 
 #[test]
+fn samples_that_vanished_are_not_blamed_on_the_file() {
+    let mut maker = typical();
+    maker.profile.counts.taken_by_producer = Some(125);
+    let text = maker.save().run(&["report"]);
+    assert_has(&text, &["25 samples (20.0%) lost for no known cause"]);
+    assert!(!text.contains("damaged"), "{text}");
+}
+
+#[test]
 fn a_filter_sees_inlined_functions_only_where_the_view_does() {
     let mut maker = Maker::new();
     maker.add(10, "both");
