@@ -3,8 +3,8 @@
 //! Copies the build ID and the function names out of an ELF file.
 //!
 //! The copy is made when the file's code first runs, because the file may be rebuilt or deleted
-//! before the table is read. The crate `oxprof-symbols` is a fuller reader of ELF, but it aborts
-//! when memory runs out, which this library must not do.
+//! before the table is read. The crate `oxprof-symbols` has a fuller reader of ELF, but that reader
+//! may abort when memory runs out, which this library must not do.
 
 use crate::{heap, sys};
 use object::NativeEndian;

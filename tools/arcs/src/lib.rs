@@ -31,6 +31,8 @@
 //! Control flows upwards in one place: to measure the hooks, [`calibrate`] calls their entry points
 //! in assembly, just as the program does.
 
+#![allow(rustdoc::private_intra_doc_links, reason = "no Rust item is public")]
+
 mod arch;
 mod calibrate;
 mod elf;
