@@ -4,8 +4,8 @@
 //!
 //! A JVM does not report its compiled code unless an agent asks for it. The agent gets in by one of
 //! two ways: an option on the command line if oxprof starts `java` itself, or else HotSpot's
-//! [`attach`] protocol. The agent writes a jitdump file in a [`scratch`] directory, and the crate
-//! `oxprof-jit` reads that file as it would any other JIT's.
+//! [`mod@attach`] protocol. The agent writes a jitdump file in a [`scratch`] directory, and the
+//! crate `oxprof-jit` reads that file as it would any other JIT's.
 
 mod attach;
 mod scratch;
