@@ -157,7 +157,7 @@ impl<'a> Reader<'a> {
             cost: parsed.period,
             record,
         };
-        if parsed.group(attr).next().is_none() {
+        if !attr.has(PERF_SAMPLE_READ) || parsed.group(attr).next().is_none() {
             profile.counts.recorded += 1;
             return self.sink.sample(profile, &sample);
         }

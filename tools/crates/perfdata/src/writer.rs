@@ -129,7 +129,7 @@ impl<'a> Writer<'a> {
         let words = 1 + fields.clone().count() + 3 * depth;
         self.header(PERF_RECORD_SAMPLE, mode, 8 * words);
         put(&mut self.buffer, fields.map(|&(_, word)| word));
-        for branch in stack.iter().take(depth) {
+        for branch in stack.range(..depth) {
             put(&mut self.buffer, [branch.from.0, branch.to.0, PREDICTED]);
         }
     }

@@ -160,18 +160,18 @@ impl<'a> Sampler<'a> {
     #[inline]
     fn sample(&mut self, lane: &Lane, run: &Run, span: Span) {
         let (state, began) = (&mut self.lanes[lane.index], span.map(|(began, _)| began));
-        let previous = state.previous.replace(*run);
-        if previous.is_none_or(|previous| previous.exit != Exit::Next) {
-            let (exit, from) = previous.map_or((Exit::Next, NOWHERE), |it| (it.exit, it.last()));
-            let branch = Branch {
-                from,
-                to: run.start,
-            };
-            if let Some(depth) = self.spec.depth.filter(|_| previous.is_some()) {
-                state.history.truncate(depth - 1);
-                state.history.push_front(branch);
+        let to = run.start;
+        match state.previous.replace(*run) {
+            None => self.branch(lane, Exit::Next, Branch { from: NOWHERE, to }, began),
+            Some(previous) if previous.exit != Exit::Next => {
+                let from = previous.last();
+                if let Some(depth) = self.spec.depth {
+                    state.history.truncate(depth - 1);
+                    state.history.push_front(Branch { from, to });
+                }
+                self.branch(lane, previous.exit, Branch { from, to }, began);
             }
-            self.branch(lane, exit, branch, began);
+            Some(_) => {}
         }
         match self.spec.period {
             None => {}
@@ -184,12 +184,14 @@ impl<'a> Sampler<'a> {
     #[inline]
     fn sample_by_count(&mut self, lane: &Lane, run: &Run, span: Span, period: u64) {
         let (instructions, mut done) = (u64::from(run.instructions), 0);
-        while instructions - done >= period - self.lanes[lane.index].unsampled {
-            done += period - std::mem::replace(&mut self.lanes[lane.index].unsampled, period);
+        let mut unsampled = &mut self.lanes[lane.index].unsampled;
+        while instructions - done >= period - *unsampled {
+            done += period - std::mem::replace(unsampled, period);
             let ticks = span.map(|span| part(span, done, instructions));
             self.instruction(lane, run.address(done as u32 - 1), ticks);
+            unsampled = &mut self.lanes[lane.index].unsampled;
         }
-        self.lanes[lane.index].unsampled += instructions - done;
+        *unsampled += instructions - done;
     }
 
     /// Samples each instruction that is the first to end at or after a multiple of the period.
