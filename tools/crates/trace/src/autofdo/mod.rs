@@ -22,7 +22,7 @@ use counts::{Counts, Coverage};
 use dwarf::Function;
 use object::elf::{EM_386, EM_AARCH64, EM_X86_64};
 use oxprof_profile::{ByteSlice, File};
-use oxprof_symbols::{Elf, ElfAddress, FileOffset, Found, Search};
+use oxprof_symbols::{Elf, ElfAddress, Found, Search};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -70,8 +70,7 @@ pub fn convert(
         );
     }
 
-    let address_of = |offset: oxprof_abi::FileOffset| elf.segments().address(FileOffset(offset.0));
-    let coverage = Coverage::new(&counts, address_of);
+    let coverage = Coverage::new(&counts, |offset| elf.segments().address(offset));
     let functions = describe(&found, &coverage, search).with_context(name)?;
     if let Some((percent, name)) = source::left_out(&functions, &coverage).filter(|it| it.0 > 0) {
         warnings.push(format!(

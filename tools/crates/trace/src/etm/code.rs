@@ -138,7 +138,7 @@ fn load(file: &File, elf: &Elf) -> Result<Segments> {
         file.path
     );
     let code = elf.segments().iter().filter(|segment| segment.executable);
-    let code = code.map(|code| Ok((FileOffset(code.offset.0), elf.read(code.offset, code.size)?)));
+    let code = code.map(|code| Ok((code.offset, elf.read(code.offset, code.size)?)));
     let code: Result<_> = code.collect();
     code.map_err(|error| anyhow!("{} is damaged ({error}); use a whole copy", file.path))
 }
