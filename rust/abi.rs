@@ -92,7 +92,8 @@ pub mod attachment {
     /// The code that those registers and that copy point into. Words, for each range: its address,
     /// its length, the [`Frame`](super::Frame) of its first byte.
     pub const CODE: u8 = 36;
-    /// Words, for each such pointer into the vDSO or anonymous code: it, the 8 bytes there.
+    /// The instructions that those registers and that copy point at in the vDSO or in anonymous
+    /// code. Words, for each pointer: the pointer, the 8 bytes that it points at.
     pub const TEXT: u8 = 37;
 }
 
@@ -102,7 +103,8 @@ pub mod registers {
     pub const INTERRUPTED: u64 = 1 << 32;
     /// The frame was reached through a frame pointer.
     pub const BY_POINTER: u64 = 1 << 33;
-    /// They belong to the first user frame instead, and the sample already has its callers.
+    /// The registers are those of the first user frame, whose callers the sample already has. This
+    /// is the extra copy of [`user_unwind::BOTH`](super::user_unwind::BOTH).
     pub const REPEAT: u64 = 1 << 34;
 }
 
@@ -115,7 +117,7 @@ pub mod user_unwind {
     pub const FRAME_POINTERS: u64 = 0;
     /// Use the tables that have been loaded, and copy the stack where one is missing.
     pub const TABLES: u64 = 1;
-    /// Likewise, and copy every other stack too, so that the reader can compare.
+    /// Use the tables, and also copy every stack, so that the reader can check the driver's walk.
     pub const BOTH: u64 = 2;
 }
 
@@ -124,7 +126,7 @@ pub mod arch_record {
     /// AMD IBS fetch: `capabilities:processor`, then the registers in the order that perf stores
     /// them. The processor is its family times 256 plus its model.
     pub const IBS_FETCH: u8 = 13;
-    /// AMD IBS op, laid out likewise.
+    /// AMD IBS op, laid out as [`IBS_FETCH`] is.
     pub const IBS_OP: u8 = 14;
 }
 
@@ -138,26 +140,17 @@ pub mod event {
     pub const IBS_OP: u8 = 10;
 }
 
-/// Cookies with a fixed meaning, and the flags of a cookie's definition.
+/// The flags of a [`kind::COOKIE`] record.
 pub mod cookie {
-    /// No file.
-    pub const NONE: u32 = 0;
-    /// The vDSO. No record defines it.
-    pub const VDSO: u32 = 1;
-    /// The vDSO of a 32-bit task. No record defines it.
-    pub const VDSO32: u32 = 2;
-    /// The first cookie that stands for a file.
-    pub const FIRST: u32 = 16;
-    /// The greatest number that a frame has room for.
-    pub const MAX: u32 = (1 << 23) - 1;
-
-    /// Flag: the path no longer led to the file when the cookie was made.
+    /// The path no longer led to the file when the cookie was made.
     pub const DELETED: u64 = 1;
-    /// Flag: the file had just been written, so an equal modification time proves nothing.
+    /// The file had just been written, so an equal modification time proves nothing.
     pub const FRESH: u64 = 2;
 }
 
-/// Requests on an open `stream` or `buffer`. The argument is a cookie, unless said otherwise.
+/// The ioctls of an open `stream` or `buffer`. The argument is a cookie, unless said otherwise.
+///
+/// `include/uapi/linux/oprofile.h` has the same numbers for C.
 pub mod ioctl {
     const fn request(number: u32) -> u32 {
         (0xbc << 8) | number
@@ -167,7 +160,8 @@ pub mod ioctl {
     pub const OPEN_COOKIE: u32 = request(1);
     /// Succeeds if the contents are still those that were sampled, else `ESTALE`.
     pub const CHECK_COOKIE: u32 = request(2);
-    /// Lets go of the cookie's file. The cookie keeps its meaning but cannot be opened again.
+    /// Drops the driver's reference to the file. The cookie keeps its meaning, but cannot be
+    /// opened again.
     pub const RELEASE_COOKIE: u32 = request(3);
     /// Gives a cookie its unwind table. The argument points at words: the cookie, the number of
     /// rows, and two for each row.
@@ -218,11 +212,11 @@ pub mod limit {
     pub const MAX_RING_UNITS: u64 = 1 << 22;
     /// The bytes of a command line that an exec record keeps.
     pub const MAX_ARGUMENT_BYTES: usize = 4096;
-    /// The words of a stack that one sample copies.
+    /// The most words of a stack that one sample copies.
     pub const MAX_COPY_WORDS: usize = 1 << 15;
-    /// The unwind tables of one stream.
+    /// The most unwind tables that one stream can have.
     pub const MAX_TABLES: usize = 4096;
-    /// Their rows, in bytes.
+    /// The most bytes that the rows of those tables can take together.
     pub const MAX_TABLE_BYTES: u64 = 512 << 20;
 }
 
@@ -252,7 +246,7 @@ impl Head {
         (self.0 >> 8) as usize & Self::MAX_WORDS
     }
 
-    /// What the kind makes of it.
+    /// The upper 40 bits, whose meaning depends on the kind.
     #[inline]
     pub const fn detail(self) -> u64 {
         self.0 >> 24
@@ -266,9 +260,9 @@ pub struct Sample {
     pub event: u8,
     /// Bits 8-15: a [`StackEnd`].
     pub end: u8,
-    /// Bits 16-27. The sample was taken in the kernel if there are any.
+    /// Bits 16-27: the number of kernel frames. The sample was taken in the kernel if it has any.
     pub kernel_frames: usize,
-    /// Bits 28-39.
+    /// Bits 28-39: the number of user frames.
     pub user_frames: usize,
 }
 
@@ -295,20 +289,23 @@ impl Sample {
     }
 }
 
-/// A place in user space.
+/// An instruction in user space, as one word of a sample.
+///
+/// The driver looks up the mapping while the sample is being taken, so a frame in a file stays
+/// meaningful after the process has unmapped the file or exited.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Frame {
     /// Bit 63 set: a cookie in bits 40-62 and a file offset below.
     File {
         /// Which version of which file.
-        cookie: u32,
-        /// Bytes from the start of that file.
-        offset: u64,
+        cookie: Cookie,
+        /// Where in that file the instruction is.
+        offset: FileOffset,
     },
     /// Bits 62 and 63 clear: an address in memory that has no file.
-    Anonymous(u64),
+    Anonymous(RuntimeAddress),
     /// Bit 62 alone set: an address whose mapping could not be known.
-    Unknown(u64),
+    Unknown(RuntimeAddress),
 }
 
 impl Frame {
@@ -323,10 +320,10 @@ impl Frame {
     pub const fn word(self) -> u64 {
         match self {
             Self::File { cookie, offset } => {
-                Self::FILE | ((cookie as u64) << 40) | (offset & Self::MAX_OFFSET)
+                Self::FILE | ((cookie.0 as u64) << 40) | (offset.0 & Self::MAX_OFFSET)
             }
-            Self::Anonymous(address) => address & Self::ADDRESS,
-            Self::Unknown(address) => Self::UNKNOWN | (address & Self::ADDRESS),
+            Self::Anonymous(address) => address.0 & Self::ADDRESS,
+            Self::Unknown(address) => Self::UNKNOWN | (address.0 & Self::ADDRESS),
         }
     }
 
@@ -335,13 +332,13 @@ impl Frame {
     pub const fn of(word: u64) -> Self {
         if word & Self::FILE != 0 {
             Self::File {
-                cookie: (word >> 40) as u32 & cookie::MAX,
-                offset: word & Self::MAX_OFFSET,
+                cookie: Cookie((word >> 40) as u32 & Cookie::MAX.0),
+                offset: FileOffset(word & Self::MAX_OFFSET),
             }
         } else if word & Self::UNKNOWN != 0 {
-            Self::Unknown(word & Self::ADDRESS)
+            Self::Unknown(RuntimeAddress(word & Self::ADDRESS))
         } else {
-            Self::Anonymous(word)
+            Self::Anonymous(RuntimeAddress(word))
         }
     }
 }
@@ -355,13 +352,13 @@ pub struct Task {
     pub tid: u32,
     /// When the process was created. With `pid`, it tells processes apart.
     pub start_time: u64,
-    /// Rises at each exec.
+    /// A number that rises at each exec, and so tells the programs of one process apart.
     pub exec_count: u64,
     /// The process's ID in its own PID namespace.
     pub inner_pid: u32,
     /// The cookie of its executable. Only the classic stream fills it in.
-    pub executable: u32,
-    /// Padded with NULs.
+    pub executable: Cookie,
+    /// The thread's name, padded with NULs.
     pub thread_name: [u8; 16],
     /// The name of the process's first thread.
     pub process_name: [u8; 16],
@@ -379,7 +376,7 @@ impl Task {
             pair(self.pid, self.tid),
             self.start_time,
             self.exec_count,
-            pair(self.inner_pid, self.executable),
+            pair(self.inner_pid, self.executable.0),
             thread as u64,
             (thread >> 64) as u64,
             process as u64,
@@ -398,7 +395,7 @@ impl Task {
             start_time: words[1],
             exec_count: words[2],
             inner_pid: words[3] as u32,
-            executable: (words[3] >> 32) as u32,
+            executable: Cookie((words[3] >> 32) as u32),
             thread_name: name(words[4], words[5]),
             process_name: name(words[6], words[7]),
         }
@@ -418,8 +415,8 @@ pub struct Totals {
     pub unrelated: u64,
     /// Timer periods that passed without a call, because the interrupt came late.
     pub overruns: u64,
-    /// Fork, exec, exit and module records that found no room.
-    pub lost_notices: u64,
+    /// Side-band records (fork, exec, exit and module) that found no room.
+    pub lost_side_band: u64,
 }
 
 impl Totals {
@@ -434,20 +431,20 @@ impl Totals {
             self.idle,
             self.unrelated,
             self.overruns,
-            self.lost_notices,
+            self.lost_side_band,
         ]
     }
 
     /// The inverse of [`Self::words`].
     pub const fn of(words: &[u64; Self::WORDS]) -> Self {
-        let [time, taken, idle, unrelated, overruns, lost_notices] = *words;
+        let [time, taken, idle, unrelated, overruns, lost_side_band] = *words;
         Self {
             time,
             taken,
             idle,
             unrelated,
             overruns,
-            lost_notices,
+            lost_side_band,
         }
     }
 }

@@ -1,39 +1,51 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A whole-system sampling profiler, with the control files and stream of OProfile.
+//! A whole-system sampling profiler, with the control files and the stream of OProfile.
 //!
-//! A back end ([`ops`]) calls the [`sampler`] from an interrupt, which writes into its CPU's
-//! [`ring`]. The [`sync`] worker moves the records into the event buffer of the open [`session`],
-//! and [`files`] lets user space control all that through the [`driver`].
+//! A source raises an interrupt, in which the sampler writes a sample into a lockless per-CPU ring.
+//! A worker moves the samples into the event buffer, and user space reads them from oprofilefs.
+//! The modules are layers, and each uses only those below it in this table:
 //!
-//! `Documentation/architecture.rst` gives the reasons.
+//! | Layer | What it does |
+//! |---|---|
+//! | [`control`] | oprofilefs, and the lifetimes of the driver, an open stream and a run |
+//! | [`arch`] | the registers, the stacks and the sources of each architecture |
+//! | [`sources`] | the trait of a sample source; the timer and the hardware counters |
+//! | [`sampler`], [`worker`] | the interrupt's and the worker's halves; neither uses the other |
+//! | [`channel`] | what lies between those two: the rings, the cookie cache and the statistics |
+//! | [`unwind`] | walks a stack by frame pointers or by unwind tables |
+//! | [`sys`], [`ffi`] | safe wrappers for the kernel's C interfaces |
+//! | [`abi`] | the formats of the streams, which the tools compile too |
+//!
+//! `Documentation/architecture.rst` gives the reasons for the design.
 
 #[allow(dead_code, unreachable_pub)] // The tools compile it too, and use more of it.
 mod abi;
-mod driver;
+#[path = "../arch/mod.rs"]
+// A build for the AVR32 model leaves the sources of the real machine unused.
+#[cfg_attr(oprofile_avr32_model, allow(dead_code))]
+mod arch;
+#[cfg(oprofile_avr32_model)]
+#[path = "../tools/testing/modules/avr32/mod.rs"]
+mod avr32_model;
+mod channel;
+mod control;
 mod ffi;
-mod files;
-mod known;
-mod ops;
-mod record;
-mod ring;
-mod run;
 mod sampler;
-mod session;
-mod settings;
-mod stats;
-mod sync;
+mod sources;
 mod sys;
 #[cfg(CONFIG_KUNIT = "y")]
 mod tests;
-mod timer;
 mod unwind;
-mod walker;
+mod worker;
 
-#[path = "../arch/mod.rs"]
-mod arch;
-
+#[cfg(not(oprofile_avr32_model))]
+use arch::Native;
+#[cfg(oprofile_avr32_model)]
+use avr32_model::Native;
+use core::marker::PhantomData;
 use kernel::prelude::*;
+use sources::{timer::Timer, Architecture};
 use sys::fs::FileSystem;
 
 module! {
@@ -51,18 +63,22 @@ module! {
     },
 }
 
+/// The loaded module. Its file system holds the driver, so unloading drops everything.
 struct Oprofile {
     _file_system: FileSystem,
 }
 
 impl kernel::Module for Oprofile {
     fn init(_: &'static ThisModule) -> Result<Self> {
-        let mut back_ends = match module_parameters::timer.value() {
-            0 => arch::back_ends()?,
+        let mut sources = match module_parameters::timer.value() {
+            0 => Native::sources()?,
             _ => KVec::new(),
         };
-        back_ends.push(KBox::new(timer::Timer, GFP_KERNEL)?, GFP_KERNEL)?;
-        let root = files::tree(&driver::Driver::new(back_ends)?)?;
+        sources.push(
+            KBox::new(Timer::<Native>(PhantomData), GFP_KERNEL)?,
+            GFP_KERNEL,
+        )?;
+        let root = control::files::tree(&control::Driver::new(sources)?)?;
         Ok(Self {
             // SAFETY: This is the last step of initialisation, and the module keeps the result.
             _file_system: unsafe { FileSystem::register(c"oprofilefs", abi::FS_MAGIC, root) }?,

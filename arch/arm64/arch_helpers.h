@@ -1,8 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /* The arm64 part of rust/ffi/helpers.c. */
 
-#include "../perf/helpers.h"
-
 #ifndef CONFIG_STACKTRACE
 #error "oprofile.ko needs CONFIG_STACKTRACE on arm64"
 #endif

@@ -1,15 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! arm64 registers and stacks: the kernel's through its own unwinder, the user's by frame pointers
-//! or unwind tables.
+//! Walks the stack of the registers that an arm64 interrupt saved.
+//!
+//! The kernel's part of the stack is walked by the kernel's own unwinder. The user's part is walked
+//! by unwind tables or by frame pointers. A 32-bit task gets no user callers.
 
-use crate::abi::StackEnd;
+use crate::abi::{RuntimeAddress, StackEnd};
 use crate::ffi;
-use crate::ops::{Interrupted, Place};
-use crate::sampler::Stack;
+use crate::sampler::{Interrupted, Pc, Stack};
 use crate::sys::uaccess::UserMemory;
-use crate::unwind::{cursor::Cursor, MACHINE};
-use crate::walker::Layout;
+use crate::unwind::{cursor::Cursor, frame_pointers::Layout, MACHINE};
 
 const FRAME_RECORD: Layout = Layout {
     wide: true,
@@ -25,14 +25,9 @@ const BATCH: usize = 96;
 
 /// The registers that the current interrupt saved.
 #[derive(Clone, Copy)]
-pub(crate) struct Registers<'a>(&'a ffi::pt_regs);
+pub(super) struct Registers<'a>(pub(super) &'a ffi::pt_regs);
 
 impl<'a> Registers<'a> {
-    #[inline]
-    pub(crate) fn new(registers: &'a ffi::pt_regs) -> Self {
-        Self(registers)
-    }
-
     #[inline]
     fn general(self) -> &'a ffi::user_pt_regs {
         // SAFETY: Both members of the union are the same integers.
@@ -41,7 +36,7 @@ impl<'a> Registers<'a> {
 
     #[inline]
     fn in_user(self) -> bool {
-        // SAFETY: It only reads the registers.
+        // SAFETY: The pointer comes from a reference, and `user_mode()` reads only its `pstate`.
         unsafe { ffi::oprofile_user_mode(self.0) }
     }
 
@@ -57,16 +52,19 @@ impl<'a> Registers<'a> {
             // SAFETY: `batch` has room for that many, and the unwinder may run in any context.
             let len = unsafe { ffi::stack_trace_save(batch.as_mut_ptr(), BATCH as u32, skip) };
             let addresses = batch.iter().take(len as usize).map(|&entry| entry as u64);
-            // The interrupt's own frames may return to the very instruction that it interrupted.
+            // The interrupted PC marks where the interrupt's own frames end. If it occurs twice,
+            // there is no telling which is that mark, and the walk gives up.
             let mut candidates = addresses.clone().filter(|&at| at == self.general().pc);
             if !found && candidates.nth(1).is_some() {
                 break;
             }
             for address in addresses {
-                match found {
-                    false => found = address == self.general().pc,
-                    true if follows_call(address) => stack.kernel_caller(address)?,
-                    true => stack.kernel(address)?,
+                if !found {
+                    found = address == self.general().pc;
+                } else if follows_call(address) {
+                    stack.kernel_caller(RuntimeAddress(address))?;
+                } else {
+                    stack.kernel(RuntimeAddress(address))?;
                 }
             }
             if (len as usize) < BATCH {
@@ -76,12 +74,13 @@ impl<'a> Registers<'a> {
         found.then_some(()).ok_or(StackEnd::KernelUnwinder)
     }
 
+    /// Adds the user's callers by unwind tables.
     #[inline(never)]
     fn unwind(self, stack: &mut Stack<'_>) -> Result<(), StackEnd> {
         let it = self.general();
         let values = core::array::from_fn(|index| *it.regs.get(index).unwrap_or(&it.sp));
         // Bit 55 tells the kernel's addresses from the user's, and a signature lies below it.
-        let address_mask = strip((1 << 55) - 1);
+        let address_mask = strip(RuntimeAddress((1 << 55) - 1)).0;
         stack.unwind(&mut Cursor::interrupted(
             MACHINE,
             it.pc,
@@ -90,10 +89,11 @@ impl<'a> Registers<'a> {
         ))
     }
 
+    /// Adds the callers of the user code that these registers belong to.
     #[inline(always)]
     fn user_stack(self, stack: &mut Stack<'_>) -> Result<(), StackEnd> {
-        // 32-bit code has no one layout of frames.
-        // SAFETY: It only reads the registers.
+        // 32-bit Arm code has several layouts of frames, and nothing says which it uses.
+        // SAFETY: The pointer comes from a reference, and the helper does not write through it.
         if unsafe { ffi::oprofile_compat_user_mode(self.0) } {
             return Err(StackEnd::BadPointer);
         }
@@ -102,7 +102,7 @@ impl<'a> Registers<'a> {
         }
         let mut memory = UserMemory::new(stack.interrupt()).ok_or(StackEnd::NoUserState)?;
         let (sp, fp) = (self.general().sp, self.general().regs[FRAME_POINTER]);
-        stack.link(strip(self.general().regs[LINK_REGISTER]));
+        stack.link(strip(RuntimeAddress(self.general().regs[LINK_REGISTER])));
         stack.user_callers(|callers| {
             FRAME_RECORD.walk(&mut memory, sp, fp, |address| callers.add(strip(address)))
         })
@@ -111,11 +111,8 @@ impl<'a> Registers<'a> {
 
 impl Interrupted for Registers<'_> {
     #[inline]
-    fn place(&self) -> Place {
-        match self.in_user() {
-            true => Place::User(self.general().pc),
-            false => Place::Kernel(self.general().pc),
-        }
+    fn pc(&self) -> Pc {
+        Pc::new(RuntimeAddress(self.general().pc), self.in_user())
     }
 
     fn backtrace(&self, stack: &mut Stack<'_>) -> Result<(), StackEnd> {
@@ -125,15 +122,15 @@ impl Interrupted for Registers<'_> {
             if !stack.goes_on_in_user()? {
                 return Ok(());
             }
-            // In the middle of a context switch, nothing would show that the page tables are
-            // already those of the next task.
+            // An NMI can land in the middle of a context switch, when the page tables are already
+            // those of the next task, and arm64 has no way to detect that.
             if stack.interrupt().is_nmi() {
                 return Err(StackEnd::NoUserState);
             }
-            // SAFETY: They are on the task's stack, and the task cannot run until the interrupt
-            // ends. Even a pseudo-NMI is masked while they are saved and restored.
+            // SAFETY: The saved registers are on the task's kernel stack, and the task cannot run
+            // until the interrupt ends. Interrupts are masked while it saves and restores them.
             user = Registers(unsafe { &*stack.interrupt().task().user_registers() });
-            stack.user(user.general().pc)?;
+            stack.user(RuntimeAddress(user.general().pc))?;
         }
         user.user_stack(stack)
     }
@@ -141,15 +138,16 @@ impl Interrupted for Registers<'_> {
 
 /// A user's return address without its pointer authentication code.
 #[inline]
-fn strip(address: u64) -> u64 {
-    // SAFETY: It only computes.
-    unsafe { ffi::oprofile_strip_user_pac(address) }
+fn strip(address: RuntimeAddress) -> RuntimeAddress {
+    // SAFETY: The helper clears bits of a number, and does not follow it as an address.
+    RuntimeAddress(unsafe { ffi::oprofile_strip_user_pac(address.0) })
 }
 
 /// Whether the kernel instruction before `address` is a call.
 ///
 /// The unwinder does not say which of its addresses are those of instructions that an earlier
-/// exception interrupted. Such a one may be the first of its function, and must not be moved back.
+/// exception interrupted. Such an instruction may be the first of its function, so its address
+/// must not be moved back by one as a return address is.
 fn follows_call(address: u64) -> bool {
     let mut bytes = [0u8; 4];
     let from = address.wrapping_sub(4) as usize as *const _;

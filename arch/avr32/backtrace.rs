@@ -4,10 +4,9 @@
 //! walk leads from one into the other.
 
 use super::hardware::Exception;
-use crate::abi::StackEnd;
-use crate::ops::{Interrupted, Place};
-use crate::sampler::Stack;
-use crate::walker::{Layout, Memory};
+use crate::abi::{RuntimeAddress, StackEnd};
+use crate::sampler::{Interrupted, Pc, Stack};
+use crate::unwind::frame_pointers::{Layout, Memory};
 
 const FRAME: Layout = Layout {
     wide: false,
@@ -35,7 +34,7 @@ impl<E: Exception> Registers<'_, E> {
         u32::from_be_bytes(bytes).into()
     }
 
-    /// Every mode but 0 is the kernel's.
+    /// Whether the status register has mode 0. Every other mode is the kernel's.
     fn in_user(&self) -> bool {
         (self.get(Saved::Status) >> 22) & 7 == 0
     }
@@ -43,7 +42,7 @@ impl<E: Exception> Registers<'_, E> {
     /// Gives `caller` each return address, innermost first.
     pub(crate) fn walk(
         &self,
-        caller: impl FnMut(u64) -> Result<(), StackEnd>,
+        caller: impl FnMut(RuntimeAddress) -> Result<(), StackEnd>,
     ) -> Result<(), StackEnd> {
         let (sp, fp) = (self.get(Saved::Sp), self.get(Saved::R7));
         if self.in_user() {
@@ -63,22 +62,20 @@ impl<E: Exception> Registers<'_, E> {
 }
 
 impl<E: Exception> Interrupted for Registers<'_, E> {
-    fn place(&self) -> Place {
-        match self.in_user() {
-            true => Place::User(self.get(Saved::Pc)),
-            false => Place::Kernel(self.get(Saved::Pc)),
-        }
+    fn pc(&self) -> Pc {
+        Pc::new(RuntimeAddress(self.get(Saved::Pc)), self.in_user())
     }
 
     fn backtrace(&self, stack: &mut Stack<'_>) -> Result<(), StackEnd> {
-        match self.in_user() {
-            true => stack.user_callers(|callers| self.walk(|address| callers.add(address))),
-            false => self.walk(|address| stack.kernel_caller(address)),
+        if self.in_user() {
+            stack.user_callers(|callers| self.walk(|address| callers.add(address)))
+        } else {
+            self.walk(|address| stack.kernel_caller(address))
         }
     }
 }
 
-/// A 32-bit address space.
+/// A 32-bit address space, given as a function that reads eight bytes of it.
 struct Reader<F>(F);
 
 impl<F: Fn(u32) -> Option<[u8; 8]>> Memory for Reader<F> {

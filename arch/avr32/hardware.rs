@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! All that the back end needs of an AVR32 and of its kernel.
+//! The traits through which the AVR32 source reaches the processor and its kernel.
+//!
+//! A real port would implement them with `mfsr`, `mtsr` and `request_irq()`. The tests implement
+//! them with a model.
 
 use super::Overflows;
 use kernel::prelude::*;
@@ -19,16 +22,16 @@ pub(crate) enum Register {
 
 /// The one processor of the machine.
 pub(crate) trait Processor: Send + Sync + Sized + 'static {
-    /// Dropping it frees the interrupt, and waits for the handler.
+    /// A requested interrupt. Dropping it frees the interrupt, and waits for the handler.
     type Irq: Send;
 
     /// Whether it was built with performance counters.
     fn has_counters(&self) -> bool;
 
-    /// `mfsr`
+    /// Reads a system register, as `mfsr` does.
     fn read(&self, register: Register) -> u32;
 
-    /// `mtsr`
+    /// Writes a system register, as `mtsr` does.
     fn write(&self, register: Register, value: u32);
 
     /// The lines of interrupt group 0 that are raised.

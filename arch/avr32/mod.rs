@@ -8,13 +8,12 @@
 pub(crate) mod backtrace;
 pub(crate) mod hardware;
 
-use super::directory::{self, Counter};
+use crate::channel::Event;
 use crate::ffi;
-use crate::files::Files;
-use crate::ops::{BackEnds, Event, Ops, Running};
 use crate::sampler::Sampler;
+use crate::sources::directory::{self, Counter};
+use crate::sources::{ControlFiles, Ops, Running, Sources};
 use crate::sys::interrupt::Interrupt;
-use crate::sys::machine;
 use backtrace::Registers;
 use hardware::{Exception, Processor, Register};
 use kernel::prelude::*;
@@ -43,26 +42,26 @@ const LINE: u32 = 1 << 1;
 
 const MIN_COUNT: u64 = 500;
 
-/// What is asked of each counter.
+/// What is asked of each counter, or `None` if it is not used.
 type Plan = [Option<Counter>; COUNTERS.len()];
 
 struct Avr32<P> {
     processor: Arc<P>,
-    /// As of the opening of the stream.
+    /// What the directories asked for when the stream was opened.
     latched: Pin<KBox<Mutex<Plan>>>,
 }
 
-/// The back end for `processor`, if it has counters.
-pub(crate) fn back_ends<P: Processor>(processor: Arc<P>) -> Result<BackEnds> {
-    let mut back_ends = BackEnds::new();
+/// The source for `processor`, if it has counters.
+pub(crate) fn sources<P: Processor>(processor: Arc<P>) -> Result<Sources> {
+    let mut sources = Sources::new();
     if processor.has_counters() {
         let latched = KBox::pin_init(new_mutex!(Plan::default()), GFP_KERNEL)?;
-        back_ends.push(
+        sources.push(
             KBox::new(Avr32 { processor, latched }, GFP_KERNEL)?,
             GFP_KERNEL,
         )?;
     }
-    Ok(back_ends)
+    Ok(sources)
 }
 
 /// The bits of PCCR that `counter` needs.
@@ -92,7 +91,7 @@ impl<P: Processor> Ops for Avr32<P> {
         "avr32"
     }
 
-    fn create_files(&self, root: &mut Files<'_>) -> Result {
+    fn create_files(&self, root: &mut dyn ControlFiles) -> Result {
         directory::create(root, COUNTERS.len())
     }
 
@@ -174,14 +173,14 @@ impl<P: Processor> Overflows<P> {
         if self.processor.pending() & LINE == 0 {
             return false;
         }
+        // Writing the overflow flags back clears them.
         let control = self.processor.read(Register::Pccr);
         self.processor.write(Register::Pccr, control);
         let at = Registers(exception);
         for counter in self.plan.iter().flatten() {
             if control & (pccr::OVERFLOW << counter.number) != 0 {
                 load(&*self.processor, counter);
-                self.sampler
-                    .sample(irq, counter.number, machine::now(), Some(&at), None);
+                self.sampler.sample(irq, counter.number, Some(&at), None);
             }
         }
         true

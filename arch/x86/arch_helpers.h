@@ -2,7 +2,6 @@
 /* The x86 part of rust/ffi/helpers.c. */
 
 #include <asm/unwind.h>
-#include "../perf/helpers.h"
 
 bool oprofile_user_mode(struct pt_regs *regs) { return user_mode(regs); }
 bool oprofile_user_64bit_mode(struct pt_regs *regs) { return user_64bit_mode(regs); }

@@ -1,16 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! x86 registers and stacks: the kernel's through its own unwinder, the user's by frame pointers
-//! or unwind tables.
+//! Walks the stack of the registers that an x86 interrupt saved.
+//!
+//! The kernel's part of the stack is walked by the kernel's own unwinder. The user's part is walked
+//! by unwind tables or by frame pointers, and that of a 32-bit task always by frame pointers.
 
-use crate::abi::StackEnd;
+use crate::abi::{RuntimeAddress, StackEnd};
 use crate::ffi;
-use crate::ops::{Interrupted, Place};
-use crate::sampler::Stack;
+use crate::sampler::{Interrupted, Pc, Stack};
 use crate::sys::interrupt::Interrupt;
 use crate::sys::uaccess::UserMemory;
-use crate::unwind::{cursor::Cursor, MACHINE};
-use crate::walker::Layout;
+use crate::unwind::{cursor::Cursor, frame_pointers::Layout, MACHINE};
 use core::marker::PhantomData;
 use core::ptr::from_ref;
 
@@ -27,12 +27,12 @@ const COMPAT: Layout = Layout {
 
 /// The registers that the current interrupt saved.
 #[derive(Clone, Copy)]
-pub(crate) struct Registers<'a>(&'a ffi::pt_regs);
+pub(super) struct Registers<'a>(pub(super) &'a ffi::pt_regs);
 
-impl<'a> Registers<'a> {
+impl Registers<'_> {
     #[inline]
-    pub(crate) fn new(registers: &'a ffi::pt_regs) -> Self {
-        Self(registers)
+    fn ip(self) -> RuntimeAddress {
+        RuntimeAddress(self.0.ip as u64)
     }
 
     #[inline]
@@ -42,7 +42,7 @@ impl<'a> Registers<'a> {
 
     #[inline]
     fn in_user(self) -> bool {
-        // SAFETY: It only reads the registers.
+        // SAFETY: The pointer comes from a reference, and `user_mode()` does not write through it.
         unsafe { ffi::oprofile_user_mode(self.as_ptr()) }
     }
 
@@ -52,13 +52,15 @@ impl<'a> Registers<'a> {
         let saved = irq.task().user_registers();
         let mut unwinder = Unwinder::start(irq, self);
         while let Some(address) = unwinder.address() {
-            match unwinder.was_interrupted() {
-                true => stack.kernel(address)?,
-                false => stack.kernel_caller(address)?,
+            if unwinder.was_interrupted() {
+                stack.kernel(address)?;
+            } else {
+                stack.kernel_caller(address)?;
             }
             unwinder.step();
         }
-        // BPF programs have no unwind data, which counts as an error even if the guess was right.
+        // BPF programs have no unwind data, so the unwinder guesses and flags an error. If it then
+        // arrives at the saved user registers, the guess was right.
         let reached_user = unwinder.state.regs == saved;
         if !reached_user && (unwinder.state.error || !unwinder.is_done()) {
             return Err(StackEnd::KernelUnwinder);
@@ -71,16 +73,18 @@ impl<'a> Registers<'a> {
         if irq.is_nmi() && (half_saved || !reached_user) {
             return Err(StackEnd::NoUserState);
         }
-        // SAFETY: They are on the task's stack, and the task cannot run until the interrupt ends.
+        // SAFETY: The saved registers are on the task's kernel stack. Only the task changes them,
+        // and it cannot run until the interrupt ends.
         Ok(Some(Registers(unsafe { &*saved })))
     }
 
     #[inline]
     fn is_64_bit(self) -> bool {
-        // SAFETY: It only reads the registers.
+        // SAFETY: The pointer comes from a reference, and `user_64bit_mode()` reads only its `cs`.
         unsafe { ffi::oprofile_user_64bit_mode(self.as_ptr()) }
     }
 
+    /// Adds the user's callers by unwind tables.
     #[inline(never)]
     fn unwind(self, stack: &mut Stack<'_>) -> Result<(), StackEnd> {
         let it = self.0;
@@ -97,6 +101,7 @@ impl<'a> Registers<'a> {
         ))
     }
 
+    /// Adds the callers of the user code that these registers belong to.
     #[inline(always)]
     fn user_stack(self, stack: &mut Stack<'_>) -> Result<(), StackEnd> {
         if stack.wants_tables() && self.is_64_bit() {
@@ -115,11 +120,8 @@ impl<'a> Registers<'a> {
 
 impl Interrupted for Registers<'_> {
     #[inline]
-    fn place(&self) -> Place {
-        match self.in_user() {
-            true => Place::User(self.0.ip as u64),
-            false => Place::Kernel(self.0.ip as u64),
-        }
+    fn pc(&self) -> Pc {
+        Pc::new(self.ip(), self.in_user())
     }
 
     fn backtrace(&self, stack: &mut Stack<'_>) -> Result<(), StackEnd> {
@@ -128,7 +130,7 @@ impl Interrupted for Registers<'_> {
             let Some(saved) = self.kernel_stack(stack)? else {
                 return Ok(());
             };
-            stack.user(saved.0.ip as u64)?;
+            stack.user(saved.ip())?;
             user = saved;
         }
         user.user_stack(stack)
@@ -164,20 +166,21 @@ impl<'a> Unwinder<'a> {
         }
     }
 
-    /// `None` at the end, or if it is not kernel code.
-    fn address(&mut self) -> Option<u64> {
+    /// The current frame's address. `None` at the end of the stack, or if it is not kernel code.
+    fn address(&mut self) -> Option<RuntimeAddress> {
         // SAFETY: By the invariant, the state has been started.
         let address = unsafe { ffi::unwind_get_return_address(&mut self.state) };
-        (address != 0).then_some(address as u64)
+        (address != 0).then_some(RuntimeAddress(address as u64))
     }
 
     fn step(&mut self) {
-        // SAFETY: By the invariant, the state has been started.
+        // SAFETY: By the invariant the state was started during this interrupt, so the stack that
+        // it walks has not changed.
         unsafe { ffi::unwind_next_frame(&mut self.state) };
     }
 
     fn is_done(&mut self) -> bool {
-        // SAFETY: It only reads the state.
+        // SAFETY: The pointer comes from a reference to a state, which the helper only reads.
         unsafe { ffi::oprofile_unwind_done(&mut self.state) }
     }
 

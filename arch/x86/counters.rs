@@ -1,23 +1,23 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What is particular to x86 about its counters.
+//! What is particular to x86 about its hardware counters: their names, and the layout of a raw
+//! event.
 
-use crate::arch::directory::Counter;
-use crate::arch::perf::Pmu;
 use crate::ffi;
+use crate::sources::{counters::Pmu, directory::Counter};
 
-/// Edge, invert and threshold: the bits of `extra` that count.
+/// The bits of a directory's `extra` that are used: edge detection, inversion and the threshold.
 const EXTRA: u64 = (1 << 18) | (1 << 23) | (0xff << 24);
 
 /// The family and the model of the processor.
 pub(super) fn processor() -> (u8, u8) {
-    // SAFETY: They only read what was found at boot.
+    // SAFETY: Both helpers read fields of `boot_cpu_data` that are not written after boot.
     unsafe { (ffi::oprofile_x86_family(), ffi::oprofile_x86_model()) }
 }
 
-/// The nearest name that classic clients know.
+/// The name, among those that classic clients know, that is nearest to this processor.
 pub(super) fn cpu_type() -> &'static str {
-    // SAFETY: As in `processor`.
+    // SAFETY: The helper reads the vendor in `boot_cpu_data`, which is not written after boot.
     let amd = unsafe { ffi::oprofile_x86_is_amd() };
     match processor().0 {
         _ if !amd => "i386/arch_perfmon",
@@ -40,7 +40,8 @@ pub(super) fn pmu() -> Pmu {
     }
 }
 
-/// The event-select register, without the bits that the perf core sets.
+/// The `config` of a raw event: the event-select register, without the bits that the perf core
+/// sets.
 fn raw_config(counter: &Counter) -> Option<u64> {
     let (event, unit_mask) = (counter.event, counter.unit_mask);
     let config = (event & 0xff) | ((event >> 8) << 32) | (unit_mask << 8) | (counter.extra & EXTRA);

@@ -5,18 +5,16 @@
 //! The hardware follows one fetch or one operation, and raises an NMI when its registers tell what
 //! happened to it. They are passed on undecoded; `Documentation/ABI/counters.rst` has the layouts.
 
+use super::backtrace::Registers;
 use super::counters::{cpu_type, processor};
-use super::Registers;
-use crate::abi::{self, arch_record, classic, event, StackEnd};
-use crate::arch::perf::event::{find_pmu, is_running_guest, Overflow, Request};
-use crate::arch::perf::source::{Sampling, Source, Sources};
+use crate::abi::{self, arch_record, event, RuntimeAddress, StackEnd};
+use crate::channel::{record::Writer, ArchRecord, Event};
 use crate::ffi;
-use crate::files::Files;
-use crate::ops::{ArchRecord, BackEnds, Event, Interrupted, Ops, Place, Running};
-use crate::record::Writer;
-use crate::sampler::{Sampler, Stack};
-use crate::settings::Setting;
+use crate::sampler::{Interrupted, Pc, Sampler, Stack};
+use crate::sources::perf_event::{OnOverflow, SampledEvent, SampledEvents};
+use crate::sources::{ControlFiles, Ops, Running, Setting, Sources};
 use crate::sys::interrupt::Interrupt;
+use crate::sys::perf::{find_pmu, Overflow, Request};
 use kernel::prelude::*;
 use kernel::sync::Arc;
 
@@ -32,7 +30,7 @@ mod capability {
 /// Where registers stand in a record, whose first word has the capabilities.
 mod at {
     pub(super) const CONTROL: usize = 1;
-    /// Of the fetch, or of the operation's instruction.
+    /// The virtual address of the fetch, or of the operation's instruction.
     pub(super) const ADDRESS: usize = 2;
     pub(super) const FETCH_PHYSICAL: usize = 3;
     pub(super) const OP_DATA: usize = 3;
@@ -47,14 +45,14 @@ const RIP_INVALID: u64 = 1 << 38;
 const STEP: u64 = 16;
 const MIN_PERIOD: u64 = 0x81 * STEP;
 
-/// One of the two halves of IBS.
+/// One of the two units of IBS, which sample fetches and operations, with its control files.
 struct Unit {
     name: &'static str,
     pmu: &'static CStr,
     capability: u32,
     event: u8,
     record: u8,
-    /// The last register that it always has.
+    /// The index of the last register that every record of this unit has.
     last: usize,
     enable: Setting,
     max_count: Setting,
@@ -62,11 +60,11 @@ struct Unit {
     options: &'static [Switch],
 }
 
-/// A file that only some processors have.
+/// A control file that switches on a feature which only some processors have.
 struct Switch {
     name: &'static str,
     capability: u32,
-    /// What it sets in the control register.
+    /// The bits that the feature sets in the control register.
     config: u64,
     setting: &'static Setting,
 }
@@ -131,7 +129,7 @@ static OP: Unit = Unit {
     ],
 };
 
-/// The back end for one unit.
+/// The source for one unit.
 struct Ibs {
     unit: &'static Unit,
     /// The number of its PMU.
@@ -139,10 +137,11 @@ struct Ibs {
     capabilities: u32,
 }
 
-/// Adds a back end for each unit that this machine has.
-pub(super) fn probe(back_ends: &mut BackEnds) -> Result {
-    // It is the PMU that says whether a unit exists. CPUID can only rule features out.
-    // SAFETY: It only reads what was found at boot.
+/// Adds a source for each unit that this machine has.
+pub(super) fn probe(sources: &mut Sources) -> Result {
+    // A unit exists if its PMU does. The capabilities can only rule features out, and 0 means that
+    // they are not known.
+    // SAFETY: `get_ibs_caps()` returns a variable that is not written after boot.
     let capabilities = match unsafe { ffi::get_ibs_caps() } {
         0 => u32::MAX,
         known => known,
@@ -154,7 +153,7 @@ pub(super) fn probe(back_ends: &mut BackEnds) -> Result {
                 pmu,
                 capabilities,
             };
-            back_ends.push(KBox::new(ibs, GFP_KERNEL)?, GFP_KERNEL)?;
+            sources.push(KBox::new(ibs, GFP_KERNEL)?, GFP_KERNEL)?;
         }
     }
     Ok(())
@@ -165,9 +164,9 @@ impl Ops for Ibs {
         cpu_type()
     }
 
-    fn create_files(&self, root: &mut Files<'_>) -> Result {
+    fn create_files(&self, root: &mut dyn ControlFiles) -> Result {
         let unit = self.unit;
-        root.directory(fmt!("{}", unit.name), |files| {
+        root.directory(fmt!("{}", unit.name), &|files| {
             files.setting("enable", &unit.enable)?;
             files.setting("max_count", &unit.max_count)?;
             files.setting("pmu_type", &unit.pmu_type)?;
@@ -209,18 +208,17 @@ impl Ops for Ibs {
             // These PMUs refuse to exclude anything.
             ..Default::default()
         };
-        let mut sources = Sources::<Self>::new();
-        let source = Source::start(&request, cpu, self.unit.event, sampler)?;
-        sources.push(source, GFP_KERNEL)?;
-        Ok(KBox::new(sources, GFP_KERNEL)?)
+        let mut events = SampledEvents::<Self>::new();
+        let event = SampledEvent::start(&request, cpu, self.unit.event, sampler)?;
+        events.push(event, GFP_KERNEL)?;
+        Ok(KBox::new(events, GFP_KERNEL)?)
     }
 
-    fn encode(&self, record: &ArchRecord<'_>, offset: u64, out: &mut Writer<'_>) {
+    fn encode(&self, record: &ArchRecord<'_>, out: &mut Writer<'_>) {
         if record.kind != self.unit.record {
             return;
         }
         let word = |index| record.words.get(index).copied().unwrap_or(0);
-        out.words(&[classic::ESCAPE, record.kind.into(), offset]);
         let halves = |index| out.words(&[word(index) & 0xffff_ffff, word(index) >> 32]);
         if record.kind == arch_record::IBS_FETCH {
             let order = [at::ADDRESS, at::CONTROL, at::FETCH_PHYSICAL];
@@ -234,8 +232,8 @@ impl Ops for Ibs {
     }
 }
 
-impl Sampling for Ibs {
-    fn sample(sampler: &Sampler, irq: &Interrupt, event: u8, now: u64, overflow: &Overflow<'_>) {
+impl OnOverflow for Ibs {
+    fn sample(sampler: &Sampler, irq: &Interrupt, event: u8, overflow: &Overflow<'_>) {
         let unit = if event == OP.event { &OP } else { &FETCH };
         let mut room = [0; ArchRecord::MAX_WORDS];
         let record = ArchRecord {
@@ -244,8 +242,8 @@ impl Sampling for Ibs {
         };
         let tagged = Tagged::of(unit, record.words, overflow.registers);
         // A guest's address would be given the name of the host's code.
-        let tagged = tagged.filter(|_| !is_running_guest(irq));
-        sampler.sample(irq, event, now, tagged.as_ref(), Some(&record));
+        let tagged = tagged.filter(|_| !irq.task().is_running_guest());
+        sampler.sample(irq, event, tagged.as_ref(), Some(&record));
     }
 }
 
@@ -254,7 +252,7 @@ fn unpack<'a>(raw: &[u8], room: &'a mut [u64; ArchRecord::MAX_WORDS]) -> &'a [u6
     let Some((capabilities, mut raw)) = raw.split_first_chunk() else {
         return &[];
     };
-    // Some errata show in no capability.
+    // The reader needs the processor's model, because some errata show in no capability.
     let (family, model) = processor();
     let processor = (u32::from(family) << 8) | u32::from(model);
     room[0] = abi::pair(u32::from_le_bytes(*capabilities), processor);
@@ -267,31 +265,30 @@ fn unpack<'a>(raw: &[u8], room: &'a mut [u64; ArchRecord::MAX_WORDS]) -> &'a [u6
 }
 
 /// The instruction that the hardware followed.
-struct Tagged(Place);
+struct Tagged(Pc);
 
 impl Tagged {
-    /// `None` if registers are missing.
+    /// Finds the instruction in a record's `words`, or returns `None` if registers are missing. If
+    /// the hardware did not capture an address, the `interrupted` instruction is used.
     fn of(unit: &Unit, words: &[u64], interrupted: Option<&ffi::pt_regs>) -> Option<Self> {
         words.get(unit.last)?;
         let can_tell = unit.event == OP.event && words[0] as u32 & capability::RIP_INVALID != 0;
         if can_tell && words[at::OP_DATA] & RIP_INVALID != 0 {
-            return Some(Self(Registers::new(interrupted?).place()));
+            return Some(Self(Registers(interrupted?).pc()));
         }
-        // The processor may have changed modes since, so the address has to say which it was.
+        // The processor may have changed modes before the NMI arrived, so the mode is taken from
+        // the address: the kernel has the upper half.
         let address = words[at::ADDRESS];
-        Some(Self(match (address as i64) < 0 {
-            true => Place::Kernel(address),
-            false => Place::User(address),
-        }))
+        Some(Self(Pc::new(RuntimeAddress(address), address as i64 >= 0)))
     }
 }
 
 impl Interrupted for Tagged {
-    fn place(&self) -> Place {
+    fn pc(&self) -> Pc {
         self.0
     }
 
-    /// The stack has moved on since.
+    /// The stack has changed since the instruction ran, so it has no callers to give.
     fn backtrace(&self, _: &mut Stack<'_>) -> Result<(), StackEnd> {
         Err(StackEnd::NotWalked)
     }

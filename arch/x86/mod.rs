@@ -1,20 +1,29 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! x86-64.
+//! x86-64, with its hardware [`counters`] and AMD's instruction-based sampling ([`ibs`]).
 
 mod backtrace;
 mod counters;
 mod ibs;
 
-pub(crate) use backtrace::Registers;
-
-use crate::ops::BackEnds;
+use crate::ffi;
+use crate::sampler::Interrupted;
+use crate::sources::{self, Architecture, Sources};
 use kernel::prelude::*;
 
-/// The hardware's sources of samples.
-pub(crate) fn back_ends() -> Result<BackEnds> {
-    let mut back_ends = KVec::new();
-    super::perf::probe(counters::pmu(), &mut back_ends)?;
-    ibs::probe(&mut back_ends)?;
-    Ok(back_ends)
+/// The x86-64 architecture.
+pub(crate) struct Native;
+
+impl Architecture for Native {
+    fn sources() -> Result<Sources> {
+        let mut found = Sources::new();
+        sources::counters::probe::<Self>(counters::pmu(), &mut found)?;
+        ibs::probe(&mut found)?;
+        Ok(found)
+    }
+
+    #[inline]
+    fn registers(saved: &ffi::pt_regs) -> impl Interrupted {
+        backtrace::Registers(saved)
+    }
 }

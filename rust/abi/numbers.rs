@@ -20,6 +20,8 @@ impl Cookie {
     pub const VDSO32: Self = Self(2);
     /// The first cookie that stands for a file.
     pub const FIRST: Self = Self(16);
+    /// The last cookie that stands for a file. The driver uses the numbers above it internally.
+    pub const LAST: Self = Self(Self::MAX.0 - 48);
     /// The greatest cookie that a [`Frame`](super::Frame) has room for.
     pub const MAX: Self = Self((1 << 23) - 1);
 }

@@ -2,12 +2,14 @@
 /* The headers that the driver needs, and the constants that bindgen cannot evaluate. */
 
 #include <linux/cpuhotplug.h>
+#include <linux/device.h>
 #include <linux/fs.h>
 #include <linux/fs_context.h>
 #include <linux/irq_work.h>
 #include <linux/iversion.h>
 #include <linux/kallsyms.h>
 #include <linux/mm.h>
+#include <linux/oprofile.h>
 #include <linux/pagemap.h>
 #include <linux/perf_event.h>
 #include <linux/sched/task_stack.h>
@@ -20,15 +22,20 @@
 #ifndef CONFIG_PER_VMA_LOCK
 #error "oprofile.ko needs CONFIG_PER_VMA_LOCK to find mappings from an interrupt"
 #endif
-#if !defined(CONFIG_TRACEPOINTS) || !defined(CONFIG_KALLSYMS)
-#error "oprofile.ko needs CONFIG_TRACEPOINTS and CONFIG_KALLSYMS"
+#if !defined(CONFIG_TRACEPOINTS) || !defined(CONFIG_KALLSYMS) || !defined(CONFIG_PERF_EVENTS)
+#error "oprofile.ko needs CONFIG_TRACEPOINTS, CONFIG_KALLSYMS and CONFIG_PERF_EVENTS"
 #endif
 
 enum {
 	OPROFILE_ELF_MACHINE = ELF_ARCH,
 	OPROFILE_FMODE_OPENED = (__force u32)FMODE_OPENED,
 	OPROFILE_KSYM_SYMBOL_LEN = KSYM_SYMBOL_LEN,
+	OPROFILE_PERF_ATTR_SIZE = sizeof(struct perf_event_attr),
 	OPROFILE_PID_MAX_LIMIT = PID_MAX_LIMIT,
+	OPROFILE_REQUEST_OPEN_COOKIE = OPROFILE_IOC_OPEN_COOKIE,
+	OPROFILE_REQUEST_CHECK_COOKIE = OPROFILE_IOC_CHECK_COOKIE,
+	OPROFILE_REQUEST_RELEASE_COOKIE = OPROFILE_IOC_RELEASE_COOKIE,
+	OPROFILE_REQUEST_LOAD_TABLE = OPROFILE_IOC_LOAD_TABLE,
 	OPROFILE_TICK_NSEC = TICK_NSEC,
 	OPROFILE_UTS_LEN = __NEW_UTS_LEN,
 };

@@ -5,19 +5,14 @@
 #include "arch_helpers.h"
 
 /* Contexts */
-unsigned int oprofile_cpu(void) { return smp_processor_id(); }
-bool oprofile_cpu_possible(unsigned int cpu) { return cpu_possible(cpu); }
 unsigned int oprofile_preempt_count(void) { return preempt_count(); }
 bool oprofile_in_nmi(void) { return in_nmi(); }
+bool oprofile_irqs_disabled(void) { return irqs_disabled(); }
 struct pt_regs *oprofile_get_irq_regs(void) { return get_irq_regs(); }
-unsigned long oprofile_irq_save(void) { unsigned long flags; local_irq_save(flags); return flags; }
-void oprofile_irq_restore(unsigned long flags) { local_irq_restore(flags); }
 
 /* Tasks */
-struct task_struct *oprofile_current(void) { return current; }
 bool oprofile_is_user_task(struct task_struct *task) { return is_user_task(task); }
 bool oprofile_in_execve(struct task_struct *task) { return task->in_execve; }
-pid_t oprofile_task_tgid_vnr(struct task_struct *task) { return task_tgid_vnr(task); }
 pid_t oprofile_task_ppid_nr(struct task_struct *task) { return task_ppid_nr(task); }
 struct pt_regs *oprofile_task_pt_regs(struct task_struct *task) { return task_pt_regs(task); }
 
@@ -55,10 +50,10 @@ unsigned long oprofile_totalram_pages(void) { return totalram_pages(); }
 void oprofile_pagefault_disable(void) { pagefault_disable(); }
 void oprofile_pagefault_enable(void) { pagefault_enable(); }
 
-/* Returned in registers, since these run for every frame. */
+/* The two reads below run for every frame, so they return their results in registers. */
 struct oprofile_pair { u64 first, second; };
 
-/* The second is 0 unless it faulted. */
+/* Gives the word at an address, and 0 or an error number. */
 struct oprofile_pair oprofile_get_user(unsigned long from)
 {
 	u64 __user *source = (u64 __user *)from;
@@ -71,6 +66,7 @@ fault:
 	return (struct oprofile_pair){ 0, EFAULT };
 }
 
+/* Gives the two words at an address, or all ones after a fault. */
 struct oprofile_pair oprofile_get_user_pair(unsigned long from)
 {
 	u64 __user *words = (u64 __user *)from;
@@ -106,17 +102,23 @@ const char *oprofile_uts_release(void) { return init_utsname()->release; }
 const char *oprofile_uts_version(void) { return init_utsname()->version; }
 const char *oprofile_uts_nodename(void) { return init_utsname()->nodename; }
 
+/* Perf events, whose types are opaque in `kernel::bindings` */
+void *oprofile_perf_context(struct perf_event *event) { return event->overflow_handler_context; }
+/* U64_MAX is MAX_INTERRUPTS, which kernel/events/core.c defines privately. */
+bool oprofile_perf_throttled(struct perf_event *event) { return event->hw.interrupts == U64_MAX; }
+struct device *oprofile_perf_device(struct perf_event *event) { return event->pmu->dev; }
+u32 oprofile_pmu_type(struct device *dev) { return ((struct pmu *)dev_get_drvdata(dev))->type; }
+bool oprofile_perf_has_raw(struct perf_sample_data *data) { return data->sample_flags & PERF_SAMPLE_RAW; }
+const void *oprofile_perf_raw(struct perf_sample_data *data) { return data->raw->frag.data; }
+u32 oprofile_perf_raw_size(struct perf_sample_data *data) { return data->raw->frag.size; }
+
 /* Deferred work and hooks */
 void oprofile_init_irq_work(struct irq_work *work, void (*func)(struct irq_work *)) { init_irq_work(work, func); }
 void oprofile_init_work(struct work_struct *work, work_func_t func) { INIT_WORK(work, func); }
 void oprofile_init_delayed_work(struct delayed_work *work, work_func_t func) { INIT_DELAYED_WORK(work, func); }
 bool oprofile_queue_work(struct workqueue_struct *queue, struct work_struct *work) { return queue_work(queue, work); }
 struct workqueue_struct *oprofile_alloc_workqueue(const char *name, unsigned int flags) { return alloc_workqueue("%s", flags, 0, name); }
-
-bool oprofile_queue_delayed_work(struct workqueue_struct *queue, struct delayed_work *work, unsigned int ms)
-{
-	return queue_delayed_work(queue, work, msecs_to_jiffies(ms));
-}
+bool oprofile_queue_delayed_work(struct workqueue_struct *queue, struct delayed_work *work, unsigned long delay) { return queue_delayed_work(queue, work, delay); }
 
 /* The other half of tracepoint_synchronize_unregister() serves only system-call tracepoints. */
 void oprofile_tracepoint_synchronize(void) { synchronize_srcu_expedited(&tracepoint_srcu); }

@@ -1,6 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The C side: `kernel::bindings`, plus what bindgen makes of `helpers.c`.
+//! The C side of the driver: `kernel::bindings`, plus what bindgen generates from `helpers.c`.
+//!
+//! `helpers.c` wraps the kernel's macros and inline functions, which bindgen cannot translate, in
+//! functions called `oprofile_*`. `allowlist` names the other declarations that `kernel::bindings`
+//! lacks. Code above `sys` uses this module for constants and types; only `sys` and the
+//! architectures call its functions.
 
 #![allow(
     clippy::all,

@@ -1,10 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Keeps sampling to a quarter of a CPU's time.
+//! Limits sampling to a quarter of a CPU's time.
+//!
+//! The perf core's throttle does not cover a timer, and a short period with deep stacks could
+//! otherwise take most of a CPU. Each context earns credit as time passes and pays for each sample
+//! with the time that it took. A sample that finds no credit is counted as lost.
 
 use crate::abi::Loss;
 
-/// The nanoseconds that may be saved up for a burst of dear samples.
+/// The nanoseconds that may be saved up for a burst of expensive samples.
 const BURST: i64 = 25_000_000;
 
 /// The most that one sample is charged. One that seems to take longer was held up by a hypervisor.
@@ -18,15 +22,17 @@ pub(super) struct Budget {
     credit: i64,
     /// When the latest sample began.
     began: u64,
-    /// What the latest sample that was timed took.
+    /// How long the latest timed sample took. Samples that are not timed are charged the same.
     cost: i64,
+    /// Counts samples, to choose those that are timed.
     untimed: u8,
-    /// Credit is earned at one part in two to this power.
+    /// The time that passes is shifted right by this many bits to give the credit earned.
     share: u32,
 }
 
 impl Budget {
-    /// The budget of one of the `sharers` contexts, one or two, that take samples on a CPU.
+    /// The budget of one context. `sharers` is the number of contexts, one or two, that take
+    /// samples on its CPU and so share the quarter.
     pub(super) fn new(sharers: u32) -> Self {
         Self {
             credit: BURST,
@@ -49,7 +55,7 @@ impl Budget {
         }
     }
 
-    /// Pays for the sample that was admitted.
+    /// Pays for the sample that was admitted last. `clock` is read only if that sample is timed.
     #[inline(always)]
     pub(super) fn charge(&mut self, clock: impl FnOnce() -> u64) {
         self.untimed = self.untimed.wrapping_add(1);
@@ -84,7 +90,7 @@ mod tests {
     }
 
     #[test]
-    fn dear_samples_get_a_quarter_of_the_time_and_one_burst() {
+    fn expensive_samples_get_a_quarter_of_the_time_and_one_burst() {
         assert!(admitted(1, 10_000).abs_diff(25_000 + 2_500) <= 2);
         assert!(admitted(2, 10_000).abs_diff(12_500 + 2_500) <= 2);
     }

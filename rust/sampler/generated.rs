@@ -1,22 +1,27 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Names the code that the kernel generates, such as BPF programs, while it is sure to be there.
+//! Names the code that the kernel generates, such as BPF programs, during the interrupt.
 //!
-//! The worker names all other kernel code, since a module waits for it before it goes. Generated
-//! code goes without a word, and other code soon has its address.
+//! The worker names all other kernel code later, which is safe because a module's unloading waits
+//! for the worker. Generated code is freed without any notification and its address is soon
+//! reused, so a later look-up could give a wrong name.
 
-use super::notes::Notes;
+use crate::channel::Notes;
 use crate::sys::kallsyms::{self, Lookup, Symbol};
 use kernel::page::PAGE_SHIFT;
 use kernel::prelude::*;
 
 const PAGES: usize = 1024;
 
-pub(super) struct Generated {
+/// One context's means of telling generated code from the code of modules.
+///
+/// Only a symbol look-up can tell them apart, and that is slow. So pages that turned out to hold
+/// ordinary code are remembered until a module is loaded or unloaded.
+pub(super) struct GeneratedCode {
     lookup: Lookup,
     /// Pages that were found to hold ordinary code, each at its number modulo `PAGES`.
     ordinary: KBox<[u64; PAGES]>,
-    /// The module epoch for which `ordinary` holds.
+    /// The number of module events that there had been when `ordinary` was last emptied.
     epoch: u64,
 }
 
@@ -36,7 +41,7 @@ fn is_generated(symbol: &Symbol<'_>) -> bool {
             .any(|prefix| symbol.name.starts_with(prefix))
 }
 
-impl Generated {
+impl GeneratedCode {
     pub(super) fn new() -> Result<Self> {
         Ok(Self {
             lookup: Lookup::new()?,
@@ -45,13 +50,14 @@ impl Generated {
         })
     }
 
-    /// Notes the symbol at `address` if it is generated. Returns false if there was no room.
+    /// Adds the symbol at `address` to `notes` if it is generated code. `epoch` is the number of
+    /// module events so far. Returns false if the notes had no room.
     #[inline]
     pub(super) fn note(&mut self, address: u64, epoch: u64, notes: &mut Notes) -> bool {
-        !kallsyms::may_be_loaded(address) || self.note_loaded(address, epoch, notes)
+        !kallsyms::is_module_or_generated(address) || self.note_outside_image(address, epoch, notes)
     }
 
-    fn note_loaded(&mut self, address: u64, epoch: u64, notes: &mut Notes) -> bool {
+    fn note_outside_image(&mut self, address: u64, epoch: u64, notes: &mut Notes) -> bool {
         if self.epoch != epoch {
             self.epoch = epoch;
             self.ordinary.fill(0);

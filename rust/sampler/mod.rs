@@ -1,142 +1,127 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Takes samples. All of this runs with interrupts off: no lock, no allocation, no sleep.
+//! Takes a sample: everything that happens between a source's interrupt and the ring.
 //!
-//! The path of a sample has so many early exits that the compiler takes its end for cold, and would
-//! not inline there unless it is told to.
+//! A source calls [`Sampler::sample`] with the registers that it interrupted. The sampler counts
+//! the sample, lets the architecture walk the [`Stack`], turns each user address into a cookie and
+//! a file offset, and commits the result to the ring of the current context. An address means
+//! something only at that moment, so none of this is left to the worker.
+//!
+//! All of it runs with interrupts off. It allocates nothing, never sleeps, and takes no lock but
+//! the workqueue's, which an NMI leaves to an `irq_work`. Both the depth limit and the [`budget`]
+//! bound its work.
+//!
+//! Many functions here are `#[inline(always)]`. The path of a sample has so many early exits that
+//! the compiler takes its end for cold code, and would not inline there by itself.
 
 mod budget;
-mod family;
+mod config;
+mod context;
+mod frames;
 mod generated;
-mod mappings;
-pub(crate) mod notes;
-mod notices;
-mod producer;
+mod process_filter;
+mod side_band;
 mod stack;
 
-pub(crate) use stack::Stack;
+pub(crate) use config::{Config, MIN_RING_WORDS};
+pub(crate) use stack::{Interrupted, Pc, Stack};
 
-use crate::abi::{self, Loss, StackEnd};
-use crate::ops::{ArchRecord, Event, Interrupted};
-use crate::ring;
-use crate::session::Session;
-use crate::settings::{ARGUMENTS, BACKTRACE_DEPTH, KEEP_IDLE, SYNC_INTERVAL, TARGET_PID};
-use crate::stats::Stats;
-use crate::sync::{cookies::KnownFiles, Feed, Format};
+use crate::abi::{Loss, StackEnd};
+use crate::channel::{self, stats::Stats, ArchRecord, Event, Receiver};
 use crate::sys::interrupt::{Context, Interrupt, PerContext};
 use crate::sys::machine;
 use crate::sys::shared::{large, Word};
-use crate::sys::work::Worker;
-use family::Family;
+use crate::sys::work::JobQueue;
+use config::{Shared, ENTRY_WORDS};
+use context::ContextSampler;
 use kernel::prelude::*;
 use kernel::sync::Arc;
-use notes::Notes;
-use producer::Producer;
+use process_filter::ProcessFilter;
 
-/// The words of an entry, apart from its callers.
-const ENTRY_WORDS: usize = Notes::WORDS + 1 + abi::Task::WORDS + 3 + 3 + ArchRecord::MAX_WORDS;
-
-/// The size of the smallest ring, in words.
-pub(crate) const MIN_RING_WORDS: usize = 4096;
-
-static_assert!(ENTRY_WORDS + abi::limit::MAX_DEPTH as usize <= MIN_RING_WORDS / 2);
-
-/// What back ends hand their samples to, from a start to a stop.
+/// What the sources hand their samples to. One sampler serves all CPUs for the length of a run.
+///
+/// It owns the writing ends of the rings, and schedules the worker when they need emptying.
 pub(crate) struct Sampler {
-    producers: PerContext<Producer>,
-    worker: Pin<KBox<Worker<Session>>>,
-    stats: Arc<Stats>,
-    known: Arc<KnownFiles>,
-    /// The processes of interest, unless all are.
-    family: Option<Family>,
-    /// Rises whenever module code is about to be freed.
-    module_epoch: Word,
-    format: Format,
-    depth: usize,
-    /// The words that an entry would like to have.
-    entry_words: usize,
-    keep_idle: bool,
-    arguments: bool,
+    contexts: PerContext<ContextSampler>,
+    shared: Shared,
+    /// The processes that are sampled, unless all are.
+    filter: Option<ProcessFilter>,
 }
 
 impl Sampler {
-    /// Latches the settings. Returns the reading ends of the rings as well.
+    /// Makes a sampler for `events`, and returns it with the reading ends of its rings.
+    ///
+    /// Every CPU gets a ring for ordinary interrupts, which also carries its side-band records, and
+    /// a second one if any of the events comes from NMIs.
     pub(crate) fn new(
-        session: &Arc<Session>,
+        config: Config,
         events: &[Event],
-    ) -> Result<(Arc<Self>, KVVec<Feed>)> {
+        worker: Pin<KBox<JobQueue>>,
+    ) -> Result<(Arc<Self>, KVVec<Receiver>)> {
         let uses = |nmi| events.iter().any(|event| event.nmi == nmi);
         let sharers = u32::from(uses(false)) + u32::from(uses(true));
-        let mut feeds = KVVec::new();
-        let producers = PerContext::new(|Context { cpu, nmi }| {
+        let mut receivers = KVVec::new();
+        let contexts = PerContext::new(|Context { cpu, nmi }| {
             if !machine::is_possible(cpu) || (nmi && !uses(true)) {
                 return Ok(None);
             }
-            let (ring, consumer) = ring::new(session.ring_words)?;
-            feeds.push(Feed::new(cpu, consumer), large())?;
-            Producer::new(session, ring, sharers).map(Some)
+            let (sender, receiver) = channel::new(cpu, config.ring_words)?;
+            receivers.push(receiver, large())?;
+            ContextSampler::new(&config, sender, sharers).map(Some)
         })?;
-        let depth = BACKTRACE_DEPTH.get() as usize;
-        let copy_words = match session.tables {
-            Some(_) => stack::copy::WORDS.min(session.ring_words / 4),
+        let copy_words = match config.tables {
+            Some(_) => stack::copy::WORDS.min(config.ring_words / 4),
             None => 0,
         };
         let this = Self {
-            producers,
-            worker: Worker::new(c"oprofile", session.clone(), SYNC_INTERVAL.get() as u32)?,
-            stats: session.stats.clone(),
-            known: session.known.clone(),
-            family: TARGET_PID
-                .is_set()
-                .then(|| Family::of(TARGET_PID.get() as u32))
-                .transpose()?,
-            module_epoch: Word::new(0),
-            format: session.format,
-            depth,
-            entry_words: ENTRY_WORDS + depth + copy_words,
-            // Classic readers expect the idle task's samples.
-            keep_idle: KEEP_IDLE.is_set() || session.format == Format::Classic,
-            arguments: ARGUMENTS.is_set(),
+            contexts,
+            filter: config.target.map(ProcessFilter::of).transpose()?,
+            shared: Shared {
+                worker,
+                module_epoch: Word::new(0),
+                entry_words: ENTRY_WORDS + config.depth + copy_words,
+                config,
+            },
         };
-        Ok((Arc::new(this, GFP_KERNEL)?, feeds))
+        Ok((Arc::new(this, GFP_KERNEL)?, receivers))
     }
 
     #[inline(always)]
     pub(crate) fn stats(&self) -> &Stats {
-        &self.stats
+        &self.shared.config.stats
     }
 
-    /// Records a sample of `event`, or counts why not.
+    /// Records a sample of `event`, or counts the reason why it was not recorded.
     ///
-    /// `at` is `None` if the source has no registers to show. A sample with a `record` gets no
-    /// callers, as the hardware noted its address some time before the interrupt.
+    /// `at` is `None` if the source has no usable registers, and the sample is then counted as
+    /// invalid. A sample with a `record` gets no callers, because the hardware captured its address
+    /// some time before the interrupt, and the stack has changed since.
     #[inline(always)]
     pub(crate) fn sample(
         &self,
         irq: &Interrupt,
         event: u8,
-        now: u64,
         at: Option<&impl Interrupted>,
         record: Option<&ArchRecord<'_>>,
     ) {
-        let stats = self.stats.of(irq);
+        let stats = self.stats().of(irq);
         let pid = irq.task().pid();
-        // Interrupts do real work on the idle task's stack.
-        if pid == 0 && !self.keep_idle && !irq.is_nested() {
+        // Another interrupt's handler that runs on the idle task is real work, and is sampled.
+        if pid == 0 && !self.shared.config.keep_idle && !irq.is_nested() {
             return stats.idle.count(1);
         }
         if !self.follows(pid) {
             return stats.unrelated.count(1);
         }
         stats.taken.count(1);
-        let outcome = self.producers.with(
+        let outcome = self.contexts.with(
             irq,
             #[inline(always)]
-            |producer| {
+            |context| {
                 let at = at.filter(|_| {
                     record.is_none_or(|record| record.words.len() <= ArchRecord::MAX_WORDS)
                 });
-                producer.sample(self, irq, event, now, at.ok_or(Loss::Invalid)?, record)
+                context.sample(&self.shared, irq, event, at.ok_or(Loss::Invalid)?, record)
             },
         );
         match outcome.unwrap_or(Err(Loss::Invalid)) {
@@ -146,15 +131,16 @@ impl Sampler {
         }
     }
 
+    /// Whether the process `pid` is being profiled.
     #[inline(always)]
     fn follows(&self, pid: u32) -> bool {
-        self.family
-            .as_ref()
-            .is_none_or(|family| family.contains(pid))
+        let filter = self.filter.as_ref();
+        filter.is_none_or(|filter| filter.contains(pid))
     }
 
-    /// Module code is about to be freed, and generated code may take its place.
+    /// A module has come or gone, so what the contexts know about kernel addresses may be wrong.
     pub(crate) fn forget_modules(&self) {
-        self.module_epoch.update(|epoch| epoch.wrapping_add(1));
+        let epoch = &self.shared.module_epoch;
+        epoch.update(|epoch| epoch.wrapping_add(1));
     }
 }

@@ -28,7 +28,7 @@ const NANOSECONDS: i64 = 1_000_000_000;
 /// No single field is enough. File times advance only with the scheduler tick, so two quick writes
 /// can share a time, and user space can set the modification time back. The change counter misses
 /// no write, but not every file system has one, and it also advances when the file is deleted.
-/// [`Version::still_holds`] weighs the fields against each other.
+/// [`Version::same_contents`] weighs the fields against each other.
 #[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Version {
@@ -97,7 +97,7 @@ impl Version {
     /// Returns whether a file that was at this version has the same contents at version `now`.
     ///
     /// The answer is false whenever the fields cannot rule out a write.
-    pub(crate) fn still_holds(&self, now: &Self) -> bool {
+    pub(crate) fn same_contents(&self, now: &Self) -> bool {
         let written = |v: &Self| (v.size, v.modified_seconds, v.modified_nanoseconds);
         let times_tell = self.fresh == 0;
         let no_hidden_write = if (self.counter, self.changed) == (now.counter, now.changed) {

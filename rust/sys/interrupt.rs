@@ -1,52 +1,68 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Code that nothing but an NMI can interrupt, and the data that belongs to it.
+//! Code that runs with interrupts off, and the per-CPU data that belongs to it.
+//!
+//! A sample is taken in a hard interrupt or an NMI, where no lock may be taken, and a tracepoint's
+//! probe turns interrupts off to get into the same state. [`Interrupt`] is the proof of that state,
+//! and [`PerContext`] turns the proof into exclusive access to a value.
 
+use super::machine;
 use super::shared::{large, Padded, Word};
 use super::task::Task;
 use crate::ffi;
 use core::cell::UnsafeCell;
 use core::sync::atomic::{compiler_fence, Ordering};
+use kernel::cpu::CpuId;
+use kernel::interrupt::local_interrupt_disable;
 use kernel::prelude::*;
 
-/// Proof that interrupts are off.
+/// Proof that the holder runs with interrupts off, so that nothing but an NMI can interrupt it.
+///
+/// A handler makes one on entry and passes it down by reference. It also carries the facts that
+/// cannot change while it lives, so that each is read only once.
 ///
 /// # Invariants
 ///
-/// While it lives, its holder runs on `cpu` with interrupts disabled. So `task` is current, and the
-/// holder is an RCU reader.
+/// While it lives, its holder runs on `cpu` with interrupts disabled. So `task` is the current
+/// task, and the holder is an RCU reader. `now` was read from the clock when it was made.
 pub(crate) struct Interrupt {
     cpu: u32,
     nmi: bool,
     task: *mut ffi::task_struct,
+    now: u64,
 }
 
 impl Interrupt {
+    /// Makes the token at the start of an interrupt handler.
+    ///
     /// # Safety
     ///
     /// Interrupts must stay disabled while the result lives, and RCU must be watching.
     #[inline]
     pub(crate) unsafe fn enter() -> Self {
-        // SAFETY: These read per-CPU data, and the caller cannot migrate.
-        unsafe {
-            Self {
-                cpu: ffi::oprofile_cpu(),
-                nmi: ffi::oprofile_in_nmi(),
-                task: ffi::oprofile_current(),
-            }
+        // INVARIANT: The caller keeps interrupts off, so neither the CPU nor the task can change.
+        Self {
+            cpu: CpuId::current().as_u32(),
+            // SAFETY: `in_nmi()` reads this CPU's preempt count, which any context may do.
+            nmi: unsafe { ffi::oprofile_in_nmi() },
+            task: kernel::task::Task::current_raw(),
+            now: machine::now(),
         }
     }
 
-    /// Runs `work` with interrupts disabled.
-    pub(crate) fn masked<R>(work: impl FnOnce(&Self) -> R) -> R {
-        // SAFETY: Disabling interrupts is always allowed.
-        let flags = unsafe { ffi::oprofile_irq_save() };
-        // SAFETY: They stay disabled until `work` has returned, and no module code runs where RCU
-        // is not watching.
-        let result = work(&unsafe { Self::enter() });
-        // SAFETY: These are the flags that were saved above.
-        unsafe { ffi::oprofile_irq_restore(flags) };
-        result
+    /// Runs `work` with interrupts disabled. It must not be called from an NMI.
+    pub(super) fn masked<R>(work: impl FnOnce(&Self) -> R) -> R {
+        let _disabled = local_interrupt_disable();
+        // SAFETY: The guard has called `local_irq_save()` (see `linux/interrupt_rc.h`), and it
+        // outlives the token. No module code runs where RCU is not watching.
+        let irq = unsafe { Self::enter() };
+        work(&irq)
+    }
+
+    /// When the interrupt began, in `CLOCK_MONOTONIC` nanoseconds.
+    #[inline]
+    pub(crate) fn now(&self) -> u64 {
+        self.now
     }
 
     #[inline]
@@ -54,7 +70,7 @@ impl Interrupt {
         self.nmi
     }
 
-    /// This CPU and kind of interrupt.
+    /// The context that the holder runs in.
     #[inline]
     pub(crate) fn context(&self) -> Context {
         Context {
@@ -74,13 +90,16 @@ impl Interrupt {
     pub(crate) fn is_nested(&self) -> bool {
         const SERVING_SOFTIRQ: u32 = 1 << ffi::SOFTIRQ_SHIFT;
         const HARDIRQS: u32 = (1 << ffi::HARDIRQ_BITS) - 1;
-        // SAFETY: It only reads a per-CPU word.
+        // SAFETY: `preempt_count()` reads a word of this CPU, which any context may do.
         let count = unsafe { ffi::oprofile_preempt_count() };
         count & SERVING_SOFTIRQ != 0 || (count >> ffi::HARDIRQ_SHIFT) & HARDIRQS > 1
     }
 }
 
-/// A CPU and a kind of interrupt. Code in one context never runs beside itself.
+/// A CPU, and whether the code on it is an NMI handler.
+///
+/// With interrupts off, two pieces of code of one context never run at the same time. The NMI
+/// context of a CPU can interrupt the other one, so the two share no data.
 #[derive(Clone, Copy)]
 pub(crate) struct Context {
     pub(crate) cpu: u32,
@@ -93,13 +112,16 @@ impl Context {
         (0..kernel::cpu::nr_cpu_ids()).flat_map(|cpu| [false, true].map(|nmi| Self { cpu, nmi }))
     }
 
+    /// The position of this context in an array that has an element for each.
     #[inline]
     pub(crate) fn index(self) -> usize {
         self.cpu as usize * 2 + usize::from(self.nmi)
     }
 }
 
-/// A value for some of the contexts, which only that context can reach.
+/// Per-CPU data for interrupt handlers: a value for each [`Context`] that needs one.
+///
+/// Only code in a value's own context can reach it, so it can be changed without a lock.
 ///
 /// # Invariants
 ///
@@ -115,6 +137,7 @@ struct Slot<T> {
 unsafe impl<T: Send> Sync for PerContext<T> {}
 
 impl<T> PerContext<T> {
+    /// Calls `make` once for each context, in process context.
     pub(crate) fn new(mut make: impl FnMut(Context) -> Result<Option<T>>) -> Result<Self> {
         let mut slots = KVVec::with_capacity(Context::all().count(), large())?;
         for context in Context::all() {
@@ -127,7 +150,9 @@ impl<T> PerContext<T> {
         Ok(Self(slots))
     }
 
-    /// Runs `work` on the caller's value. `None` if it has none, or has interrupted its own use.
+    /// Runs `work` on the value of the caller's context.
+    ///
+    /// Returns `None` if that context has no value, or if an outer call is still using it.
     #[inline(always)]
     pub(crate) fn with<R>(&self, irq: &Interrupt, work: impl FnOnce(&mut T) -> R) -> Option<R> {
         let Padded(slot) = self.0.get(irq.context().index())?;

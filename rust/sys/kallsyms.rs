@@ -76,7 +76,7 @@ impl Lookup {
 /// Returns whether `address` lies in the areas where the kernel puts modules and generated code,
 /// such as BPF programs. May be called in any context, including NMIs.
 #[inline]
-pub(crate) fn may_be_loaded(address: u64) -> bool {
+pub(crate) fn is_module_or_generated(address: u64) -> bool {
     // SAFETY: The function compares the pointer with the bounds of those areas and never
     // dereferences it, so any value is allowed.
     unsafe { ffi::is_vmalloc_or_module_addr(address as usize as *const c_void) != 0 }

@@ -1,8 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The machine: its clocks, size and names, and who may profile it.
+//! Facts about the machine: its clocks, memory, CPUs and names, and who may profile it.
 
 use crate::ffi;
+use kernel::cpu::CpuId;
+use kernel::cpumask::Cpumask;
 use kernel::error::to_result;
 use kernel::prelude::*;
 
@@ -12,31 +14,32 @@ pub(crate) const ELF_MACHINE: u64 = ffi::OPROFILE_ELF_MACHINE as u64;
 /// The length of a scheduler tick, in nanoseconds.
 pub(crate) const TICK: u64 = ffi::OPROFILE_TICK_NSEC as u64;
 
-/// `CLOCK_MONOTONIC` in nanoseconds. Any context.
+/// `CLOCK_MONOTONIC` in nanoseconds. It may be called in any context.
 #[inline]
 pub(crate) fn now() -> u64 {
-    // SAFETY: It is made for any context, NMIs included.
+    // SAFETY: The fast clock takes no lock, so any context may read it, NMIs included.
     unsafe { ffi::ktime_get_mono_fast_ns() }
 }
 
-/// `CLOCK_REALTIME` in nanoseconds. Any context.
+/// `CLOCK_REALTIME` in nanoseconds. It may be called in any context.
 #[inline]
 pub(crate) fn wall_time() -> u64 {
-    // SAFETY: As in `now`.
+    // SAFETY: The fast wall clock takes no lock, so any context may read it, NMIs included.
     unsafe { ffi::ktime_get_real_fast_ns() }
 }
 
 /// The bytes of memory that the kernel manages.
 pub(crate) fn memory() -> u64 {
-    // SAFETY: It only reads a counter.
+    // SAFETY: `totalram_pages()` reads a global atomic, and has no precondition.
     let pages = unsafe { ffi::oprofile_totalram_pages() };
     (pages as u64) << kernel::page::PAGE_SHIFT
 }
 
 /// Whether `cpu` can ever be online.
 pub(crate) fn is_possible(cpu: u32) -> bool {
-    // SAFETY: The number is within the mask.
-    cpu < kernel::cpu::nr_cpu_ids() && unsafe { ffi::oprofile_cpu_possible(cpu) }
+    // SAFETY: The mask is a static that is not written after boot.
+    let possible = unsafe { Cpumask::from_raw(&raw const ffi::__cpu_possible_mask) };
+    CpuId::from_u32(cpu).is_some_and(|cpu| possible.test(cpu))
 }
 
 /// A name from `uname`, padded with NULs.
@@ -58,18 +61,16 @@ pub(crate) fn names() -> [Name; 3] {
 
 /// Succeeds if the caller has `CAP_SYS_ADMIN` in the initial user namespace.
 pub(crate) fn require_admin() -> Result {
-    // SAFETY: It may be called by any task.
-    match unsafe { ffi::capable(ffi::CAP_SYS_ADMIN as c_int) } {
-        true => Ok(()),
-        false => Err(EPERM),
-    }
+    // SAFETY: `capable()` examines the current task, and the number is a valid capability.
+    let capable = unsafe { ffi::capable(ffi::CAP_SYS_ADMIN as c_int) };
+    capable.then_some(()).ok_or(EPERM)
 }
 
 /// Succeeds if the caller may learn what the kernel and every process are running.
 pub(crate) fn require_profiler() -> Result {
     require_admin()?;
-    // SAFETY: It may be called by any task.
+    // SAFETY: `perf_allow_kernel()` takes no argument, and examines only the current task.
     to_result(unsafe { ffi::oprofile_perf_allow_kernel() })?;
-    // SAFETY: Likewise.
+    // SAFETY: The helper asks the security modules about a constant, valid lockdown reason.
     to_result(unsafe { ffi::oprofile_locked_down() })
 }

@@ -1,6 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Safe wrappers for what the `kernel` crate lacks. They know nothing about profiling.
+//! Safe wrappers for the kernel interfaces that the `kernel` crate lacks.
+//!
+//! Nearly all of the driver's `unsafe` code is here. Each file wraps one interface, in the style of
+//! `rust/kernel`, and knows nothing about samples, rings or streams. The central type is
+//! [`interrupt::Interrupt`], a token that proves that interrupts are off. Everything that may be
+//! read without a lock only in that state, such as the current [`task`] and its mappings ([`mm`]),
+//! borrows from the token.
 
 pub(crate) mod file;
 pub(crate) mod fs;
@@ -9,8 +15,10 @@ pub(crate) mod hotplug;
 pub(crate) mod interrupt;
 pub(crate) mod kallsyms;
 pub(crate) mod machine;
+pub(crate) mod mapping_cache;
 pub(crate) mod mm;
 pub(crate) mod node;
+pub(crate) mod perf;
 pub(crate) mod shared;
 pub(crate) mod task;
 pub(crate) mod timer;
@@ -18,6 +26,9 @@ pub(crate) mod uaccess;
 pub(crate) mod work;
 
 /// `READ_ONCE(place)`. The caller's `unsafe` block must say why the place is readable.
+///
+/// The `kernel` crate's `atomic_load` does the same with a call into C, which is too slow for the
+/// reads that every sample makes.
 macro_rules! read_once {
     ($place:expr) => {
         (&raw const $place).read_volatile()

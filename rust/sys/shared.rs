@@ -135,8 +135,8 @@ pub(crate) fn words(len: usize) -> Result<Words> {
 /// borrow their own ranges as ordinary slices, which can be copied in bulk.
 pub(crate) struct Slots(KVVec<UnsafeCell<u64>>);
 
-// SAFETY: A shared reference gives access to the words only through `lend`, whose callers guarantee
-// that no two threads use the same word at once.
+// SAFETY: A shared reference gives access to the words only through `slice_mut`, whose callers
+// guarantee that no two threads use the same word at once.
 unsafe impl Sync for Slots {}
 
 impl Slots {
@@ -154,7 +154,7 @@ impl Slots {
     ///   that takes a release store there which an acquire load here has read.
     #[inline]
     #[allow(clippy::mut_from_ref)]
-    pub(crate) unsafe fn lend(&self, range: Range<usize>) -> &mut [u64] {
+    pub(crate) unsafe fn slice_mut(&self, range: Range<usize>) -> &mut [u64] {
         let cells = self.0.get(range).unwrap_or_default();
         // SAFETY: The pointer and the length come from a slice of initialised cells that lives as
         // long as `self`. An `UnsafeCell<u64>` has the layout of a `u64` and may be written through

@@ -1,20 +1,20 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A periodic timer in hard interrupt context, pinned to its CPU.
+//! A periodic timer that expires in hard interrupt context, pinned to its CPU.
 //!
-//! `kernel::time::hrtimer` would read the clock a second time for each sample, as its instants
-//! cannot be turned into timestamps.
+//! `kernel::time::hrtimer` is not used because its instants cannot be turned into timestamps. Each
+//! sample would have to read the clock twice: once to move the timer on, and once for its time.
 
 use super::interrupt::Interrupt;
-use super::machine;
 use crate::ffi;
 use kernel::prelude::*;
 use kernel::types::Opaque;
 
 /// What a [`Timer`] calls.
-pub(crate) trait Tick: Send + Sync {
-    /// `missed` periods have passed without a call. `registers` are those that were interrupted.
-    fn tick(&self, irq: &Interrupt, now: u64, missed: u64, registers: Option<&ffi::pt_regs>);
+pub(crate) trait Tick: Send + Sync + 'static {
+    /// Called once a period, with the registers that were interrupted. If the interrupt came late,
+    /// `missed` is the number of periods that passed without a call.
+    fn tick(&self, irq: &Interrupt, missed: u64, registers: Option<&ffi::pt_regs>);
 }
 
 /// Calls `T` until it is dropped.
@@ -41,7 +41,7 @@ impl<T: Tick> Timer<T> {
         let period = i64::try_from(period)?;
         let timer = Opaque::ffi_init(|timer| {
             let clock = ffi::CLOCK_MONOTONIC as ffi::clockid_t;
-            // SAFETY: `timer` is ours to initialise.
+            // SAFETY: `ffi_init` passes a pinned slot that is valid for writing an `hrtimer`.
             unsafe { ffi::hrtimer_setup(timer, Some(Self::expired), clock, Self::MODE) }
         });
         let this = KBox::pin_init(
@@ -59,16 +59,17 @@ impl<T: Tick> Timer<T> {
     unsafe extern "C" fn expired(timer: *mut ffi::hrtimer) -> ffi::hrtimer_restart {
         // SAFETY: The timer is part of a `Self`, whose `drop` waits for this call.
         let this = unsafe { &*kernel::container_of!(Opaque::cast_from(timer), Self, timer) };
-        // SAFETY: A hard timer expires with interrupts off.
+        // SAFETY: A hard timer expires with interrupts off and RCU watching, and the token does not
+        // outlive this call.
         let irq = unsafe { Interrupt::enter() };
         // SAFETY: The registers, if any, are on the stack of the interrupt that we run in.
         let registers = unsafe { ffi::oprofile_get_irq_regs().as_ref() };
-        let now = machine::now();
         // SAFETY: A timer may be forwarded from its own callback.
-        let periods = unsafe { ffi::hrtimer_forward(timer, now as i64, this.period) };
-        // The fast clock can lag the timer's by a little, and then this call is repeated.
+        let periods = unsafe { ffi::hrtimer_forward(timer, irq.now() as i64, this.period) };
+        // The fast clock can lag the timer's own clock a little. Then no period seems to have
+        // passed, the timer expires again at once, and that call takes the sample.
         if let Some(missed) = periods.checked_sub(1) {
-            this.handler.tick(&irq, now, missed, registers);
+            this.handler.tick(&irq, missed, registers);
         }
         ffi::hrtimer_restart::HRTIMER_RESTART
     }
@@ -77,7 +78,8 @@ impl<T: Tick> Timer<T> {
 #[pinned_drop]
 impl<T: Tick> PinnedDrop for Timer<T> {
     fn drop(self: Pin<&mut Self>) {
-        // SAFETY: The timer is set up. This waits for a running callback.
+        // SAFETY: By the invariant the timer is set up. The call waits for a running callback, so
+        // nothing uses `self` afterwards.
         unsafe { ffi::hrtimer_cancel(self.timer.get()) };
     }
 }

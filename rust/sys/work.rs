@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A job on a workqueue that any context can ask for, and that dropping cancels.
+//! A job on a workqueue of its own, which any context can schedule, NMIs included.
+//!
+//! `kernel::workqueue` has no private queues, cannot cancel an item, and has no `irq_work`.
 
 use super::interrupt::Interrupt;
 use crate::ffi;
@@ -8,11 +10,14 @@ use core::ptr::NonNull;
 use kernel::container_of;
 use kernel::prelude::*;
 use kernel::sync::Arc;
+use kernel::time::{msecs_to_jiffies, Jiffies};
 use kernel::types::Opaque;
 
-/// What a [`Worker`] runs.
+/// What a [`JobQueue`] runs.
 pub(crate) trait Job: Send + Sync {
-    /// Process context; two calls may overlap. Returns whether to run again after the delay.
+    /// Does the work, in process context. Two calls may overlap.
+    ///
+    /// Returns whether to run again after the queue's delay.
     fn run(&self) -> bool;
 }
 
@@ -26,7 +31,7 @@ struct Queue(NonNull<ffi::workqueue_struct>);
 impl Queue {
     fn new(name: &CStr) -> Result<Self> {
         let flags = ffi::wq_flags_WQ_UNBOUND | ffi::wq_flags_WQ_HIGHPRI;
-        // SAFETY: The name is a string, and is copied.
+        // SAFETY: `name` ends in a NUL, and the queue keeps a copy of it.
         let queue = unsafe { ffi::oprofile_alloc_workqueue(name.as_char_ptr(), flags) };
         NonNull::new(queue).map(Self).ok_or(ENOMEM)
     }
@@ -34,18 +39,22 @@ impl Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        // SAFETY: The queue is ours, and its worker has cancelled every item.
+        // SAFETY: By the invariant we own the queue. Nothing is queued on it any more, because
+        // `JobQueue` cancels its items before its fields are dropped.
         unsafe { ffi::destroy_workqueue(self.0.as_ptr()) };
     }
 }
 
-/// Runs a [`Job`] at once or after a delay. An NMI cannot queue work, and goes through `irq_work`.
+/// Runs a [`Job`] on request, either at once or after a fixed delay. Dropping it cancels the job.
+///
+/// An NMI cannot queue work, because that takes a lock. It raises an `irq_work` instead, one of the
+/// two relays, whose handler queues the work as soon as the NMI has returned.
 ///
 /// # Invariants
 ///
 /// Each of the four items is initialised, with the function of its own name.
 #[pin_data(PinnedDrop)]
-pub(crate) struct Worker<T: Job> {
+pub(crate) struct JobQueue {
     #[pin]
     now: Opaque<ffi::work_struct>,
     #[pin]
@@ -55,35 +64,36 @@ pub(crate) struct Worker<T: Job> {
     #[pin]
     relay_later: Opaque<ffi::irq_work>,
     queue: Queue,
-    delay_ms: u32,
-    job: Arc<T>,
+    delay: Jiffies,
+    job: Arc<dyn Job>,
 }
 
-// SAFETY: The items may be queued and cancelled from any thread, and `T` is `Send` and `Sync`.
-unsafe impl<T: Job> Send for Worker<T> {}
-// SAFETY: Likewise.
-unsafe impl<T: Job> Sync for Worker<T> {}
+// SAFETY: The items may be cancelled and the queue destroyed from any thread, and a job is `Send`.
+unsafe impl Send for JobQueue {}
+// SAFETY: Shared references only queue the items, which the kernel synchronises, and run the job,
+// which is `Sync`.
+unsafe impl Sync for JobQueue {}
 
-impl<T: Job> Worker<T> {
-    pub(crate) fn new(name: &CStr, job: Arc<T>, delay_ms: u32) -> Result<Pin<KBox<Self>>> {
+impl JobQueue {
+    pub(crate) fn new(name: &CStr, job: Arc<dyn Job>, delay_ms: u32) -> Result<Pin<KBox<Self>>> {
         let queue = Queue::new(name)?;
         let init = pin_init!(Self {
-            // SAFETY: The item is ours to initialise, and is pinned.
+            // SAFETY: `w` is a pinned slot for a `work_struct`, the field that `now` expects.
             now <- Opaque::ffi_init(|w| unsafe { ffi::oprofile_init_work(w, Some(Self::now)) }),
-            // SAFETY: Likewise.
+            // SAFETY: `w` is a pinned slot for a `delayed_work`, the field that `later` expects.
             later <- Opaque::ffi_init(|w| unsafe {
                 ffi::oprofile_init_delayed_work(w, Some(Self::later))
             }),
-            // SAFETY: Likewise.
+            // SAFETY: `w` is a pinned slot for an `irq_work`, the field that `relay_now` expects.
             relay_now <- Opaque::ffi_init(|w| unsafe {
                 ffi::oprofile_init_irq_work(w, Some(Self::relay_now))
             }),
-            // SAFETY: Likewise.
+            // SAFETY: `w` is a pinned slot for an `irq_work`, the field that `relay_later` expects.
             relay_later <- Opaque::ffi_init(|w| unsafe {
                 ffi::oprofile_init_irq_work(w, Some(Self::relay_later))
             }),
             queue,
-            delay_ms,
+            delay: msecs_to_jiffies(delay_ms),
             job,
         });
         KBox::pin_init(init, GFP_KERNEL)
@@ -91,34 +101,36 @@ impl<T: Job> Worker<T> {
 
     /// Asks for a run as soon as possible. The caller must hold no scheduler lock.
     pub(crate) fn run_now(&self, irq: &Interrupt) {
-        match irq.is_nmi() {
-            true => Self::relay(&self.relay_now),
-            false => self.queue_now(),
+        if irq.is_nmi() {
+            Self::relay(&self.relay_now);
+        } else {
+            self.queue_now();
         }
     }
 
     /// Asks for a run within the delay. The caller must hold no scheduler or timer lock.
     pub(crate) fn run_later(&self, irq: &Interrupt) {
-        match irq.is_nmi() {
-            true => Self::relay(&self.relay_later),
-            false => self.queue_later(),
+        if irq.is_nmi() {
+            Self::relay(&self.relay_later);
+        } else {
+            self.queue_later();
         }
     }
 
     fn relay(item: &Opaque<ffi::irq_work>) {
-        // SAFETY: The item is initialised, and `drop` waits for it.
+        // SAFETY: `item` is one of the relays, so it is initialised, and `drop` waits for it.
         unsafe { ffi::irq_work_queue(item.get()) };
     }
 
     fn queue_now(&self) {
-        // SAFETY: The item is initialised, and `drop` cancels it.
+        // SAFETY: The queue is alive, `now` is initialised, and `drop` cancels it.
         unsafe { ffi::oprofile_queue_work(self.queue.0.as_ptr(), self.now.get()) };
     }
 
     fn queue_later(&self) {
-        // SAFETY: The item is initialised, and `drop` cancels it.
+        // SAFETY: The queue is alive, `later` is initialised, and `drop` cancels it.
         unsafe {
-            ffi::oprofile_queue_delayed_work(self.queue.0.as_ptr(), self.later.get(), self.delay_ms)
+            ffi::oprofile_queue_delayed_work(self.queue.0.as_ptr(), self.later.get(), self.delay)
         };
     }
 
@@ -130,17 +142,18 @@ impl<T: Job> Worker<T> {
 
     /// # Safety
     ///
-    /// `item` must be the field of that name in a `Self` whose `drop` has not got past it.
+    /// `item` must be the field `now` of a `Self` that stays alive during the call.
     unsafe extern "C" fn now(item: *mut ffi::work_struct) {
-        // SAFETY: As the caller says.
+        // SAFETY: `item` is the field `now` of a live `Self`, as `cancel_work_sync()` waits for us.
         unsafe { &*container_of!(Opaque::cast_from(item), Self, now) }.run();
     }
 
     /// # Safety
     ///
-    /// As for [`Self::now`].
+    /// `item` must be the `work` in the field `later` of a `Self` that stays alive during the call.
     unsafe extern "C" fn later(item: *mut ffi::work_struct) {
-        // SAFETY: As the caller says; a delayed item's function gets its inner `work`.
+        // SAFETY: `item` lies in the field `later` of a live `Self`, as
+        // `cancel_delayed_work_sync()` waits for us.
         let this = unsafe {
             let item = container_of!(item, ffi::delayed_work, work);
             &*container_of!(Opaque::cast_from(item), Self, later)
@@ -150,26 +163,26 @@ impl<T: Job> Worker<T> {
 
     /// # Safety
     ///
-    /// As for [`Self::now`].
+    /// `item` must be the field `relay_now` of a `Self` that stays alive during the call.
     unsafe extern "C" fn relay_now(item: *mut ffi::irq_work) {
-        // SAFETY: As the caller says.
+        // SAFETY: `item` is the field `relay_now` of a live `Self`, as `drop` syncs with us.
         unsafe { &*container_of!(Opaque::cast_from(item), Self, relay_now) }.queue_now();
     }
 
     /// # Safety
     ///
-    /// As for [`Self::now`].
+    /// `item` must be the field `relay_later` of a `Self` that stays alive during the call.
     unsafe extern "C" fn relay_later(item: *mut ffi::irq_work) {
-        // SAFETY: As the caller says.
+        // SAFETY: `item` is the field `relay_later` of a live `Self`, as `drop` syncs with us.
         unsafe { &*container_of!(Opaque::cast_from(item), Self, relay_later) }.queue_later();
     }
 }
 
 #[pinned_drop]
-impl<T: Job> PinnedDrop for Worker<T> {
+impl PinnedDrop for JobQueue {
     fn drop(self: Pin<&mut Self>) {
-        // SAFETY: The items are initialised. Each can be queued only by those before it here, or
-        // by itself, which cancelling copes with.
+        // SAFETY: By the invariant the items are initialised. An item can be queued again only by
+        // one that is stopped before it here, or by itself, which cancelling allows for.
         unsafe {
             ffi::irq_work_sync(self.relay_now.get());
             ffi::irq_work_sync(self.relay_later.get());

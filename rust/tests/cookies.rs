@@ -2,11 +2,11 @@
 
 //! Cookies, and the versions of files that they stand for.
 
-use crate::abi::Loss;
-use crate::files::cookies::line;
-use crate::known::Publisher;
-use crate::sync::cookies::Cookies;
+use crate::abi::{Cookie, Loss};
+use crate::channel::cookie_cache::CacheWriter;
+use crate::control::files::cookies::line;
 use crate::sys::file::{scratch_file, Version};
+use crate::worker::cookies::Cookies;
 use kernel::prelude::*;
 
 #[kunit_tests(oprofile_cookies)]
@@ -20,15 +20,18 @@ mod tests {
         let [mut second, mut third] = [first; 2];
         second.version.counter += 2;
         third.version.counter += 4;
-        assert_eq!(cookies.of(&file, first, |_, _| Ok(())), Ok(16));
-        assert_eq!(cookies.of(&file, second, |_, _| Ok(())), Ok(17));
+        assert_eq!(cookies.of(&file, first, |_, _| Ok(())), Ok(Cookie(16)));
+        assert_eq!(cookies.of(&file, second, |_, _| Ok(())), Ok(Cookie(17)));
         assert_eq!(
             cookies.of(&file, third, |_, _| Ok(())),
             Err(Loss::CookiesFull)
         );
-        assert!(cookies.release(16).is_some() && cookies.get(16).is_none());
-        assert_eq!(cookies.of(&file, third, |_, _| Ok(())), Ok(18));
-        assert_eq!(cookies.of(&file, first, |_, _| Err(Loss::Invalid)), Ok(16));
+        assert!(cookies.release(Cookie(16)).is_some() && cookies.get(Cookie(16)).is_none());
+        assert_eq!(cookies.of(&file, third, |_, _| Ok(())), Ok(Cookie(18)));
+        assert_eq!(
+            cookies.of(&file, first, |_, _| Err(Loss::Invalid)),
+            Ok(Cookie(16))
+        );
         Ok(())
     }
 
@@ -40,7 +43,9 @@ mod tests {
             cookies.of(&file, id, |_, _| Err(Loss::BufferFull)),
             Err(Loss::BufferFull)
         );
-        assert!(cookies.known().get(&id.words()).is_none() && cookies.first_from(0).is_none());
+        assert!(
+            cookies.cache().get(&id.words()).is_none() && cookies.first_from(Cookie(0)).is_none()
+        );
         Ok(())
     }
 
@@ -48,18 +53,18 @@ mod tests {
     fn the_listing_escapes_paths() -> Result {
         let mut cookies = Cookies::new(1)?;
         let (file, id) = scratch_file(c"a b\n\\")?;
-        assert_eq!(cookies.of(&file, id, |_, _| Ok(())), Ok(16));
-        let line = line(16, cookies.get(16).ok_or(ENOENT)?)?;
+        assert_eq!(cookies.of(&file, id, |_, _| Ok(())), Ok(Cookie(16)));
+        let line = line(Cookie(16), cookies.get(Cookie(16)).ok_or(ENOENT)?)?;
         assert_eq!(line, *b"16 /a\\040b\\012\\134\\040(deleted)\n");
         Ok(())
     }
 
     #[test]
     fn a_full_set_forgets_its_oldest() -> Result {
-        let mut publisher = Publisher::<1>::new(4)?;
-        (1..=5).for_each(|cookie| publisher.publish(&[cookie.into()], cookie));
-        let found = [0, 1, 2, 5].map(|key| publisher.known().get(&[key]));
-        assert_eq!(found, [None, None, Some(2), Some(5)]);
+        let mut writer = CacheWriter::<1>::new(4)?;
+        (1..=5).for_each(|cookie| writer.insert(&[cookie.into()], Cookie(cookie)));
+        let found = [0, 1, 2, 5].map(|key| writer.cache().get(&[key]));
+        assert_eq!(found, [None, None, Some(Cookie(2)), Some(Cookie(5))]);
         Ok(())
     }
 
@@ -80,20 +85,20 @@ mod tests {
             links: 0,
             ..touched
         };
-        assert!(old.still_holds(&old) && old.still_holds(&deleted));
+        assert!(old.same_contents(&old) && old.same_contents(&deleted));
         // A write whose time was set back.
-        assert!(!old.still_holds(&touched));
-        assert!(!old.still_holds(&Version {
+        assert!(!old.same_contents(&touched));
+        assert!(!old.same_contents(&Version {
             modified_nanoseconds: 1,
             ..deleted
         }));
 
         let fresh = Version { fresh: 1, ..old };
-        assert!(fresh.still_holds(&old) && !fresh.still_holds(&deleted));
+        assert!(fresh.same_contents(&old) && !fresh.same_contents(&deleted));
         let uncounted = Version {
             counter: 0,
             ..fresh
         };
-        assert!(!uncounted.still_holds(&uncounted));
+        assert!(!uncounted.same_contents(&uncounted));
     }
 }

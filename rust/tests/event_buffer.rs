@@ -3,7 +3,7 @@
 //! The event buffer.
 
 use super::contents;
-use crate::sync::event_buffer::{EventBuffer, Full};
+use crate::worker::event_buffer::{EventBuffer, Full};
 use kernel::prelude::*;
 
 #[kunit_tests(oprofile_event_buffer)]

@@ -4,11 +4,11 @@
 
 mod cookies;
 mod event_buffer;
+mod frame_pointers;
 mod ring;
-mod sync;
-mod walker;
+mod worker;
 
-use crate::sync::event_buffer::EventBuffer;
+use crate::worker::event_buffer::EventBuffer;
 use kernel::prelude::*;
 
 /// Empties `buffer`.
@@ -20,11 +20,4 @@ fn contents(buffer: &mut EventBuffer) -> Result<KVec<u64>> {
     let mut words = KVec::from_elem(0, bytes.len() / size_of::<u64>(), GFP_KERNEL)?;
     words.as_mut_slice().as_mut_bytes().copy_from_slice(&bytes);
     Ok(words)
-}
-
-/// Commits `words` as one entry, if they fit.
-fn put(producer: &mut crate::ring::Producer, words: &[u64]) -> Option<crate::ring::Level> {
-    let entry = producer.reserve(words.len())?;
-    entry.words[..words.len()].copy_from_slice(words);
-    Some(entry.commit(words.len()))
 }

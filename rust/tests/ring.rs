@@ -2,9 +2,15 @@
 
 //! The ring, on one thread. `tools/testing/loom` runs it on two.
 
-use super::put;
-use crate::ring::{self, Consumer, Level};
+use crate::channel::ring::{self, Consumer, Level, Producer};
 use kernel::prelude::*;
+
+/// Commits `words` as one entry, if they fit.
+fn put(producer: &mut Producer, words: &[u64]) -> Option<Level> {
+    let entry = producer.reserve(words.len())?;
+    entry.words[..words.len()].copy_from_slice(words);
+    Some(entry.commit(words.len()))
+}
 
 fn drained(consumer: &mut Consumer) -> Result<KVec<u64>> {
     let (mut words, mut outcome) = (KVec::new(), Ok(()));

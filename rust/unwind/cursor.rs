@@ -54,7 +54,7 @@ const LOST: u64 = 3;
 /// The position of a stack walk: what is known of the registers in one frame.
 ///
 /// A walk usually starts with [`Cursor::interrupted`], where all registers are known. The walker
-/// looks up the rule for [`Cursor::place`], passes it to [`Cursor::step`], and repeats that until a
+/// looks up the rule for [`Cursor::lookup_address`], passes it to [`Cursor::step`], and repeats that until a
 /// step fails. In a caller's frame, only the PC, the stack pointer and the two
 /// [followed](Machine::followed) registers can be known.
 ///
@@ -142,7 +142,7 @@ impl Cursor {
     /// which lies within the call instruction. The return address itself may belong to the next
     /// line of source, or to another function if the call never returns.
     #[inline]
-    pub fn place(&self) -> u64 {
+    pub fn lookup_address(&self) -> u64 {
         self.pc
             .wrapping_sub((self.known & registers::INTERRUPTED == 0).into())
     }
@@ -181,7 +181,7 @@ impl Cursor {
         }
     }
 
-    /// Moves to the caller's frame by `rule`, and returns the caller's [`Self::place`].
+    /// Moves to the caller's frame by `rule`, and returns the caller's [`Self::lookup_address`].
     ///
     /// `rule` is the rule for this frame's place. An error ends the walk and gives the reason,
     /// which is [`StackEnd::Whole`] if the frame has no caller.
@@ -194,12 +194,12 @@ impl Cursor {
     ) -> Result<u64, StackEnd> {
         let end = if rule.form == form::PLAIN && !self.sp_is_a_floor(machine) {
             match self.step_plainly(machine, rule, memory) {
-                Ok(()) => return Ok(self.place()),
+                Ok(()) => return Ok(self.lookup_address()),
                 Err(end) => end,
             }
         } else {
             match self.step_otherwise(machine, rule, memory) {
-                Ok(()) => return Ok(self.place()),
+                Ok(()) => return Ok(self.lookup_address()),
                 Err(end) => end,
             }
         };
@@ -278,7 +278,7 @@ impl Cursor {
         rule: &Rule,
         memory: &mut impl Memory,
     ) -> Result<(), StackEnd> {
-        match rule.shape() {
+        match rule.kind() {
             form::OUTERMOST => Err(StackEnd::Whole),
             form::PLAIN | form::IN_REGISTER | form::INDIRECT => self.compute(machine, rule, memory),
             form::SIGNAL => self.leave_handler(machine, memory),
@@ -299,7 +299,7 @@ impl Cursor {
             // The rule needs the stack pointer, which is not known exactly. But a function that
             // saves the frame pointer just below the return address points its own frame pointer at
             // that pair, so the CFA can be worked out from the frame pointer instead.
-            if (rule.shape(), rule.meaning(0), rule.slots[0]) != (form::PLAIN, slot::NEAR_LINK, -1)
+            if (rule.kind(), rule.slot_kind(0), rule.slots[0]) != (form::PLAIN, slot::NEAR_LINK, -1)
             {
                 return Err(StackEnd::NoRule);
             }
@@ -311,7 +311,7 @@ impl Cursor {
         };
         // `link` is the address from which the slots count. The return address is stored there,
         // unless it is in a register.
-        let (cfa, link) = match rule.shape() {
+        let (cfa, link) = match rule.kind() {
             form::PLAIN => (sum, sum.wrapping_add_signed(rule.link.into())),
             form::INDIRECT => {
                 let cfa = memory.word(sum)?.wrapping_add_signed(rule.link.into());
@@ -319,7 +319,7 @@ impl Cursor {
             }
             _ => (sum, sum),
         };
-        let in_register = rule.shape() == form::IN_REGISTER;
+        let in_register = rule.kind() == form::IN_REGISTER;
         // An interrupted function that has not saved its return address may not have a frame yet.
         let may_stay = in_register && self.known & registers::INTERRUPTED != 0;
         if cfa < self.sp || (cfa == self.sp && !may_stay) {
@@ -330,7 +330,7 @@ impl Cursor {
         } else {
             memory.word(link)?
         };
-        let saved = [0, 1].map(|index| match (rule.meaning(index), rule.slots[index]) {
+        let saved = [0, 1].map(|index| match (rule.slot_kind(index), rule.slots[index]) {
             (slot::NEAR_LINK, 0) => self.saved[index],
             (slot::NEAR_LINK, words) => words_from(link, words),
             (slot::NEAR_POINTER, words) => self

@@ -124,7 +124,7 @@ pub struct Rule {
     /// Locates the return address. It is a number of bytes or a register, as the [`form`] says.
     pub link: i32,
     /// Where the caller's values of the two [followed](Machine::followed) registers are saved, in
-    /// words. [`Rule::meaning`] says from where each slot counts.
+    /// words. [`Rule::slot_kind`] says from where each slot counts.
     pub slots: [i8; 2],
     /// The register from which the CFA is computed.
     pub base: u8,
@@ -146,13 +146,13 @@ impl Rule {
 
     /// Returns the rule's [`form`], without the bits that describe the slots.
     #[inline]
-    pub const fn shape(&self) -> u8 {
+    pub const fn kind(&self) -> u8 {
         self.form & 0xf
     }
 
     /// Returns how slot 0 or 1 is to be read, as one of the constants in [`slot`].
     #[inline]
-    pub const fn meaning(&self, slot: usize) -> u8 {
+    pub const fn slot_kind(&self, slot: usize) -> u8 {
         (self.form >> (4 + 2 * slot)) & 3
     }
 
@@ -161,9 +161,9 @@ impl Rule {
     /// must be [bare](Self::bare).
     #[inline(always)]
     pub fn is_valid(&self, machine: Machine) -> bool {
-        let link_is_valid = match self.shape() {
+        let link_is_valid = match self.kind() {
             form::NONE | form::OUTERMOST | form::SIGNAL | form::FRAME_POINTER => {
-                return *self == Self::bare(self.shape());
+                return *self == Self::bare(self.kind());
             }
             form::PLAIN | form::INDIRECT => self.link % 8 == 0,
             form::IN_REGISTER => (0..machine.registers().into()).contains(&self.link),
@@ -171,7 +171,7 @@ impl Rule {
         };
         link_is_valid
             && self.base < machine.registers()
-            && (0..2).all(|slot| self.meaning(slot) <= slot::LOST)
+            && (0..2).all(|slot| self.slot_kind(slot) <= slot::LOST)
     }
 
     /// Derives a rule from machine code that does nothing but return.

@@ -1,39 +1,43 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The tables of one stream. None is changed or freed before it closes, so readers need no lock.
+//! The unwind tables that the reader has loaded, by cookie.
+//!
+//! A table is checked once when it is loaded. It is neither changed nor freed before the stream is
+//! closed, so an interrupt can use it without a lock.
 
 use super::rule::{self, Row, MAX_ROWS};
 use super::MACHINE;
-use crate::abi::{cookie, limit};
-use crate::sampler::notes::FIRST_STAND_IN;
+use crate::abi::{limit, Cookie};
+use crate::ffi;
 use crate::sys::machine;
 use crate::sys::shared::large;
 use kernel::prelude::*;
 use kernel::sync::{new_mutex, Arc, Mutex, SetOnce};
 use kernel::uaccess::{UserSlice, UserSliceReader};
 
-/// Half stay empty, so a search soon ends.
+/// The slots of the hash table. At least half of them stay empty, so a search soon ends.
 const SLOTS: usize = 2 * limit::MAX_TABLES;
 
 /// The tables together may take one part in this many of the machine's memory.
 const MEMORY_SHARE: u64 = 16;
 
 struct Table {
-    cookie: u32,
+    cookie: Cookie,
     rows: KVVec<Row>,
 }
 
-/// What may still be added.
+/// How many more tables and rows may be added.
 struct Room {
     tables: usize,
     rows: usize,
 }
 
+/// The tables of one open stream, in a hash table with linear probing.
 #[pin_data]
 pub(crate) struct Tables {
-    /// A table is in the first slot, from its cookie's on, that was empty when it came.
+    /// A table goes into the first empty slot at or after the hash of its cookie.
     slots: KVVec<SetOnce<Table>>,
-    /// Held while a table is added, and so taken before the caller's `mmap_lock`.
+    /// This lock is held while a table is copied in, so it nests outside the caller's `mmap_lock`.
     #[pin]
     room: Mutex<Room>,
 }
@@ -56,17 +60,17 @@ impl Tables {
     }
 
     /// The slot that has the table of `cookie`, or would get it.
-    fn slot(&self, cookie: u32) -> Option<&SetOnce<Table>> {
-        let first = cookie.wrapping_mul(0x9e37_79b9) as usize >> 16;
+    fn slot(&self, cookie: Cookie) -> Option<&SetOnce<Table>> {
+        let first = cookie.0.wrapping_mul(0x9e37_79b9) as usize >> 16;
         (first..first + SLOTS)
             .filter_map(|index| self.slots.get(index % SLOTS))
             .find(|slot| slot.as_ref().is_none_or(|table| table.cookie == cookie))
     }
 
-    /// The table of `cookie`. Any context.
-    pub(crate) fn get(&self, cookie: u32) -> Option<&[Row]> {
+    /// The table of `cookie`. It may be called in any context.
+    pub(crate) fn get(&self, cookie: Cookie) -> Option<&[Row]> {
         let table = self.slot(cookie)?.as_ref()?;
-        // The slot may have been empty a moment ago.
+        // The search may have ended at an empty slot, which another cookie's table has just filled.
         (table.cookie == cookie).then_some(&table.rows)
     }
 
@@ -77,9 +81,9 @@ impl Tables {
         let mut head = [0u64; 2];
         let reader = |at, bytes| UserSlice::new(request.wrapping_byte_add(at), bytes).reader();
         reader(0, size_of_val(&head)).read_slice(head.as_mut_bytes())?;
-        let (cookie, len) = (u32::try_from(head[0])?, usize::try_from(head[1])?);
-        let is_file = (cookie::FIRST..FIRST_STAND_IN).contains(&cookie);
-        if !(is_file || cookie == cookie::VDSO) || len > MAX_ROWS {
+        let (cookie, len) = (Cookie(head[0].try_into()?), usize::try_from(head[1])?);
+        let is_file = (Cookie::FIRST..=Cookie::LAST).contains(&cookie);
+        if !(is_file || cookie == Cookie::VDSO) || len > MAX_ROWS {
             return Err(EINVAL);
         }
 
@@ -103,7 +107,9 @@ impl Tables {
 }
 
 static_assert!(size_of::<Row>() == size_of::<[u64; 2]>());
+static_assert!(size_of::<Row>() == size_of::<ffi::oprofile_unwind_row>());
 
+/// Copies `len` rows from user space, a few at a time.
 fn read_rows(mut from: UserSliceReader, len: usize) -> Result<KVVec<Row>> {
     let mut rows = KVVec::with_capacity(len, large())?;
     let mut batch = [[0u64; 2]; 32];

@@ -1,17 +1,20 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Adds a run of user frames. What each of them needs is kept where it can stay in registers.
+//! Adds a run of user frames to a stack.
+//!
+//! This is the innermost loop of a sample. [`Callers`] holds the few values that each step needs,
+//! apart from the rest of the [`Stack`], so that the compiler can keep them in registers.
 
 use super::Stack;
-use crate::abi::{Frame, StackEnd};
-use crate::record::Writer;
-use crate::sampler::mappings::Span;
-use crate::sys::mm::Miss;
+use crate::abi::{Frame, RuntimeAddress, StackEnd};
+use crate::channel::record::Writer;
+use crate::sys::mapping_cache::Span;
+use crate::sys::mm::LookupError;
 use core::slice::IterMut;
 
 /// Takes the callers of a user frame, from the innermost outwards. An error ends the walk.
 pub(crate) struct Callers<'b, 'a> {
-    /// As many as the depth limit allows.
+    /// The words that frames are written to. There are as many as the depth limit allows.
     slots: IterMut<'b, u64>,
     /// The span of the latest frame, which the next is likely to share.
     span: Span,
@@ -21,8 +24,8 @@ pub(crate) struct Callers<'b, 'a> {
 impl Callers<'_, '_> {
     /// Adds the call that returns to `address`.
     #[inline(always)]
-    pub(crate) fn add(&mut self, address: u64) -> Result<(), StackEnd> {
-        self.frame(address.wrapping_sub(1)).map(drop)
+    pub(crate) fn add(&mut self, address: RuntimeAddress) -> Result<(), StackEnd> {
+        self.frame(address.0.wrapping_sub(1)).map(drop)
     }
 
     /// Adds the frame of `address`, if that is code, and returns it.
@@ -31,7 +34,7 @@ impl Callers<'_, '_> {
         if self.slots.len() == 0 {
             return Err(StackEnd::DepthLimit);
         }
-        let frame = match self.span.frame(address) {
+        let frame = match self.span.translate(address) {
             Some(frame) => frame,
             None => {
                 let frame = self.stack.caller_elsewhere(address)?;
@@ -67,13 +70,14 @@ impl<'a> Stack<'a> {
         end
     }
 
+    /// The frame of a caller that lies outside the span of the previous frame.
     #[cold]
     #[inline(never)]
     fn caller_elsewhere(&mut self, address: u64) -> Result<u64, StackEnd> {
         match self.find(address) {
             Ok(frame) => Ok(frame),
-            Err(Miss::Unknown) => Ok(Frame::Unknown(address).word()),
-            Err(Miss::NotCode) => Err(StackEnd::NotCode),
+            Err(LookupError::Unknown) => Ok(Frame::Unknown(RuntimeAddress(address)).word()),
+            Err(LookupError::NotCode) => Err(StackEnd::NotCode),
         }
     }
 }

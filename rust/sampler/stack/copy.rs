@@ -1,36 +1,39 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Attaches the registers and the rest of the stack, for the reader to unwind.
+//! Attaches the registers and the rest of the stack to a sample, for the reader to unwind.
 //!
-//! By the time that it does, the mappings may have changed or gone. So each word that could be a
-//! return address is resolved now, and the sample carries the mappings that they point into.
+//! This happens at a frame for which the driver has no unwind table. By the time that the reader
+//! unwinds the copy, the process's mappings may have changed or gone. So each word that could be a
+//! return address is looked up during the interrupt, and the sample carries the mappings that those
+//! words point into. `Documentation/ABI/unwind-tables.rst` describes the four attachments.
 
-use super::tables::UserStack;
+use super::user_stack::UserStack;
 use super::Stack;
-use crate::abi::{attachment, cookie, limit, Frame, Head, HOLE};
-use crate::record::Writer;
-use crate::sampler::mappings::{Current, Span};
-use crate::sampler::notes::Notes;
-use crate::sampler::Sampler;
+use crate::abi::{attachment, limit, Cookie, Frame, Head, RuntimeAddress, HOLE};
+use crate::channel::{record::Writer, Notes};
+use crate::sampler::config::Config;
+use crate::sampler::frames::Frames;
+use crate::sys::mapping_cache::{Mappings, Span};
 use crate::sys::uaccess::UserMemory;
 use crate::unwind::cursor::Cursor;
 use crate::unwind::MACHINE;
 use kernel::page::PAGE_SIZE;
 use kernel::prelude::*;
 
-/// The most mappings and gaps that one copy may point into. It is cut before the next.
+/// The most mappings and gaps that one copy may point into. The copy ends before a word that
+/// points into one more.
 const MAX_REGIONS: usize = 128;
 
-/// The most places whose instructions one copy shows.
+/// The most addresses for which one copy carries the instructions that they point at.
 const MAX_TEXTS: usize = 128;
 
 /// The most comparisons of words with regions and texts in one copy, which a program could
 /// otherwise drive into the millions. Real stacks need a few for each word.
 const MAX_EFFORT: usize = 1 << 17;
 
-/// The reader is shown the copies whenever they come to this many words, so that it soon supplies
-/// the tables that end them.
-const HURRY_WORDS: usize = 1 << 13;
+/// The worker is woken whenever this many words have been copied. The reader then soon sees which
+/// unwind tables are missing and loads them, after which no more copies are needed.
+const WAKE_WORDS: usize = 1 << 13;
 
 /// The words of all attachments, other than those of the stack itself.
 const OTHER_WORDS: usize = (4 + 32) + 4 + (1 + 3 * MAX_REGIONS) + (1 + 2 * MAX_TEXTS);
@@ -42,33 +45,36 @@ static_assert!(WORDS + limit::MAX_DEPTH as usize + 3 <= Head::MAX_WORDS);
 
 /// What the words of the current copy point at.
 pub(super) struct Pointers {
-    /// Each with whether it holds code.
+    /// The mappings and gaps that have been found, each with whether it holds code.
     regions: KVec<(Span, bool)>,
-    /// Addresses, and the bytes there.
+    /// Addresses in the vDSO or in anonymous code, each with the eight bytes that it points at.
     texts: KVec<[u64; 2]>,
+    /// The comparisons that have been made for the current copy.
     effort: usize,
-    /// The words copied since the reader was last hurried.
+    /// The words copied since the worker was last woken.
     copied: usize,
 }
 
 /// What it takes to resolve an address.
 struct Lookup<'a, 'b> {
-    mappings: &'a mut Current<'b>,
+    mappings: &'a mut Mappings<'b>,
     notes: &'a mut Notes,
-    sampler: &'a Sampler,
+    config: &'a Config,
 }
 
 impl Lookup<'_, '_> {
+    /// The mapping or the gap that holds `address`, and whether it is code.
     #[inline(never)]
     fn region(&mut self, address: u64) -> (Span, bool) {
         let region = self.mappings.space().region(address);
         if !region.executable {
             return (Span::new(region.range, 0), false);
         }
-        let Sampler { format, known, .. } = self.sampler;
-        let span = self.mappings.find(address, *format, known, self.notes);
+        let frames = Frames::new(self.config, self.notes, self.mappings.space());
+        let span = self.mappings.find(address, frames);
         let page = address & !(PAGE_SIZE as u64 - 1);
-        let unknown = |_| Span::new(page..page + PAGE_SIZE as u64, Frame::Unknown(page).word());
+        let first = Frame::Unknown(RuntimeAddress(page)).word();
+        let unknown = |_| Span::new(page..page + PAGE_SIZE as u64, first);
         (span.unwrap_or_else(unknown), true)
     }
 }
@@ -83,7 +89,8 @@ impl Pointers {
         })
     }
 
-    /// Takes `address` for a return address. Returns false if the copy must end before it.
+    /// Looks up `address` in case it is a return address. Returns false if a limit has been
+    /// reached, so that the copy must end before this word.
     #[inline(always)]
     fn note(
         &mut self,
@@ -97,7 +104,7 @@ impl Pointers {
         }
         let call = address - 1;
         let mut regions = self.regions.iter();
-        let found = regions.find(|(span, _)| span.frame(call).is_some());
+        let found = regions.find(|(span, _)| span.translate(call).is_some());
         self.effort += self.regions.len() - regions.len();
         let (span, is_code) = match found {
             _ if self.effort > MAX_EFFORT => return false,
@@ -110,14 +117,16 @@ impl Pointers {
             }
         };
         if is_code {
-            self.note_text(address, span.frame(call), memory);
+            self.note_text(address, span.translate(call), memory);
         }
         true
     }
 
+    /// Keeps the instructions at `address` if no file has them. The reader can recognise a few
+    /// sequences that do nothing but return.
     fn note_text(&mut self, address: u64, frame: Option<u64>, memory: &mut UserMemory<'_>) {
         let wanted = match frame.map(Frame::of) {
-            Some(Frame::File { cookie, .. }) => cookie == cookie::VDSO,
+            Some(Frame::File { cookie, .. }) => cookie == Cookie::VDSO,
             frame => matches!(frame, Some(Frame::Anonymous(_))),
         };
         if !wanted || self.texts.len() == MAX_TEXTS {
@@ -125,13 +134,13 @@ impl Pointers {
         }
         self.effort += self.texts.len();
         if self.texts.iter().all(|it| it[0] != address) {
-            // A read that faults is slow, so it takes up a place too.
+            // A read that faults is slow, so it is remembered too and counts towards the limit.
             let text = memory.word(address).unwrap_or(HOLE);
             let _ = self.texts.push_within_capacity([address, text]);
         }
     }
 
-    /// Writes what has been noted, and forgets it.
+    /// Writes the regions of code and the instructions as attachments, and forgets them.
     fn write(&mut self, out: &mut Writer<'_>) {
         out.record(attachment::CODE, 0, |out| {
             let code = self.regions.iter().filter(|(_, is_code)| *is_code);
@@ -146,7 +155,8 @@ impl Pointers {
     }
 }
 
-/// Fills `to` from `address` on. A large frame can have pages that were never touched.
+/// Fills `to` from `address` on. A large frame can have pages that were never touched, so a page
+/// that is not resident becomes [`HOLE`]s and the copy goes on.
 fn copy_pages(memory: &mut UserMemory<'_>, mut address: u64, mut to: &mut [u64]) {
     while !to.is_empty() {
         let words = (PAGE_SIZE - address as usize % PAGE_SIZE).div_ceil(8);
@@ -159,8 +169,10 @@ fn copy_pages(memory: &mut UserMemory<'_>, mut address: u64, mut to: &mut [u64])
 }
 
 impl Stack<'_> {
-    /// Attaches the frame at `cursor`, which may have `room` callers, and as much of its stack as
-    /// fits. Returns false if nothing does.
+    /// Attaches the registers of the frame at `cursor`, and as much of its stack as fits in the
+    /// ring. `room` is the number of callers that the depth limit allows that frame.
+    ///
+    /// Returns false if not even the registers fit.
     #[inline(never)]
     pub(super) fn attach_copy(
         &mut self,
@@ -178,7 +190,7 @@ impl Stack<'_> {
         let mut lookup = Lookup {
             mappings,
             notes: self.notes,
-            sampler: self.sampler,
+            config: &self.shared.config,
         };
         let (out, mask) = (&mut self.out, cursor.address_mask());
         let before = out.len();
@@ -216,9 +228,9 @@ impl Stack<'_> {
         pointers.write(out);
         self.attached = out.len() - before;
         pointers.copied += self.attached;
-        if pointers.copied >= HURRY_WORDS {
+        if pointers.copied >= WAKE_WORDS {
             pointers.copied = 0;
-            self.notes.hurry();
+            self.notes.wake_worker();
         }
         true
     }

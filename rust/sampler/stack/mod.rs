@@ -1,84 +1,145 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The stack of the sample that is being taken, as a back end sees it.
+//! The stack of the sample that is being taken, as an architecture sees it.
+//!
+//! An architecture knows how to find return addresses, and implements [`Interrupted`] to do so. It
+//! hands each address to a [`Stack`], which does everything that is the same on all architectures:
+//! it enforces the depth limit, turns user addresses into frames, and writes them into the ring.
 
 mod callers;
 pub(super) mod copy;
 mod tables;
+mod user_stack;
 
-pub(super) use tables::Unwinder;
-
-use super::generated::Generated;
-use super::mappings::{Current, Span};
-use super::notes::Notes;
-use super::producer::Resolver;
-use super::Sampler;
-use crate::abi::{self, attachment, Frame, StackEnd};
-use crate::ops::Place;
-use crate::record::Writer;
-use crate::sync::Format;
+use super::config::{Config, Shared};
+use super::frames::Frames;
+use super::generated::GeneratedCode;
+use crate::abi::{self, attachment, Frame, RuntimeAddress, StackEnd};
+use crate::channel::{record::Writer, Notes};
 use crate::sys::interrupt::Interrupt;
-use crate::sys::mm::Miss;
-use crate::sys::task::Process;
+use crate::sys::mapping_cache::{MappingCache, Mappings, Span};
+use crate::sys::mm::LookupError;
+use crate::sys::task::CurrentIdentity;
+use kernel::prelude::*;
+use tables::Unwinder;
 
-/// Takes frames from the innermost outwards, those of the kernel first. An error ends the walk.
+/// The address of an instruction, and the mode in which it runs.
+#[derive(Clone, Copy)]
+pub(crate) enum Pc {
+    Kernel(RuntimeAddress),
+    User(RuntimeAddress),
+}
+
+impl Pc {
+    #[inline(always)]
+    pub(crate) fn new(address: RuntimeAddress, in_user: bool) -> Self {
+        if in_user {
+            Self::User(address)
+        } else {
+            Self::Kernel(address)
+        }
+    }
+}
+
+/// The registers that a sample interrupted. Each architecture implements it.
+///
+/// The sampler is generic over this trait, so that its functions are inlined into each sample.
+pub(crate) trait Interrupted {
+    /// The instruction that the sample is charged to.
+    fn pc(&self) -> Pc;
+
+    /// Adds the callers of that instruction to `stack`, innermost first.
+    ///
+    /// An error says why the walk stopped before the outermost frame. The sample keeps the frames
+    /// that were added until then.
+    fn backtrace(&self, stack: &mut Stack<'_>) -> Result<(), StackEnd>;
+}
+
+/// The caches and buffers with which one context turns addresses into frames.
+pub(super) struct Resolver {
+    pub(super) mappings: MappingCache,
+    pub(super) notes: Notes,
+    generated: GeneratedCode,
+    unwinder: Option<KBox<Unwinder>>,
+}
+
+impl Resolver {
+    pub(super) fn new(config: &Config) -> Result<Self> {
+        let unwinder = config.tables.as_ref().map(|tables| -> Result<_> {
+            let unwinder = Unwinder::new(tables, config.copy_all_stacks)?;
+            Ok(KBox::new(unwinder, GFP_KERNEL)?)
+        });
+        Ok(Self {
+            mappings: MappingCache::new()?,
+            notes: Notes::new()?,
+            generated: GeneratedCode::new()?,
+            unwinder: unwinder.transpose()?,
+        })
+    }
+}
+
+/// The frames of one sample, while they are being written into the ring.
+///
+/// Frames are added from the innermost outwards, those of the kernel first. A function that adds
+/// one returns an error if the walk has to end, and the architecture passes that error on.
 pub(crate) struct Stack<'a> {
     out: Writer<'a>,
-    /// Where in `out` the frames start.
+    /// The index in `out` of the first frame.
     start: usize,
-    /// Where they must end.
+    /// The index in `out` at which the depth limit is reached.
     limit: usize,
     kernel_frames: usize,
     /// The words of attachments, which follow the last frame.
     attached: usize,
+    /// The frame that the link register points at, on architectures that have one.
     link: Option<u64>,
     /// The span of the latest user frame.
     span: Span,
     /// `None` if the task has no user addresses that mean anything.
-    mappings: Option<Current<'a>>,
-    generated: &'a mut Generated,
+    mappings: Option<Mappings<'a>>,
+    generated: &'a mut GeneratedCode,
     notes: &'a mut Notes,
     unwinder: Option<&'a mut Unwinder>,
-    sampler: &'a Sampler,
+    shared: &'a Shared,
     irq: &'a Interrupt,
 }
 
 impl<'a> Stack<'a> {
     #[inline(always)]
     pub(super) fn new(
-        sampler: &'a Sampler,
+        shared: &'a Shared,
         irq: &'a Interrupt,
-        process: &Process,
+        task: &CurrentIdentity<'_>,
         resolver: &'a mut Resolver,
         out: Writer<'a>,
     ) -> Self {
-        let space = irq.task().address_space().filter(|_| !irq.task().in_exec());
         Self {
             start: out.len(),
-            limit: out.len().wrapping_add(1).wrapping_add(sampler.depth),
+            limit: out.len().wrapping_add(1).wrapping_add(shared.config.depth),
             out,
             kernel_frames: 0,
             attached: 0,
             link: None,
             span: Span::default(),
-            mappings: space.map(|space| resolver.mappings.enter(process, space)),
+            mappings: resolver.mappings.enter(irq, task),
             generated: &mut resolver.generated,
             notes: &mut resolver.notes,
             unwinder: resolver.unwinder.as_deref_mut(),
-            sampler,
+            shared,
             irq,
         }
     }
 
-    /// Adds the sampled instruction itself, which always fits.
+    /// Adds the sampled instruction itself, which the depth limit always allows.
     #[inline(always)]
-    pub(super) fn begin(&mut self, place: Place) -> Result<(), StackEnd> {
-        match place {
-            Place::Kernel(address) => self.kernel(address),
-            Place::User(address) => self.user(address),
+    pub(super) fn begin(&mut self, pc: Pc) -> Result<(), StackEnd> {
+        match pc {
+            Pc::Kernel(address) => self.kernel(address),
+            Pc::User(address) => self.user(address),
         }
     }
 
+    /// Ends the stack. Returns the writer, and what the sample's head has to say.
     #[inline(always)]
     pub(super) fn finish(mut self, event: u8, end: StackEnd) -> (Writer<'a>, abi::Sample) {
         let frames = self.out.len().wrapping_sub(self.start);
@@ -107,69 +168,64 @@ impl<'a> Stack<'a> {
         self.limit.saturating_sub(self.out.len())
     }
 
-    #[inline(always)]
-    fn need_room(&self) -> Result<(), StackEnd> {
-        match self.out.len() < self.limit {
-            true => Ok(()),
-            false => Err(StackEnd::DepthLimit),
-        }
-    }
-
     /// Adds a kernel instruction that was interrupted.
-    pub(crate) fn kernel(&mut self, address: u64) -> Result<(), StackEnd> {
-        self.need_room()?;
-        let epoch = self.sampler.module_epoch.load();
-        if self.sampler.format != Format::Classic
-            && !self.generated.note(address, epoch, self.notes)
-        {
+    pub(crate) fn kernel(&mut self, RuntimeAddress(pc): RuntimeAddress) -> Result<(), StackEnd> {
+        let needs_name = self.shared.config.content.generated_symbols;
+        let epoch = self.shared.module_epoch.load();
+        if self.room() == 0 || (needs_name && !self.generated.note(pc, epoch, self.notes)) {
             return Err(StackEnd::DepthLimit);
         }
-        self.out.word(address);
+        self.out.word(pc);
         self.kernel_frames += 1;
         Ok(())
     }
 
     /// Adds the kernel call that returns to `address`.
+    ///
+    /// The frame is the byte before that address. A call can be the last instruction of its
+    /// function, and the return address itself would then name the next function.
     #[inline(always)]
-    pub(crate) fn kernel_caller(&mut self, address: u64) -> Result<(), StackEnd> {
-        self.kernel(address.wrapping_sub(1))
+    pub(crate) fn kernel_caller(&mut self, address: RuntimeAddress) -> Result<(), StackEnd> {
+        self.kernel(RuntimeAddress(address.0.wrapping_sub(1)))
     }
 
-    /// Whether the kernel frames so far are to be followed by user frames.
+    /// Whether the kernel frames are to be followed by the frames of the task's user code.
     #[inline(always)]
     pub(crate) fn goes_on_in_user(&self) -> Result<bool, StackEnd> {
         match self.mappings {
-            // A classic trace stays in the mode of its sample.
-            _ if self.sampler.format == Format::Classic => Ok(false),
+            _ if !self.shared.config.content.user_frames_under_kernel => Ok(false),
             None if self.irq.task().in_exec() => Err(StackEnd::NoUserState),
             ref mappings => Ok(mappings.is_some()),
         }
     }
 
+    /// The frame of the user code at `address`. Its span is kept for the next frame.
     #[inline(always)]
-    fn find(&mut self, address: u64) -> Result<u64, Miss> {
-        let mappings = self.mappings.as_mut().ok_or(Miss::Unknown)?;
-        self.span = mappings.find(
-            address,
-            self.sampler.format,
-            &self.sampler.known,
-            self.notes,
-        )?;
-        self.span.frame(address).ok_or(Miss::Unknown)
+    fn find(&mut self, address: u64) -> Result<u64, LookupError> {
+        let mappings = self.mappings.as_mut().ok_or(LookupError::Unknown)?;
+        let frames = Frames::new(&self.shared.config, self.notes, mappings.space());
+        self.span = mappings.find(address, frames)?;
+        self.span.translate(address).ok_or(LookupError::Unknown)
     }
 
     /// Adds a user instruction that was interrupted.
     #[inline(always)]
-    pub(crate) fn user(&mut self, address: u64) -> Result<(), StackEnd> {
-        self.need_room()?;
-        let frame = self.find(address).unwrap_or(Frame::Unknown(address).word());
+    pub(crate) fn user(&mut self, pc: RuntimeAddress) -> Result<(), StackEnd> {
+        if self.room() == 0 {
+            return Err(StackEnd::DepthLimit);
+        }
+        let frame = self.find(pc.0).unwrap_or(Frame::Unknown(pc).word());
         self.out.word(frame);
         Ok(())
     }
 
-    /// Notes the link register, which the reader may find to hold the innermost user frame's caller.
-    #[allow(dead_code)] // Not every architecture has one.
-    pub(crate) fn link(&mut self, address: u64) {
-        self.link = self.find(address.wrapping_sub(1)).ok();
+    /// Attaches the link register to the sample.
+    ///
+    /// A function that has not saved its return address yet is missing from the chain of frame
+    /// pointers. The reader can tell that from the function's unwind rules, and then takes its
+    /// caller from the link register.
+    #[allow(dead_code)] // Not every architecture has a link register.
+    pub(crate) fn link(&mut self, address: RuntimeAddress) {
+        self.link = self.find(address.0.wrapping_sub(1)).ok();
     }
 }

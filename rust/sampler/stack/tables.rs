@@ -1,11 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Finds user frames by unwind tables, as far as the driver has them.
+//! Finds user frames by unwind tables, as far as the reader has loaded them.
+//!
+//! At a frame whose file has no table, the walk stops and the rest of the stack is copied into the
+//! sample. The reader finishes the walk, and loads the missing table for later samples.
 
 use super::copy::Pointers;
+use super::user_stack::UserStack;
 use super::Stack;
-use crate::abi::{cookie, registers, user_unwind, Frame, StackEnd};
-use crate::sys::mm::AddressSpace;
+use crate::abi::{registers, Cookie, Frame, StackEnd};
 use crate::sys::shared::large;
 use crate::sys::uaccess::UserMemory;
 use crate::unwind::cursor::{Cursor, Memory};
@@ -14,33 +17,36 @@ use crate::unwind::{Tables, MACHINE};
 use kernel::prelude::*;
 use kernel::sync::Arc;
 
-/// 2,048 entries of 24 bytes. A large program has about that many calls on its hot paths.
+/// The rule cache has 2,048 entries of 24 bytes. A large program has about that many call sites on
+/// its hot paths.
 const CACHE_BITS: u32 = 11;
 
 /// What one context keeps for unwinding.
 pub(in crate::sampler) struct Unwinder {
     tables: Arc<Tables>,
-    /// Frames and their rules. A frame names a byte of one version of a file, and that file's table
-    /// never changes, so an entry holds for every process and for good.
+    /// A direct-mapped cache of frames and their rules. A frame names a byte of one version of a
+    /// file, whose table never changes, so an entry is right for every process and never expires.
     cache: KVVec<(u64, Rule)>,
     pointers: Pointers,
-    /// Whether each stack is copied as well.
-    repeats: bool,
+    /// Whether stacks that the tables cover are copied too, for the reader to check the walk.
+    copy_all: bool,
 }
 
 impl Unwinder {
-    pub(in crate::sampler) fn new(tables: &Arc<Tables>, mode: u64) -> Result<Self> {
+    pub(in crate::sampler) fn new(tables: &Arc<Tables>, copy_all: bool) -> Result<Self> {
         Ok(Self {
             tables: tables.clone(),
             cache: KVVec::from_elem((0, Rule::default()), 1 << CACHE_BITS, large())?,
             pointers: Pointers::new()?,
-            repeats: mode == user_unwind::BOTH,
+            copy_all,
         })
     }
 }
 
-/// The rule for `frame`, which is not in the cache, and whether it may be put there. `None` if only
-/// the reader can know.
+/// Looks up the rule for a `frame` that is not in the cache.
+///
+/// Returns the rule and whether it may be cached, or `None` if the driver has no table for the
+/// frame. A rule that was worked out from the instructions at `pc` must not be cached.
 #[inline(never)]
 fn find_rule(
     tables: &Tables,
@@ -53,8 +59,8 @@ fn find_rule(
         Frame::File { cookie, offset } => {
             tables
                 .get(cookie)
-                .map(|rows| match rule::look_up(rows, offset) {
-                    rule if rule.form == form::NONE && cookie == cookie::VDSO => {
+                .map(|rows| match rule::look_up(rows, offset.0) {
+                    rule if rule.form == form::NONE && cookie == Cookie::VDSO => {
                         (of_text().unwrap_or(rule), false)
                     }
                     rule => (rule, true),
@@ -63,61 +69,6 @@ fn find_rule(
         Frame::Anonymous(_) => of_text().map(|rule| (rule, false)),
         Frame::Unknown(_) => return Err(StackEnd::UnknownMapping),
     })
-}
-
-/// The part of the task's memory that its stack pointer points into.
-pub(super) struct UserStack<'a> {
-    pub(super) memory: UserMemory<'a>,
-    /// A multiple of 8.
-    pub(super) start: u64,
-    pub(super) words: u64,
-    /// The stack pointer with which the program began.
-    pub(super) origin: u64,
-    /// One fewer than `words`, or 0.
-    pairs: u64,
-    space: AddressSpace<'a>,
-}
-
-impl UserStack<'_> {
-    /// Confines reads to what lies between `sp`, less the red zone, and the `end` of its mapping.
-    #[inline]
-    fn bound(&mut self, mut end: u64, sp: u64) {
-        // Arguments and the environment lie above the origin.
-        if (sp..end).contains(&self.origin) {
-            end = self.origin;
-        }
-        self.start = sp.saturating_sub(MACHINE.red_zone()) & !7;
-        self.words = end.saturating_sub(self.start) / 8;
-        self.pairs = self.words.saturating_sub(1);
-    }
-}
-
-impl Memory for UserStack<'_> {
-    #[inline(always)]
-    fn word(&mut self, address: u64) -> Result<u64, StackEnd> {
-        // The rotation turns a misaligned address into a huge index.
-        if address.wrapping_sub(self.start).rotate_right(3) >= self.words {
-            return Err(StackEnd::BadPointer);
-        }
-        self.memory.word(address).ok_or(StackEnd::Unreadable)
-    }
-
-    #[inline(always)]
-    fn pair(&mut self, address: u64) -> Result<[u64; 2], StackEnd> {
-        if address.wrapping_sub(self.start).rotate_right(3) >= self.pairs {
-            return Err(StackEnd::BadPointer);
-        }
-        self.memory.pair(address).ok_or(StackEnd::Unreadable)
-    }
-
-    fn enter(&mut self, sp: u64) -> Result<(), StackEnd> {
-        self.bound(self.space.stack(sp).map_or(0, |stack| stack.end), sp);
-        Ok(())
-    }
-
-    fn is_origin(&self, sp: u64) -> bool {
-        sp == self.origin
-    }
 }
 
 impl Stack<'_> {
@@ -138,16 +89,8 @@ impl Stack<'_> {
         ) else {
             return Err(StackEnd::NoUserState);
         };
-        let mut stack = UserStack {
-            memory,
-            start: 0,
-            words: 0,
-            origin: mappings.space().first_stack_pointer(),
-            pairs: 0,
-            space: mappings.space(),
-        };
-        stack.bound(mappings.stack_end(cursor.sp()), cursor.sp());
-        let first = unwinder.repeats.then(|| (cursor.clone(), self.room()));
+        let mut stack = UserStack::new(memory, mappings, cursor.sp());
+        let first = unwinder.copy_all.then(|| (cursor.clone(), self.room()));
 
         let (end, flags, room) = match (self.walk(unwinder, cursor, &mut stack), first) {
             (Ok(()), _) => (StackEnd::NoRule, 0, self.room()),
@@ -159,14 +102,16 @@ impl Stack<'_> {
             (Err(end), None) => return Err(end),
         };
         let copied = self.attach_copy(cursor, flags, room, &mut stack, &mut unwinder.pointers);
-        Err(match copied || flags == registers::REPEAT {
-            true => end,
-            false => StackEnd::CopyExhausted,
-        })
+        if !copied && flags != registers::REPEAT {
+            return Err(StackEnd::CopyExhausted);
+        }
+        Err(end)
     }
 
-    /// Returns `Ok` at a frame that it has no table for. Each turn adds a frame, so the depth limit
-    /// ends it if nothing else does.
+    /// Steps outwards until the stack ends, and returns how it ended as the error. `Ok` means that
+    /// the walk stopped at a frame for which there is no table.
+    ///
+    /// Each step adds a frame, so the depth limit bounds the loop.
     #[inline(never)]
     fn walk(
         &mut self,
@@ -187,7 +132,8 @@ impl Stack<'_> {
                     let Some((rule, lasts)) = found else {
                         return Ok(());
                     };
-                    // No frame has all bits set, as no span reaches the greatest offset.
+                    // A rule that must not be cached gets a key that no frame can have: no span
+                    // reaches the greatest offset.
                     *entry = (if lasts { frame } else { u64::MAX }, rule);
                 }
                 frame = callers.frame(cursor.step(MACHINE, &entry.1, stack)?)?;

@@ -4,8 +4,8 @@
 //!
 //! Taking a reference for each sample would be slow, and an NMI could not drop it again. So an
 //! interrupt relies on RCU to read the file's identity into a [`MappedFile`], and takes a reference
-//! only if the file is new to it. A [`Watch`] lets a later interrupt check cheaply that the file
-//! has not been written since.
+//! only if the file is new to it. A [`WriteWatch`] lets a later interrupt check cheaply that the
+//! file has not been written since.
 
 use super::AddressSpace;
 use crate::ffi;
@@ -29,7 +29,7 @@ pub(crate) struct MappedFile<'a> {
     /// Which file was mapped, and which version of it.
     pub(crate) id: FileId,
     /// Detects writes to the file that were made after `id` was read.
-    pub(crate) watch: Watch,
+    pub(crate) watch: WriteWatch,
     /// The field from which `file` was read: `vm_file` or `exe_file`.
     slot: *mut *mut ffi::file,
     file: *mut ffi::file,
@@ -69,7 +69,7 @@ impl MappedFile<'_> {
         // and the current task keeps its address space.
         Some(Self {
             id,
-            watch: Watch { inode, stamp },
+            watch: WriteWatch { inode, stamp },
             slot,
             file,
             inode,
@@ -80,10 +80,10 @@ impl MappedFile<'_> {
     /// Takes a reference to the file. Returns `None` if the file has been closed meanwhile.
     ///
     /// If the file was closed and its memory reused, the reference is to another file. The result
-    /// is then a [`Reference::WrongFile`] and `false`, and the caller must still have the reference
+    /// is then a [`Reference::WrongFile`], and the caller must still have the reference
     /// dropped outside an NMI. This is the protocol of `get_file_rcu()`, which an NMI cannot call
     /// because it drops a wrong reference itself.
-    pub(crate) fn reference(&self) -> Option<(Reference, bool)> {
+    pub(crate) fn reference(&self) -> Option<Reference> {
         // SAFETY: By the type invariant the memory is that of a `struct file`. `file_ref_get()` is
         // made for files that may have been freed, and fails for those.
         if !unsafe { ffi::oprofile_file_ref_get(self.file) } {
@@ -100,9 +100,9 @@ impl MappedFile<'_> {
             (atomic_load(self.slot, Relaxed), mode, inode)
         };
         if mapped == self.file && mode & ffi::OPROFILE_FMODE_OPENED != 0 && inode == self.inode {
-            return Some((Reference::File(file), true));
+            return Some(Reference::File(file));
         }
-        Some((Reference::WrongFile(WrongFile(file)), false))
+        Some(Reference::WrongFile(WrongFile(file)))
     }
 }
 
@@ -112,7 +112,7 @@ impl MappedFile<'_> {
 /// A watch holds no reference and may be kept from one interrupt to the next. Its inode may be
 /// freed in between, so the user must first show that the file is still mapped.
 #[derive(Clone, Copy)]
-pub(crate) struct Watch {
+pub(crate) struct WriteWatch {
     inode: *const ffi::inode,
     /// The change counter, and the seconds and nanoseconds of the modification time, from the
     /// [`Version`](crate::sys::file::Version) that the file had when the watch was made.
@@ -121,9 +121,9 @@ pub(crate) struct Watch {
 
 // SAFETY: A watch owns nothing. Only `unchanged` dereferences the pointer, and its safety
 // requirement does not depend on the thread that made the watch.
-unsafe impl Send for Watch {}
+unsafe impl Send for WriteWatch {}
 
-impl Watch {
+impl WriteWatch {
     /// Returns whether the file's modification time, and its change counter if it has one, are as
     /// they were when the watch was made. The address space proves that interrupts are off.
     ///
@@ -132,7 +132,7 @@ impl Watch {
     /// The file that the watch was made for must have been mapped at some moment since interrupts
     /// were last disabled on this CPU.
     #[inline(always)]
-    pub(crate) unsafe fn unchanged(&self, _: AddressSpace<'_>) -> bool {
+    pub(in crate::sys) unsafe fn unchanged(&self, _: AddressSpace<'_>) -> bool {
         let (counter, seconds, nanoseconds) = self.stamp;
         // SAFETY: The caller guarantees that a mapping kept the inode in use during this interrupt.
         // An inode is freed a grace period after its last use, and no grace period can end while

@@ -11,7 +11,7 @@
 //!    did not change meanwhile. The [`vma`] module describes the protocol.
 //! 2. If that very VMA is write-locked, as all are during a fork, it takes the file and the offset
 //!    from the page that is mapped at the address.
-//! 3. If that fails too, it reports [`Miss::Unknown`] and does not guess.
+//! 3. If that fails too, it reports [`LookupError::Unknown`] and does not guess.
 //!
 //! Code that runs with interrupts off is an RCU reader, and everything here relies on that. Inodes
 //! are freed only after a grace period. VMAs and files are merely *type-stable*
@@ -21,8 +21,8 @@
 mod mapped_file;
 mod vma;
 
-pub(crate) use mapped_file::{MappedFile, Watch};
-pub(crate) use vma::Mark;
+pub(crate) use mapped_file::{MappedFile, WriteWatch};
+pub(crate) use vma::VmaFingerprint;
 
 use super::file::Reference;
 use super::read_once;
@@ -49,7 +49,7 @@ pub(crate) struct AddressSpace<'a>(*mut ffi::mm_struct, PhantomData<&'a ()>);
 
 /// Why an address has no [`Mapping`].
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Miss {
+pub(crate) enum LookupError {
     /// Nothing is mapped at the address, or the mapping is not executable.
     NotCode,
     /// The mapping could not be identified, as happens while another thread is changing it.
@@ -63,7 +63,7 @@ pub(crate) struct Mapping<'a> {
     pub(crate) backing: Backing<'a>,
     /// Lets [`AddressSpace::still_has`] recognise the VMA in a later interrupt. It is `None` if the
     /// VMA was being changed, and the mapping must then not be used after this interrupt.
-    pub(crate) mark: Option<Mark>,
+    pub(crate) fingerprint: Option<VmaFingerprint>,
 }
 
 /// A mapping of any kind, or the gap between two mappings, as it was at some moment during the
@@ -127,13 +127,13 @@ impl<'a> AddressSpace<'a> {
         self,
         address: u64,
         put: impl FnOnce(Reference),
-    ) -> Result<Mapping<'a>, Miss> {
+    ) -> Result<Mapping<'a>, LookupError> {
         let mut last = None;
         // A VMA that changed while it was read gets a second try. One that is still locked does
         // not, because its writer may be the very code that was interrupted.
         for _ in 0..2 {
             let Some(vma) = Vma::find(self, address) else {
-                return Err(Miss::NotCode);
+                return Err(LookupError::NotCode);
             };
             if let Some(found) = vma.mapping(address) {
                 return found;
@@ -143,13 +143,14 @@ impl<'a> AddressSpace<'a> {
             }
         }
         last.and_then(|vma| vma.mapping_by_page(address, put))
-            .ok_or(Miss::Unknown)
+            .ok_or(LookupError::Unknown)
     }
 
-    /// Returns whether the VMA that `mark` was taken from is still at `address`, unchanged.
+    /// Returns whether the VMA that `fingerprint` was taken from is still at `address`, unchanged.
     #[inline(never)]
-    pub(crate) fn still_has(self, address: u64, mark: &Mark) -> bool {
-        Vma::find(self, address).is_some_and(|vma| vma.mark() == Some(*mark) && vma.is_confirmed())
+    pub(crate) fn still_has(self, address: u64, fingerprint: &VmaFingerprint) -> bool {
+        Vma::find(self, address)
+            .is_some_and(|vma| vma.fingerprint() == Some(*fingerprint) && vma.is_confirmed())
     }
 
     /// Returns the mapping or the gap that contains `address`.

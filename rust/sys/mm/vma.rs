@@ -27,7 +27,7 @@
 //! The reader dereferences an inode only after (B) has shown that the inode was mapped during this
 //! interrupt. Inodes are freed a grace period after their last use, so it is then still allocated.
 
-use super::{AddressSpace, Backing, MappedFile, Mapping, Miss};
+use super::{AddressSpace, Backing, LookupError, MappedFile, Mapping};
 use crate::ffi;
 use crate::sys::file::Reference;
 use crate::sys::read_once;
@@ -39,11 +39,11 @@ use kernel::page::{PAGE_SHIFT, PAGE_SIZE};
 /// A fingerprint by which a later interrupt can recognise a VMA that has not changed.
 ///
 /// A change to the VMA, or a new VMA in the same memory, gets a later lock sequence and so another
-/// mark. That holds only within one address space, and only until its 32-bit sequence count wraps,
-/// which can take as little as minutes, so a mark must not be kept for long. The addresses in a
-/// mark are only compared, and never dereferenced.
+/// fingerprint. That holds only within one address space, and only until its 32-bit sequence count
+/// wraps, which can take as little as minutes, so a fingerprint must not be kept for long. The
+/// addresses in a fingerprint are only compared, and never dereferenced.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Mark {
+pub(crate) struct VmaFingerprint {
     vma: usize,
     file: usize,
     page: u64,
@@ -153,11 +153,11 @@ impl<'a> Vma<'a> {
         }
     }
 
-    /// Returns the VMA's mark, or `None` if the VMA was locked: its writer can then still change it
-    /// without changing its lock sequence.
+    /// Returns the VMA's fingerprint, or `None` if the VMA was locked: its writer can then still
+    /// change it without changing its lock sequence.
     #[inline(always)]
-    pub(super) fn mark(&self) -> Option<Mark> {
-        (!self.locked).then_some(Mark {
+    pub(super) fn fingerprint(&self) -> Option<VmaFingerprint> {
+        (!self.locked).then_some(VmaFingerprint {
             vma: self.vma as usize,
             file: self.fields.file as usize,
             page: self.fields.page,
@@ -176,7 +176,7 @@ impl<'a> Vma<'a> {
     ///
     /// Returns `None` if the fields cannot be trusted, because the VMA changed while it was read or
     /// is a locked file mapping. The caller can then try again, or use [`Self::mapping_by_page`].
-    pub(super) fn mapping(&self, address: u64) -> Option<Result<Mapping<'a>, Miss>> {
+    pub(super) fn mapping(&self, address: u64) -> Option<Result<Mapping<'a>, LookupError>> {
         let Fields { range, file, .. } = &self.fields;
         if !(range.contains(&address) && self.is_confirmed()) {
             return None;
@@ -184,9 +184,9 @@ impl<'a> Vma<'a> {
         if !self.fields.executable {
             // The writer of a locked VMA may be in the middle of changing its protection.
             return Some(Err(if self.locked {
-                Miss::Unknown
+                LookupError::Unknown
             } else {
-                Miss::NotCode
+                LookupError::NotCode
             }));
         }
         let backing = if file.is_null() {
@@ -223,7 +223,7 @@ impl<'a> Vma<'a> {
         Some(Ok(Mapping {
             range: range.clone(),
             backing,
-            mark: self.mark(),
+            fingerprint: self.fingerprint(),
         }))
     }
 
@@ -278,7 +278,7 @@ impl<'a> Vma<'a> {
         Some(Mapping {
             range: start..start + PAGE_SIZE as u64,
             backing: Backing::File(found.flatten()?, offset),
-            mark: None,
+            fingerprint: None,
         })
     }
 }

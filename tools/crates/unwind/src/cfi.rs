@@ -173,7 +173,7 @@ impl<'a> Section<'a> {
             let rule = state.rule(self.machine, link_register).unwrap_or_default();
             match state.cfa {
                 Cfa::Stub(_) if entry.len() > MAX_PLT_BYTES => emit(range, Rule::default()),
-                Cfa::Stub(pushed) if rule.shape() == form::PLAIN => {
+                Cfa::Stub(pushed) if rule.kind() == form::PLAIN => {
                     let mut at = range.start;
                     while at < range.end {
                         let byte = entry.initial_address().wrapping_add(at) % 16;

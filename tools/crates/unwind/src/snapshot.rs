@@ -115,7 +115,7 @@ impl<'a> Snapshot<'a> {
     pub fn cookies(&self) -> impl Iterator<Item = Cookie> {
         let ranges = self.code.chunks_exact(3);
         ranges.filter_map(|range| match Frame::of(range[2]) {
-            Frame::File { cookie, .. } => Some(Cookie(cookie)),
+            Frame::File { cookie, .. } => Some(cookie),
             _ => None,
         })
     }
@@ -144,15 +144,11 @@ impl<'a> Snapshot<'a> {
 
     fn step(&mut self, code: &mut impl RuleSource, frames: &mut Vec<u64>) -> Result<(), StackEnd> {
         let rule = match Frame::of(*frames.last().ok_or(StackEnd::NoUserState)?) {
-            Frame::File { cookie, offset } => {
-                match code.in_file(Cookie(cookie), FileOffset(offset)) {
-                    rule if rule.form == form::NONE => self.rule_of_text().unwrap_or(rule),
-                    rule => rule,
-                }
-            }
-            Frame::Anonymous(at) => self
-                .rule_of_text()
-                .unwrap_or_else(|| code.anonymous(RuntimeAddress(at))),
+            Frame::File { cookie, offset } => match code.in_file(cookie, offset) {
+                rule if rule.form == form::NONE => self.rule_of_text().unwrap_or(rule),
+                rule => rule,
+            },
+            Frame::Anonymous(at) => self.rule_of_text().unwrap_or_else(|| code.anonymous(at)),
             Frame::Unknown(_) => return Err(StackEnd::UnknownMapping),
         };
         let place = self.cursor.step(self.machine, &rule, &mut self.stack)?;

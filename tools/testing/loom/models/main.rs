@@ -3,14 +3,15 @@
 //! The driver's own lockless source, run by loom under every order that its barriers allow.
 
 #[rustfmt::skip] // The kernel has its own style.
-#[path = "../../../../rust/known.rs"]
-mod known;
+#[path = "../../../../rust/channel/cookie_cache.rs"]
+mod cookie_cache;
 #[rustfmt::skip]
-#[path = "../../../../rust/ring.rs"]
+#[path = "../../../../rust/channel/ring.rs"]
 mod ring;
 mod sys;
 
 use loom::thread;
+use oxprof_abi::{self as abi, Cookie};
 
 /// Commits `entries` to a ring of four words while another thread drains it.
 fn ring_delivers_what_it_accepted(entries: &'static [&'static [u64]]) {
@@ -59,16 +60,16 @@ fn a_ring_skips_its_gaps_lap_after_lap() {
 #[test]
 fn a_cookie_is_never_found_under_another_files_key() {
     loom::model(|| {
-        let mut publisher = known::Publisher::<2>::new(4).unwrap();
+        let mut cache_writer = cookie_cache::CacheWriter::<2>::new(4).unwrap();
         for cookie in 1..=4 {
-            publisher.publish(&[cookie.into(); 2], cookie);
+            cache_writer.insert(&[cookie.into(); 2], Cookie(cookie));
         }
-        let known = publisher.known().clone();
+        let cache = cache_writer.cache().clone();
         // This takes the slot of cookie 1.
-        let writer = thread::spawn(move || publisher.publish(&[5, 5], 5));
-        assert!(matches!(known.get(&[1, 1]), None | Some(1)));
-        assert_eq!(known.get(&[5, 1]), None);
+        let writer = thread::spawn(move || cache_writer.insert(&[5, 5], Cookie(5)));
+        assert!(matches!(cache.get(&[1, 1]), None | Some(Cookie(1))));
+        assert_eq!(cache.get(&[5, 1]), None);
         writer.join().unwrap();
-        assert_eq!(known.get(&[5, 5]), Some(5));
+        assert_eq!(cache.get(&[5, 5]), Some(Cookie(5)));
     });
 }

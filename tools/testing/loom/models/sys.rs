@@ -59,7 +59,7 @@ pub(crate) mod shared {
         Ok((0..len).map(|_| Word::new(0)).collect())
     }
 
-    /// loom cannot lend a slice, so each word has a shadow on which it checks for races.
+    /// loom cannot check a slice, so each word has a shadow on which it checks for races.
     pub(crate) struct Slots {
         words: Vec<UnsafeCell<u64>>,
         shadows: Vec<loom::cell::UnsafeCell<()>>,
@@ -80,7 +80,7 @@ pub(crate) mod shared {
         ///
         /// As in the driver.
         #[allow(clippy::mut_from_ref)]
-        pub(crate) unsafe fn lend(&self, range: Range<usize>) -> &mut [u64] {
+        pub(crate) unsafe fn slice_mut(&self, range: Range<usize>) -> &mut [u64] {
             self.shadows[range.clone()]
                 .iter()
                 .for_each(|shadow| shadow.with_mut(|_| ()));

@@ -1,13 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The AVR32 back end's stacks, and what it writes to the registers.
+//! The AVR32 source's stacks, and what it writes to the registers.
 
 use super::Model;
+use crate::abi::RuntimeAddress;
 use crate::abi::StackEnd::{self, *};
-use crate::arch::avr32::back_ends;
 use crate::arch::avr32::backtrace::Registers;
 use crate::arch::avr32::hardware::{Exception, Processor, Register, SAVED_BYTES};
-use crate::ops::{Interrupted, Place};
+use crate::arch::avr32::sources;
+use crate::sampler::{Interrupted, Pc};
 use kernel::prelude::*;
 use kernel::sync::Arc;
 
@@ -74,7 +75,7 @@ fn walks(
 ) -> bool {
     let (mut found, mut len) = ([0; 3], 0);
     let ended = Registers(&Stopped::new(mode, fp, frames)).walk(|address| {
-        *found.get_mut(len).ok_or(DepthLimit)? = address;
+        *found.get_mut(len).ok_or(DepthLimit)? = address.0;
         len += 1;
         Ok(())
     });
@@ -92,10 +93,11 @@ mod tests {
     #[test]
     fn every_mode_but_0_is_the_kernel() {
         for mode in 0..8 {
-            let place = Registers(&Stopped::new(mode, 0, &[])).place();
+            let place = Registers(&Stopped::new(mode, 0, &[])).pc();
             assert!(matches!(
                 (mode, place),
-                (0, Place::User(0x1234_5678)) | (1.., Place::Kernel(0x1234_5678))
+                (0, Pc::User(RuntimeAddress(0x1234_5678)))
+                    | (1.., Pc::Kernel(RuntimeAddress(0x1234_5678)))
             ));
         }
     }
@@ -162,16 +164,16 @@ mod tests {
     #[test]
     fn counters_that_are_in_use_are_left_alone() -> Result {
         let model = Arc::new(Model::default(), GFP_KERNEL)?;
-        let back_ends = back_ends(model.clone())?;
+        let sources = sources(model.clone())?;
         model.write(Register::Pccnt, 77);
         model.write(Register::Pccr, 0x11);
-        assert_eq!(back_ends[0].setup(), Err(EBUSY));
+        assert_eq!(sources[0].setup(), Err(EBUSY));
         assert_eq!(
             [Register::Pccnt, Register::Pccr].map(|it| model.read(it)),
             [77, 0x11]
         );
         model.write(Register::Pccr, 0x10);
-        back_ends[0].setup()?;
+        sources[0].setup()?;
         assert_eq!(
             [Register::Pccnt, Register::Pccr].map(|it| model.read(it)),
             [0, 0]

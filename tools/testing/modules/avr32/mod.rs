@@ -4,15 +4,17 @@
 //!
 //! The modelled processor runs while CPU 0 runs a program that has `MAGIC` in r14, such as the
 //! workload `avr32`. That program's r15 points at the registers of the AVR32, and its low memory
-//! is the AVR32's memory. The numbers here are those of the hardware, and not the back end's.
+//! is the AVR32's memory. The numbers here are taken from the hardware's manual,
+//! independently of the source that is being tested.
 
 #[cfg(CONFIG_KUNIT = "y")]
 mod kunit;
 
-use super::avr32::hardware::{Exception, Processor, Register, SAVED_BYTES};
-use super::avr32::{self, Overflows};
+use crate::arch::avr32::hardware::{Exception, Processor, Register, SAVED_BYTES};
+use crate::arch::{self, avr32, avr32::Overflows};
 use crate::ffi;
-use crate::ops::BackEnds;
+use crate::sampler::Interrupted;
+use crate::sources::{Architecture, Sources};
 use crate::sys::interrupt::Interrupt;
 use crate::sys::shared::Word;
 use crate::sys::timer::{Tick, Timer};
@@ -28,8 +30,17 @@ const STEP: u64 = 1_000_000;
 
 const FLAGS: u64 = 0x700;
 
-pub(crate) fn back_ends() -> Result<BackEnds> {
-    avr32::back_ends(Arc::new(Model::default(), GFP_KERNEL)?)
+/// The x86 machine, with the modelled counters in place of its own sources.
+pub(crate) struct Native;
+
+impl Architecture for Native {
+    fn sources() -> Result<Sources> {
+        avr32::sources(Arc::new(Model::default(), GFP_KERNEL)?)
+    }
+
+    fn registers(saved: &ffi::pt_regs) -> impl Interrupted {
+        arch::Native::registers(saved)
+    }
 }
 
 #[derive(Default)]
@@ -97,7 +108,7 @@ impl Processor for Model {
 struct Clock(Arc<Model>, Overflows<Model>);
 
 impl Tick for Clock {
-    fn tick(&self, irq: &Interrupt, _: u64, _: u64, registers: Option<&ffi::pt_regs>) {
+    fn tick(&self, irq: &Interrupt, _: u64, registers: Option<&ffi::pt_regs>) {
         let Some(program) = registers.and_then(|registers| Program::running(irq, registers)) else {
             return;
         };

@@ -81,9 +81,7 @@ fn link(sample: &IncompleteSample<'_>) -> Option<(Cookie, FileOffset, u64)> {
     let mut all = attachments(&sample.attachments);
     let (_, words) = all.find(|(head, _)| head.kind() == attachment::LINK)?;
     match Frame::of(*sample.user.first()?) {
-        Frame::File { cookie, offset } => {
-            Some((Cookie(cookie), FileOffset(offset), *words.first()?))
-        }
+        Frame::File { cookie, offset } => Some((cookie, offset, *words.first()?)),
         _ => None,
     }
 }
@@ -93,7 +91,7 @@ pub fn is_ready(sample: &IncompleteSample<'_>, decoder: &mut Decoder, files: &mu
     let snapshot =
         machine(decoder).and_then(|it| Snapshot::of(it, attachments(&sample.attachments)));
     let last = sample.user.last().and_then(|&last| match Frame::of(last) {
-        Frame::File { cookie, .. } if snapshot.is_some() => Some(Cookie(cookie)),
+        Frame::File { cookie, .. } if snapshot.is_some() => Some(cookie),
         _ => None,
     });
     let cookies = snapshot.iter().flat_map(Snapshot::cookies).chain(last);
@@ -145,7 +143,7 @@ impl Unwinder {
         match (link(sample), snapshot) {
             (Some((cookie, offset, caller)), _) => {
                 let rule = self.tables.rule(decoder, files, cookie, offset);
-                if (rule.shape(), rule.link) == (form::IN_REGISTER, LINK_REGISTER) {
+                if (rule.kind(), rule.link) == (form::IN_REGISTER, LINK_REGISTER) {
                     sample.user.to_mut().insert(1, caller);
                 }
             }

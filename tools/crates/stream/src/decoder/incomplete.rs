@@ -94,7 +94,7 @@ impl Decoder {
         let mut stack = None;
         for &word in sample.user.iter().rev() {
             let named = match Frame::of(word) {
-                Frame::Anonymous(address) => name(profile, RuntimeAddress(address)),
+                Frame::Anonymous(address) => name(profile, address),
                 _ => None,
             };
             let location = named.unwrap_or_else(|| locations.user(profile, word));

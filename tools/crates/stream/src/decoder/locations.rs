@@ -158,12 +158,12 @@ impl Locations {
     #[inline]
     pub fn user(&mut self, profile: &mut Profile, word: u64) -> LocationId {
         let (file, offset) = match Frame::of(word) {
-            Frame::File { cookie, offset } => match self.cookies.get(&Cookie(cookie)) {
-                Some(&file) => (file, offset),
-                None => (self.undefined(profile, Cookie(cookie)), offset),
+            Frame::File { cookie, offset } => match self.cookies.get(&cookie) {
+                Some(&file) => (file, offset.0),
+                None => (self.undefined(profile, cookie), offset.0),
             },
-            Frame::Anonymous(at) => (self.label(profile, FileKind::Anonymous, b"[anon]"), at),
-            Frame::Unknown(at) => (self.label(profile, FileKind::Unknown, b"[unknown]"), at),
+            Frame::Anonymous(at) => (self.label(profile, FileKind::Anonymous, b"[anon]"), at.0),
+            Frame::Unknown(at) => (self.label(profile, FileKind::Unknown, b"[unknown]"), at.0),
         };
         let new = || profile.locations.push(Location::new(file, offset));
         *self.user.entry((file, offset)).or_insert_with(new)

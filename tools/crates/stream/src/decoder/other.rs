@@ -121,11 +121,11 @@ impl Decoder {
         (counts.idle, counts.unrelated) = (totals.idle, totals.unrelated);
         counts.overruns = totals.overruns;
         counts.taken_by_producer = Some(totals.taken);
-        if totals.lost_notices > 0 {
+        if totals.lost_side_band > 0 {
             profile.warn(format!(
                 "{} notices of forks, execs and exits were lost, so some command lines are \
                  missing; raise --buffer-size",
-                totals.lost_notices
+                totals.lost_side_band
             ));
         }
     }

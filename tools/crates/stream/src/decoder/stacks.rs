@@ -78,10 +78,13 @@ impl StackCache {
         user: &[u64],
     ) -> StackId {
         let mut top = match *user {
-            [] if kernel.is_empty() => {
-                self.slots
-                    .push(locations, profile, USER, 0, Frame::Unknown(0).word())
-            }
+            [] if kernel.is_empty() => self.slots.push(
+                locations,
+                profile,
+                USER,
+                0,
+                Frame::Unknown(Default::default()).word(),
+            ),
             [] => 0,
             [frame] => self.slots.push(locations, profile, USER, 0, frame),
             [frame, ref callers @ ..] => {

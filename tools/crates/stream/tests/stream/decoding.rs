@@ -136,7 +136,10 @@ fn an_incomplete_sample_keeps_its_kernel_names_and_can_be_completed() {
     assert_eq!((decoder.profile.counts.recorded, incomplete.len()), (1, 1));
 
     let mut sample = incomplete.pop().unwrap();
-    sample.user.to_mut().push(Frame::Unknown(5).word());
+    sample
+        .user
+        .to_mut()
+        .push(Frame::Unknown(oxprof_abi::RuntimeAddress(5)).word());
     let name = |profile: &mut Profile, address| {
         let location = Location::new(oxprof_profile::FileId(0), 1);
         (address == RuntimeAddress(0x7000)).then(|| profile.locations.push(location))

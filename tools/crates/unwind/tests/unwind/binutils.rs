@@ -34,14 +34,14 @@ impl Columns<'_> {
     fn agree_with(&self, machine: Machine, rule: Rule) -> bool {
         let (cfa, link) = (self.get("CFA"), self.get("ra"));
         let same_cfa = cfa == format!("{}{:+}", name(machine, rule.base), rule.offset);
-        let anchor = if rule.shape() == form::PLAIN {
+        let anchor = if rule.kind() == form::PLAIN {
             rule.link
         } else {
             0
         };
         let same_slots = (0..2).all(|index| {
             let theirs = self.get(&name(machine, machine.followed()[index]));
-            match (rule.meaning(index), i32::from(rule.slots[index])) {
+            match (rule.slot_kind(index), i32::from(rule.slots[index])) {
                 (slot::NEAR_LINK, 0) => theirs == "u" || theirs == "s",
                 (slot::NEAR_LINK, words) => theirs == format!("c{:+}", anchor + 8 * words),
                 (slot::NEAR_POINTER, _) => theirs == "exp",
@@ -52,7 +52,7 @@ impl Columns<'_> {
                 },
             }
         });
-        match rule.shape() {
+        match rule.kind() {
             form::PLAIN => {
                 (same_cfa || cfa == "exp") && link == format!("c{anchor:+}") && same_slots
             }

@@ -135,7 +135,7 @@ proptest! {
             if cursor.step(machine, rule, &mut stack).is_err() {
                 break;
             }
-            let is_signal = rule.shape() == rule::form::SIGNAL;
+            let is_signal = rule.kind() == rule::form::SIGNAL;
             let stays = !is_signal && cursor.sp() == before;
             descents += u32::from(is_signal && cursor.sp() <= before);
             prop_assert!((is_signal || cursor.sp() >= before) && descents <= 1 && !(stays && stayed));

@@ -38,7 +38,7 @@ impl Files {
             let fields: Vec<_> = line.split_whitespace().collect();
             let hex = |text| u64::from_str_radix(text, 16).unwrap();
             let (start, end) = fields[0].split_once('-').unwrap();
-            let (cookie, offset) = (self.cookie(fields[5]), hex(fields[2]));
+            let (cookie, offset) = (Cookie(self.cookie(fields[5])), FileOffset(hex(fields[2])));
             code.extend([
                 hex(start),
                 hex(end) - hex(start),
@@ -185,9 +185,9 @@ fn step_through(flags: &[&str]) -> (u64, BTreeMap<String, u64>) {
             let Frame::File { cookie, offset } = Frame::of(frames[frames.len() - 1]) else {
                 unreachable!();
             };
-            let (path, image, _) = &files.0[cookie as usize];
-            let symbol = image.symbol(oxprof_symbols::FileOffset(offset));
-            let name = symbol.map_or(format!("{path}+{offset:x}"), |it| it.name.to_string());
+            let (path, image, _) = &files.0[cookie.0 as usize];
+            let symbol = image.symbol(offset);
+            let name = symbol.map_or(format!("{path}+{:x}", offset.0), |it| it.name.to_string());
             assert_eq!(end, StackEnd::NoRule, "{name} {offset:x}");
             *cut.entry(name).or_default() += 1;
         }

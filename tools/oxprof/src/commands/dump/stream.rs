@@ -74,7 +74,7 @@ fn object(record: &Record<'_>) -> Value {
         }),
         Record::End(it) => json!({
             "type": "end", "time": it.time, "taken": it.taken, "idle": it.idle,
-            "unrelated": it.unrelated, "overruns": it.overruns, "lost_notices": it.lost_notices,
+            "unrelated": it.unrelated, "overruns": it.overruns, "lost_notices": it.lost_side_band,
         }),
         Record::Other(head) => json!({
             "type": "unknown", "kind": head.kind(), "words": head.words(),
@@ -106,9 +106,9 @@ fn sample_object(sample: &RawSample<'_>) -> Value {
 fn user_frame(word: &u64) -> Value {
     match Frame::of(*word) {
         Frame::File { cookie, offset } => {
-            json!({ "space": "file", "cookie": cookie, "offset": hex(offset) })
+            json!({ "space": "file", "cookie": cookie.0, "offset": hex(offset.0) })
         }
-        Frame::Anonymous(address) => json!({ "space": "anonymous", "address": hex(address) }),
-        Frame::Unknown(address) => json!({ "space": "unknown", "address": hex(address) }),
+        Frame::Anonymous(address) => json!({ "space": "anonymous", "address": hex(address.0) }),
+        Frame::Unknown(address) => json!({ "space": "unknown", "address": hex(address.0) }),
     }
 }

@@ -1,0 +1,60 @@
+/* SPDX-License-Identifier: (GPL-2.0 WITH Linux-syscall-note) OR MIT */
+/*
+ * The ioctls of the files "stream" and "buffer" in oprofilefs.
+ *
+ * A cookie is the number by which a stream refers to one version of one file.
+ * Documentation/ABI/oprofilefs.rst describes the requests and their errors.
+ */
+#ifndef _UAPI_LINUX_OPROFILE_H
+#define _UAPI_LINUX_OPROFILE_H
+
+#include <linux/ioctl.h>
+#include <linux/types.h>
+
+#define OPROFILE_IOC_MAGIC 0xBC
+
+/* The argument is a cookie. Returns a read-only descriptor of its file. */
+#define OPROFILE_IOC_OPEN_COOKIE	_IO(OPROFILE_IOC_MAGIC, 1)
+/* The argument is a cookie. Fails with ESTALE if its file may have changed. */
+#define OPROFILE_IOC_CHECK_COOKIE	_IO(OPROFILE_IOC_MAGIC, 2)
+/* The argument is a cookie. The driver drops its reference to the file. */
+#define OPROFILE_IOC_RELEASE_COOKIE	_IO(OPROFILE_IOC_MAGIC, 3)
+/*
+ * The argument points at a struct oprofile_unwind_table. That has no fixed
+ * size, so the request number encodes none.
+ */
+#define OPROFILE_IOC_LOAD_TABLE		_IO(OPROFILE_IOC_MAGIC, 4)
+
+/**
+ * struct oprofile_unwind_row - how to find the caller of a range of code
+ * @start: the file offset from which the row holds, up to the next row's
+ * @offset: added to the register @base to give the canonical frame address
+ * @link: leads to the return address, in the way that @form selects
+ * @slots: where the caller's frame pointer and one more register are saved
+ * @base: a DWARF register number
+ * @form: the kind of rule in bits 0-3, and the meanings of @slots above them
+ *
+ * Documentation/ABI/unwind-tables.rst lists the forms.
+ */
+struct oprofile_unwind_row {
+	__u32 start;
+	__s32 offset;
+	__s32 link;
+	__s8 slots[2];
+	__u8 base;
+	__u8 form;
+};
+
+/**
+ * struct oprofile_unwind_table - the unwind table of one file
+ * @cookie: the file's cookie
+ * @count: the number of rows
+ * @rows: the rows, in rising order of their starts
+ */
+struct oprofile_unwind_table {
+	__u64 cookie;
+	__u64 count;
+	struct oprofile_unwind_row rows[];
+};
+
+#endif /* _UAPI_LINUX_OPROFILE_H */

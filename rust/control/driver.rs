@@ -1,0 +1,128 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The driver's state machine: it is idle, then set up while a stream is open, and then running
+//! while `enable` is 1.
+//!
+//! # Lock order
+//!
+//! 1. [`Driver::state`]
+//! 2. the CPU hotplug lock, or the module notifier's lock
+//! 3. the list of running sources, or the session's lock
+//! 4. the reader's `mmap_lock`, as a read copies out
+//!
+//! The worker takes only the session's lock, and the sampler takes none of these.
+
+use super::run::Run;
+use super::session::Session;
+use super::settings::TARGET_PID;
+use crate::channel::stats::Stats;
+use crate::sources::{Setting, Sources};
+use crate::worker::NewEncoder;
+use kernel::prelude::*;
+use kernel::sync::{new_mutex, Arc, Mutex};
+
+/// The module's one instance of the driver.
+///
+/// Every control file holds a reference to it. Its lock makes opening, starting, stopping, closing
+/// and changing a setting happen one at a time. Only one stream can be open at once.
+#[pin_data]
+pub(crate) struct Driver {
+    pub(super) sources: Arc<Sources>,
+    pub(super) stats: Arc<Stats>,
+    #[pin]
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    session: Option<Arc<Session>>,
+    /// There is a run only while there is a session.
+    run: Option<Run>,
+}
+
+/// An open stream. All activity belongs to it, and ends when it is dropped.
+pub(super) struct Open {
+    driver: Arc<Driver>,
+    pub(super) session: Arc<Session>,
+}
+
+impl Driver {
+    pub(crate) fn new(sources: Sources) -> Result<Arc<Self>> {
+        let sources = Arc::new(sources, GFP_KERNEL)?;
+        let stats = Arc::new(Stats::new()?, GFP_KERNEL)?;
+        let init = pin_init!(Self { sources, stats, state <- new_mutex!(State::default()) });
+        Arc::pin_init(init, GFP_KERNEL)
+    }
+
+    /// Opens a stream in the format of `encoder`, and sets up every source.
+    pub(super) fn open(this: &Arc<Self>, encoder: NewEncoder) -> Result<Open> {
+        let mut state = this.state.lock();
+        if state.session.is_some() {
+            return Err(EBUSY);
+        }
+        let session = Session::new(encoder, &this.stats, &this.sources)?;
+        for (index, ops) in this.sources.iter().enumerate() {
+            ops.setup().inspect_err(|_| this.shut_down(index))?;
+        }
+        this.stats.reset_cpus();
+        state.session = Some(session.clone());
+        Ok(Open {
+            driver: this.clone(),
+            session,
+        })
+    }
+
+    /// Shuts down the first `count` sources.
+    fn shut_down(&self, count: usize) {
+        self.sources
+            .iter()
+            .take(count)
+            .rev()
+            .for_each(|ops| ops.shutdown());
+    }
+
+    pub(super) fn session(&self) -> Option<Arc<Session>> {
+        self.state.lock().session.clone()
+    }
+
+    pub(super) fn is_running(&self) -> bool {
+        self.state.lock().run.is_some()
+    }
+
+    /// Starts a run, unless one is going on. It needs an open stream that can take a run.
+    pub(super) fn start(&self) -> Result {
+        let state = &mut *self.state.lock();
+        let session = state
+            .session
+            .as_ref()
+            .filter(|session| session.can_start())
+            .ok_or(EINVAL)?;
+        if state.run.is_none() {
+            state.run = Some(Run::start(session, &self.sources)?);
+        }
+        Ok(())
+    }
+
+    /// Stops the run, if there is one, and delivers all of its samples.
+    pub(super) fn stop(&self) {
+        self.state.lock().run = None;
+    }
+
+    /// Changes a setting, which is not allowed during a run.
+    pub(super) fn set(&self, setting: &Setting, value: u64) -> Result {
+        match self.state.lock().run {
+            Some(_) => Err(EBUSY),
+            None => setting.set(value),
+        }
+    }
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        let mut state = self.driver.state.lock();
+        state.run = None;
+        self.driver.shut_down(self.driver.sources.len());
+        state.session = None;
+        TARGET_PID.reset();
+    }
+}

@@ -1,0 +1,77 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The files `stream` and `buffer`, from which samples are read.
+//!
+//! They differ only in their encoder. Opening either begins a session, and its ioctls give the
+//! reader access to the files behind the cookies.
+
+use crate::abi::{ioctl, Cookie};
+use crate::control::driver::{Driver, Open};
+use crate::ffi;
+use crate::sys::machine;
+use crate::sys::node::Node;
+use crate::worker::{cookies::LiveCookie, NewEncoder};
+use kernel::fs::file::{flags::O_NONBLOCK, File, LocalFile, Offset};
+use kernel::prelude::*;
+use kernel::sync::poll::PollTable;
+use kernel::sync::Arc;
+use kernel::uaccess::UserSliceWriter;
+
+// The tools take these numbers from `abi`, and C programs from the UAPI header.
+static_assert!(ioctl::OPEN_COOKIE == ffi::OPROFILE_REQUEST_OPEN_COOKIE);
+static_assert!(ioctl::CHECK_COOKIE == ffi::OPROFILE_REQUEST_CHECK_COOKIE);
+static_assert!(ioctl::RELEASE_COOKIE == ffi::OPROFILE_REQUEST_RELEASE_COOKIE);
+static_assert!(ioctl::LOAD_TABLE == ffi::OPROFILE_REQUEST_LOAD_TABLE);
+
+pub(super) struct Stream(pub(super) Arc<Driver>, pub(super) NewEncoder);
+
+#[vtable]
+impl Node for Stream {
+    type Open = KBox<Open>;
+
+    const STREAM: bool = true;
+
+    fn open(&self, _: bool) -> Result<KBox<Open>> {
+        machine::require_profiler()?;
+        Ok(KBox::new(Driver::open(&self.0, self.1)?, GFP_KERNEL)?)
+    }
+
+    fn read(
+        &self,
+        open: &Open,
+        file: &LocalFile,
+        to: &mut UserSliceWriter,
+        _: &mut Offset,
+    ) -> Result<usize> {
+        open.session.read(to, file.flags() & O_NONBLOCK == 0)
+    }
+
+    fn poll(&self, open: &Open, file: &File, table: &PollTable<'_>) -> u32 {
+        u32::from(open.session.poll(file, table)) * (ffi::POLLIN | ffi::POLLRDNORM)
+    }
+
+    fn ioctl(&self, open: &Open, request: u32, argument: usize) -> Result<isize> {
+        // Opening a file and dropping a path can block, so both happen outside the session's lock.
+        let number = u32::try_from(argument).map(Cookie).map_err(|_| ENOENT);
+        let contents = || {
+            let number = number?;
+            open.session
+                .with_cookies(|cookies| cookies.get(number).map(LiveCookie::contents))
+                .ok_or(ENOENT)
+        };
+        match request {
+            ioctl::OPEN_COOKIE => Ok(contents()?.open()? as isize),
+            ioctl::CHECK_COOKIE => contents()?.check().map(|()| 0),
+            ioctl::RELEASE_COOKIE => {
+                let number = number?;
+                let cookie = open.session.with_cookies(|cookies| cookies.release(number));
+                cookie.map(|_| 0).ok_or(ENOENT)
+            }
+            ioctl::LOAD_TABLE => {
+                let tables = open.session.tables.as_ref().ok_or(EINVAL)?;
+                tables.load(UserPtr::from_addr(argument)).map(|()| 0)
+            }
+            _ => Err(ENOTTY),
+        }
+    }
+}

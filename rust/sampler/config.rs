@@ -1,0 +1,67 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What the sampler is told when a run starts, and what all of its contexts share.
+
+use crate::abi;
+use crate::channel::{stats::Stats, ArchRecord, Content, FileCookies, Notes, Wake};
+use crate::sys::interrupt::Interrupt;
+use crate::sys::shared::Word;
+use crate::sys::work::JobQueue;
+use crate::unwind::Tables;
+use kernel::prelude::*;
+use kernel::sync::Arc;
+
+/// The most words that a sample's entry takes, apart from its callers and a copy of its stack: the
+/// notes, a task record, a sample with one frame, and the link and architecture attachments.
+pub(super) const ENTRY_WORDS: usize =
+    Notes::WORDS + (1 + abi::Task::WORDS) + 3 + 2 + (1 + ArchRecord::MAX_WORDS);
+
+/// The size of the smallest ring, in words. An empty ring takes any entry of half its size.
+pub(crate) const MIN_RING_WORDS: usize = 4096;
+
+static_assert!(ENTRY_WORDS + abi::limit::MAX_DEPTH as usize <= MIN_RING_WORDS / 2);
+
+/// The settings of one run. They do not change while it lasts.
+pub(crate) struct Config {
+    pub(crate) content: Content,
+    /// The most callers that a sample gets. With 0, no stack is walked.
+    pub(crate) depth: usize,
+    /// The process that is sampled together with its descendants, or `None` for all processes.
+    pub(crate) target: Option<u32>,
+    /// Whether the idle task's samples are recorded, rather than only counted.
+    pub(crate) keep_idle: bool,
+    /// Whether exec records carry the command line.
+    pub(crate) arguments: bool,
+    /// The size of each ring, which is at least [`MIN_RING_WORDS`].
+    pub(crate) ring_words: usize,
+    /// The unwind tables, if user stacks are walked by them rather than by frame pointers.
+    pub(crate) tables: Option<Arc<Tables>>,
+    /// Whether stacks that the tables cover are copied too, for the reader to check the walk.
+    pub(crate) copy_all_stacks: bool,
+    pub(crate) cookies: Arc<FileCookies>,
+    pub(crate) stats: Arc<Stats>,
+}
+
+/// The part of the sampler that every context reads.
+pub(super) struct Shared {
+    pub(super) config: Config,
+    /// Runs the worker, which empties the rings.
+    pub(super) worker: Pin<KBox<JobQueue>>,
+    /// Counts the loads and unloads of modules, after which cached facts about kernel addresses
+    /// may be wrong.
+    pub(super) module_epoch: Word,
+    /// The words that a sample reserves if the ring has them, a copy of its stack included.
+    pub(super) entry_words: usize,
+}
+
+impl Shared {
+    /// Schedules the worker as a commit has asked.
+    #[inline(always)]
+    pub(super) fn wake(&self, irq: &Interrupt, wake: Wake) {
+        match wake {
+            Wake::No => {}
+            Wake::Later => self.worker.run_later(irq),
+            Wake::Now => self.worker.run_now(irq),
+        }
+    }
+}

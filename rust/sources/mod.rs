@@ -1,0 +1,78 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Sample sources: the things that raise the interrupts in which samples are taken.
+//!
+//! A source implements [`Ops`], through which the driver sets it up, starts it on each CPU and
+//! stops it. Its interrupt handler calls [`Sampler::sample`]. Two sources are the same on every
+//! architecture and so live here: the [`timer`], and hardware [`counters`] that the kernel's perf
+//! core drives. An [`Architecture`] lists the sources that its machine has, and may add its own.
+
+pub(crate) mod counters;
+pub(crate) mod directory;
+pub(crate) mod perf_event;
+mod setting;
+pub(crate) mod timer;
+
+pub(crate) use setting::{ControlFiles, Setting};
+
+use crate::channel::{record::Writer, ArchRecord, Event};
+use crate::ffi;
+use crate::sampler::{Interrupted, Sampler};
+use crate::worker::ArchLayout;
+use kernel::prelude::*;
+use kernel::sync::Arc;
+
+/// What a port to a new architecture provides. `Documentation/porting.rst` is the guide.
+pub(crate) trait Architecture: Send + Sync + 'static {
+    /// The sources that this machine's hardware has. There may be none, as the timer is added.
+    fn sources() -> Result<Sources>;
+
+    /// Wraps the registers that the current interrupt saved, for the sampler to walk their stack.
+    fn registers(saved: &ffi::pt_regs) -> impl Interrupted;
+}
+
+/// The sources of this machine. The timer comes last.
+pub(crate) type Sources = KVec<KBox<dyn Ops>>;
+
+/// The operations of a sample source.
+///
+/// They are called in the order in which they are declared, in process context. All but
+/// [`Self::encode`] are called one at a time.
+pub(crate) trait Ops: Send + Sync {
+    /// What the file `cpu_type` says if this is the machine's first source.
+    fn name(&self) -> &'static str;
+
+    /// The module is being loaded: adds the source's control files to the root of oprofilefs.
+    fn create_files(&self, root: &mut dyn ControlFiles) -> Result;
+
+    /// A stream is being opened: reads and checks the settings, and claims the hardware.
+    fn setup(&self) -> Result {
+        Ok(())
+    }
+
+    /// A run is about to start: adds what this source will sample to `events`, which holds the
+    /// events of the sources before it. A source that adds none is not started.
+    fn events(&self, events: &mut KVec<Event>) -> Result;
+
+    /// Starts sampling on `cpu`. It is called on that CPU, at the start or when it comes online.
+    fn start(&self, cpu: u32, sampler: &Arc<Sampler>) -> Result<KBox<dyn Running>>;
+
+    /// If `record` is of this source's kind, writes its words as [`ArchLayout::write`] asks. A
+    /// source that attaches records to its samples must implement it.
+    fn encode(&self, _record: &ArchRecord<'_>, _out: &mut Writer<'_>) {}
+
+    /// The stream has been closed: undoes a [`Self::setup`] that succeeded.
+    fn shutdown(&self) {}
+}
+
+/// A source that is running on one CPU.
+///
+/// It is dropped on that CPU, which must stop it: none of its interrupt handlers may run
+/// afterwards.
+pub(crate) trait Running: Send {}
+
+impl ArchLayout for Sources {
+    fn write(&self, record: &ArchRecord<'_>, out: &mut Writer<'_>) {
+        self.iter().for_each(|source| source.encode(record, out));
+    }
+}
