@@ -43,7 +43,7 @@ fn is_closed_pipe(error: &anyhow::Error) -> bool {
 }
 
 fn main() -> ExitCode {
-    shell::keep_exit_statuses();
+    oxprof_host::signals::keep_exit_statuses();
     match Cli::parse().command.run() {
         Ok(status) => status,
         Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,

@@ -6,8 +6,40 @@
 //! help for those are defined here and in each command's `Args`.
 
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use oxprof_symbols::Search;
 use oxprof_views::{Detail, Filter, parse_range};
 use std::ops::{Range, RangeInclusive};
+use std::path::PathBuf;
+
+/// The options that say where binaries and debug files are looked for.
+#[derive(clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct SearchOptions {
+    /// Also look here for binaries and debug files: by build ID, by path and by name
+    #[arg(long = "symbol-dir", value_name = "DIR", value_parser = directory)]
+    pub symbol_dirs: Vec<PathBuf>,
+    /// Do not ask the servers in DEBUGINFOD_URLS for missing files
+    #[arg(long)]
+    no_debuginfod: bool,
+}
+
+impl SearchOptions {
+    pub fn get(&self) -> Search {
+        Search {
+            symbol_dirs: self.symbol_dirs.clone(),
+            debuginfod: !self.no_debuginfod,
+        }
+    }
+}
+
+/// Parses an option that names a directory.
+pub fn directory(text: &str) -> Result<PathBuf, String> {
+    match std::fs::metadata(text) {
+        Ok(metadata) if metadata.is_dir() => Ok(text.into()),
+        Ok(_) => Err("not a directory; name the one that holds the file, or unpack it".into()),
+        Err(error) => Err(error.to_string()),
+    }
+}
 
 /// The options that choose which samples a command looks at.
 #[derive(Clone, clap::Args)]

@@ -4,7 +4,7 @@
 //! result has been written.
 
 use anyhow::{Result, ensure};
-use oxprof_recording::Output;
+use oxprof_host::Output;
 use oxprof_views::text::{Printer, Screen};
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::os::unix::fs::MetadataExt;

@@ -19,5 +19,3 @@ pub fn exit_code(status: ExitStatus) -> ExitCode {
     let code = status.code().or(status.signal().map(|signal| 128 + signal));
     ExitCode::from(code.unwrap_or(1) as u8)
 }
-
-pub use oxprof_host::signals::keep_exit_statuses;

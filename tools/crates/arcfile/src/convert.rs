@@ -3,7 +3,7 @@
 //! Turns the tables of one process into a profile.
 
 use crate::layout::{self, kind, unit};
-use crate::table::{Moment, Table};
+use crate::table::{ArcTable, Moment};
 use anyhow::{Context, Result, ensure};
 use oxprof_profile::{
     About, BString, ByteSlice, CallArc, Event, EventId, File, FileId, FileKind, FileStamp,
@@ -19,7 +19,7 @@ use std::collections::hash_map::Entry;
 /// `ended` is when the process ended, if the caller knows. If the process was killed, the calls
 /// that were in progress are timed up to `ended`, or else up to the last hook of any thread.
 /// `search` is used to name the functions that the tables have no names for.
-pub fn profile(tables: &[Table], ended: Option<Moment>, search: &Search) -> Result<Profile> {
+pub fn profile(tables: &[ArcTable], ended: Option<Moment>, search: &Search) -> Result<Profile> {
     let first = tables.first().context("there is no arc table")?;
     let mut builder = Builder::default();
     builder.profile.about = About {
@@ -44,7 +44,7 @@ pub fn profile(tables: &[Table], ended: Option<Moment>, search: &Search) -> Resu
     Ok(profile)
 }
 
-fn arguments(table: &Table) -> Vec<BString> {
+fn arguments(table: &ArcTable) -> Vec<BString> {
     let text = table.text(table.header.arguments);
     let text = text.strip_suffix(b"\0").unwrap_or(text);
     text.split_str("\0").map(BString::from).collect()
@@ -52,7 +52,7 @@ fn arguments(table: &Table) -> Vec<BString> {
 
 /// The length of a tick in nanoseconds, measured between the two known moments that are furthest
 /// apart.
-fn tick_length(table: &Table, end: Option<Moment>) -> Result<f64> {
+fn tick_length(table: &ArcTable, end: Option<Moment>) -> Result<f64> {
     let moments = Moment::of(table.header.earlier).zip(end.or(Moment::of(table.header.start)));
     let moments = moments.filter(|(from, to)| from.ticks < to.ticks && from.time < to.time);
     let (from, to) = moments.context("the arc table's clock is damaged; run the program again")?;
@@ -84,7 +84,7 @@ struct Builder {
 
 impl Builder {
     /// Adds the arcs of `table`, whose program ended at `end` if that is known.
-    fn add(&mut self, table: &Table, end: Option<Moment>) -> Result<()> {
+    fn add(&mut self, table: &ArcTable, end: Option<Moment>) -> Result<()> {
         let event = self.event(table)?;
         let lanes = self.lanes(table, event, end)?;
         let mut files = FxHashMap::default();
@@ -99,7 +99,7 @@ impl Builder {
     }
 
     /// The event that `table` counts, which is added to the profile if it is new.
-    fn event(&mut self, table: &Table) -> Result<EventId> {
+    fn event(&mut self, table: &ArcTable) -> Result<EventId> {
         let name = table.text(table.header.event).to_str_lossy().into_owned();
         let known_unit = table.header.unit <= unit::COUNT;
         ensure!(
@@ -125,7 +125,7 @@ impl Builder {
     /// Adds the process and the threads of `table`, and returns its lanes by their cell numbers.
     fn lanes(
         &mut self,
-        table: &Table,
+        table: &ArcTable,
         event: EventId,
         end: Option<Moment>,
     ) -> Result<FxHashMap<u64, Lane>> {
@@ -196,7 +196,7 @@ impl Builder {
     /// `files` caches the profile's files by their cell numbers in this table.
     fn arc(
         &mut self,
-        table: &Table,
+        table: &ArcTable,
         number: u64,
         event: EventId,
         lanes: &FxHashMap<u64, Lane>,
@@ -241,7 +241,7 @@ impl Builder {
     /// The location of the entry of the function in cell `number`, which is added if it is new.
     fn location(
         &mut self,
-        table: &Table,
+        table: &ArcTable,
         number: u64,
         files: &mut FxHashMap<u64, FileId>,
     ) -> Option<LocationId> {
@@ -266,7 +266,7 @@ impl Builder {
     }
 
     /// The file in cell `number`, which is added to the profile if it is new.
-    fn file(&mut self, table: &Table, number: u64) -> Option<FileId> {
+    fn file(&mut self, table: &ArcTable, number: u64) -> Option<FileId> {
         let record = table.record::<layout::File<u64>>(kind::FILE, number)?;
         let file = match table.text(record.path) {
             b"" => File {
@@ -295,7 +295,7 @@ impl Builder {
     }
 
     /// Warns of whatever makes the counts of `table` incomplete or inexact.
-    fn warn(&mut self, table: &Table, unreadable: bool) {
+    fn warn(&mut self, table: &ArcTable, unreadable: bool) {
         let (header, profile) = (&table.header, &mut self.profile);
         if table.is_cut() || unreadable {
             profile.counts.cut = true;

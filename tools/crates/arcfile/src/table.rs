@@ -31,12 +31,12 @@ impl Moment {
 ///
 /// The table may be cut short or damaged, so every access to a record is checked. Pass the tables
 /// of a process to [`profile`](crate::profile()) to get at the counts.
-pub struct Table {
+pub struct ArcTable {
     pub(crate) header: Header<u64>,
     bytes: Vec<u8>,
 }
 
-impl Table {
+impl ArcTable {
     /// Takes a snapshot of the table at `path`.
     pub fn open(path: &Path) -> Result<Self> {
         let file = oxprof_symbols::open_regular(path)?;

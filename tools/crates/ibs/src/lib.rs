@@ -39,7 +39,7 @@ mod processor;
 mod sums;
 
 pub use fetch::Fetch;
-pub use op::{Op, Source};
+pub use op::{DataSource, Op};
 pub use processor::processor_code;
 pub use sums::{Accesses, Branches, Fetches, Served, Sums};
 

@@ -5,16 +5,16 @@
 use crate::processor::{Capability, Processor};
 use crate::{Bits, Fields, Registers};
 
-/// Declares [`Source`] from a list of each variant, its name in JSON and its description.
+/// Declares [`DataSource`] from a list of each variant, its name in JSON and its description.
 macro_rules! sources {
     ($($source:ident $name:literal $about:literal,)*) => {
         /// Where a load got its data.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub enum Source {
+        pub enum DataSource {
             $(#[doc = $about] $source,)*
         }
 
-        impl Source {
+        impl DataSource {
             /// Every source, roughly from the nearest to the farthest.
             pub const ALL: &[Self] = &[$(Self::$source),*];
 
@@ -155,25 +155,25 @@ impl<'a> Op<'a> {
     }
 
     /// For a load, where its data came from.
-    pub fn source(&self) -> Option<Source> {
+    pub fn source(&self) -> Option<DataSource> {
         let zen4 = self.processor.has(Capability::Zen4);
         let code = self.data_source().unwrap_or(0);
         let source = match (code, zen4) {
-            (7, _) if self.is_uncached() => Source::Io,
-            _ if self.is_uncached() => Source::Uncached,
-            _ if !self.l1_miss() => Source::L1,
-            _ if self.l2_miss() == Some(false) => Source::L2,
-            (1, true) => Source::Complex,
-            (2, _) => Source::Node,
-            (3, _) if self.data2.flag(4) => Source::RemoteDram,
-            (3, _) => Source::Dram,
-            (4, false) | (5, true) => Source::RemoteCache,
-            (6, true) => Source::Persistent,
-            (7, _) => Source::Io,
-            (8, true) => Source::Extension,
-            (12, true) => Source::Peer,
-            _ if self.data3.flag(16) => Source::Pending,
-            _ => Source::Unknown,
+            (7, _) if self.is_uncached() => DataSource::Io,
+            _ if self.is_uncached() => DataSource::Uncached,
+            _ if !self.l1_miss() => DataSource::L1,
+            _ if self.l2_miss() == Some(false) => DataSource::L2,
+            (1, true) => DataSource::Complex,
+            (2, _) => DataSource::Node,
+            (3, _) if self.data2.flag(4) => DataSource::RemoteDram,
+            (3, _) => DataSource::Dram,
+            (4, false) | (5, true) => DataSource::RemoteCache,
+            (6, true) => DataSource::Persistent,
+            (7, _) => DataSource::Io,
+            (8, true) => DataSource::Extension,
+            (12, true) => DataSource::Peer,
+            _ if self.data3.flag(16) => DataSource::Pending,
+            _ => DataSource::Unknown,
         };
         self.is_load().then_some(source)
     }

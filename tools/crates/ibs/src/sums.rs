@@ -2,7 +2,7 @@
 
 //! Adds up IBS samples. Every count is a number of samples, and every latency is a sum of cycles.
 
-use crate::{Fetch, Op, Record, Source};
+use crate::{DataSource, Fetch, Op, Record};
 use std::ops::AddAssign;
 
 /// Declares a group of counts that add up field by field.
@@ -53,7 +53,7 @@ counts! {
 }
 
 counts! {
-    /// The loads that one [`Source`] served.
+    /// The loads that one [`DataSource`] served.
     Served {
         /// The number of loads.
         loads,
@@ -106,8 +106,8 @@ pub struct Sums {
     pub unplaced: u64,
     /// Loads and stores.
     pub accesses: Accesses,
-    /// The loads by where their data came from, in the order of [`Source::ALL`].
-    pub served: [Served; Source::ALL.len()],
+    /// The loads by where their data came from, in the order of [`DataSource::ALL`].
+    pub served: [Served; DataSource::ALL.len()],
     /// Branches.
     pub branches: Branches,
     /// Fetches.
@@ -125,8 +125,8 @@ impl Sums {
     }
 
     /// The sources that served any load.
-    pub fn sources(&self) -> impl Iterator<Item = (Source, Served)> {
-        let all = Source::ALL.iter().copied().zip(self.served);
+    pub fn sources(&self) -> impl Iterator<Item = (DataSource, Served)> {
+        let all = DataSource::ALL.iter().copied().zip(self.served);
         all.filter(|(_, served)| served.loads > 0)
     }
 

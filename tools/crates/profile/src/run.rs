@@ -95,6 +95,14 @@ impl Counts {
         causes.fold(self.lost_elsewhere, |sum, &count| sum.saturating_add(count))
     }
 
+    /// Each cause for which samples were lost, under the name that JSON gives it, with their number.
+    pub fn lost_by_cause(&self) -> BTreeMap<&'static str, u64> {
+        let explained = self.lost_elsewhere.saturating_sub(self.unaccounted);
+        let causes = self.lost.iter().map(|(cause, &n)| (cause.name(), n));
+        let causes = causes.chain([("elsewhere", explained), ("unaccounted", self.unaccounted)]);
+        causes.filter(|&(_, count)| count > 0).collect()
+    }
+
     /// The samples taken: the producer's own count if it is known, and else recorded plus lost.
     pub fn taken(&self) -> u64 {
         self.taken_by_producer.unwrap_or(self.accounted())

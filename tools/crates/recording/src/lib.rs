@@ -15,7 +15,6 @@ mod state;
 mod wire;
 mod writer;
 
-pub use oxprof_host::Output;
 pub use reader::read_from;
 pub use writer::Writer;
 

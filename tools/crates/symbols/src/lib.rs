@@ -67,6 +67,6 @@ pub use host::{inode_generation, loaded_build_id, open_regular, own_vdso, stamp}
 pub use image::{Image, Symbol};
 pub use naming::{Namer, name_profile};
 pub use oxprof_abi::FileOffset;
-pub use search::{Found, Search, beneath, directory};
+pub use search::{Found, Search, beneath};
 pub use sources::Sources;
 pub use store::{by_build_id, hex};

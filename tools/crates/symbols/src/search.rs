@@ -22,24 +22,12 @@ type Check = Result<(), &'static str>;
 /// `symbol_dirs`, and last on debuginfod servers. Every candidate is checked against the recorded
 /// build ID, or else against the recorded size and modification time. The default search never uses
 /// the network.
-#[derive(Clone, Debug, Default, clap::Args)]
-#[command(about = None, long_about = None)]
+#[derive(Clone, Debug, Default)]
 pub struct Search {
-    /// Also look here for binaries and debug files: by build ID, by path and by name
-    #[arg(long = "symbol-dir", value_name = "DIR", value_parser = directory)]
+    /// More directories to look in: by build ID, by path and by name.
     pub symbol_dirs: Vec<PathBuf>,
-    /// Do not ask the servers in DEBUGINFOD_URLS for missing files
-    #[arg(long = "no-debuginfod", action = clap::ArgAction::SetFalse)]
+    /// Whether to ask the servers in `DEBUGINFOD_URLS` for missing files.
     pub debuginfod: bool,
-}
-
-/// Parses an option that names a directory.
-pub fn directory(text: &str) -> Result<PathBuf, String> {
-    match std::fs::metadata(text) {
-        Ok(metadata) if metadata.is_dir() => Ok(text.into()),
-        Ok(_) => Err("not a directory; name the one that holds the file, or unpack it".into()),
-        Err(error) => Err(error.to_string()),
-    }
 }
 
 /// The result of a [`Search`] for one of a profile's files.

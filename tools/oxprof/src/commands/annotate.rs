@@ -5,7 +5,6 @@
 use crate::options::{self, Filters};
 use crate::{input, output};
 use anyhow::Result;
-use oxprof_symbols::Search;
 use oxprof_views::Tally;
 use oxprof_views::annotate::{self, Parts, Settings};
 use std::path::PathBuf;
@@ -38,20 +37,21 @@ pub struct Args {
     #[arg(long)]
     intel: bool,
     /// Look here first for source files, and take them to be those that were compiled
-    #[arg(long = "source-dir", value_name = "DIR", value_parser = oxprof_symbols::directory)]
+    #[arg(long = "source-dir", value_name = "DIR", value_parser = options::directory)]
     source_dirs: Vec<PathBuf>,
     #[command(flatten)]
-    search: Search,
+    search: options::SearchOptions,
     #[command(flatten)]
     filters: Filters,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
+    let search = args.search.get();
     let mut tally = Tally::new(args.filters.into());
-    let profile = input::read(&args.input.path, &args.search, &mut tally)?;
-    let analysis = input::analyse(&profile, tally, options::detail(args.inline), &args.search)?;
+    let profile = input::read(&args.input.path, &search, &mut tally)?;
+    let analysis = input::analyse(&profile, tally, options::detail(args.inline), &search)?;
     let settings = Settings {
-        search: &args.search,
+        search: &search,
         source_dirs: &args.source_dirs,
         intel: args.intel,
     };

@@ -8,7 +8,7 @@
 
 use crate::{input, shell, tell};
 use anyhow::{Context, Result, bail};
-use oxprof_arcfile::{Moment, Table, layout};
+use oxprof_arcfile::{ArcTable, Moment, layout};
 use oxprof_counter::{Counter, Event};
 use oxprof_host::Child;
 use oxprof_host::process::ProcDir;
@@ -132,8 +132,8 @@ fn preload(command: &mut Command, mut library: PathBuf, scratch: &Path) -> Resul
 
 /// The tables in `directory`, grouped by process. A process has one table for each program that it
 /// ran. The process with the ID `command` comes first, and the others follow from oldest to newest.
-fn processes(directory: &Path, command: u32) -> Result<Vec<Vec<Table>>> {
-    let mut by_pid = BTreeMap::<u32, Vec<Table>>::new();
+fn processes(directory: &Path, command: u32) -> Result<Vec<Vec<ArcTable>>> {
+    let mut by_pid = BTreeMap::<u32, Vec<ArcTable>>::new();
     for entry in std::fs::read_dir(directory)? {
         let entry = entry?;
         if !entry
@@ -143,7 +143,7 @@ fn processes(directory: &Path, command: u32) -> Result<Vec<Vec<Table>>> {
         {
             continue;
         }
-        match Table::open(&entry.path()) {
+        match ArcTable::open(&entry.path()) {
             Ok(table) if table.has_arcs() => by_pid.entry(table.pid()).or_default().push(table),
             Ok(_) => {}
             // The process was killed while it was still setting its table up.
@@ -153,14 +153,14 @@ fn processes(directory: &Path, command: u32) -> Result<Vec<Vec<Table>>> {
     let mut processes: Vec<_> = by_pid.into_values().collect();
     processes
         .iter_mut()
-        .for_each(|tables| tables.sort_by_key(Table::start));
+        .for_each(|tables| tables.sort_by_key(ArcTable::start));
     processes.sort_by_key(|tables| (tables[0].pid() != command, tables[0].start()));
     Ok(processes)
 }
 
 /// Writes the first process with `writer`, and each of the others beside `output`.
 fn save(
-    processes: &[Vec<Table>],
+    processes: &[Vec<ArcTable>],
     command: u32,
     now: Moment,
     writer: Writer,

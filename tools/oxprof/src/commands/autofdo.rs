@@ -5,7 +5,6 @@
 
 use crate::output::{create, save};
 use anyhow::{Result, bail};
-use oxprof_symbols::Search;
 use oxprof_trace::autofdo::{Format, convert};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -30,7 +29,7 @@ pub struct Args {
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
     #[command(flatten)]
-    search: Search,
+    search: crate::options::SearchOptions,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -50,7 +49,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     };
     let inputs = args.input.iter().chain([&args.binary]);
     let output = create(&args.output, &Vec::from_iter(inputs.map(PathBuf::as_path)))?;
-    let (profile, warnings) = convert(&args.binary, &args.input, format, &args.search)?;
+    let (profile, warnings) = convert(&args.binary, &args.input, format, &args.search.get())?;
     save(output, |out| Ok(out.write_all(&profile)?))?;
     warnings.iter().for_each(crate::tell);
     Ok(ExitCode::SUCCESS)

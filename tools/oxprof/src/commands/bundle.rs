@@ -6,7 +6,7 @@
 use crate::{input, shell};
 use anyhow::{Context, Result, ensure};
 use oxprof_profile::{Profile, Sample};
-use oxprof_symbols::{Bundle, Search};
+use oxprof_symbols::Bundle;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -23,7 +23,7 @@ pub struct Args {
     #[arg(long)]
     sources: bool,
     #[command(flatten)]
-    search: Search,
+    search: crate::options::SearchOptions,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
@@ -39,7 +39,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         "{shown} exists already; remove it, or name another directory with -o"
     );
     let mut ignore = |_: &Profile, _: &Sample<'_>| Ok(());
-    let profile = input::read(&args.input.path, &args.search, &mut ignore)?;
+    let profile = input::read(&args.input.path, &args.search.get(), &mut ignore)?;
     let name = args.input.path.file_name();
     let name = Path::new(name.unwrap_or(input::DEFAULT.as_ref()));
     let (files, size) = write(&args, &profile, name, &output)
@@ -62,7 +62,7 @@ fn write(args: &Args, profile: &Profile, name: &Path, output: &Path) -> Result<(
     let parent = output.parent().filter(|it| !it.as_os_str().is_empty());
     let mut builder = tempfile::Builder::new();
     let root = (builder.prefix(".oxprof-")).tempdir_in(parent.unwrap_or(Path::new(".")))?;
-    let mut bundle = Bundle::new(root.path(), &args.search);
+    let mut bundle = Bundle::new(root.path(), &args.search.get());
     bundle.add_file(&args.input.path, name)?;
     let used: BTreeSet<_> = profile.locations.rows().iter().map(|it| it.file).collect();
     let progress = indicatif::ProgressBar::new(used.len() as u64);

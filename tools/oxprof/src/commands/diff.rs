@@ -5,7 +5,6 @@
 use crate::options::{self, Filters, one_of};
 use crate::{input, output};
 use anyhow::{Context, Result};
-use oxprof_symbols::Search;
 use oxprof_views::Tally;
 use oxprof_views::diff::{self, By, Settings};
 use std::path::{Path, PathBuf};
@@ -56,12 +55,13 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    search: Search,
+    search: options::SearchOptions,
     #[command(flatten)]
     filters: Filters,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
+    let search = args.search.get();
     let settings = Settings {
         by: args.by,
         total: args.total,
@@ -74,10 +74,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let picture = picture.transpose()?;
     let mut old_tally = Tally::new(args.filters.into());
     let mut new_tally = old_tally.clone();
-    let old = input::read(&args.old, &args.search, &mut old_tally)?;
-    let new = input::read(&args.new, &args.search, &mut new_tally)?;
+    let old = input::read(&args.old, &search, &mut old_tally)?;
+    let new = input::read(&args.new, &search, &mut new_tally)?;
     let analyse = |profile, tally, path: &Path| {
-        let analysis = input::analyse(profile, tally, options::detail(args.inline), &args.search);
+        let analysis = input::analyse(profile, tally, options::detail(args.inline), &search);
         analysis.with_context(|| path.display().to_string())
     };
     let old = analyse(&old, old_tally, &args.old)?;

@@ -12,7 +12,6 @@ use crate::input::{self, Format, Input};
 use anyhow::Result;
 use oxprof_profile::ArchRecord;
 use oxprof_profile::text::printable;
-use oxprof_symbols::Search;
 use serde_json::{Value, json};
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -29,7 +28,7 @@ pub struct Args {
     #[arg(long)]
     samples: bool,
     #[command(flatten)]
-    search: Search,
+    search: crate::options::SearchOptions,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
@@ -43,7 +42,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         };
         match input.format {
             Format::Stream if !args.samples => stream::dump(input, &mut print),
-            _ => model::dump(input, &args.search, &mut print),
+            _ => model::dump(input, &args.search.get(), &mut print),
         }
     })
 }

@@ -5,7 +5,6 @@
 use crate::options::{self, Filters, one_of};
 use crate::{input, output, tell};
 use anyhow::{Result, bail};
-use oxprof_symbols::Search;
 use oxprof_views::export::{FORMATS, Format, Need};
 use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
@@ -29,12 +28,13 @@ pub struct Args {
     #[arg(long, value_name = "PERCENT", value_parser = options::percent)]
     threshold: Option<f64>,
     #[command(flatten)]
-    search: Search,
+    search: options::SearchOptions,
     #[command(flatten)]
     filters: Filters,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
+    let search = args.search.get();
     let (format, path) = (args.format, args.output.filter(|it| it != Path::new("-")));
     if path.is_none() && format.needs.contains(&Need::BinaryOutput) && io::stdout().is_terminal() {
         bail!("{}'s format is not text; name a file with -o", format.name);
@@ -42,9 +42,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let file = path.map(|path| output::create(&path, &[&args.input.path]));
     let file = file.transpose()?;
     let mut tally = format.tally(args.filters.into());
-    let profile = input::read(&args.input.path, &args.search, &mut tally)?;
+    let profile = input::read(&args.input.path, &search, &mut tally)?;
     let detail = options::detail(args.inline).max(format.detail());
-    let analysis = input::analyse(&profile, tally, detail, &args.search)?;
+    let analysis = input::analyse(&profile, tally, detail, &search)?;
     let view = analysis.first_view()?;
     if analysis.views().nth(1).is_some() {
         let event = &view.event.name;

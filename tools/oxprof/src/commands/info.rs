@@ -63,8 +63,6 @@ pub fn run(args: Args) -> Result<ExitCode> {
 /// Gathers the facts about an input of `bytes` bytes in a JSON object.
 fn facts(profile: &Profile, samples: &SampleCounts, format: Format, bytes: u64) -> Value {
     let (about, counts) = (&profile.about, &profile.counts);
-    let causes = counts.lost.iter().map(|(cause, &n)| (cause.name(), n));
-    let causes = causes.chain([("elsewhere", counts.lost_elsewhere)]);
     let ends = samples.by_end.iter().map(|(end, &n)| (end.name(), n));
     let events = profile.events.iter().map(|(id, event)| {
         json!({
@@ -107,7 +105,7 @@ fn facts(profile: &Profile, samples: &SampleCounts, format: Format, bytes: u64) 
         "taken": counts.taken(),
         "recorded": counts.recorded,
         "lost": counts.lost(),
-        "lost_by_cause": causes.filter(|&(_, count)| count > 0).collect::<BTreeMap<_, _>>(),
+        "lost_by_cause": counts.lost_by_cause(),
         "idle": counts.idle,
         "unrelated": counts.unrelated,
         "overruns": counts.overruns,

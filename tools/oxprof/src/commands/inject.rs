@@ -5,8 +5,7 @@
 
 use crate::output::keep_apart;
 use anyhow::{Result, ensure};
-use oxprof_recording::Output;
-use oxprof_symbols::Search;
+use oxprof_host::Output;
 use oxprof_trace::inject::{Spec, inject};
 use std::io::Seek;
 use std::path::PathBuf;
@@ -35,7 +34,7 @@ pub struct Args {
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
     #[command(flatten)]
-    search: Search,
+    search: crate::options::SearchOptions,
 }
 
 /// Writes the new perf.data file, which takes the place of the output only once it is whole.
@@ -47,7 +46,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         "a perf.data file cannot be written to a pipe; name a file with -o"
     );
     let (spec, strip) = (args.itrace, args.strip);
-    let result = inject(&args.input, spec, strip, &args.search, &mut output);
+    let result = inject(&args.input, spec, strip, &args.search.get(), &mut output);
     // An I/O error without context comes from the output, which can name itself and a remedy.
     let warnings = result.map_err(|error| match error.chain().count() {
         1 => error

@@ -5,7 +5,6 @@
 use crate::options::{self, Filters, one_of};
 use crate::{input, output};
 use anyhow::Result;
-use oxprof_symbols::Search;
 use oxprof_views::report::{self, Settings, Shape};
 use oxprof_views::{Key, Order};
 use std::process::ExitCode;
@@ -77,12 +76,13 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    search: Search,
+    search: options::SearchOptions,
     #[command(flatten)]
     filters: Filters,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
+    let search = args.search.get();
     // Any option that shapes a table asks for a flat report instead of the overview.
     let tuned = args.sort.is_some() || args.threshold.is_some() || args.limit.is_some();
     let shape = match args.callers {
@@ -103,7 +103,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         json: args.json,
     };
     let mut tally = settings.tally(args.filters.into());
-    let profile = input::read(&args.input.path, &args.search, &mut tally)?;
-    let analysis = input::analyse(&profile, tally, detail, &args.search)?;
+    let profile = input::read(&args.input.path, &search, &mut tally)?;
+    let analysis = input::analyse(&profile, tally, detail, &search)?;
     output::show(|printer| report::write(&analysis, &settings, printer))
 }

@@ -3,7 +3,7 @@
 //! Preloading by hand, and the tables that it leaves.
 
 use crate::support::{Work, arc, assert_counts, counts, library, text};
-use oxprof_arcfile::Table;
+use oxprof_arcfile::ArcTable;
 use oxprof_profile::Profile;
 use oxprof_symbols::Search;
 use proptest::prelude::*;
@@ -19,7 +19,7 @@ fn preloaded(work: &Work, variables: &[(&str, &str)], arguments: &[&str]) -> Out
 }
 
 fn profile(bytes: Vec<u8>) -> anyhow::Result<Profile> {
-    oxprof_arcfile::profile(&[Table::from_bytes(bytes)?], None, &Search::default())
+    oxprof_arcfile::profile(&[ArcTable::from_bytes(bytes)?], None, &Search::default())
 }
 
 #[test]

@@ -67,10 +67,6 @@ pub(super) fn write(
     printer: &mut Printer,
 ) -> io::Result<()> {
     let counts = &profile.counts;
-    let mut causes = Value::from_iter(counts.lost.iter().map(|(loss, &n)| (loss.name(), n)));
-    if counts.lost_elsewhere > 0 {
-        causes["elsewhere"] = counts.lost_elsewhere.into();
-    }
     let run = json!({
         "version": VERSION,
         "command": words(&profile.about.command),
@@ -78,7 +74,7 @@ pub(super) fn write(
         "taken": counts.taken(),
         "recorded": counts.recorded,
         "lost": counts.lost(),
-        "lost_by_cause": causes,
+        "lost_by_cause": counts.lost_by_cause(),
         "cut": counts.cut,
         "notes": notes(run_notes(profile)),
     });

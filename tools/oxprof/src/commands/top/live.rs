@@ -22,7 +22,7 @@ impl Feed for Live {
         self.0.pump(sink)
     }
 
-    fn hurry(&mut self) -> Result<()> {
+    fn flush(&mut self) -> Result<()> {
         self.0.flush()
     }
 

@@ -16,7 +16,6 @@ use crate::{input, output};
 use anyhow::Result;
 use browser::{Browser, Effect};
 use live::Sampling;
-use oxprof_symbols::Search;
 use oxprof_views::{Analysis, Detail, Tally};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -50,14 +49,15 @@ pub struct Args {
     #[command(flatten)]
     sampling: Sampling,
     #[command(flatten)]
-    search: Search,
+    search: crate::options::SearchOptions,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
+    let search = args.search.get();
     if let Some(path) = &args.input {
         let mut tally = Tally::default();
-        let profile = input::read(path, &args.search, &mut tally)?;
-        let analysis = input::analyse(&profile, tally, Detail::Functions, &args.search)?;
+        let profile = input::read(path, &search, &mut tally)?;
+        let analysis = input::analyse(&profile, tally, Detail::Functions, &search)?;
         return browse(&analysis);
     }
     let dirs = args.search.symbol_dirs;

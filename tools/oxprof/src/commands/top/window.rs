@@ -22,7 +22,7 @@ pub trait Feed {
     fn pump(&mut self, sink: &mut dyn Sink) -> Result<bool>;
 
     /// Flushes the producer's buffers, so that [`Self::pump`] gets the samples taken so far.
-    fn hurry(&mut self) -> Result<()>;
+    fn flush(&mut self) -> Result<()>;
 
     /// Empties the profile's table of stacks. The stack IDs of earlier samples become invalid.
     fn forget_stacks(&mut self);
@@ -99,7 +99,7 @@ impl Window {
         let length = now - self.began;
         let is_due = length >= self.pace.interval;
         if is_due {
-            feed.hurry()?;
+            feed.flush()?;
         }
         self.ended = !feed.pump(&mut self.tally)?;
         if !(is_due || self.ended) {
@@ -172,7 +172,7 @@ mod tests {
             sink.sample(profile, &sample).map(|()| true)
         }
 
-        fn hurry(&mut self) -> Result<()> {
+        fn flush(&mut self) -> Result<()> {
             Ok(())
         }
 

@@ -4,7 +4,7 @@
 
 use crate::text::Column::{self, Figure, Text};
 use crate::text::{Cell, TextTable, number, percent};
-use oxprof_ibs::{Source, Sums};
+use oxprof_ibs::{DataSource, Sums};
 
 /// One subject of the memory report, such as mispredicted branches, and how to tabulate it.
 pub(super) struct Topic {
@@ -79,7 +79,9 @@ fn mean(cycles: u64, count: u64) -> Cell {
 
 fn access_cells(sums: &Sums, whole: &Sums) -> Vec<Cell> {
     let it = sums.accesses;
-    let beyond = sums.sources().filter(|&(source, _)| source != Source::L1);
+    let beyond = sums
+        .sources()
+        .filter(|&(source, _)| source != DataSource::L1);
     let slowest = beyond.max_by_key(|(_, served)| (served.latency, served.loads));
     vec![
         Cell::share(share(it.latency, whole.accesses.latency)),
