@@ -62,7 +62,8 @@ fn write(args: &Args, profile: &Profile, name: &Path, output: &Path) -> Result<(
     let parent = output.parent().filter(|it| !it.as_os_str().is_empty());
     let mut builder = tempfile::Builder::new();
     let root = (builder.prefix(".oxprof-")).tempdir_in(parent.unwrap_or(Path::new(".")))?;
-    let mut bundle = Bundle::new(root.path(), &args.search.get());
+    let search = args.search.get();
+    let mut bundle = Bundle::new(root.path(), &search);
     bundle.add_file(&args.input.path, name)?;
     let used: BTreeSet<_> = profile.locations.rows().iter().map(|it| it.file).collect();
     let progress = indicatif::ProgressBar::new(used.len() as u64);
