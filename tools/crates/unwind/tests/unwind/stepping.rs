@@ -188,7 +188,7 @@ fn step_through(flags: &[&str]) -> (u64, BTreeMap<String, u64>) {
             let (path, image, _) = &files.0[cookie.0 as usize];
             let symbol = image.symbol(offset);
             let name = symbol.map_or(format!("{path}+{:x}", offset.0), |it| it.name.to_string());
-            assert_eq!(end, StackEnd::NoRule, "{name} {offset:x}");
+            assert_eq!(end, StackEnd::NoRule, "{name} {offset:x?}");
             *cut.entry(name).or_default() += 1;
         }
 
