@@ -1,17 +1,18 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Times, which are `CLOCK_MONOTONIC` nanoseconds throughout this crate.
+//! Converts the times of files to `CLOCK_MONOTONIC` nanoseconds, the clock of the samples.
 
 pub use oxprof_host::clock::{MILLISECOND, SECOND, now, suspended};
 use std::fs::{File, Metadata};
 use std::io;
 use std::time::SystemTime;
 
-/// How much older than the write a modification time may look. The kernel takes it from the last
-/// timer tick, which may itself be a few ticks late.
+/// How much earlier than the write itself a file's modification time may be. The kernel takes that
+/// time from the last timer tick, which may itself be a few ticks late.
 pub const STAMP_ERROR: u64 = 30 * MILLISECOND;
 
-/// A file's time on our clock; 0 if it has none, or that is from before the machine booted.
+/// Converts a file's wall-clock time. Returns 0 if the file has no such time, or if the time is
+/// from before the machine booted.
 fn convert(stamp: io::Result<SystemTime>) -> u64 {
     let now = now();
     let nanoseconds = |span: std::time::Duration| span.as_nanos().min(1 << 62) as u64;
@@ -22,12 +23,13 @@ fn convert(stamp: io::Result<SystemTime>) -> u64 {
     }
 }
 
-/// When a file was last written, or a little earlier.
+/// Returns when a file was last written. The result may be up to [`STAMP_ERROR`] too early.
 pub fn modified(file: &Metadata) -> u64 {
     convert(file.modified())
 }
 
-/// A time at which a file did not exist yet.
+/// Returns a time before which the file did not exist: its creation time, or 0 if that is unknown
+/// or lies in the future.
 pub fn created(file: &File) -> u64 {
     let time = convert(file.metadata().and_then(|file| file.created()));
     if time <= now() { time } else { 0 }

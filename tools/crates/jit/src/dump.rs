@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Reads a jitdump file, and finds its place again after damage.
+//! Parses a jitdump, and applies its loads, moves and unloads to a [`History`].
+//!
+//! Records have no marker between them, so after damage the parser must *resynchronise*. It
+//! advances one byte at a time until it finds a plausible load record.
 
 mod fields;
 mod lines;
@@ -12,52 +15,65 @@ use crate::history::{Arrival, History};
 use crate::tail::{Batch, Format};
 use fields::Fields;
 
-/// Anything longer is damage.
+/// A record that claims to be longer than this is taken for damage.
 const MAX_RECORD_BYTES: usize = 256 << 20;
-/// A load's head and fixed fields.
+/// The length of a load record up to its name: the head and the fixed fields.
 const LOAD_BYTES: usize = HEAD_BYTES + 40;
-/// What V8 puts in the header's padding.
+/// The value in the header's padding field that marks a file as written by V8.
 const V8: u32 = 0xdead_beef;
-/// V8 gives its lines addresses that are too high by the size of an ELF header.
+/// The addresses in V8's debug records are too high by this much, the size of an ELF header.
 const V8_LINE_BIAS: u64 = 0x40;
 
-/// How long a report from a JVM that has fallen behind is waited for.
+/// How much longer a sample of a JVM waits, because a busy JVM reports its loads late.
 const LATE_LOAD: u64 = 2 * SECOND;
 
+/// The fields of the file header that the parser uses.
 #[derive(Clone, Copy)]
 struct Header {
+    /// The padding field, which identifies V8 and our agent.
     writer: u32,
     pid: u32,
-    /// On the samples' clock only if the agent wrote it.
+    /// When the file was begun. Only the agent is known to take this from the clock of the samples.
     time: u64,
 }
 
-/// The process whose code is wanted.
+/// The process on whose behalf a jitdump is read.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct DumpOwner {
-    /// Its ID as it knows it, if the file is one that it inherited and shares with its parent.
+    /// If the process inherited the file and shares it with its parent, the process's ID in its own
+    /// PID namespace. Only the loads and moves with this ID are then used.
     pub inheriting_pid: Option<u32>,
-    /// When it, or the parent whose file this is, began.
+    /// When the process was created, or 0 for an inherited file. Resynchronising accepts no record
+    /// from before this time.
     pub start_time: u64,
-    /// What its time namespace adds to the clock.
+    /// The nanoseconds that the process's time namespace adds to its timestamps.
     pub clock_offset: i64,
 }
 
+/// The parser of one jitdump.
+///
+/// A [`Tail`](crate::tail::Tail) feeds the parser the file's bytes as they appear. Source lines,
+/// unwind information and the agent's earliest time each come in a record of their own before the
+/// load that they describe, so the parser keeps them until that load arrives.
 pub struct Dump {
     owner: DumpOwner,
     header: Option<Header>,
     texts: Texts,
-    /// For the next load, with the address that they are meant for.
+    /// The line table for the next load, with the address of the code that it describes.
     lines: Option<(u64, Box<Lines>)>,
+    /// The unwind information for the next load.
     unwind: Option<Unwind>,
+    /// The earliest time at which the code of the next load may have run.
     earliest: Option<u64>,
     /// The time of the newest record.
     newest: u64,
-    /// The bytes ahead may be the middle of a record.
-    is_lost: bool,
+    /// The parser has met damage, so the next bytes may be the middle of a record.
+    in_resync: bool,
+    /// How many bytes were skipped while resynchronising.
     junk: u64,
 }
 
+/// The fields with which every record begins. `length` includes the head itself.
 struct Head {
     kind: u32,
     length: usize,
@@ -74,20 +90,23 @@ impl Dump {
             unwind: None,
             earliest: None,
             newest: 0,
-            is_lost: false,
+            in_resync: false,
             junk: 0,
         }
     }
 
+    /// Returns the file header if our JVMTI agent wrote the file.
     fn agent(&self) -> Option<Header> {
         self.header.filter(|header| header.writer == format::AGENT)
     }
 
+    /// Converts a timestamp from the process's time namespace to the clock of the samples.
     fn time(&self, stamp: u64) -> u64 {
         stamp.saturating_add_signed(self.owner.clock_offset.saturating_neg())
     }
 
-    /// Returns the header's length, once it is all there.
+    /// Parses the file header and returns its length, or `None` if `bytes` does not hold all of it
+    /// yet. The error says why the file cannot be used, in words that follow its path.
     fn read_header(&mut self, bytes: &[u8]) -> Result<Option<usize>, String> {
         let mut fields = Fields(bytes);
         let (Some([magic, version, length, _machine, writer, pid]), Some([time, flags])) =
@@ -115,28 +134,30 @@ impl Dump {
         Ok(Some(length))
     }
 
-    /// The head of the record at the front of `bytes`, if it can be one.
-    fn head(&self, bytes: &[u8], horizon: u64) -> Option<Head> {
+    /// Parses the head at the front of `bytes`. Returns `None` if no record can begin there,
+    /// because the kind or length is implausible or the time is after `max_time`.
+    fn head(&self, bytes: &[u8], max_time: u64) -> Option<Head> {
         let mut fields = Fields(bytes);
         let ([kind, length], [time]) = (fields.u32s()?, fields.u64s()?);
         let (length, time) = (length as usize, self.time(time));
-        if kind > 0xff || !(HEAD_BYTES..=MAX_RECORD_BYTES).contains(&length) || time > horizon {
+        if kind > 0xff || !(HEAD_BYTES..=MAX_RECORD_BYTES).contains(&length) || time > max_time {
             return None;
         }
-        if self.is_lost {
-            // Only a load says enough to be told from chance.
+        if self.in_resync {
+            // Only a load has enough checkable fields to be told from random bytes.
             let ([pid, _], [_, _, size, _]) = (fields.u32s()?, fields.u64s()?);
             let is_known = Some(pid) == self.header.map(|header| header.pid)
                 || Some(pid) == self.owner.inheriting_pid;
-            let is_sound = kind == format::LOAD && size < length as u64;
-            if !is_known || !is_sound || time < self.owner.start_time {
+            let is_load = kind == format::LOAD && size < length as u64;
+            if !is_known || !is_load || time < self.owner.start_time {
                 return None;
             }
         }
         Some(Head { kind, length, time })
     }
 
-    /// `None` if the record is too short for its kind.
+    /// Applies one record to `history`, or keeps it for the next load. Returns `None` if the record
+    /// is too short for its kind.
     fn record(&mut self, head: &Head, mut body: Fields<'_>, history: &mut History) -> Option<()> {
         match head.kind {
             format::LOAD => {
@@ -157,7 +178,7 @@ impl Dump {
             format::MOVE => {
                 let ([pid, _], [_, from, to, size]) = (body.u32s()?, body.u64s()?);
                 if self.is_wanted(pid) {
-                    history.shift(from, to, size, head.time);
+                    history.relocate(from, to, size, head.time);
                 }
             }
             format::DEBUG_INFO => {
@@ -175,14 +196,16 @@ impl Dump {
                 }
             }
             format::UNWIND_INFO => self.unwind = unwind(body),
-            // Others write this on their way out, when their code may still run a little.
-            format::CLOSE if self.agent().is_some() => history.wipe(head.time),
+            // The agent writes this record when it stops while the JVM runs on. Other JITs write it
+            // as they exit, when their code may still run a little, so their names stay valid.
+            format::CLOSE if self.agent().is_some() => history.invalidate(head.time),
             _ => {}
         }
         Some(())
     }
 
-    /// A forked child may go on writing to its parent's file, under its own ID.
+    /// Returns whether a record with this `pid` describes the owner's code. A forked child may go
+    /// on writing to its parent's file, under its own ID.
     fn is_wanted(&self, pid: u32) -> bool {
         match self.owner.inheriting_pid {
             Some(own) => pid == own,
@@ -195,23 +218,27 @@ impl Dump {
         }
     }
 
+    /// Works out when the code of a load with the timestamp `time` came to its address. A JVM
+    /// reports a load after the code has begun to run. Other JITs' timestamps are taken as exact.
     fn arrival(&mut self, time: u64) -> Arrival {
         let Some(header) = self.agent() else {
             return Arrival::at(time);
         };
-        // Code may have come and gone unseen before the agent began.
+        // No load is dated before the agent began, because other code may have come and gone
+        // unreported until then.
         let bound = |earlier: u64| earlier.max(header.time).min(time);
         let earliest = self.earliest.take().unwrap_or(time);
         Arrival {
             // Code can run a moment before the compiler queues its event.
-            free: bound(earliest.saturating_sub(format::WAKE_TIME)),
-            taken: bound(earliest),
+            if_vacant: bound(earliest.saturating_sub(format::WAKE_TIME)),
+            earliest: bound(earliest),
             certain: time,
         }
     }
 }
 
-/// The specification puts the header first, but every writer and perf put it last.
+/// Parses the body of an unwind record. The specification puts `.eh_frame_hdr` before `.eh_frame`,
+/// but the JITs and perf put it after.
 fn unwind(mut body: Fields<'_>) -> Option<Unwind> {
     let [length, header_length, _mapped] = body.u64s()?;
     let data = body.0.get(..usize::try_from(length).ok()?)?;
@@ -224,12 +251,13 @@ fn unwind(mut body: Fields<'_>) -> Option<Unwind> {
 
 impl Format for Dump {
     fn read(&mut self, bytes: &[u8], batch: Batch, history: &mut History) -> Result<usize, String> {
-        let horizon = clock::now() + SECOND;
+        let max_time = clock::now() + SECOND;
         let mut rest = bytes;
-        while rest.len() >= if self.is_lost { LOAD_BYTES } else { HEAD_BYTES } {
-            // Python's forked child writes out its copy of the buffer, and the parent does so
-            // again.
-            let is_repeat = !self.is_lost && rest.starts_with(&format::MAGIC.to_ne_bytes());
+        let needed = |in_resync| if in_resync { LOAD_BYTES } else { HEAD_BYTES };
+        while rest.len() >= needed(self.in_resync) {
+            // A file header can appear twice: Python's forked child flushes its copy of the stdio
+            // buffer, and the parent later flushes the same bytes.
+            let is_repeat = !self.in_resync && rest.starts_with(&format::MAGIC.to_ne_bytes());
             if self.header.is_none() || is_repeat {
                 match self.read_header(rest)? {
                     Some(length) => rest = &rest[length..],
@@ -237,12 +265,12 @@ impl Format for Dump {
                 }
                 continue;
             }
-            let Some(head) = self.head(rest, horizon) else {
-                if self.newest == 0 && !self.is_lost && self.head(rest, u64::MAX).is_some() {
+            let Some(head) = self.head(rest, max_time) else {
+                if self.newest == 0 && !self.in_resync && self.head(rest, u64::MAX).is_some() {
                     return Err("has times that are not those of CLOCK_MONOTONIC".into());
                 }
                 (self.lines, self.unwind, self.earliest) = (None, None, None);
-                self.is_lost = true;
+                self.in_resync = true;
                 self.junk += 1;
                 rest = &rest[1..];
                 continue;
@@ -251,15 +279,17 @@ impl Format for Dump {
             if is_cut && !batch.is_final {
                 break;
             }
-            // Unless the file repeats itself, what was lost may have displaced anything.
-            if std::mem::take(&mut self.is_lost) && head.time > self.newest {
-                history.wipe(self.newest);
+            // The skipped bytes may have held records that replaced any of the code. Nothing was
+            // missed if this record is no newer than those already read, because the file is then
+            // repeating itself.
+            if std::mem::take(&mut self.in_resync) && head.time > self.newest {
+                history.invalidate(self.newest);
             }
             let (record, after) = rest.split_at(head.length.min(rest.len()));
             rest = after;
             match self.record(&head, Fields(&record[HEAD_BYTES..]), history) {
                 Some(()) => self.newest = self.newest.max(head.time),
-                None => self.is_lost = !is_cut,
+                None => self.in_resync = !is_cut,
             }
         }
         if batch.is_final {
@@ -269,7 +299,7 @@ impl Format for Dump {
     }
 
     fn restart(&mut self, time: u64, history: &mut History) {
-        history.wipe(time.max(self.newest));
+        history.invalidate(time.max(self.newest));
         *self = Self::new(self.owner);
     }
 
@@ -277,9 +307,9 @@ impl Format for Dump {
         self.junk
     }
 
-    fn settled(&self, complete: u64) -> u64 {
+    fn known_until(&self, complete: u64) -> u64 {
         match self.agent() {
-            _ if self.is_lost => self.newest,
+            _ if self.in_resync => self.newest,
             Some(_) if complete < u64::MAX => {
                 complete.max(self.newest).saturating_sub(format::WAKE_TIME)
             }

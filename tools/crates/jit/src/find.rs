@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Finds the jitdump file and perf map of a process, and decides whether to believe them.
+//! Finds the jitdump and the perf map of a process, and decides whether to trust them.
+//!
+//! Paths and process IDs are taken as the process sees them, through `/proc/PID/root`, so a process
+//! in a container needs no special handling while it runs.
 
 use crate::clock;
 use oxprof_host::maps::{self, Mapping};
@@ -14,7 +17,7 @@ use std::path::{Path, PathBuf};
 
 /// Decides whether a perf map or jitdump file with these `metadata` may name a process's code.
 ///
-/// Anyone can create such a file in `/tmp`, so the file is believed only if it belongs to root or
+/// Anyone can create such a file in `/tmp`, so the file is trusted only if it belongs to root or
 /// to one of `users`, the users that the process has run as. The error says why the file is
 /// refused, in words that follow the file's path.
 pub fn check_owner(metadata: &Metadata, users: &[u32]) -> Result<(), String> {
@@ -30,7 +33,8 @@ pub fn check_owner(metadata: &Metadata, users: &[u32]) -> Result<(), String> {
     }
 }
 
-/// The jitdump files in the text of `/proc/PID/maps`, each with the process ID in its name.
+/// Lists the jitdumps in `text`, the contents of `/proc/PID/maps`, each with the process ID in its
+/// name. A JIT maps its jitdump so that profilers can find the file in this way.
 pub fn mapped_dumps(text: &[u8]) -> impl Iterator<Item = (Mapping<'_>, u32)> {
     maps::parse(text).filter_map(|mapping| {
         let (_, pid) = (mapping.path.strip_suffix(b".dump")?).rsplit_once_str("/jit-")?;
@@ -38,36 +42,50 @@ pub fn mapped_dumps(text: &[u8]) -> impl Iterator<Item = (Mapping<'_>, u32)> {
     })
 }
 
-/// A file that may be believed.
+/// A perf map or jitdump that has passed [`check_owner`] and is open for reading.
 pub struct Opened {
     pub file: File,
+    /// The file's device and inode.
     pub identity: Identity,
-    /// As the process knows it.
+    /// The file's path as the process sees it.
     pub path: PathBuf,
-    /// It bears another process's ID, and came to this one by a fork.
+    /// The file is named after another process, and this process got its mapping through a fork.
     pub is_inherited: bool,
 }
 
-/// Where one process keeps its files, and whose they must be.
+/// Searches for the files of one process.
+///
+/// A finder remembers what the search needs: the process's `/proc` directory, its ID inside its PID
+/// namespace, and the users that it has run as. The search can be repeated, because a JIT may
+/// create its files at any time. The finder also keeps the reason for a failure, for the warning
+/// about unnamed frames.
 pub struct Finder {
-    /// `None` if it had exited before it was looked for.
+    /// The process's `/proc` directory. `None` if the process had exited before the finder was
+    /// made, or once its files have been read to the end.
     pub process: Option<ProcDir>,
+    /// The process's ID in its own PID namespace, which is the ID in the names of its files.
     pub inner_pid: u32,
+    /// The kind of JIT, judged by the process's name and its mappings.
     pub runtime: Runtime,
-    /// Why a file was last refused.
+    /// The path of the last file that was refused, and the reason.
     pub refusal: Option<String>,
-    /// It had exited before it was last looked for, and its container with it.
+    /// The process ran in a container and exited before a search, so its root directory could not
+    /// be reached.
     pub is_out_of_reach: bool,
-    /// Where it or its parent has had a jitdump file, and so where another is likely to be.
+    /// The directory of a jitdump that the process or its parent has mapped. A search tries this
+    /// directory first when no jitdump is mapped.
     pub dump_directory: Option<PathBuf>,
     start_time: u64,
-    /// It is in our PID namespace, so a file under our root that has its ID is not another's.
+    /// The process is in our PID namespace. A file under our own root that is named after its ID is
+    /// then really its file.
     is_local: bool,
+    /// The user IDs that the process has been seen with, or our own if it was never seen alive.
     users: Vec<u32>,
 }
 
 impl Finder {
-    /// `inner_pid` and `name` may be missing for a process that was never sampled itself.
+    /// Makes a finder for the process `pid` that was created at `start_time`. For a parent that was
+    /// never sampled itself, `inner_pid` is `None` and `name` is empty.
     pub fn new(pid: u32, start_time: u64, inner_pid: Option<u32>, name: &[u8]) -> Self {
         let process = ProcDir::open_exactly(pid, start_time);
         let status = process.as_ref().and_then(ProcDir::status);
@@ -86,21 +104,28 @@ impl Finder {
         }
     }
 
-    /// Its `root` or `cwd`, or ours once it is gone.
+    /// Locates the process's `root` or `cwd`, as `link` says. If that fails, as after an exit, our
+    /// own directory `ours` stands in, provided that the process was in our PID namespace.
     fn directory(&self, link: &str, ours: &str) -> Option<File> {
         let theirs = self.process.as_ref().and_then(|it| it.locate(link).ok());
         theirs.or_else(|| self.is_local.then(|| locate(CWD, ours).ok())?)
     }
 
-    /// Its perf map. One that an earlier process left is told by the age of its lines.
+    /// Opens the process's perf map.
+    ///
+    /// The map may have been left by an earlier process with the same ID. That does no harm,
+    /// because its lines are dated before this process began, and look-ups ignore such lines.
     pub fn map(&mut self) -> Option<Opened> {
         let path = format!("/tmp/perf-{}.map", self.inner_pid);
         let file = locate_inside(self.directory("root", "/")?, &path).ok()?;
         self.open(&file, path.as_ref())
     }
 
-    /// Its jitdump file. If it maps none, as after its exit, the usual places and `elsewhere` are
-    /// tried.
+    /// Opens the process's jitdump.
+    ///
+    /// A jitdump that the process has mapped is preferred. If there is none, as after an exit, the
+    /// search tries [`Self::dump_directory`], `elsewhere`, `/tmp` and the current directory. A file
+    /// in those places is skipped if it was last written before the process began.
     pub fn dump(&mut self, elsewhere: Option<&Path>) -> Option<Opened> {
         let maps = self.process.as_ref().map(|it| it.read("maps"));
         let maps = maps.unwrap_or_default();
@@ -114,7 +139,8 @@ impl Finder {
         if let Some((dump, pid)) = best {
             let path = dump.path.to_path().ok()?;
             self.dump_directory = path.parent().map(Path::to_owned);
-            // The link needs privilege, but leads to the very file that is mapped.
+            // Following a `map_files` link needs privilege, but leads to the very file that is
+            // mapped. Without privilege, the path is used if it still leads to the same inode.
             let link = format!("map_files/{:x}-{:x}", dump.range.start.0, dump.range.end.0);
             let file = self.process.as_ref()?.locate(link).ok().or_else(|| {
                 let file = locate_inside(&root, path).ok()?;
@@ -142,9 +168,12 @@ impl Finder {
         })
     }
 
+    /// Checks the owner of a located file and opens the file. A failure is kept in
+    /// [`Self::refusal`].
     fn open(&mut self, located: &File, path: &Path) -> Option<Opened> {
         let stat = located.metadata().ok()?;
-        // It may have changed its user since it was first seen, and made the file before or after.
+        // The process may have changed its user since it was first seen, and may have created the
+        // file under either user.
         if let Some(status) = self.process.as_ref().and_then(ProcDir::status) {
             self.users.retain(|user| !status.uids.contains(user));
             self.users.extend(status.uids);

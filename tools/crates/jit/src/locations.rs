@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Turns the resolver's answers into rows of a profile, and tells the user what has no name.
+//! Turns the resolver's answers into functions and locations of a profile, and warns the user about
+//! frames that have no name.
 
 use crate::clock::{self, SECOND};
 use crate::code::Text;
@@ -14,17 +15,19 @@ use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-/// The function of an address that several functions may have had.
+/// The function name of a frame whose address may have belonged to any of several functions.
 pub const AMBIGUOUS: &str = "[ambiguous]";
 
-/// Frames that a file does not reach yet share a location for this long. The shorter, the less
-/// likely that the address changed hands meanwhile, and the more locations.
+/// Unnamed frames at one address share a location if their times fall into the same span of this
+/// length. A shorter span makes more locations, but makes it less likely that the address was
+/// reused within the span, which would keep the location from being named later.
 const UNNAMED_SPAN: u64 = 10 * SECOND;
-/// Fewer unnamed frames than this, or than one in 20, are not worth a warning.
+/// A reason for unnamed frames gets a warning only if it affects at least this many frames of a
+/// program, and at least one in 20.
 const FEW_FRAMES: u64 = 5;
 
-/// A location without a name, which gets one in the end if a single piece of code was there for
-/// all of its frames.
+/// A location that had no name when its samples were stored. It is looked up again at the end, and
+/// gets a name if the same code lay there at the times of its first and its last frame.
 struct Unnamed {
     location: LocationId,
     first: u64,
@@ -32,22 +35,27 @@ struct Unnamed {
     frames: u64,
 }
 
-/// The locations of one program.
+/// The JIT locations of one program, which is one process between two execs.
 #[derive(Default)]
 struct Program {
+    /// The process's name, padded with NULs.
     name: [u8; 16],
+    /// How many frames were looked up.
     frames: u64,
     ambiguous_frames: u64,
-    /// The latest answer for each address, and the times for which it holds.
+    /// A cache of the latest named location at each address, with the times for which it is valid.
     recent: FxHashMap<RuntimeAddress, (Range<u64>, LocationId)>,
-    /// By address, who named it, and which of its loads.
+    /// The named locations, by address, [`Answer::reporter`] and [`Found::serial`].
     named: FxHashMap<(RuntimeAddress, (ProcessKey, bool), u32), LocationId>,
+    /// The [`AMBIGUOUS`] locations, by address.
     ambiguous: FxHashMap<RuntimeAddress, LocationId>,
-    /// By address and span of time.
+    /// The unnamed locations, by address and span of time. Span 0 is for frames that the files
+    /// reached but did not name. The other spans, each [`UNNAMED_SPAN`] long, are for frames that
+    /// the files had not reached.
     unnamed: BTreeMap<(RuntimeAddress, u64), Unnamed>,
 }
 
-/// The rows that all programs share.
+/// The profile's files and functions for JIT code, which all programs share.
 #[derive(Default)]
 struct Shared {
     files: FxHashMap<FileKind, FileId>,
@@ -55,6 +63,7 @@ struct Shared {
 }
 
 impl Shared {
+    /// Returns the profile's file of this `kind`, and adds one called `label` if there is none.
     fn file(&mut self, profile: &mut Profile, kind: FileKind, label: &str) -> FileId {
         *self.files.entry(kind).or_insert_with(|| {
             let old = profile.files.iter().find(|(_, file)| file.kind == kind);
@@ -68,9 +77,11 @@ impl Shared {
         })
     }
 
+    /// Makes a location at `address` in the function `name` of the file `[jit]`.
     fn named(&mut self, profile: &mut Profile, name: &Text, address: RuntimeAddress) -> Location {
         let file = self.file(profile, FileKind::Jit, "[jit]");
-        // All the times that a function was compiled are one function, which may lie anywhere.
+        // All compilations of a function count as one function, so its range is the whole address
+        // space.
         let function = self.functions.entry(name.clone()).or_insert_with(|| {
             profile.functions.push(Function {
                 file,
@@ -85,6 +96,7 @@ impl Shared {
         }
     }
 
+    /// Makes a location at `address` in the code `found`, with its source lines.
     fn found(
         &mut self,
         profile: &mut Profile,
@@ -101,11 +113,12 @@ impl Shared {
 /// Names the anonymous frames of samples, and adds their functions and locations to a profile.
 ///
 /// Tell [`Self::resolver`] of each fork, exec and exit, and of each sample that will need a name,
-/// and poll it regularly. Then name a sample's frames through [`Self::namer`], at best once
-/// [`Resolver::may_learn`] says that waiting cannot help. Call [`Self::finish`] at the end.
+/// and poll it regularly. Then name a sample's frames through [`Self::namer`], preferably once
+/// [`Resolver::may_learn`] says that waiting cannot help. Call [`Self::finish`] at the end. The
+/// [crate's documentation](crate) has an example.
 #[derive(Default)]
 pub struct JitNames {
-    /// Knows the code of each process.
+    /// Reads the JITs' files, and knows the code of each process.
     pub resolver: Resolver,
     shared: Shared,
     programs: BTreeMap<ProgramKey, Program>,
@@ -113,7 +126,7 @@ pub struct JitNames {
     unnamed_frames: BTreeMap<([u8; 16], String), u64>,
 }
 
-/// Names the anonymous frames of one sample.
+/// Names the anonymous frames of one sample. [`JitNames::namer`] makes it.
 pub struct FrameNamer<'a> {
     resolver: &'a Resolver,
     shared: &'a mut Shared,
@@ -123,7 +136,8 @@ pub struct FrameNamer<'a> {
 }
 
 impl FrameNamer<'_> {
-    /// The code that lay at `address` when the sample was taken, if that is certain.
+    /// Returns the code that lay at `address` when the sample was taken, if that is certain. The
+    /// unwinder uses this to get the code's unwind information.
     pub fn code(&self, address: RuntimeAddress) -> Option<Found<'_>> {
         match self.resolver.resolve(self.key, address, self.time)?.owner {
             Owner::Code(found) => Some(found),
@@ -131,7 +145,9 @@ impl FrameNamer<'_> {
         }
     }
 
-    /// The location of `address` when the sample was taken.
+    /// Returns the location for a frame at `address`, and adds it to `profile` if it is new. A
+    /// frame without a name gets a location in `[anon]`, which may still be named when the process
+    /// is forgotten or the run ends.
     pub fn locate(&mut self, profile: &mut Profile, address: RuntimeAddress) -> LocationId {
         let (shared, program, time) = (&mut *self.shared, &mut *self.program, self.time);
         program.frames += 1;
@@ -153,7 +169,7 @@ impl FrameNamer<'_> {
                     let location = shared.found(profile, found, address);
                     profile.locations.push(location)
                 });
-                program.recent.insert(address, (found.steady.clone(), id));
+                program.recent.insert(address, (found.valid.clone(), id));
                 id
             }
             Some((Owner::Ambiguous, _)) => {
@@ -182,7 +198,7 @@ impl FrameNamer<'_> {
     }
 }
 
-/// The code that both answers name, if that is one and the same load.
+/// Returns the code of both answers, if they found the same placement.
 fn agreed<'a>(first: &Option<Answer<'_>>, last: &'a Option<Answer<'_>>) -> Option<&'a Found<'a>> {
     let (first, last) = (first.as_ref()?, last.as_ref()?);
     let (Owner::Code(one), Owner::Code(other)) = (&first.owner, &last.owner) else {
@@ -192,7 +208,7 @@ fn agreed<'a>(first: &Option<Answer<'_>>, last: &'a Option<Answer<'_>>) -> Optio
 }
 
 impl JitNames {
-    /// What names the frames of a sample that was taken in `task` at `time`.
+    /// Returns a namer for the frames of a sample that was taken in `task` at `time`.
     pub fn namer(&mut self, task: &Task, time: u64) -> FrameNamer<'_> {
         let key = ProgramKey::of(task);
         let program = self.programs.entry(key).or_default();
@@ -216,7 +232,8 @@ impl JitNames {
         self.resolver.forget(now, waiting.iter().copied());
     }
 
-    /// Gives the unnamed locations of the processes that are `done` a last try, and forgets them.
+    /// Forgets the programs of the processes for which `done` is true. Their unnamed locations are
+    /// first looked up once more, and the frames that stay unnamed are counted for the warnings.
     fn close(&mut self, profile: &mut Profile, done: impl Fn(&Resolver, ProcessKey) -> bool) {
         let resolver = &self.resolver;
         self.programs.retain(|&key, program| {
@@ -252,7 +269,7 @@ impl JitNames {
         });
     }
 
-    /// Gives each unnamed location a last try, and warns about the frames that stay unnamed.
+    /// Looks up each unnamed location once more, and warns about the frames that stay unnamed.
     pub fn finish(mut self, profile: &mut Profile) {
         self.close(profile, |_, _| true);
         for ((name, reason), frames) in self.unnamed_frames {

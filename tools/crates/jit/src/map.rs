@@ -7,20 +7,25 @@ use crate::history::{Arrival, History};
 use crate::tail::{Batch, Format};
 use oxprof_profile::ByteSlice;
 
-/// Anything longer is junk.
+/// A longer line is skipped as invalid, which bounds the memory for an unfinished line.
 const MAX_LINE_BYTES: usize = 1 << 20;
 
+/// The parser of one perf map.
+///
+/// Each line becomes a load in the [`History`]. A line has no timestamp, so it is dated by the
+/// [`Batch`] in which it was read.
 #[derive(Default)]
 pub struct Map {
     texts: Texts,
+    /// The total length of the lines that were not entries.
     junk: u64,
-    /// The rest of this line is junk too.
+    /// The previous batch ended inside an overlong line, so the rest of that line must be skipped.
     is_skipping: bool,
-    /// When the last line had been written.
+    /// The time by which the latest entry had been written. No later entry is dated before it.
     newest: u64,
 }
 
-/// A hexadecimal number, and what follows the blanks after it.
+/// Splits a hexadecimal number from the front of `text`, and skips the blanks after it.
 fn number(text: &[u8]) -> Option<(u64, &[u8])> {
     let (word, rest) = text.split_at(text.find_byteset(b" \t")?);
     let digits = word.strip_prefix(b"0x").or(word.strip_prefix(b"0X"));
@@ -31,7 +36,8 @@ fn number(text: &[u8]) -> Option<(u64, &[u8])> {
     ))
 }
 
-/// The start, size and name in one line of a perf map, if it is an entry.
+/// Parses one line of a perf map into its start address, size and name. Returns `None` if the line
+/// is not an entry.
 pub fn fields(line: &[u8]) -> Option<(u64, u64, &[u8])> {
     let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
     let (start, rest) = number(line.trim_ascii())?;
@@ -49,7 +55,7 @@ impl Format for Map {
             }
             used += line.len();
             let is_junk = std::mem::replace(&mut self.is_skipping, !is_whole);
-            // A newline in a name leaves a line that is no entry.
+            // A name that contains a newline continues on a line that is not an entry.
             let entry = fields(line).filter(|_| !is_junk && line.len() <= MAX_LINE_BYTES);
             let Some((start, size, name)) = entry else {
                 self.junk += line.len() as u64;
@@ -72,9 +78,9 @@ impl Format for Map {
         Ok(used)
     }
 
-    /// The new contents are a new list of all the code.
+    /// A rewritten map lists all the code afresh, so the old entries are invalidated.
     fn restart(&mut self, time: u64, history: &mut History) {
-        history.wipe(time);
+        history.invalidate(time);
         self.is_skipping = false;
     }
 
@@ -82,7 +88,7 @@ impl Format for Map {
         self.junk
     }
 
-    fn settled(&self, complete: u64) -> u64 {
+    fn known_until(&self, complete: u64) -> u64 {
         complete
     }
 }

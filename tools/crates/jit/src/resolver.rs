@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Answers, for any process: what code lay at this address at that time?
+//! Answers, for any process, what code lay at an address at a given time.
+//!
+//! Each process's own files are handled by a [`Watch`]. This module adds what involves several
+//! processes or programs: a fork passes code on to the child, and an exec discards all code.
 
 use crate::clock::{self, SECOND};
 use crate::find::Finder;
@@ -13,49 +16,59 @@ use oxprof_profile::{ByteSlice, ProcessKey, ProgramKey, Runtime, RuntimeAddress}
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::path::PathBuf;
 
-/// Code is inherited through this many forks at most.
+/// A look-up asks at most this many processes: the sampled one and its ancestors.
 const MAX_GENERATIONS: usize = 32;
-/// How long after its exit a process's samples and children may still be heard of.
+/// How long a process is remembered after its exit, because its samples and the forks of its
+/// children may arrive late.
 const EXPIRY: u64 = 10 * SECOND;
 
-/// What has been heard of a process.
+/// The fork, execs and exit of one process, as far as they have been reported.
 #[derive(Default)]
 struct Lifecycle {
-    /// The program that it is a copy of, and when the copy was made.
+    /// The parent's program that the process was forked from, and the time of the fork.
     fork: Option<(ProgramKey, u64)>,
-    /// Exec counts, and when each began.
+    /// For each exec, the exec count of the new program and the time at which that program began.
     execs: Vec<(u64, u64)>,
-    /// The greatest exec count that was sampled.
+    /// The greatest exec count with which the process was sampled in anonymous code.
     sampled: Option<u64>,
+    /// When the process exited.
     exit: Option<u64>,
 }
 
-/// What is known of an address at some time.
+/// The result of [`Resolver::resolve`].
 #[derive(Clone, Debug)]
 pub struct Answer<'a> {
-    /// What lay there.
+    /// What lay at the address.
     pub owner: Owner<'a>,
-    /// Which process said so, and whether in its map.
+    /// The history that gave the answer: the process whose files were read, and whether the file
+    /// was its perf map rather than its jitdump.
     pub(crate) reporter: (ProcessKey, bool),
 }
 
-/// Follows the files of the processes that run anonymous code. Others cost a table entry at a fork
-/// or exec, and no system call.
+/// Follows the perf maps and jitdumps of all the processes that run anonymous code.
+///
+/// Report each [fork](Self::fork), [exec](Self::exec) and [exit](Self::exit), and announce each
+/// sample in anonymous code with [`Self::want`]. Call [`Self::poll`] regularly to read the files.
+/// [`Self::resolve`] then answers from memory. A forked child inherits the code that its parent had
+/// at the fork, so the parent's files are followed too.
+///
+/// Any other process costs only a table entry, and no system call.
 #[derive(Default)]
 pub struct Resolver {
     lifecycles: FxHashMap<ProcessKey, Lifecycle>,
     watches: FxHashMap<ProcessKey, Watch>,
-    /// Where the agent of a JVM that we started writes.
+    /// The directory in which our JVMTI agent writes its jitdumps. It is searched when a process
+    /// has no jitdump mapped, as after its exit.
     pub agent_directory: Option<PathBuf>,
 }
 
 impl Resolver {
-    /// Notes that `child` began as a copy of `parent`.
+    /// Notes that `child` was forked at `time` from the program `parent`.
     pub fn fork(&mut self, time: u64, child: ProcessKey, parent: ProgramKey) {
         self.lifecycles.entry(child).or_default().fork = Some((parent, time));
     }
 
-    /// Notes that a process began the program `key`.
+    /// Notes that a process began the program `key` at `time`.
     pub fn exec(&mut self, time: u64, key: ProgramKey) {
         let execs = &mut self.lifecycles.entry(key.process).or_default().execs;
         execs.retain(|&(count, _)| count != key.exec_count);
@@ -63,19 +76,21 @@ impl Resolver {
         self.search_again(key.process);
     }
 
-    /// Has the next poll look for new files of `process`.
+    /// Makes the next poll search for new files of `process`, as is needed after attaching the
+    /// agent.
     pub fn search_again(&mut self, process: ProcessKey) {
         if let Some(watch) = self.watches.get_mut(&process) {
             watch.search_requested = clock::now();
         }
     }
 
-    /// Notes that a process is gone.
+    /// Notes that `process` exited at `time`.
     pub fn exit(&mut self, time: u64, process: ProcessKey) {
         self.lifecycles.entry(process).or_default().exit = Some(time);
     }
 
-    /// Notes that `task` was in anonymous code at `time`, which will be asked about.
+    /// Announces that `task` has a sample at `time` with frames in anonymous code. From the next
+    /// poll on, the files of its process are followed.
     pub fn want(&mut self, task: &Task, time: u64) {
         let key = ProgramKey::of(task);
         let ProcessKey { pid, start_time } = key.process;
@@ -95,14 +110,16 @@ impl Resolver {
         if is_first && lifecycle.fork.is_none() {
             lifecycle.fork = earlier_fork(watch, key);
         }
-        // The notice of an exec may be lost, or still to come.
+        // The exec count has risen, but the exec's side-band record is lost or still to come. The
+        // exec is dated at the previous sample, which is the earliest that it can have happened.
         if !is_first && !lifecycle.execs.iter().any(|exec| exec.0 == key.exec_count) {
             self.exec(previous, key);
         }
     }
 
-    /// `key` at `time`, and then each program that it is a copy of, at the time of the copy.
-    fn lineage(&self, key: ProgramKey, time: u64) -> impl Iterator<Item = (ProgramKey, u64)> {
+    /// Yields `key` with `time`, and then each ancestor whose code `key` inherited, with the time
+    /// of the fork. The chain ends at a process that has called exec since its fork.
+    fn ancestry(&self, key: ProgramKey, time: u64) -> impl Iterator<Item = (ProgramKey, u64)> {
         let parent = |(key, _): &(ProgramKey, u64)| {
             let fork = self.lifecycles.get(&key.process)?.fork?;
             (fork.0.exec_count == key.exec_count).then_some(fork)
@@ -110,12 +127,14 @@ impl Resolver {
         std::iter::successors(Some((key, time)), parent).take(MAX_GENERATIONS)
     }
 
-    /// Looks for files, and reads what is new in them.
+    /// Searches for files where a search is due, and reads a bounded amount of new data from each
+    /// file.
     pub fn poll(&mut self) {
         self.poll_all(false);
     }
 
-    /// Likewise, and leaves nothing unread.
+    /// Polls like [`Self::poll`], but ignores the pauses between searches and reads each file to
+    /// its end.
     pub fn poll_to_end(&mut self) {
         self.poll_all(true);
     }
@@ -123,7 +142,7 @@ impl Resolver {
     fn poll_all(&mut self, is_last: bool) {
         let forks = self.watches.keys().filter_map(|&process| {
             let exec_count = self.lifecycles.get(&process)?.sampled?;
-            Some(self.lineage(process.program(exec_count), 0).skip(1))
+            Some(self.ancestry(process.program(exec_count), 0).skip(1))
         });
         for (parent, time) in forks.flatten().collect::<Vec<_>>() {
             let ProcessKey { pid, start_time } = parent.process;
@@ -132,14 +151,15 @@ impl Resolver {
             watch.wanted = watch.wanted.max(time);
         }
 
-        let mut finders = Vec::new();
+        let mut with_new_file = Vec::new();
         let unfinished = self.watches.iter().filter(|(_, watch)| !watch.is_finished);
         let mut processes: Vec<_> = unfinished.map(|(&process, _)| process).collect();
-        // Parents come first: a child that has exited may have left a file beside theirs.
+        // Parents are polled first, because the jitdump of a child that has exited is searched for
+        // in the directory of its parent's jitdump.
         processes.sort_unstable_by_key(|process| (process.start_time, process.pid));
         for process in processes {
             let lifecycle = self.lifecycles.get(&process);
-            let has_exited = lifecycle.is_some_and(|lifecycle| lifecycle.exit.is_some());
+            let has_exited = self.exit_time(process).is_some();
             let directory_of = |process| self.watches.get(&process)?.finder.dump_directory.as_ref();
             let without_directory = lifecycle.filter(|_| directory_of(process).is_none());
             let inherited = without_directory
@@ -149,21 +169,20 @@ impl Resolver {
             };
             watch.finder.dump_directory = watch.finder.dump_directory.take().or(inherited);
             if watch.poll(has_exited, is_last, self.agent_directory.as_deref()) {
-                finders.push(process);
+                with_new_file.push(process);
             }
         }
-        for process in finders {
+        for process in with_new_file {
             self.check_sharing(process);
         }
     }
 
-    /// Containers that share `/tmp` can have processes with one ID, and so one file.
+    /// Stops trusting `process` and any other process that has one of the same files and ran at the
+    /// same time. That happens when containers share `/tmp` and their processes have the same inner
+    /// ID.
     fn check_sharing(&mut self, process: ProcessKey) {
         let outlives = |one: &ProcessKey, other: &ProcessKey| {
-            let exit = self
-                .lifecycles
-                .get(one)
-                .and_then(|lifecycle| lifecycle.exit);
+            let exit = self.exit_time(*one);
             exit.map_or_else(
                 || self.watches[one].is_alive(),
                 |exit| exit > other.start_time,
@@ -187,17 +206,20 @@ impl Resolver {
         }
     }
 
-    /// Whether a later poll could change an answer about `time`.
+    /// Returns whether a later poll could change an answer about the program `key` at `time`. A
+    /// sample should wait while this is true.
     pub fn may_learn(&self, key: ProgramKey, time: u64) -> bool {
-        self.lineage(key, time).any(|(key, time)| {
+        self.ancestry(key, time).any(|(key, time)| {
             let watch = self.watches.get(&key.process);
             watch.is_none_or(|watch| watch.may_learn(time))
         })
     }
 
-    /// What lay at `address` in `key` at `time`, with its source and its unwind record.
+    /// Returns what lay at `address` in the program `key` at `time`. If the process had reported no
+    /// code there, its ancestors are asked about the time of the fork.
     ///
-    /// `None` if the JIT's files do not reach that time, or not yet: see [`Self::may_learn`].
+    /// Returns `None` if the JIT's files do not reach that time. [`Self::may_learn`] says whether
+    /// they still may.
     pub fn resolve(
         &self,
         key: ProgramKey,
@@ -205,11 +227,8 @@ impl Resolver {
         time: u64,
     ) -> Option<Answer<'_>> {
         let mut own = None;
-        for (key, time) in self.lineage(key, time) {
-            let execs = self
-                .lifecycles
-                .get(&key.process)
-                .map(|lifecycle| &lifecycle.execs);
+        for (key, time) in self.ancestry(key, time) {
+            let execs = self.lifecycles.get(&key.process).map(|it| &it.execs);
             let exec = execs.and_then(|execs| execs.iter().find(|it| it.0 == key.exec_count));
             let since = exec.map_or(key.process.start_time, |exec| exec.1);
             let is_replaced = execs.is_some_and(|all| all.iter().any(|it| it.0 > key.exec_count));
@@ -222,14 +241,16 @@ impl Resolver {
                 reporter: (key.process, is_map),
             };
             match &mut answer.owner {
-                // Its parent's names hold only if its own cannot have been missed.
+                // The parent is asked only if no report of this process can have been missed, since
+                // a missed load could have replaced the parent's code.
                 Owner::Never | Owner::NotYet if watch.may_have_missed(is_replaced) => {
                     return own.or(Some(answer));
                 }
                 Owner::Never | Owner::NotYet => _ = own.get_or_insert(answer),
                 Owner::Code(found) if own.is_some() => {
-                    // Those are times in the parent's lifecycle.
-                    found.steady = 0..0;
+                    // The range holds times of the ancestor, and says nothing about the child's
+                    // samples.
+                    found.valid = 0..0;
                     return Some(answer);
                 }
                 _ => return Some(answer),
@@ -238,7 +259,8 @@ impl Resolver {
         own
     }
 
-    /// Why an address that got `answer` has no name, if the user can do something about it.
+    /// Says why a frame of `process` that got `answer` has no name, if the user can do something
+    /// about it.
     pub(crate) fn explain(
         &self,
         process: ProcessKey,
@@ -248,17 +270,18 @@ impl Resolver {
         watch.explain(answer.map(|answer| &answer.owner))
     }
 
-    /// Whether any process is still followed, so that a poll can find something.
+    /// Returns whether any process is still followed, so that a poll can find something.
     pub fn is_active(&self) -> bool {
         self.watches.values().any(|watch| !watch.is_finished)
     }
 
-    /// Whether any perf map is followed. A map's lines are dated by the polls that find them.
+    /// Returns whether any perf map is followed. A map's lines are dated by the polls that find
+    /// them, so polls should then be frequent.
     pub fn follows_map(&self) -> bool {
         self.watches.values().any(Watch::follows_map)
     }
 
-    /// The running JVMs that have no agent.
+    /// Lists the followed JVMs that are still running and have no jitdump, and so need the agent.
     pub fn jvms_without_agent(&self) -> impl Iterator<Item = ProcessKey> {
         let watches = self.watches.iter().filter(|(_, watch)| {
             watch.finder.runtime == Runtime::Java && watch.lacks_dump() && !watch.is_finished
@@ -266,21 +289,21 @@ impl Resolver {
         watches.map(|(&process, _)| process)
     }
 
-    /// Whether a process exited so long ago that no more will be heard of it.
+    fn exit_time(&self, process: ProcessKey) -> Option<u64> {
+        self.lifecycles.get(&process)?.exit
+    }
+
+    /// Returns whether `process` exited more than [`EXPIRY`] before `now`.
     pub(crate) fn has_expired(&self, process: ProcessKey, now: u64) -> bool {
-        let exit = self
-            .lifecycles
-            .get(&process)
-            .and_then(|lifecycle| lifecycle.exit);
+        let exit = self.exit_time(process);
         exit.is_some_and(|exit| exit + EXPIRY < now)
     }
 
-    /// Forgets the processes that are history, but for `wanted` and those whose code lifecycles on.
+    /// Forgets the processes that have expired. Those in `wanted` are kept, and so are the
+    /// ancestors whose code a remaining process may have inherited.
     pub(crate) fn forget(&mut self, now: u64, wanted: impl Iterator<Item = ProcessKey>) {
-        let current = self
-            .lifecycles
-            .keys()
-            .filter(|&&it| !self.has_expired(it, now));
+        let known = self.lifecycles.keys();
+        let current = known.filter(|&&it| !self.has_expired(it, now));
         let mut keep = FxHashSet::default();
         for process in current.copied().chain(wanted) {
             keep.insert(process);
@@ -291,7 +314,7 @@ impl Resolver {
                 .filter(is_copy)
                 .and_then(|lifecycle| lifecycle.fork)
             {
-                keep.extend(self.lineage(parent, time).map(|(key, _)| key.process));
+                keep.extend(self.ancestry(parent, time).map(|(key, _)| key.process));
             }
         }
         self.lifecycles.retain(|process, _| keep.contains(process));
@@ -299,13 +322,15 @@ impl Resolver {
     }
 }
 
-/// The fork that made a process, if that came before the recording: a server's worker, say.
+/// Works out from `/proc` which program `key` was forked from, for a fork that was not reported. A
+/// server's worker, for example, may have been forked before the recording began.
 fn earlier_fork(watch: &Watch, key: ProgramKey) -> Option<(ProgramKey, u64)> {
     let child = watch.finder.process.as_ref()?;
     let pid = child.stat().filter(|stat| stat.is_fork)?.parent;
     let parent = ProcDir::open(pid).ok()?;
-    // An orphan has another parent, and a parent may have begun another program. Either way, its
-    // auxiliary vector, which holds random addresses, differs.
+    // The present parent may not be the program that forked: the child may be an orphan, or the
+    // parent may have called exec since. In both cases the auxiliary vectors differ, because they
+    // hold randomised addresses.
     let program = |process: &ProcDir| {
         Some((
             identity(&process.locate("exe").ok()?)?,

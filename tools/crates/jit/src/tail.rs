@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Follows a file as it grows, and judges how far behind its writer it may be.
+//! Reads a file as it grows, like `tail -f`, and judges how far the file lags behind its writer.
 //!
-//! Node and Python pass their jitdump through a 2 MB stdio buffer, so the absence of a record
-//! proves nothing: an address may have changed hands long ago. Such a file ends on a block
-//! boundary, and nearly always inside a record. One that is written promptly ends with a whole
-//! record, at any length.
+//! Node and Python pass their jitdump through a 2 MB stdio buffer. The absence of a record from
+//! such a file proves nothing, because the record that reuses an address may still be in the
+//! buffer. A buffered file is recognised by its end, which falls on a block boundary and nearly
+//! always inside a record. A file that is written promptly ends with a whole record, at any length.
 
 use crate::clock;
 use crate::history::History;
@@ -14,71 +14,84 @@ use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::SystemTime;
 
-/// stdio writes whole multiples of this until it is flushed.
+/// Until a stream is flushed, stdio writes it only in multiples of this size.
 const BLOCK_BYTES: u64 = 4096;
-/// What one look reads at most, so that the recorder soon gets back to its samples.
-const LOOK_BYTES: u64 = 4 << 20;
-/// How much is kept of what was last read, to notice a file that was written anew.
+/// The most that one call of [`Tail::read_new`] reads, so that the recorder soon gets back to its
+/// samples.
+const READ_BYTES: u64 = 4 << 20;
+/// How many of the bytes last read are kept. If they change in the file, the file was rewritten.
 const LAST_BYTES: usize = 64;
-/// A file that holds this much that cannot be read is given up.
+/// A file is given up once it has held more invalid bytes than this.
 const MAX_JUNK_BYTES: u64 = 16 << 20;
 
-/// What is known about the bytes that a [`Format`] is given.
+/// When the bytes that a [`Format`] is given were written. This dates the lines of a perf map.
 #[derive(Clone, Copy, Debug)]
 pub struct Batch {
-    /// They were written after this time.
+    /// All the bytes were written after this time.
     pub after: u64,
-    /// They were written before this time.
+    /// All the bytes were written before this time.
     pub before: u64,
-    /// The last of them was written after this time.
+    /// The last byte was written after this time. The file's modification time can make this bound
+    /// tighter than `after`.
     pub last_after: u64,
-    /// Nothing will follow, so a record that is cut off stays so.
+    /// No more bytes will follow, so a record that is cut off will never be completed.
     pub is_final: bool,
 }
 
-/// A kind of file.
+/// The parser for one kind of file: a jitdump or a perf map.
 pub trait Format {
-    /// Reads the whole records at the front of `bytes`, and returns their length.
+    /// Applies the whole records at the front of `bytes` to `history`, and returns how many bytes
+    /// it used. The next call is given the remaining bytes again. An error says why the file is
+    /// unusable, in words that follow its path.
     fn read(&mut self, bytes: &[u8], batch: Batch, history: &mut History) -> Result<usize, String>;
 
-    /// Expects the beginning of a file again, after it was rewritten since `time`.
+    /// Prepares to parse the file from its beginning, because it was rewritten at some point after
+    /// `time`.
     fn restart(&mut self, time: u64, history: &mut History);
 
-    /// How many bytes were passed over because they made no sense.
+    /// Returns how many bytes have been skipped as invalid.
     fn junk(&self) -> u64;
 
-    /// The time up to which everything is known, if all that the JIT reported before `complete`
-    /// has been read.
-    fn settled(&self, complete: u64) -> u64;
+    /// Returns the time up to which the history is known, given that everything that the JIT
+    /// reported before `complete` has been read.
+    fn known_until(&self, complete: u64) -> u64;
 
-    /// How long after that an address without a name may yet get one.
+    /// Returns how far [`Self::known_until`] should be past a sample's time before the sample is
+    /// named. This allows for a JIT that reports a load after the code has run.
     fn lateness(&self) -> u64 {
         0
     }
 }
 
-/// A file that is being read.
+/// An open file that a JIT may still be writing, and the position up to which it has been read.
+///
+/// Each call of [`Self::read_new`] passes the new bytes to the parser `F`. Afterwards,
+/// [`Self::known_until`] says which sample times the file can answer for.
 pub struct Tail<F> {
     file: File,
     pub format: F,
     offset: u64,
+    /// The bytes just before `offset`, at most [`LAST_BYTES`] of them.
     last_bytes: Vec<u8>,
-    /// Its length and modification time at the last look.
+    /// The file's length and modification time at the last read.
     stamp: (u64, Option<SystemTime>),
-    /// Whether it had no name then.
+    /// Whether the file had been unlinked at the last read.
     pub is_deleted: bool,
-    /// The beginning of a record.
+    /// Bytes that have been read but not parsed, because they are only the beginning of a record.
     pending: Vec<u8>,
-    /// Its length was once no multiple of a block, so its writer does not wait for whole ones.
+    /// The file has been seen with a length that is not a multiple of [`BLOCK_BYTES`], so its
+    /// writer does not wait for whole blocks.
     is_unbuffered: bool,
-    /// Whether the last look found its writer holding nothing back.
+    /// Whether the last read got everything that the writer had reported, with nothing left in a
+    /// buffer.
     was_complete: bool,
-    /// All that was reported before this time has been read.
+    /// Everything that the JIT reported before this time has been read.
     complete: u64,
 }
 
 impl<F: Format> Tail<F> {
-    /// Follows a file that nothing was written to before the time `absent`.
+    /// Begins to follow `file`. The caller knows that nothing was written to it before the time
+    /// `absent`.
     pub fn new(file: File, format: F, absent: u64) -> Self {
         Self {
             file,
@@ -94,13 +107,15 @@ impl<F: Format> Tail<F> {
         }
     }
 
-    /// Everything up to this time is known.
-    pub fn settled(&self) -> u64 {
-        self.format.settled(self.complete)
+    /// Returns the time up to which the file gives a full account of the process's code.
+    pub fn known_until(&self) -> u64 {
+        self.format.known_until(self.complete)
     }
 
-    /// Reads what is new, and returns whether that was all. `is_over`: its writer has exited.
-    pub fn look(&mut self, is_over: bool, history: &mut History) -> Result<bool, String> {
+    /// Reads up to [`READ_BYTES`] of new data into `history`, and returns whether that reached the
+    /// end of the file. `is_dead` says that the writer has exited. An error says why the file must
+    /// be given up, in words that follow its path.
+    pub fn read_new(&mut self, is_dead: bool, history: &mut History) -> Result<bool, String> {
         let explain = |error: io::Error| format!("cannot be read: {error}");
         let began = clock::now();
         let stat = self.file.metadata().map_err(explain)?;
@@ -113,7 +128,7 @@ impl<F: Format> Tail<F> {
         let length = stat.len().saturating_sub(self.offset);
         let old = self.pending.len();
         self.pending
-            .resize(old + length.min(LOOK_BYTES) as usize, 0);
+            .resize(old + length.min(READ_BYTES) as usize, 0);
         let got = match &mut self.pending[old..] {
             [] => 0,
             room => self.file.read_at(room, self.offset).map_err(explain)?,
@@ -124,21 +139,23 @@ impl<F: Format> Tail<F> {
             self.last_bytes = self.pending[self.pending.len().saturating_sub(LAST_BYTES)..].into();
         }
         let is_all = got as u64 == length || got == 0;
-        let is_ragged = is_all && self.offset % BLOCK_BYTES != 0;
+        let ends_mid_block = is_all && self.offset % BLOCK_BYTES != 0;
 
         let mut batch = Batch {
             after: self.complete,
             before: clock::now(),
             last_after: self.complete,
-            is_final: is_over && is_ragged,
+            is_final: is_dead && ends_mid_block,
         };
         let modified = clock::modified(&stat);
         let latest = modified + clock::STAMP_ERROR;
-        // A time that contradicts our own is from another clock, or the file was renamed.
+        // The modification time narrows the interval, unless it lies outside the interval. In that
+        // case it comes from another clock, or the file was written earlier and renamed into place.
         if got > 0 && latest >= batch.after && modified <= batch.before {
             batch.before = batch.before.min(latest);
-            // What is first seen after an exit may have waited in a buffer until then.
-            if is_ragged && self.was_complete && !is_over {
+            // Bytes that first appear after an exit may have waited in a buffer, so the
+            // modification time does not say when their code was loaded.
+            if ends_mid_block && self.was_complete && !is_dead {
                 batch.last_after = batch.after.max(modified);
             }
         }
@@ -154,16 +171,18 @@ impl<F: Format> Tail<F> {
             ));
         }
 
-        self.is_unbuffered |= is_ragged;
-        // The last block of a writer that was killed can end with a record by chance.
-        let is_flushed = self.is_unbuffered || (is_over && self.offset == 0);
+        self.is_unbuffered |= ends_mid_block;
+        // A writer that was killed may have lost its buffer, even if its last block happens to end
+        // with a whole record.
+        let is_flushed = self.is_unbuffered || (is_dead && self.offset == 0);
         self.was_complete = is_all && self.pending.is_empty() && is_flushed;
         if self.was_complete {
-            self.complete = if is_over { u64::MAX } else { began };
+            self.complete = if is_dead { u64::MAX } else { began };
         }
         Ok(is_all)
     }
 
+    /// Returns whether the bytes last read are missing from the file, or have changed.
     fn was_rewritten(&self) -> bool {
         let mut bytes = [0; LAST_BYTES];
         let bytes = &mut bytes[..self.last_bytes.len()];
@@ -176,7 +195,7 @@ impl<F: Format> Tail<F> {
 mod tests {
     use super::*;
 
-    /// Each byte is a record.
+    /// A format in which each byte is a whole record.
     struct Bytes;
 
     impl Format for Bytes {
@@ -190,19 +209,19 @@ mod tests {
             0
         }
 
-        fn settled(&self, complete: u64) -> u64 {
+        fn known_until(&self, complete: u64) -> u64 {
             complete
         }
     }
 
     #[test]
     fn whole_blocks_are_not_taken_for_all_that_a_dead_writer_had() {
-        for (length, settled) in [(8191, u64::MAX), (8192, 7)] {
+        for (length, known_until) in [(8191, u64::MAX), (8192, 7)] {
             let file = tempfile::tempfile().unwrap();
             file.set_len(length).unwrap();
             let mut tail = Tail::new(file, Bytes, 7);
-            assert_eq!(tail.look(true, &mut History::default()), Ok(true));
-            assert_eq!(tail.settled(), settled);
+            assert_eq!(tail.read_new(true, &mut History::default()), Ok(true));
+            assert_eq!(tail.known_until(), known_until);
         }
     }
 }

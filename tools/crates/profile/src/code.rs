@@ -1,28 +1,34 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Code: files, the functions in them, and the instructions in those.
+//! The code that samples point into: files, their functions, and single instructions.
 //!
-//! An *offset* is a file offset in an ELF file or the vDSO, and a run-time address elsewhere.
+//! Positions in code are called *offsets*. In an ELF file or the vDSO, an offset is a file offset,
+//! which is the same in every process that maps the file. In every other [kind](FileKind) of file,
+//! it is a run-time address.
 
 use crate::{FileId, FunctionId};
 use bstr::BString;
 
-/// One version of something that holds code. Two files may have the same path.
+/// One version of a program or library, or another container of code such as the kernel.
+///
+/// A program that is rebuilt during a run gives two files with the same path, so a path does not
+/// identify a file. Before a tool takes symbols or instructions from a file on disk, it can compare
+/// the build ID or the stamp.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct File {
-    /// What it is.
+    /// The kind of container, which also decides what the offsets in it mean.
     pub kind: FileKind,
     /// A path, or a label in brackets: `[kernel]`, `[ext4]`, `[vdso]`, `[jit]`, `[anon]`.
     pub path: BString,
-    /// Empty if it has none, or if that is not known.
+    /// The file's build ID. Empty if the file has none, or if it is not known.
     pub build_id: Vec<u8>,
-    /// Recognises a file that has no build ID.
+    /// The size and modification time, by which a file without a build ID is recognised.
     pub stamp: Option<FileStamp>,
-    /// The path no longer led to it when it was sampled.
+    /// The file had been deleted or replaced when it was sampled.
     pub deleted: bool,
 }
 
-/// What a [`File`] is.
+/// The kinds of [`File`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum FileKind {
     /// A program or library.
@@ -43,7 +49,7 @@ pub enum FileKind {
 }
 
 impl FileKind {
-    /// Whether its code runs in the kernel.
+    /// Returns whether code of this kind runs in the kernel.
     pub fn is_kernel(self) -> bool {
         matches!(self, Self::Kernel | Self::Module)
     }
@@ -52,43 +58,50 @@ impl FileKind {
 /// A file's size and modification time when it was sampled.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct FileStamp {
-    /// In bytes.
+    /// The file's size in bytes.
     pub size: u64,
-    /// Since the epoch.
+    /// The modification time, in whole seconds since the epoch.
     pub seconds: i64,
-    /// Within that second.
+    /// The nanoseconds to add to `seconds`.
     pub nanoseconds: u32,
 }
 
-/// A range of code. Two functions of one file may have the same name.
+/// A function: a range of code in one file. Two functions of a file may have the same name, as
+/// static functions in C can.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Function {
-    /// Where it is.
+    /// The file that holds the function.
     pub file: FileId,
-    /// As the file spells it, so not demangled. Empty in stripped code, which is shown as
-    /// `file+0xSTART`.
+    /// The symbol's name, not demangled. It is empty for a function in stripped code, which views
+    /// show as `file+0xSTART`.
     pub name: BString,
-    /// The offset of its first byte.
+    /// The offset of the function's first byte.
     pub start: u64,
-    /// In bytes.
+    /// The function's length in bytes.
     pub size: u64,
 }
 
-/// An instruction.
+/// One instruction in a file. Each frame of a stack is a location.
+///
+/// A location does not belong to a process, so all the samples at one instruction of a shared
+/// library can use the same location. A reader may add a location without a function, and name it
+/// later.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Location {
-    /// Where it is.
+    /// The file that holds the instruction.
     pub file: FileId,
-    /// The offset of one of its bytes. For a caller, that is the return address minus one.
+    /// The offset of one of the instruction's bytes. For a caller's frame, this is the return
+    /// address minus one, which lies inside the call instruction.
     pub offset: u64,
-    /// `None` if no function is known to hold it.
+    /// The function that holds the instruction, or `None` if none is known.
     pub function: Option<FunctionId>,
-    /// Its source, innermost first, where no binary could tell it later: in JIT code.
+    /// The instruction's source lines, innermost first. They are stored only for JIT code, which
+    /// has no binary from which a view could read them later.
     pub source: Box<[SourceFrame]>,
 }
 
 impl Location {
-    /// A location that has not been named.
+    /// Makes a location that has no function yet.
     pub fn new(file: FileId, offset: u64) -> Self {
         Self {
             file,
@@ -99,13 +112,14 @@ impl Location {
     }
 }
 
-/// A line in a function, which may have been inlined into the next frame.
+/// A source line in a function. An instruction in inlined code has a list of these, in which each
+/// function was inlined into the next.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct SourceFrame {
-    /// Not demangled; empty if unknown.
+    /// The function's name, not demangled; empty if unknown.
     pub function: BString,
-    /// The source file; empty if unknown.
+    /// The path of the source file; empty if unknown.
     pub path: BString,
-    /// 0 if unknown.
+    /// The line number; 0 if unknown.
     pub line: u32,
 }

@@ -34,7 +34,7 @@ impl ProcessKey {
 /// Identifies a process while it runs one program: from a fork or exec to the next exec.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ProgramKey {
-    /// The process.
+    /// The process that runs the program.
     pub process: ProcessKey,
     /// The kernel's counter that rises at each exec. A fork copies it to the child.
     pub exec_count: u64,

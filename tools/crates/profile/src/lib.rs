@@ -1,11 +1,45 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The one profile model: readers fill it, views read it, and neither knows the other.
+//! The profile: the model of one run that all of oxprof's tools share.
 //!
-//! A [`Profile`] holds everything but the samples, so its size follows the number of distinct
-//! stacks. A reader adds to its tables and hands each [`Sample`] to a [`Sink`], which keeps what
-//! its view needs. Every ID in a sample is in the tables by then, but a location's function and a
-//! process's command line may be filled in as late as the end of the input.
+//! A *reader* fills a [`Profile`] from one kind of input, such as a recording, a stream or a
+//! perf.data file. A *view*, such as a report or an export, presents the profile. Readers and views
+//! know only this crate and not each other, so every view works with every input.
+//!
+//! A profile holds everything but the samples, so its size depends on the number of distinct stacks
+//! and not on the length of the run. A reader adds rows to the profile's tables, and hands each
+//! [`Sample`] to a [`Sink`], which keeps what its view needs. A sample refers to a stack by ID, a
+//! stack to [`Location`]s, and a location to a [`Function`] and a [`File`].
+//!
+//! Every ID in a sample is in the tables by the time that the sink gets the sample. However, a
+//! location's function and a process's command line may be filled in as late as the end of the
+//! input.
+//!
+//! # Examples
+//!
+//! A reader stores a stack in which `main` calls `parse`, and a view lists its frames:
+//!
+//! ```
+//! use oxprof_profile::{File, Function, Location, Profile};
+//!
+//! let mut profile = Profile::default();
+//! let file = profile.files.push(File { path: "/bin/app".into(), ..File::default() });
+//! let [main, parse] = [("main", 0x1000), ("parse", 0x1100)].map(|(name, start)| {
+//!     let function = Function { file, name: name.into(), start, size: 0x100 };
+//!     let function = Some(profile.functions.push(function));
+//!     profile.locations.push(Location { function, ..Location::new(file, start + 4) })
+//! });
+//! let stack = profile.stacks.intern_all([main, parse]).unwrap();
+//!
+//! let names = profile.stacks.frames(stack).map(|location| {
+//!     let function = profile.locations[location].function.unwrap();
+//!     profile.functions[function].name.to_string()
+//! });
+//! assert_eq!(names.collect::<Vec<_>>(), ["parse", "main"]);
+//!
+//! // Another sample with the same frames gets the same stack.
+//! assert_eq!(profile.stacks.intern_all([main, parse]), Some(stack));
+//! ```
 
 #![forbid(unsafe_code)]
 
@@ -28,35 +62,40 @@ pub use sample::{ArchRecord, CallArc, Repeat, Sample, Sink};
 pub use stacks::Stacks;
 pub use table::{EventId, FileId, FunctionId, Id, LocationId, ProcessId, StackId, Table, ThreadId};
 
-/// Everything that samples refer to.
+/// The description of one run, and the tables that its samples refer to.
+///
+/// A reader starts from the default value and adds rows as it meets new processes, files and code.
+/// Each table is indexed by its own type of ID, as in `profile.files[location.file]`. The samples
+/// themselves are not stored here; they go to a [`Sink`].
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Profile {
-    /// Where, when and how it was made.
+    /// Where, when and how the profile was made.
     pub about: About,
-    /// What was taken and what was lost.
+    /// How many samples were taken, recorded and lost.
     pub counts: Counts,
-    /// What was sampled or counted.
+    /// The events that were sampled or counted.
     pub events: Table<EventId, Event>,
-    /// The processes.
+    /// The processes that the threads belong to.
     pub processes: Table<ProcessId, Process>,
-    /// The threads.
+    /// The threads that samples and arcs are charged to.
     pub threads: Table<ThreadId, Thread>,
-    /// Whatever holds code.
+    /// The programs, libraries and other containers of code.
     pub files: Table<FileId, File>,
-    /// The functions that hold a location.
+    /// The functions that the locations lie in.
     pub functions: Table<FunctionId, Function>,
     /// The instructions that stacks pass through.
     pub locations: Table<LocationId, Location>,
-    /// Each distinct stack, once.
+    /// The distinct stacks, each stored once.
     pub stacks: Stacks,
-    /// Exact call arcs. A profile that has them has no samples.
+    /// The call arcs that an instrumented program counted. A profile that has arcs has no samples.
     pub arcs: Vec<CallArc>,
-    /// What the user should know, one line each with its remedy: a cut file, a refused debug file.
+    /// Messages for the user, such as that the input was cut or a debug file was refused. Each is
+    /// one line, and includes the remedy if there is one.
     pub warnings: Vec<String>,
 }
 
 impl Profile {
-    /// Adds a warning, unless it was given already.
+    /// Adds a warning, unless the profile already has the same one.
     pub fn warn(&mut self, warning: impl Into<String>) {
         let warning = warning.into();
         if !self.warnings.contains(&warning) {

@@ -6,7 +6,7 @@ use crate::{Loss, ProcessId};
 use bstr::BString;
 use std::collections::BTreeMap;
 
-/// Where, when and how a profile was made. What an input does not say is empty or 0.
+/// Where, when and how a profile was made. A field that the input does not give is empty or 0.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct About {
     /// What made the samples.
@@ -15,21 +15,21 @@ pub struct About {
     pub call_graph: CallGraph,
     /// The command that was profiled.
     pub command: Vec<BString>,
-    /// The machine's name.
+    /// The host name of the machine that was profiled.
     pub host: BString,
-    /// Its kernel release.
+    /// The machine's kernel release, as `uname -r` prints it.
     pub kernel: BString,
-    /// Its architecture, as an ELF `e_machine`.
+    /// The machine's architecture, as an ELF `e_machine`.
     pub machine: u16,
-    /// Its processor, as `vendor,family,model` in decimal.
+    /// The machine's processor, as `vendor,family,model` with the numbers in decimal.
     pub processor: String,
-    /// How many CPUs it has.
+    /// The number of CPUs in the machine.
     pub cpus: u32,
     /// When the run began, on the clock of the samples, in nanoseconds.
     pub start: u64,
-    /// When it ended, likewise.
+    /// When the run ended, on the same clock as `start`.
     pub end: u64,
-    /// When it began, in nanoseconds since the epoch.
+    /// When the run began, in nanoseconds since the epoch.
     pub wall_start: u64,
 }
 
@@ -47,15 +47,15 @@ pub enum Origin {
     Trace,
 }
 
-/// How callers were found.
+/// How the callers in a profile's stacks were found.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum CallGraph {
-    /// They were not.
+    /// Callers were not recorded.
     #[default]
     None,
-    /// By frame pointers.
+    /// The stacks were walked by following frame pointers.
     FramePointers,
-    /// By unwind tables.
+    /// The stacks were walked with unwind tables.
     Table,
 }
 
@@ -80,11 +80,12 @@ pub struct Counts {
     pub unaccounted: u64,
     /// Interrupts that found the CPU idle. They are not among the samples taken.
     pub idle: u64,
-    /// Interrupts that found a process that was not being profiled. Likewise.
+    /// Interrupts that found a process that was not being profiled. They are not among the samples
+    /// taken either.
     pub unrelated: u64,
     /// Timer periods that passed without an interrupt.
     pub overruns: u64,
-    /// The input ends early, so what happened after that point is not counted.
+    /// The input ends early, so the counts leave out whatever happened after its end.
     pub cut: bool,
 }
 
@@ -95,7 +96,8 @@ impl Counts {
         causes.fold(self.lost_elsewhere, |sum, &count| sum.saturating_add(count))
     }
 
-    /// Each cause for which samples were lost, under the name that JSON gives it, with their number.
+    /// The number of samples lost for each cause, under the name that JSON output gives the cause.
+    /// Causes without losses are left out.
     pub fn lost_by_cause(&self) -> BTreeMap<&'static str, u64> {
         let explained = self.lost_elsewhere.saturating_sub(self.unaccounted);
         let causes = self.lost.iter().map(|(cause, &n)| (cause.name(), n));
@@ -114,25 +116,26 @@ impl Counts {
     }
 }
 
-/// Something that was sampled or counted.
+/// Something that was sampled or counted, such as time, cycles or cache misses.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Event {
-    /// As `-e` spells it.
+    /// The event's name, as the option `-e` spells it.
     pub name: String,
-    /// The unit of its period and of its samples' costs.
+    /// The unit of the period, and of the costs of the event's samples.
     pub unit: Unit,
-    /// The cost of one sample; 0 if that varies.
+    /// The cost of one sample, or 0 if the cost varies from sample to sample.
     pub period: u64,
-    /// How long its counter was enabled, in nanoseconds summed over CPUs; 0 if unknown.
+    /// How long the event's counter was enabled, in nanoseconds summed over CPUs; 0 if unknown.
     pub enabled: u64,
-    /// How much of that time it really counted.
+    /// For how much of the enabled time the counter was really counting. This is less than
+    /// `enabled` if events had to take turns on the hardware.
     pub running: u64,
 }
 
 /// The unit of a cost.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Unit {
-    /// Time.
+    /// Nanoseconds of time.
     #[default]
     Nanoseconds,
     /// Occurrences of the event.
@@ -140,7 +143,7 @@ pub enum Unit {
 }
 
 impl Unit {
-    /// As every JSON output spells it.
+    /// Returns the unit's name in JSON output.
     pub fn name(self) -> &'static str {
         match self {
             Self::Nanoseconds => "nanoseconds",
@@ -149,26 +152,27 @@ impl Unit {
     }
 }
 
-/// A process while it runs one program under one name. An exec or a rename begins another.
+/// A process while it runs one program under one name. After an exec or a change of name, the same
+/// process gets a new row.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Process {
-    /// Its ID, which other processes may have had.
+    /// The process ID. Other rows may have the same ID, because the kernel reuses IDs.
     pub pid: u32,
-    /// The name of its first thread.
+    /// The name of the process's main thread.
     pub name: BString,
-    /// The ID of its parent, if known.
+    /// The parent's process ID, if known.
     pub parent: Option<u32>,
-    /// Its command line; empty if unknown or withheld.
+    /// The command line. It is empty if it is unknown, or if the user chose not to record it.
     pub arguments: Vec<BString>,
 }
 
-/// A thread while it has one name.
+/// A thread while it has one name. A thread that is renamed gets a new row.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Thread {
-    /// What it is part of.
+    /// The process that the thread belongs to.
     pub process: ProcessId,
-    /// Its ID.
+    /// The thread ID.
     pub tid: u32,
-    /// Its name.
+    /// The thread's name, which the kernel calls `comm`.
     pub name: BString,
 }

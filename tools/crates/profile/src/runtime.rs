@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Recognises the common JITs, to tell their users which flag names their code.
+//! Recognises the common JIT runtimes, so that a warning can tell the user which option makes the
+//! runtime report the names of its code.
 
 use crate::Process;
 
-/// What generates a process's anonymous code.
+/// The language runtime that generates a process's anonymous code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Runtime {
     /// A JVM.
@@ -20,7 +21,8 @@ pub enum Runtime {
 }
 
 impl Runtime {
-    /// Judges by the first of `paths` that is the program or library of a known runtime.
+    /// Returns the runtime of the first of `paths` whose file name is that of a known runtime's
+    /// program or library.
     pub fn of_paths<'a>(paths: impl IntoIterator<Item = &'a [u8]>) -> Option<Self> {
         paths.into_iter().find_map(|path| {
             Some(match path.rsplit(|&byte| byte == b'/').next()? {
@@ -35,13 +37,14 @@ impl Runtime {
         })
     }
 
-    /// Judges by the name and the command line of `process`.
+    /// Recognises the runtime from the name of `process`, or from the first word of its command
+    /// line.
     pub fn of_process(process: &Process) -> Self {
         let names = std::iter::once(&process.name).chain(process.arguments.first());
         Self::of_paths(names.map(|name| name.as_slice())).unwrap_or(Self::Other)
     }
 
-    /// How to make it report each piece of code at once.
+    /// Returns advice for the user on how to make this runtime report its code without delay.
     pub fn remedy(self) -> &'static str {
         match self {
             Self::Java => {

@@ -1,54 +1,66 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Measurements: samples, which stream past a view, and call arcs, which are kept.
+//! The two kinds of measurement. Samples are passed to a [`Sink`] and are not kept in the profile.
+//! Call arcs are already totals, and are kept.
 
 use crate::{EventId, LocationId, Profile, StackEnd, StackId, ThreadId};
 
-/// One sample, or several alike. Samples of different CPUs need not come in the order of time.
+/// One sample, or several identical ones that were merged.
+///
+/// A sample says which thread was running which stack, and what cost to charge to that stack. Its
+/// IDs refer to the [`Profile`] that is passed along with it. Samples need not arrive in the order
+/// of their times, least of all those of different CPUs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sample<'a> {
-    /// In nanoseconds, on the clock of [`About::start`](crate::About::start).
+    /// When the sample was taken, in nanoseconds on the clock of
+    /// [`About::start`](crate::About::start).
     pub time: u64,
-    /// Where it was taken, if known.
+    /// The CPU on which the sample was taken, if known.
     pub cpu: Option<u32>,
-    /// What caused it.
+    /// The event that caused the sample.
     pub event: EventId,
-    /// Who was running.
+    /// The thread that was running.
     pub thread: ThreadId,
-    /// What was running: kernel frames on top of user frames.
+    /// The stack that was running. Any kernel frames are the innermost, and the user frames are
+    /// their callers.
     pub stack: StackId,
-    /// Whether the stack is whole.
+    /// Whether the stack is whole, and if not, why the walk ended.
     pub end: StackEnd,
     /// How many samples this stands for.
     pub count: u64,
-    /// What they stand for together, in the event's unit.
+    /// The cost of all `count` samples together, in the event's unit.
     pub cost: u64,
-    /// What else the hardware said.
+    /// Further data from the hardware, such as the registers of AMD IBS.
     pub record: Option<ArchRecord<'a>>,
 }
 
-/// Words that only their architecture's decoder understands.
+/// Hardware data that is attached to a sample. Generic code stores the words unchanged, and only
+/// the decoder for that hardware interprets them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ArchRecord<'a> {
-    /// One of [`oxprof_abi::arch_record`].
+    /// The type of the record: one of [`oxprof_abi::arch_record`].
     pub kind: u8,
-    /// As that type says.
+    /// The data, whose layout depends on `kind`.
     pub words: &'a [u64],
 }
 
-/// What sets a sample apart from the one before, when one thread keeps running.
+/// The fields that change from sample to sample while one thread keeps running on a CPU.
+///
+/// A reader can pass a series of such samples to [`Sink::repeats`] as one [`Sample`] and a slice of
+/// repeats, so that the sink handles the common fields only once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Repeat {
-    /// As in [`Sample`].
+    /// The sample's [`Sample::time`].
     pub time: u64,
-    /// Likewise.
+    /// The sample's [`Sample::stack`].
     pub stack: StackId,
-    /// Likewise.
+    /// The sample's [`Sample::end`].
     pub end: StackEnd,
 }
 
 impl Sample<'_> {
-    /// The sample that differs from this one by `repeat`, and has no record.
+    /// Returns a copy of this sample with the fields of a [`Repeat`], and without an
+    /// [`ArchRecord`].
     #[inline]
     pub fn with(&self, &Repeat { time, stack, end }: &Repeat) -> Sample<'static> {
         Sample {
@@ -61,12 +73,17 @@ impl Sample<'_> {
     }
 }
 
-/// Where a reader sends samples.
+/// The receiver of the samples that a reader finds.
+///
+/// A view implements this trait to add up the costs that it needs, and the writer of recordings
+/// implements it to store the samples. A closure with the arguments of [`Self::sample`] is a sink
+/// too.
 pub trait Sink {
-    /// Takes one sample. An error ends the reading.
+    /// Takes one sample, whose IDs refer to `profile`. An error makes the reader stop.
     fn sample(&mut self, profile: &Profile, sample: &Sample<'_>) -> anyhow::Result<()>;
 
-    /// Takes `model` [with](Sample::with) each of `repeats`. Some sinks do that faster all at once.
+    /// Takes one sample for each of `repeats`, namely `model` [with](Sample::with) that repeat's
+    /// fields. A sink overrides this method if it can handle the series faster as a whole.
     fn repeats(
         &mut self,
         profile: &Profile,
@@ -87,19 +104,20 @@ impl<F: FnMut(&Profile, &Sample<'_>) -> anyhow::Result<()>> Sink for F {
 /// All calls that one thread made from one function to another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CallArc {
-    /// What the costs count.
+    /// The event in whose unit the costs are counted.
     pub event: EventId,
-    /// Who made the calls.
+    /// The thread that made the calls.
     pub thread: ThreadId,
-    /// The entry of the calling function; `None` for the thread's outermost calls.
+    /// The entry point of the calling function, or `None` for the thread's outermost calls.
     pub caller: Option<LocationId>,
-    /// The entry of the called function.
+    /// The entry point of the called function.
     pub callee: LocationId,
-    /// How many calls.
+    /// The number of calls.
     pub calls: u64,
-    /// Their cost in the callee itself.
+    /// The cost of the calls in the callee's own code.
     pub self_cost: u64,
-    /// Their whole cost. A call made while the callee was already on the stack adds nothing, so
-    /// the sum over a function's callers is that function's total.
+    /// The cost of the calls, including all that the callee called. A recursive call, made while
+    /// the callee was already on the stack, adds nothing. The sum over a function's callers is
+    /// therefore that function's total cost.
     pub total_cost: u64,
 }

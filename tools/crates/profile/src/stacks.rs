@@ -1,21 +1,28 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Stacks as a tree: each is an innermost location and the stack that called it.
+//! Stores call stacks as a tree, in which stacks with the same callers share those frames.
 
 use crate::{Id, LocationId, StackId};
 use rustc_hash::FxHashMap;
 
-/// The distinct stacks of a profile. A stack's ID is greater than its caller's.
+/// The distinct stacks of a profile.
+///
+/// Each stack is a node that holds its innermost location and the ID of the stack that called it. A
+/// stack of any depth is therefore one [`StackId`], and a new stack costs only the frames that it
+/// does not share with an earlier one.
+///
+/// IDs count from 0, and a stack's ID is greater than its caller's. A view can thus add each
+/// stack's cost to its caller in one pass from the last ID to the first.
 #[derive(Clone, Debug, Default)]
 pub struct Stacks {
     nodes: Vec<Node>,
-    /// Finds the nodes that [`Self::intern`] made.
+    /// The ID of each node that [`Self::intern`] made. Nodes from [`Self::push`] are not listed.
     index: FxHashMap<Node, StackId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Node {
-    /// The caller's ID plus one, or 0.
+    /// The ID of the calling stack plus one, or 0 for an outermost frame.
     caller: u32,
     location: LocationId,
 }
@@ -29,7 +36,7 @@ impl Node {
 }
 
 impl Stacks {
-    /// The stack that has `location` on top of `caller`, added if it is new.
+    /// Returns the stack that has `location` on top of `caller`, and adds it if it is new.
     #[inline]
     pub fn intern(&mut self, caller: Option<StackId>, location: LocationId) -> StackId {
         match self.index.get(&Node::new(caller, location)) {
@@ -38,6 +45,7 @@ impl Stacks {
         }
     }
 
+    /// The rare path of [`Self::intern`], kept out of line so that the common path is small.
     #[inline(never)]
     fn push_and_index(&mut self, caller: Option<StackId>, location: LocationId) -> StackId {
         let stack = self.push(caller, location);
@@ -51,7 +59,8 @@ impl Stacks {
         frames.fold(None, |caller, location| Some(self.intern(caller, location)))
     }
 
-    /// Adds a stack that the caller knows to be new. [`Self::intern`] will not find it.
+    /// Adds a stack without looking for an equal one, for a reader whose input lists each stack
+    /// once. [`Self::intern`] will not find the new stack.
     #[inline]
     pub fn push(&mut self, caller: Option<StackId>, location: LocationId) -> StackId {
         self.nodes.push(Node::new(caller, location));
@@ -64,7 +73,7 @@ impl Stacks {
         self.nodes[stack.index()].location
     }
 
-    /// `stack` without its innermost frame.
+    /// Returns `stack` without its innermost frame, or `None` if it has only one frame.
     #[inline]
     pub fn caller(&self, stack: StackId) -> Option<StackId> {
         self.nodes[stack.index()].caller.checked_sub(1).map(StackId)

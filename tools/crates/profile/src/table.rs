@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Tables that only grow, and the 32-bit handles that index them.
+//! The tables of a profile, and the 32-bit IDs that index them. Each table has its own type of ID,
+//! so the compiler refuses an ID that is used on the wrong table.
 
 use std::marker::PhantomData;
 use std::ops::{Index, IndexMut};
@@ -34,23 +35,26 @@ macro_rules! ids {
 }
 
 ids! {
-    /// An [`Event`](crate::Event).
+    /// The ID of an [`Event`](crate::Event).
     EventId,
-    /// A [`Process`](crate::Process).
+    /// The ID of a [`Process`](crate::Process).
     ProcessId,
-    /// A [`Thread`](crate::Thread).
+    /// The ID of a [`Thread`](crate::Thread).
     ThreadId,
-    /// A [`File`](crate::File).
+    /// The ID of a [`File`](crate::File).
     FileId,
-    /// A [`Function`](crate::Function).
+    /// The ID of a [`Function`](crate::Function).
     FunctionId,
-    /// A [`Location`](crate::Location).
+    /// The ID of a [`Location`](crate::Location).
     LocationId,
-    /// A stack in [`Stacks`](crate::Stacks).
+    /// The ID of a stack in [`Stacks`](crate::Stacks).
     StackId,
 }
 
-/// Rows of `T`, numbered by `I`. A reader checks the IDs in its input, so views may index freely.
+/// A list of rows of type `T`, indexed by IDs of type `I`.
+///
+/// Rows are never removed, so an ID stays valid. Indexing with an unknown ID panics. Readers
+/// therefore check every ID that they take from their input, and views may index without checking.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Table<I, T>(Vec<T>, PhantomData<I>);
 
@@ -61,13 +65,13 @@ impl<I, T> Default for Table<I, T> {
 }
 
 impl<I: Id, T> Table<I, T> {
-    /// Adds a row.
+    /// Adds a row and returns its ID.
     pub fn push(&mut self, row: T) -> I {
         self.0.push(row);
         I::from_index(self.0.len() - 1)
     }
 
-    /// The row, if there is one.
+    /// Returns the row with this ID, or `None` if there is no such row.
     pub fn get(&self, id: I) -> Option<&T> {
         self.0.get(id.index())
     }

@@ -1,14 +1,16 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Users' text, made safe to show.
+//! Makes names and paths safe to print. They come from the profiled programs, so they may hold any
+//! bytes, including a terminal's escape sequences.
 
 use bstr::ByteSlice;
 use std::borrow::Cow;
 use std::fmt::Write;
 
-/// `bytes` as one line that a terminal shows rather than obeys.
+/// Converts `bytes` to one line of text that cannot control a terminal.
 ///
-/// Control characters, direction overrides and bytes that are not UTF-8 become escapes.
+/// Control characters, Unicode's line separators and direction overrides, and bytes that are not
+/// UTF-8 are replaced by escapes such as `\n` and `\xff`. All other text is unchanged.
 pub fn printable(bytes: &[u8]) -> Cow<'_, str> {
     if let Some(text) = bytes
         .to_str()

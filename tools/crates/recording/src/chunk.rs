@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Chunks: the units that are compressed, checksummed, and lost if damaged.
+//! Builds and finds chunks, the units in which a recording is compressed and checksummed.
+//!
+//! A chunk is a head followed by one zstd frame. The head begins with a fixed mark and has a
+//! checksum of its own, so a reader can find the next chunk after any damage.
 
 use crate::wire::Column;
 use std::io::{self, BufRead, Read};
@@ -11,14 +14,20 @@ const MARK: [u8; 4] = *b"OXCK";
 const HEAD_BYTES: usize = 28;
 /// The most that a chunk may hold, before and after compression.
 const MAX_BYTES: usize = 64 << 20;
-/// A column this long is worth a zstd block, and so a Huffman table, of its own.
+/// A zstd block is ended after each column of at least this length. Each block can have its own
+/// Huffman table, which pays because the bytes of different columns have different distributions.
 const OWN_BLOCK_BYTES: usize = 200;
 
+/// The fields of a chunk's head, apart from the mark and the head's own checksum.
 struct Head {
+    /// The length of the zstd frame.
     stored: u32,
+    /// The length of the sections when they are decompressed.
     plain: u32,
+    /// The CRC-32 of the zstd frame.
     checksum: u32,
-    /// The samples in this chunk and in all before it.
+    /// The number of samples in this chunk and all before it. From this a reader knows how many
+    /// samples a skipped chunk held.
     samples: u64,
 }
 
@@ -33,6 +42,8 @@ impl Head {
         bytes
     }
 
+    /// Parses a head. Returns `None` if its mark or checksum is wrong, or a length is over the
+    /// limit.
     fn of(bytes: &[u8]) -> Option<Self> {
         let word = |at: usize| Some(u32::from_le_bytes(*bytes.get(at..)?.first_chunk()?));
         if !bytes.starts_with(&MARK) || word(24)? != crc32fast::hash(&bytes[..24]) {
@@ -48,11 +59,13 @@ impl Head {
     }
 }
 
-/// Gathers sections and seals them into a chunk.
+/// Collects sections, and then *seals* them: compresses them and puts a head in front.
 pub struct Builder {
+    /// The sections so far, uncompressed.
     plain: Column,
-    /// Where in `plain` a zstd block should end.
+    /// The positions in `plain` at which a zstd block should end.
     breaks: Vec<usize>,
+    /// The last sealed chunk. The buffer is reused.
     sealed: Vec<u8>,
     zstd: CCtx<'static>,
 }
@@ -67,10 +80,12 @@ impl Builder {
         }
     }
 
+    /// Returns the uncompressed length of the sections so far.
     pub fn len(&self) -> usize {
         self.plain.0.len()
     }
 
+    /// Appends a section: its kind, its length, and each column preceded by the column's length.
     pub fn section(&mut self, kind: u64, columns: &[Column]) {
         let prefix = |length: usize| (length | 1).ilog2() as usize / 7 + 1;
         let lengths = columns.iter().map(|column| column.0.len());
@@ -84,7 +99,8 @@ impl Builder {
         }
     }
 
-    /// Returns the finished chunk, and begins another.
+    /// Returns the finished chunk, and leaves the builder empty. `samples` is for
+    /// [`Head::samples`].
     pub fn seal(&mut self, samples: u64) -> io::Result<&[u8]> {
         if self.len() > MAX_BYTES / 2 {
             return Err(io::Error::other("names or command lines exceed 32 MiB"));
@@ -107,7 +123,8 @@ impl Builder {
         Ok(&self.sealed)
     }
 
-    /// `sealed` has room for the worst case, so each step takes all of its input.
+    /// Compresses `plain` into `sealed`, after the room for the head. The caller has reserved
+    /// enough for the worst case, so each call of zstd consumes all of its input.
     fn compress(&mut self) -> Result<(), usize> {
         let plain = &self.plain.0;
         self.zstd.set_parameter(CParameter::CompressionLevel(1))?;
@@ -125,22 +142,23 @@ impl Builder {
     }
 }
 
-/// What comes next in a file.
+/// What a [`Scanner`] found next in the file.
 pub enum Found {
-    /// A sound chunk: its sections, and the samples up to its end.
+    /// A valid chunk, with its decompressed sections and its [`Head::samples`].
     Chunk { sections: Vec<u8>, samples: u64 },
-    /// Bytes that are no sound chunk, and the samples up to their end if their head is sound.
+    /// Bytes that are not a valid chunk. If they began with a valid head, `samples` is from that
+    /// head.
     Damage { samples: Option<u64> },
-    /// Nothing, or only the beginning of a chunk.
+    /// The file ends here, or within the chunk that begins here.
     End,
 }
 
 /// Splits a file into chunks, and finds the next one after damage.
 pub struct Scanner<R> {
     input: R,
-    /// Bytes that have been read, and may begin a chunk.
+    /// Bytes that have been read and may be the head of a chunk.
     window: Vec<u8>,
-    /// The position of `window` in the file.
+    /// The offset in the file of the start of `window`.
     pub position: u64,
     zstd: zstd_safe::DCtx<'static>,
 }
@@ -155,6 +173,7 @@ impl<R: BufRead> Scanner<R> {
         }
     }
 
+    /// Reads the next chunk, or skips the next damaged part.
     pub fn next(&mut self) -> io::Result<Found> {
         let start = self.position;
         let head = self.find_head()?;
@@ -173,16 +192,16 @@ impl<R: BufRead> Scanner<R> {
         self.position += (HEAD_BYTES + stored.len()) as u64;
         let mut sections = Vec::with_capacity(head.plain as usize);
         let samples = head.samples;
-        let sound = crc32fast::hash(&stored) == head.checksum
+        let is_valid = crc32fast::hash(&stored) == head.checksum
             && self.zstd.decompress(&mut sections, &stored) == Ok(head.plain as usize);
-        if sound {
+        if is_valid {
             return Ok(Found::Chunk { sections, samples });
         }
         let samples = Some(samples);
         Ok(Found::Damage { samples })
     }
 
-    /// Moves on until `window` holds a sound head, or the file ends.
+    /// Advances until `window` holds a valid head. Returns `None` if the file ends first.
     fn find_head(&mut self) -> io::Result<Option<Head>> {
         loop {
             let missing = (HEAD_BYTES - self.window.len()) as u64;

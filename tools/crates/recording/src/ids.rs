@@ -1,26 +1,30 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Turns a file's row numbers into a profile's IDs. They differ after a chunk was lost.
+//! Translates the row numbers in a recording into the IDs of the profile that is being read.
+//!
+//! In an intact file the two are equal. When a damaged chunk is skipped, its rows never reach the
+//! profile, so later rows get other IDs. A reference to a lost row is given a placeholder called
+//! `[damaged]`, and never the ID of another row.
 
 use anyhow::{Result, ensure};
 use oxprof_profile::{File, FileId, FileKind, FunctionId, Id, Location, LocationId, Process};
 use oxprof_profile::{ProcessId, Profile, StackId, Thread, ThreadId};
 use std::marker::PhantomData;
 
-/// What stands in for rows that were lost.
+/// The name of the placeholders for lost rows.
 const DAMAGED: &str = "[damaged]";
 
-/// Rows that follow one another both in the file and in the profile.
+/// `len` consecutive rows of the file, from `row` on, that have consecutive IDs from `index` on.
 struct Span {
     row: u64,
     index: usize,
     len: u64,
 }
 
-/// The rows of one table.
+/// The map from row numbers to IDs for one table. For an intact file it is a single [`Span`].
 pub struct Numbering<I> {
     spans: Vec<Span>,
-    /// How many the file has defined so far, lost ones included.
+    /// How many rows the file has defined so far, including lost ones.
     pub len: u64,
     id: PhantomData<I>,
 }
@@ -49,7 +53,7 @@ impl<I: Id> Numbering<I> {
         self.len += 1;
     }
 
-    /// `None` if the row was lost.
+    /// Returns the ID of `row`, or `None` if the row was lost. Fails if the row is not defined yet.
     #[inline]
     pub fn get(&self, row: u64) -> Result<Option<I>> {
         ensure!(row < self.len, "a row is used before it is defined");
@@ -59,7 +63,8 @@ impl<I: Id> Numbering<I> {
         Ok(span.map(|span| I::from_index(span.index + (row - span.row) as usize)))
     }
 
-    /// Notes that the file had defined `len` rows before the present chunk.
+    /// Notes that the file had defined `len` rows before the current chunk. Any of those that have
+    /// not been seen are lost.
     pub fn skip_to(&mut self, len: u64) -> Result<()> {
         ensure!((self.len..1 << 56).contains(&len), "a table shrinks");
         self.len = len;
@@ -67,7 +72,10 @@ impl<I: Id> Numbering<I> {
     }
 }
 
-/// The profile being read, and the numbering of each of its tables.
+/// The profile that is being read, and the numbering of each of its tables.
+///
+/// The methods that are named after a table turn a row number into an ID, and return a placeholder
+/// for a lost row.
 #[derive(Default)]
 pub struct Tables {
     pub profile: Profile,
@@ -77,9 +85,11 @@ pub struct Tables {
     pub functions: Numbering<FunctionId>,
     pub locations: Numbering<LocationId>,
     pub stacks: Numbering<StackId>,
-    /// How many frames each stack has.
+    /// The number of frames in each of the profile's stacks, to enforce the format's limit.
     depths: Vec<u16>,
+    /// The placeholders for a lost location and a lost stack, once they have been needed.
     lost_code: Option<(LocationId, StackId)>,
+    /// The placeholder for a lost thread, whose process is the placeholder for a lost process.
     lost_task: Option<ThreadId>,
 }
 
@@ -120,6 +130,7 @@ impl Tables {
         Ok(())
     }
 
+    /// Returns the placeholder for a lost file.
     pub fn lost_file(&mut self) -> FileId {
         let (location, _) = self.lost_code();
         self.profile.locations[location].file

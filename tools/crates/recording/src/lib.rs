@@ -1,8 +1,57 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The recording: a profile and its samples in one file that needs nothing else to be read.
+//! Reads and writes recordings, the files that `oxprof record` makes.
 //!
-//! `Documentation/recording-format.rst` describes the format.
+//! A recording holds a profile and its samples. It includes the names of all sampled functions, so
+//! it can be reported on a machine that lacks the binaries. [`Writer`] appends to a recording while
+//! the profile is still growing, and [`read_from`] rebuilds the profile and passes the samples to a
+//! sink.
+//!
+//! After [`MAGIC`], the file is a series of *chunks*, each compressed and checksummed on its own,
+//! so a file that is cut or damaged loses only the affected chunks. A chunk holds *sections*, such
+//! as a batch of samples or new rows of a table. A section holds *columns*, which keep similar
+//! values together so that they compress well. `Documentation/recording-format.rst` specifies the
+//! format.
+//!
+//! # Examples
+//!
+//! Write a recording with one sample, and read it back:
+//!
+//! ```
+//! use oxprof_profile::{Event, File, Location, Process, Profile, Sample, Sink, StackEnd, Thread};
+//! use oxprof_recording::{Writer, read_from};
+//!
+//! let mut profile = Profile::default();
+//! let process = profile.processes.push(Process { pid: 42, ..Process::default() });
+//! let file = profile.files.push(File { path: "/bin/app".into(), ..File::default() });
+//! let location = profile.locations.push(Location::new(file, 0x1234));
+//! let sample = Sample {
+//!     time: 5_000,
+//!     cpu: Some(0),
+//!     event: profile.events.push(Event::default()),
+//!     thread: profile.threads.push(Thread { process, tid: 42, name: "app".into() }),
+//!     stack: profile.stacks.intern(None, location),
+//!     end: StackEnd::Whole,
+//!     count: 1,
+//!     cost: 500_000,
+//!     record: None,
+//! };
+//!
+//! let folder = tempfile::tempdir()?;
+//! let path = folder.path().join("oxprof.data");
+//! let mut writer = Writer::create(&path)?;
+//! writer.sample(&profile, &sample)?;
+//! writer.finish(&profile)?;
+//!
+//! let mut cost = 0;
+//! let copy = read_from(std::fs::File::open(path)?, &mut |_: &Profile, sample: &Sample<'_>| {
+//!     cost += sample.cost;
+//!     Ok(())
+//! })?;
+//! assert_eq!((copy.counts.recorded, cost), (1, 500_000));
+//! assert_eq!(copy.files, profile.files);
+//! # anyhow::Ok(())
+//! ```
 
 #![forbid(unsafe_code)]
 

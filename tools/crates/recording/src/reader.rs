@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Reads a recording, or as much of one as is sound.
+//! Reads a recording. Damaged chunks are skipped, and a cut file is read up to its last whole
+//! chunk.
 
 use crate::chunk::{Found, Scanner};
 use crate::ids::Tables;
@@ -12,12 +13,14 @@ use oxprof_profile::{Profile, Sink};
 use std::io::{BufReader, Read};
 use std::ops::Range;
 
-/// How many damaged parts are named one by one.
+/// At most this many damaged parts get a warning of their own. One more warning counts the rest.
 const NAMED_DAMAGE: usize = 5;
 
-/// Reads a recording from its first byte, and hands its samples to `sink`.
+/// Reads a recording from its first byte, hands its samples to `sink`, and returns its profile.
 ///
-/// A file that is cut or damaged is no error: the profile's counts and warnings say so.
+/// A file that is cut or damaged is not an error; the profile's counts and warnings say what is
+/// missing. Reading fails if the input cannot be read or is not a recording of a known version, if
+/// a chunk with a valid checksum is malformed, or if `sink` fails.
 pub fn read_from(input: impl Read, sink: &mut dyn Sink) -> Result<Profile> {
     let mut input = BufReader::with_capacity(1 << 16, input);
     let mut magic = Vec::new();
@@ -58,18 +61,23 @@ pub fn read_from(input: impl Read, sink: &mut dyn Sink) -> Result<Profile> {
     Ok(reader.finish())
 }
 
+/// What has been read of a recording so far.
 #[derive(Default)]
 struct Reader {
     tables: Tables,
-    /// The samples that the file says it has held so far.
+    /// How many samples had been written up to this point, according to the last valid chunk head.
     written: u64,
-    /// Those that reached the sink.
+    /// How many samples have been passed to the sink.
     read: u64,
+    /// The byte ranges that were skipped as damaged.
     damage: Vec<Range<u64>>,
+    /// The end section has been read, so the recording was not cut.
     ended: bool,
 }
 
 impl Reader {
+    /// Applies the sections of one chunk. Unknown kinds are skipped, so that later releases can add
+    /// some.
     fn chunk(&mut self, mut sections: Cursor<'_>, sink: &mut dyn Sink) -> Result<(), Stop> {
         let tables = &mut self.tables;
         while !sections.is_empty() {
@@ -99,11 +107,12 @@ impl Reader {
         Ok(())
     }
 
+    /// Counts the samples of skipped chunks as lost, adds the warnings, and returns the profile.
     fn finish(self) -> Profile {
         let mut profile = self.tables.profile;
         let missing = self.written.saturating_sub(self.read);
         let counts = &mut profile.counts;
-        // A profile of arcs has no samples, and says for itself what it recorded.
+        // A recording of arcs has no samples, so it keeps the count from its counts section.
         if self.written.max(self.read) > 0 || counts.taken_by_producer.is_some() {
             counts.recorded = self.read;
         }
@@ -136,6 +145,8 @@ impl Reader {
     }
 }
 
+/// Reads how many rows each table had before this chunk. The rows of a skipped chunk are thereby
+/// accounted for, and later rows keep their numbers.
 fn get_sizes(section: Cursor<'_>, tables: &mut Tables) -> Result<()> {
     let [mut sizes] = section.columns()?;
     tables.files.skip_to(sizes.number()?)?;

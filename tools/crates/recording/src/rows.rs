@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The sections that add rows to a table, or fill in earlier ones. Each `put` is beside its `get`.
+//! Encodes and decodes the sections that add rows to a table, or replace earlier rows.
+//!
+//! Each `put_` function returns the columns of one kind of section, and the `get_` function of the
+//! same name reads them into the profile. A new row takes the next row number. Many fields are
+//! stored as the difference from the previous row, which is usually small.
 
 use crate::ids::Tables;
 use crate::wire::{Column, Cursor, code};
@@ -162,17 +166,24 @@ pub fn get_functions(section: Cursor<'_>, tables: &mut Tables) -> Result<()> {
     Ok(())
 }
 
-/// The bits of a location's form.
+/// The flags in the byte that each location has in the first column. They say which of the other
+/// columns have an entry for the location.
 mod form {
+    /// The location has a function.
     pub const FUNCTION: u8 = 1;
-    /// Its file is its function's, and its offset counts from that function's start.
+    /// The location is in its function's file, and its offset is stored relative to the function's
+    /// start.
     pub const INSIDE: u8 = 2;
-    /// Its function is the row after the greatest that this section has used.
+    /// The function is not stored, because it is the row after the greatest that this section has
+    /// used.
     pub const NEXT: u8 = 4;
+    /// The location has source frames.
     pub const SOURCE: u8 = 8;
 }
 
-/// The last column holds `rows`, which only a section of namings needs.
+/// Encodes the locations with the given `rows`, which must be in rising order. The last column
+/// holds the row numbers. Only a section of namings needs it; for new locations the caller drops
+/// it.
 pub fn put_locations(profile: &Profile, rows: impl Iterator<Item = usize>) -> [Column; 6] {
     let mut columns: [Column; 6] = Default::default();
     let [forms, functions, offsets, elsewhere, sources, numbers] = &mut columns;
@@ -214,7 +225,8 @@ pub fn put_locations(profile: &Profile, rows: impl Iterator<Item = usize>) -> [C
     columns
 }
 
-/// Hands each location of a section to `found`; `None` for one whose place was lost.
+/// Decodes each location of a section and passes it to `found`. It passes `None` for a location
+/// that is stored relative to a lost function, since its file and offset are then unknown.
 fn each_location(
     section: Cursor<'_>,
     tables: &mut Tables,
@@ -279,6 +291,8 @@ pub fn get_locations(section: Cursor<'_>, tables: &mut Tables) -> Result<()> {
     })
 }
 
+/// Reads a section of *namings*: replacements for locations that were first written without a
+/// function.
 pub fn get_namings(section: Cursor<'_>, tables: &mut Tables) -> Result<()> {
     let [.., mut numbers] = section.columns::<6>()?;
     let mut row = 0u64;
@@ -291,7 +305,10 @@ pub fn get_namings(section: Cursor<'_>, tables: &mut Tables) -> Result<()> {
     })
 }
 
-/// Stacks come in chains, in which each is the caller of the next. `base` is the row of stack 0.
+/// Encodes the stacks `ids`. `base` is the file's row number for the profile's stack 0.
+///
+/// A new sample usually adds a *chain* of stacks, in which each is the caller of the next. Only the
+/// first stack of a chain needs its caller stored.
 pub fn put_stacks(stacks: &Stacks, ids: Range<usize>, base: u64) -> [Column; 3] {
     let [mut callers, mut lengths, mut locations]: [Column; 3] = Default::default();
     let (mut length, mut next_location) = (0, 0);
@@ -307,11 +324,8 @@ pub fn put_stacks(stacks: &Stacks, ids: Range<usize>, base: u64) -> [Column; 3] 
         }
         length += 1;
         let location = u64::from(stacks.location(stack).0);
-        locations.number(if location == next_location {
-            0
-        } else {
-            location + 1
-        });
+        let is_next = location == next_location;
+        locations.number(if is_next { 0 } else { location + 1 });
         next_location = next_location.max(location + 1);
     }
     lengths.count(length);
@@ -369,6 +383,7 @@ pub fn get_arcs(section: Cursor<'_>, tables: &mut Tables) -> Result<()> {
     Ok(())
 }
 
+/// Reads an event's ID, and checks that the profile has that event.
 pub fn get_event(input: &mut Cursor<'_>, profile: &Profile) -> Result<EventId> {
     let event = EventId(input.small()?);
     ensure!(profile.events.get(event).is_some(), "an event is unknown");

@@ -1,6 +1,11 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The section of samples. What seldom changes is stored once for each run of samples.
+//! Encodes and decodes the section that holds samples.
+//!
+//! Consecutive samples with the same CPU, event, thread, count and cost form a *run*, for which
+//! those fields are stored once. Each sample then needs only its time, its stack, the reason why
+//! its stack ends, and any architecture record. A time is stored as its difference from the
+//! expected time, which is small when samples come at a steady rate.
 
 use crate::ids::Tables;
 use crate::rows::get_event;
@@ -11,11 +16,14 @@ use oxprof_profile::{ArchRecord, EventId, Profile, Repeat, Sample, Sink, StackEn
 /// The unit of stored times, in nanoseconds.
 const TICK: u64 = 1000;
 
-/// What the samples of a run have in common, packed so that it is quick to compare. No sample's
-/// is all zeros.
+/// The fields that the samples of a run share, packed so that they are quick to compare. The
+/// default value matches no sample, so the first sample of a batch always begins a run.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 struct Run {
+    /// Bit 0 is set if the samples have architecture records. The other bits hold the CPU plus 2,
+    /// or 1 if the CPU is unknown.
     cpu_and_record: u64,
+    /// The event's ID in the high half, and the thread's ID in the low half.
     event_and_thread: u64,
     count: u64,
     cost: u64,
@@ -34,24 +42,28 @@ impl Run {
     }
 }
 
-/// The samples that wait for the next chunk.
+/// The samples that wait for the next chunk, already encoded as the columns of their section.
 #[derive(Default)]
 pub struct Batch {
     runs: Column,
     lengths: Column,
     times: Column,
     stacks: Column,
+    /// One byte for each sample, so the length of this column is the number of samples.
     ends: Column,
     records: Column,
+    /// The current run.
     run: Run,
-    /// How many samples came before the present run.
+    /// How many samples came before the current run.
     run_start: usize,
-    /// The sum of the counts of the runs before it.
+    /// The sum of the samples' counts in the runs that have ended.
     total: u64,
-    /// The ticks expected between two of its samples.
+    /// The ticks expected between two samples of the current run.
     step: u64,
+    /// The time of the previous sample, in ticks.
     time: u64,
-    /// One more than the greatest stack so far.
+    /// One more than the greatest stack row in the batch so far. A stack that is new to the profile
+    /// usually has this row or one just above, so such rows are stored relative to it.
     next_stack: u64,
 }
 
@@ -60,13 +72,13 @@ impl Batch {
         self.ends.0.is_empty()
     }
 
-    /// Whether it is time for a chunk.
+    /// Returns whether the batch is large enough to be written as a chunk.
     #[inline]
     pub fn is_full(&self) -> bool {
         self.ends.0.len() + self.records.0.len() / 8 >= 1 << 16
     }
 
-    /// `base` is the row of the profile's first stack.
+    /// Adds one sample. `base` is the file's row number for the profile's stack 0.
     pub fn push(&mut self, profile: &Profile, sample: &Sample<'_>, base: u64) {
         let &Sample {
             time, stack, end, ..
@@ -77,7 +89,8 @@ impl Batch {
         }
     }
 
-    /// Adds samples that differ from `model` by `repeats`, but not their records.
+    /// Adds one sample for each of `repeats`, with the other fields of `model`. If `model` has an
+    /// architecture record, the caller must add that record for each sample.
     #[inline(always)]
     pub fn extend(&mut self, profile: &Profile, model: &Sample<'_>, repeats: &[Repeat], base: u64) {
         let run = Run::of(model);
@@ -111,6 +124,7 @@ impl Batch {
         }
     }
 
+    /// Ends the current run, and stores the shared fields of the next.
     #[inline(never)]
     fn begin(&mut self, profile: &Profile, run: Run) {
         self.end_run();
@@ -144,7 +158,7 @@ impl Batch {
         (self.total).saturating_add(self.run.count.saturating_mul(length))
     }
 
-    /// The section's columns.
+    /// Ends the last run and returns the section's columns.
     pub fn finish(mut self) -> [Column; 6] {
         self.end_run();
         [
@@ -158,9 +172,11 @@ impl Batch {
     }
 }
 
-/// Why reading stops.
+/// An error that ends the reading of a recording.
 pub enum Stop {
+    /// A chunk has a valid checksum, but its contents break the format.
     Malformed(anyhow::Error),
+    /// The sink returned this error.
     Sink(anyhow::Error),
 }
 
@@ -209,7 +225,8 @@ pub fn get(section: Cursor<'_>, tables: &mut Tables, sink: &mut dyn Sink) -> Res
                 event,
                 thread,
                 stack,
-                // Whatever reason a later release adds, the stack is not whole.
+                // An unknown code comes from a later release. It can only be another reason why a
+                // stack is broken.
                 end: StackEnd::from_code(ends.small()?).unwrap_or(StackEnd::Unreadable),
                 count,
                 cost,

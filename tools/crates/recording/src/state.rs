@@ -1,6 +1,11 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The sections that replace their forerunners: the run, its events and its counts.
+//! Encodes and decodes the sections that describe the run as a whole: its origin, events, counts
+//! and warnings.
+//!
+//! Each of these sections holds a complete value. The writer repeats the section as the value
+//! changes, and the reader keeps the last one. Each `put_` function is followed by the `get_`
+//! function that reads its output.
 
 use crate::wire::{Column, Cursor, code};
 use anyhow::Result;
@@ -10,7 +15,8 @@ const ORIGINS: &[Origin] = &[Origin::Driver, Origin::Perf, Origin::Arcs, Origin:
 const CALL_GRAPHS: &[CallGraph] = &[CallGraph::None, CallGraph::FramePointers, CallGraph::Table];
 const UNITS: &[Unit] = &[Unit::Nanoseconds, Unit::Count];
 
-/// Everything but the end, which changes too often and so goes with the counts.
+/// Encodes all of `about` except the end time. That changes at every flush, and so is stored with
+/// the counts.
 pub fn put_about(about: &About) -> Column {
     let mut out = Column::default();
     out.number(code(ORIGINS, about.origin));
@@ -92,6 +98,7 @@ pub fn put_counts(profile: &Profile) -> Column {
     out
 }
 
+/// Decodes the counts. Losses with a cause that this release does not know count as lost elsewhere.
 pub fn get_counts(section: Cursor<'_>, profile: &mut Profile) -> Result<()> {
     let [mut input] = section.columns()?;
     let counts = &mut profile.counts;
@@ -113,7 +120,7 @@ pub fn get_counts(section: Cursor<'_>, profile: &mut Profile) -> Result<()> {
     Ok(())
 }
 
-/// The section that holds the producer's own count of samples, if that count is known.
+/// Encodes the producer's own count of samples. Returns `None` if that count is not known.
 pub fn put_taken(counts: &Counts) -> Option<Column> {
     let mut out = Column::default();
     out.number(counts.taken_by_producer?);

@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Numbers and texts as they stand in a section.
+//! The encoding of numbers, texts and lists within a section. A [`Column`] writes them, and a
+//! [`Cursor`] reads them.
 
 use anyhow::{Context, Result, bail};
 use oxprof_profile::BString;
 
-/// Bytes being written.
+/// A buffer to which encoded values are appended.
 #[derive(Default)]
 pub struct Column(pub Vec<u8>);
 
@@ -36,7 +37,8 @@ impl Column {
         self.0.push(number as u8);
     }
 
-    /// Appends a difference that wraps, so that it is short if it is near 0 on either side.
+    /// Appends the result of a wrapping subtraction in zigzag encoding, so that small negative
+    /// differences are as short as small positive ones.
     #[inline(always)]
     pub fn difference(&mut self, difference: u64) {
         self.number((difference << 1) ^ ((difference as i64 >> 63) as u64));
@@ -46,22 +48,26 @@ impl Column {
         self.number(count as u64);
     }
 
+    /// Appends 0 for `None`, or else the number plus 1.
     pub fn optional(&mut self, number: Option<u32>) {
         self.number(number.map_or(0, |number| u64::from(number) + 1));
     }
 
+    /// Appends a length and that many bytes.
     pub fn text(&mut self, text: impl AsRef<[u8]>) {
         self.count(text.as_ref().len());
         self.0.extend_from_slice(text.as_ref());
     }
 
+    /// Appends a count and that many texts.
     pub fn texts(&mut self, texts: &[impl AsRef<[u8]>]) {
         self.count(texts.len());
         texts.iter().for_each(|text| self.text(text));
     }
 }
 
-/// Bytes being read.
+/// The unread part of a chunk, section or column. Each method decodes a value from the front, and
+/// fails if the bytes end early or the value is out of range.
 #[derive(Clone, Copy)]
 pub struct Cursor<'a>(pub &'a [u8]);
 
@@ -83,11 +89,13 @@ impl<'a> Cursor<'a> {
         bail!("a number does not end")
     }
 
+    /// Reads a number that must fit in `T`.
     #[inline]
     pub fn small<T: TryFrom<u64>>(&mut self) -> Result<T> {
         narrow(self.number()?)
     }
 
+    /// Reads what [`Column::difference`] wrote. The result is meant for a wrapping addition.
     #[inline]
     pub fn difference(&mut self) -> Result<u64> {
         let number = self.number()?;
@@ -98,12 +106,13 @@ impl<'a> Cursor<'a> {
         self.number()?.checked_sub(1).map(narrow).transpose()
     }
 
-    /// One of `values`, by its position.
+    /// Reads an index, and returns the element of `values` at that index.
     pub fn choice<T: Copy>(&mut self, values: &[T]) -> Result<T> {
         let value = values.get(self.small::<usize>()?);
         value.copied().context("a code is unknown")
     }
 
+    /// Reads a length and that many bytes.
     pub fn bytes(&mut self) -> Result<&'a [u8]> {
         let length = self.small()?;
         let parts = self.0.split_at_checked(length);
@@ -120,12 +129,13 @@ impl<'a> Cursor<'a> {
         Ok(String::from_utf8_lossy(self.bytes()?).into_owned())
     }
 
-    /// A count, and that many items.
+    /// Reads a count, and then calls `item` to read each element.
     pub fn list<T>(&mut self, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
         (0..self.number()?).map(|_| item(self)).collect()
     }
 
-    /// The first `N` columns of a section.
+    /// Splits a section into its first `N` columns. Any further columns are ignored, so that later
+    /// releases can add some.
     pub fn columns<const N: usize>(mut self) -> Result<[Self; N]> {
         let mut columns = [Self(&[]); N];
         for column in &mut columns {
@@ -140,7 +150,8 @@ fn narrow<T: TryFrom<u64>>(number: u64) -> Result<T> {
     T::try_from(number).ok().context("a number is too great")
 }
 
-/// The position of `value` among `values`: the inverse of [`Cursor::choice`].
+/// Returns the index of `value` in `values`, for [`Cursor::choice`] to read. The order of `values`
+/// is thus part of the file format.
 pub fn code<T: PartialEq>(values: &[T], value: T) -> u64 {
     values.iter().take_while(|other| **other != value).count() as u64
 }

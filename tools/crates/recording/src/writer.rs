@@ -15,12 +15,13 @@ use std::path::Path;
 
 /// A chunk of rows is sealed once it is this long.
 const CHUNK_BYTES: usize = 1 << 20;
-/// The rows in one section, for a table whose rows hold no texts.
+/// The most rows in one section, for a table whose rows take only a few bytes each.
 const SHORT_ROWS: usize = 1 << 16;
-/// Likewise for one whose rows may each hold kilobytes.
+/// The most rows in one section, for a table whose rows hold texts that may take kilobytes.
 const LONG_ROWS: usize = 1 << 10;
 
-/// How many rows of each table have been written.
+/// What the recording holds so far, so that a flush writes only what is new. The fields that are
+/// named after a table count its rows.
 #[derive(Default)]
 struct Written {
     processes: usize,
@@ -28,46 +29,51 @@ struct Written {
     functions: usize,
     locations: usize,
     stacks: usize,
-    /// The stacks that were forgotten, and so the row of the profile's first stack.
+    /// How many stacks [`Writer::forget_stacks`] has removed from the profile. This is also the
+    /// file's row number for the profile's stack 0.
     forgotten_stacks: u64,
     samples: u64,
     bytes: u64,
-    /// Files are few, and any field of one may be learnt late.
+    /// A copy of each file as it was written. Any field of a file may change later, and files are
+    /// few enough to be compared at each flush.
     files: Vec<File>,
+    /// The about section as it was last written.
     about: Vec<u8>,
     warnings: usize,
 }
 
-/// A [`Sink`] that stores samples, and with them whatever their profile has gained.
+/// A [`Sink`] that writes samples to a recording, together with the profile that they refer to.
 ///
-/// Every call must be given the same profile. A row that has been written may change in these
-/// ways: a file in any way; a process that lacks a parent or arguments may gain them; a location
-/// without a function may gain one, and with it another file, offset and source.
+/// Samples are collected in memory. Each [flush](Self::flush) writes the rows that the profile has
+/// gained and then the samples, so the file can be read up to the last flush. [`Self::finish`]
+/// completes the file. A writer that is dropped before it has been [published](Self::publish) or
+/// finished deletes its file, and leaves an earlier file of the same name as it was. The [crate's
+/// documentation](crate) has an example.
 ///
-/// ```no_run
-/// # fn main() -> anyhow::Result<()> {
-/// # let profile = oxprof_profile::Profile::default();
-/// let writer = oxprof_recording::Writer::create("oxprof.data".as_ref())?;
-/// // Until here, a failure leaves an earlier `oxprof.data` as it was.
-/// writer.finish(&profile)?;
-/// # Ok(()) }
-/// ```
+/// Every call must be given the same profile. A row that has been written may change only in these
+/// ways:
+///
+/// - A file may change in any way.
+/// - A process that lacks a parent or arguments may gain them.
+/// - A location without a function may gain one, and with it another file, offset and source.
 pub struct Writer {
     output: Output,
     chunk: Builder,
     batch: Batch,
     written: Written,
-    /// The processes that were written with something missing, and how much they had.
+    /// The row of each process that was written without its parent or its arguments, and what
+    /// [`known`] returned for it then.
     incomplete: Vec<(usize, usize)>,
-    /// The locations that were written without a function.
+    /// The rows of the locations that were written without a function.
     unnamed: Vec<usize>,
 }
 
-/// How many of a process's parent and arguments are known.
+/// Counts how many of a process's two late fields, its parent and its arguments, are filled in.
 fn known(process: &Process) -> usize {
     usize::from(process.parent.is_some()) + usize::from(!process.arguments.is_empty())
 }
 
+/// Splits `rows` into consecutive ranges of at most `size` rows.
 fn pieces(rows: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
     let end = rows.end;
     rows.step_by(size).map(move |at| at..end.min(at + size))
@@ -92,12 +98,13 @@ impl Writer {
         })
     }
 
-    /// Gives the recording its name before it is whole, so that it outlives a `kill -9`.
+    /// Gives the recording its real name before it is complete, so that what has been flushed can
+    /// be found after a `kill -9`.
     pub fn publish(&mut self) -> Result<()> {
         self.output.publish()
     }
 
-    /// Whether samples wait for a [`Self::flush`].
+    /// Returns whether any samples are waiting for a [`Self::flush`].
     pub fn is_behind(&self) -> bool {
         !self.batch.is_empty()
     }
@@ -107,7 +114,8 @@ impl Writer {
         self.written.samples.saturating_add(self.batch.samples())
     }
 
-    /// Whether so many wait that [`Self::push`] should be followed by a flush.
+    /// Returns whether enough samples are waiting to fill a chunk. The caller of [`Self::push`] or
+    /// [`Self::extend`] should then flush.
     #[inline]
     pub fn is_full(&self) -> bool {
         self.batch.is_full()
@@ -120,7 +128,8 @@ impl Writer {
         self.batch.push(profile, sample, base);
     }
 
-    /// Likewise, `model` [with](Sample::with) each of `repeats`.
+    /// Keeps one sample for each of `repeats` for the next flush: `model` [with](Sample::with) that
+    /// repeat's fields.
     pub fn extend(&mut self, profile: &Profile, model: &Sample<'_>, repeats: &[Repeat]) {
         if let Some(first) = repeats.first() {
             let base = self.written.forgotten_stacks;
@@ -129,13 +138,15 @@ impl Writer {
         }
     }
 
-    /// Writes everything so far, but for the arcs.
+    /// Writes the profile's new and changed rows, its counts, and the waiting samples. Arcs are
+    /// written only by [`Self::finish`].
     pub fn flush(&mut self, profile: &Profile) -> Result<()> {
         self.put_all(profile)?;
         self.seal()
     }
 
-    /// Flushes, and then takes the profile's stacks away, so that a long run's memory is bounded.
+    /// Flushes, and then empties the profile's stacks, so that the memory of a long run is bounded.
+    /// All earlier stack IDs become invalid, and a stack that recurs is stored again.
     pub fn forget_stacks(&mut self, profile: &mut Profile) -> Result<()> {
         self.flush(profile)?;
         self.written.forgotten_stacks += std::mem::take(&mut self.written.stacks) as u64;
@@ -150,7 +161,7 @@ impl Writer {
             self.put_events(profile);
             self.put_rows(section::ARCS, &rows::put_arcs(arcs), |_| ())?;
         }
-        // A second copy, in case the first is damaged.
+        // The about section is written again, in case the chunk with the earlier copy gets damaged.
         self.put(section::ABOUT, &[state::put_about(&profile.about)]);
         self.put(section::END, &[]);
         self.seal()?;
@@ -158,7 +169,8 @@ impl Writer {
         Ok(self.written.bytes)
     }
 
-    /// Rows and samples go in chunks of their own, so that damage takes only one or the other.
+    /// Adds everything that is new, and leaves the last chunk unsealed. Rows and samples go into
+    /// separate chunks, so that one damaged chunk loses either names or samples, but not both.
     fn put_all(&mut self, profile: &Profile) -> Result<()> {
         let about = state::put_about(&profile.about);
         if about.0 != self.written.about {
@@ -208,6 +220,7 @@ impl Writer {
         Ok(())
     }
 
+    /// Adds the processes that are new or have gained a field, and then the new threads.
     fn put_tasks(&mut self, profile: &Profile) -> Result<()> {
         let processes = profile.processes.rows();
         let mut changed = Vec::new();
@@ -235,6 +248,8 @@ impl Writer {
         Ok(())
     }
 
+    /// Adds the new functions, the old locations that have gained a function, the new locations and
+    /// the new stacks. In this order, each row is defined before it is used.
     fn put_code(&mut self, profile: &Profile) -> Result<()> {
         for piece in pieces(self.written.functions..profile.functions.len(), LONG_ROWS) {
             let columns = rows::put_functions(&profile.functions.rows()[piece.clone()]);
@@ -268,7 +283,8 @@ impl Writer {
         Ok(())
     }
 
-    /// Adds a section, lets `note` count its rows, and seals the chunk if that has filled it.
+    /// Adds a section of rows, calls `note` to enter them in [`Written`], and seals the chunk if it
+    /// is full.
     fn put_rows(
         &mut self,
         kind: u64,
@@ -283,6 +299,8 @@ impl Writer {
         Ok(())
     }
 
+    /// Adds a section to the current chunk. A new chunk first gets a section with the sizes of the
+    /// tables, so that a reader can number its rows even if earlier chunks are damaged.
     fn put(&mut self, kind: u64, columns: &[Column]) {
         if self.chunk.len() == 0 {
             let written = &self.written;
@@ -298,6 +316,7 @@ impl Writer {
         self.chunk.section(kind, columns);
     }
 
+    /// Compresses the current chunk and writes it to the file, unless it is empty.
     fn seal(&mut self) -> Result<()> {
         if self.chunk.len() == 0 {
             return Ok(());

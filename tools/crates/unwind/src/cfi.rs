@@ -1,9 +1,15 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Runs the program of a frame description entry, and makes a rule of each of its states.
+//! Evaluates DWARF call frame information (CFI), and converts the result to [`Rule`]s.
 //!
-//! gimli decodes the instructions. Its own evaluator follows every register, which is slow, and
-//! does not tell a link register that is still in place from one that is undefined.
+//! `.eh_frame` has a frame description entry (FDE) for each function, and a few common information
+//! entries (CIEs) that the FDEs share. Both hold instructions. Running the CIE's and then the FDE's
+//! gives a state for each range of the function's code. The state says how to compute the canonical
+//! frame address (CFA), which is the caller's stack pointer, and where registers are saved.
+//!
+//! gimli decodes the instructions, but its evaluator is not used. That evaluator tracks every
+//! register, which is slow, and does not tell a link register that is unchanged from one that is
+//! undefined.
 
 use crate::rule::{Machine, Rule, form, slot};
 use gimli::{BaseAddresses, CallFrameInstruction as Instruction, EhFrame, EndianSlice};
@@ -12,55 +18,70 @@ use std::cell::Cell;
 use std::ops::Range;
 
 type Reader<'a> = EndianSlice<'a, LittleEndian>;
-pub type Entry<'a> = gimli::FrameDescriptionEntry<Reader<'a>>;
-type Common<'a> = gimli::CommonInformationEntry<Reader<'a>>;
+pub type Fde<'a> = gimli::FrameDescriptionEntry<Reader<'a>>;
+type Cie<'a> = gimli::CommonInformationEntry<Reader<'a>>;
 
-/// Compilers remember one state at a time.
+/// The deepest nesting of `DW_CFA_remember_state` that is accepted. Compilers need only one level.
 const MAX_REMEMBERED: usize = 64;
-/// A PLT of this many bytes would have a million stubs.
+/// The longest PLT that gets rules. Each stub takes two rules, so a damaged length must not be
+/// believed. A PLT of this size would have a million stubs.
 const MAX_PLT_BYTES: u64 = 16 << 20;
 
+/// How the CFA is computed from [`State::base`] and [`State::offset`].
 #[derive(Clone, Copy, Default)]
 enum Cfa {
+    /// The CFA is not defined, or is defined by an expression that no rule can represent.
     #[default]
     Unknown,
+    /// The CFA is `base + offset`.
     Sum,
-    /// The word at `base + offset`, plus this.
+    /// The CFA is the word stored at `base + offset`, plus this number.
     Loaded(i64),
-    /// `base + offset`, and 8 more from this byte of each 16 on: a lazy stub has pushed its number.
+    /// The code is an x86-64 PLT of 16-byte stubs. The CFA is `base + offset` up to this byte of
+    /// each stub, and 8 more from there on, because the stub has pushed its relocation index.
     Stub(u64),
 }
 
-/// Where the caller's value of a register is.
+/// Where the caller's value of a register is found.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Place {
+    /// The register still holds the value.
     #[default]
     Same,
+    /// The value cannot be recovered. For the return address, this marks the outermost frame.
     Undefined,
+    /// The value is stored this many bytes from the CFA.
     NearCfa(i64),
+    /// The value is stored this many bytes from where the frame pointer points.
     NearPointer(i64),
+    /// The value is in this other register.
     Register(u16),
+    /// The value is given in a way that no rule can represent.
     Elsewhere,
 }
 
-/// The indices of [`State::places`] that come after those of the followed registers.
+/// The index of the return address in [`State::places`].
 const LINK: usize = 2;
+/// The index of the stack pointer in [`State::places`].
 const SP: usize = 3;
 
+/// The CFI for one range of code, reduced to the registers that a [`Rule`] describes.
 #[derive(Clone, Copy, Default)]
 struct State {
     cfa: Cfa,
     base: u16,
     offset: i64,
+    /// The places of the two [followed](Machine::followed) registers, the return address and the
+    /// stack pointer.
     places: [Place; 4],
 }
 
 impl State {
-    /// `None` if no rule can say it.
+    /// Converts the state to a rule. Returns `None` if no rule can represent it.
     fn rule(&self, machine: Machine, link_register: u16) -> Option<Rule> {
         let (shape, link) = match (self.cfa, self.places[LINK]) {
             (_, Place::Undefined) => return Some(Rule::bare(form::OUTERMOST)),
-            // `longjmp` and its like, while they change stacks.
+            // The caller's stack pointer is not the CFA, as in `longjmp` while it switches stacks.
             _ if self.places[SP] != Place::Same => return None,
             (Cfa::Sum | Cfa::Stub(_), Place::NearCfa(at)) => (form::PLAIN, at),
             (Cfa::Loaded(more), Place::NearCfa(-8)) => (form::INDIRECT, more),
@@ -96,18 +117,23 @@ impl State {
     }
 }
 
-/// An `.eh_frame` section.
+/// An `.eh_frame` section, from which the rules of one function at a time can be computed.
+///
+/// The section caches the last CIE, both parsed and evaluated, because consecutive FDEs nearly
+/// always share their CIE.
 pub struct Section<'a> {
     machine: Machine,
     section: EhFrame<Reader<'a>>,
     bases: BaseAddresses,
-    /// The latest common entry, which the next entry is likely to share.
-    common: Option<Common<'a>>,
-    /// The offset of the latest one that was run, and the state that it gave.
+    /// The CIE that was parsed last.
+    cie: Option<Cie<'a>>,
+    /// The offset of the CIE that was evaluated last, and the state that it gave.
     initial: Cell<Option<(usize, State)>>,
 }
 
 impl<'a> Section<'a> {
+    /// Wraps the `bytes` of a section that lies at `address`, which its relative pointers count
+    /// from.
     pub fn new(machine: Machine, bytes: &'a [u8], address: u64) -> Self {
         let mut section = EhFrame::new(bytes, LittleEndian);
         section.set_address_size(8);
@@ -118,29 +144,25 @@ impl<'a> Section<'a> {
             machine,
             section,
             bases: BaseAddresses::default().set_eh_frame(address),
-            common: None,
+            cie: None,
             initial: Cell::new(None),
         }
     }
 
-    /// The entry that lies `offset` bytes into the section.
-    pub fn entry(&mut self, offset: usize) -> Option<Entry<'a>> {
-        let common = |section: &EhFrame<_>, bases: &_, at: gimli::EhFrameOffset| {
-            let known = self.common.clone().filter(|it| it.offset() == at.0);
-            let new = || {
-                Ok(self
-                    .common
-                    .insert(section.cie_from_offset(bases, at)?)
-                    .clone())
-            };
+    /// Parses the FDE that lies `offset` bytes into the section.
+    pub fn entry(&mut self, offset: usize) -> Option<Fde<'a>> {
+        let cie = |section: &EhFrame<_>, bases: &_, at: gimli::EhFrameOffset| {
+            let known = self.cie.clone().filter(|it| it.offset() == at.0);
+            let new = || Ok(self.cie.insert(section.cie_from_offset(bases, at)?).clone());
             known.map_or_else(new, Ok)
         };
-        let entry = (self.section).fde_from_offset(&self.bases, offset.into(), common);
+        let entry = (self.section).fde_from_offset(&self.bases, offset.into(), cie);
         entry.ok()
     }
 
-    /// The entries that cover any code, up to the first that is damaged.
-    pub fn entries(&self) -> impl Iterator<Item = Entry<'a>> {
+    /// Yields the FDEs that cover any code. An FDE that cannot be parsed is skipped, and the
+    /// iteration ends where the next entry cannot be located.
+    pub fn entries(&self) -> impl Iterator<Item = Fde<'a>> {
         let mut entries = self.section.entries(&self.bases);
         std::iter::from_fn(move || entries.next().ok()?)
             .filter_map(|entry| match entry {
@@ -150,8 +172,8 @@ impl<'a> Section<'a> {
             .filter(|entry| entry.len() > 0)
     }
 
-    /// The rule for the byte that lies `distance` into the code of `entry`.
-    pub fn rule(&self, entry: &Entry<'a>, distance: u64) -> Rule {
+    /// Returns the rule for the byte that lies `distance` bytes into the code of `entry`.
+    pub fn rule(&self, entry: &Fde<'a>, distance: u64) -> Rule {
         let mut found = Rule::default();
         self.rules(entry, distance.saturating_add(1), |range, rule| {
             if range.contains(&distance) {
@@ -161,11 +183,12 @@ impl<'a> Section<'a> {
         found
     }
 
-    /// Gives `emit` the rules of `entry` for its first `len` bytes, in order and without gaps. They
-    /// end early if its program is faulty.
-    pub fn rules(&self, entry: &Entry<'a>, len: u64, mut emit: impl FnMut(Range<u64>, Rule)) {
+    /// Calls `emit` with each rule for the first `len` bytes of the code of `entry`. The ranges
+    /// count from the start of that code, and come in order and without gaps. They end early if an
+    /// instruction is invalid.
+    pub fn rules(&self, entry: &Fde<'a>, len: u64, mut emit: impl FnMut(Range<u64>, Rule)) {
         let len = len.min(entry.len());
-        if entry.is_signal_trampoline() && self.is_kernels_frame(entry) {
+        if entry.is_signal_trampoline() && self.is_signal_frame(entry) {
             return emit(0..len, Rule::bare(form::SIGNAL));
         }
         let link_register = entry.cie().return_address_register().0;
@@ -189,9 +212,11 @@ impl<'a> Section<'a> {
         });
     }
 
-    /// Whether the entry of a signal trampoline describes the frame that Linux builds. Some
-    /// assembly code is marked as one only so that its caller's address is taken as it is.
-    fn is_kernels_frame(&self, entry: &Entry<'a>) -> bool {
+    /// Returns whether an FDE that is marked as a signal trampoline describes the signal frame of
+    /// Linux on x86-64, in which the interrupted stack pointer is stored at `rsp + 160`. Some
+    /// assembly code has the mark only to keep unwinders from subtracting one from its return
+    /// address.
+    fn is_signal_frame(&self, entry: &Fde<'a>) -> bool {
         let mut found = false;
         self.run(entry, 1, |_, state| {
             found = matches!(
@@ -202,34 +227,36 @@ impl<'a> Section<'a> {
         found && self.machine == Machine::X86_64
     }
 
+    /// Evaluates the CIE and the FDE of `entry`, and calls `emit` with the state for each range in
+    /// the first `len` bytes of code. Returns `None` on meeting an invalid instruction.
     fn run(
         &self,
-        entry: &Entry<'a>,
+        entry: &Fde<'a>,
         len: u64,
         mut emit: impl FnMut(Range<u64>, &State),
     ) -> Option<()> {
-        let common = entry.cie();
+        let cie = entry.cie();
         let [pointer, other] = self.machine.followed().map(u16::from);
-        let link = common.return_address_register().0;
-        let mut program = Program {
+        let link = cie.return_address_register().0;
+        let mut evaluator = Evaluator {
             section: self,
-            common,
+            cie,
             registers: [pointer, other, link, self.machine.sp().into()],
             state: State::default(),
             initial: Default::default(),
             remembered: Vec::new(),
         };
-        if let Some((_, state)) = self.initial.get().filter(|it| it.0 == common.offset()) {
-            program.state = state;
+        if let Some((_, state)) = self.initial.get().filter(|it| it.0 == cie.offset()) {
+            evaluator.state = state;
         } else {
-            let mut instructions = common.instructions(&self.section, &self.bases);
+            let mut instructions = cie.instructions(&self.section, &self.bases);
             while let Some(instruction) = instructions.next().ok()? {
-                program.apply(instruction)?;
+                evaluator.apply(instruction)?;
             }
-            program.remembered.clear();
-            self.initial.set(Some((common.offset(), program.state)));
+            evaluator.remembered.clear();
+            self.initial.set(Some((cie.offset(), evaluator.state)));
         }
-        program.initial = program.state.places;
+        evaluator.initial = evaluator.state.places;
 
         let mut at = 0u64;
         let mut instructions = entry.instructions(&self.section, &self.bases);
@@ -237,19 +264,19 @@ impl<'a> Section<'a> {
             let next = match instructions.next().ok()? {
                 None => len,
                 Some(Instruction::AdvanceLoc { delta }) => {
-                    at.checked_add(common.code_alignment_factor().checked_mul(delta.into())?)?
+                    at.checked_add(cie.code_alignment_factor().checked_mul(delta.into())?)?
                 }
                 Some(Instruction::SetLoc { address }) => {
                     let next = address.checked_sub(entry.initial_address());
                     next.filter(|&next| next >= at)?
                 }
                 Some(instruction) => {
-                    program.apply(instruction)?;
+                    evaluator.apply(instruction)?;
                     continue;
                 }
             };
             if next > at {
-                emit(at..next.min(len), &program.state);
+                emit(at..next.min(len), &evaluator.state);
             }
             at = next;
         }
@@ -257,17 +284,21 @@ impl<'a> Section<'a> {
     }
 }
 
-struct Program<'a, 'b> {
+/// The evaluation of one FDE, while it is in progress.
+struct Evaluator<'a, 'b> {
     section: &'b Section<'a>,
-    common: &'b Common<'a>,
-    /// Whose places the state has.
+    cie: &'b Cie<'a>,
+    /// The DWARF number of the register that each element of [`State::places`] describes.
     registers: [u16; 4],
     state: State,
+    /// The places after the CIE's instructions, to which `DW_CFA_restore` returns.
     initial: [Place; 4],
+    /// The stack of `DW_CFA_remember_state`.
     remembered: Vec<State>,
 }
 
-impl<'a> Program<'a, '_> {
+impl<'a> Evaluator<'a, '_> {
+    /// Returns the index of `register` in [`State::places`], or `None` if it is not tracked.
     fn index(&self, register: Register) -> Option<usize> {
         self.registers.iter().position(|&it| it == register.0)
     }
@@ -282,17 +313,20 @@ impl<'a> Program<'a, '_> {
         (self.state.cfa, self.state.base, self.state.offset) = (cfa, base.0, offset);
     }
 
-    /// The operations of an expression, or none if it is faulty or longer than any that we know.
+    /// Decodes a DWARF expression. The result is empty if the expression is invalid, or longer than
+    /// any that this module recognises.
     fn operations(&self, expression: UnwindExpression<usize>) -> Vec<Operation<Reader<'a>>> {
         let expression = expression.get(&self.section.section).ok();
         let operations = expression.filter(|it| it.0.len() <= 32).and_then(|it| {
-            let mut operations = it.operations(self.common.encoding());
+            let mut operations = it.operations(self.cie.encoding());
             let operations = std::iter::from_fn(|| operations.next().transpose());
             operations.collect::<Result<_, _>>().ok()
         });
         operations.unwrap_or_default()
     }
 
+    /// Defines the CFA by an expression. Expressions are not evaluated, but matched against the few
+    /// patterns that compilers and linkers emit.
     fn set_cfa_expression(&mut self, expression: UnwindExpression<usize>) {
         use Operation::UnsignedConstant as Number;
         use Operation::{And, Deref, Ge, Plus, PlusConstant, RegisterOffset, Shl};
@@ -332,10 +366,11 @@ impl<'a> Program<'a, '_> {
         self.set_cfa(cfa, register, offset);
     }
 
-    /// `None` if the program is faulty.
+    /// Applies one instruction to the state. Returns `None` if the instruction is invalid or
+    /// unknown.
     #[inline(always)]
     fn apply(&mut self, instruction: Instruction<usize>) -> Option<()> {
-        let scaled = |factored: i64| factored.wrapping_mul(self.common.data_alignment_factor());
+        let scaled = |factored: i64| factored.wrapping_mul(self.cie.data_alignment_factor());
         match instruction {
             Instruction::DefCfa { register, offset } => {
                 self.set_cfa(Cfa::Sum, register, offset as i64)
@@ -346,7 +381,8 @@ impl<'a> Program<'a, '_> {
             } => {
                 self.set_cfa(Cfa::Sum, register, scaled(factored_offset));
             }
-            // After an expression, these three have nothing to amend.
+            // These three change one part of a `base + offset` definition, so they cannot be
+            // applied to a CFA of any other form.
             Instruction::DefCfaRegister { .. }
             | Instruction::DefCfaOffset { .. }
             | Instruction::DefCfaOffsetSf { .. }
@@ -410,7 +446,8 @@ impl<'a> Program<'a, '_> {
                 self.remembered.push(self.state);
             }
             Instruction::RestoreState => self.state = self.remembered.pop()?,
-            // Return addresses are stripped whether they are signed or not.
+            // The cursor strips arm64's pointer authentication code from every return address, so
+            // it need not know which are signed. The other two instructions do not affect a rule.
             Instruction::NegateRaState | Instruction::ArgsSize { .. } | Instruction::Nop => {}
             _ => return None,
         }

@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The rules of one file, by file offset.
+//! Finds the unwind rule for each file offset of an ELF file.
+//!
+//! Most rules come from `.eh_frame`. Two kinds of code that it does not cover get rules too: PLT
+//! stubs, whose effect on the stack is known, and large stretches of code that keep frame pointers.
 
 use crate::cfi::Section;
 use crate::rule::{MAX_ROWS, Machine, Row, Rule, form};
@@ -9,14 +12,16 @@ use oxprof_symbols::{ElfAddress, Image};
 use std::ops::Range;
 use std::sync::Arc;
 
-/// A stretch of this many bytes without an entry is not a few routines in assembly. It is the work
-/// of a compiler that keeps frame pointers instead, such as Go's or the one for V8's builtins.
+/// Code without FDEs is unwound by frame pointers if it is at least this long. A short gap is
+/// usually a few assembly routines, about which nothing can be assumed. A long one comes from a
+/// compiler that keeps frame pointers instead, such as Go's or the one for V8's builtins.
 const WIDE_GAP: u64 = 512 << 10;
 
-/// The byte of an x86 lazy stub at which it has pushed its number. Other stubs have jumped by then.
+/// The offset in an x86-64 PLT stub from which a lazy stub has pushed its relocation index. Stubs
+/// of other kinds have jumped away before this offset.
 const STUB_HAS_PUSHED: u64 = 11;
 
-/// The architecture whose ELF `e_machine` is `number`.
+/// Returns the architecture whose ELF `e_machine` is `number`, if its stacks can be unwound.
 pub fn machine(number: u16) -> Option<Machine> {
     match number {
         62 => Some(Machine::X86_64),
@@ -25,7 +30,8 @@ pub fn machine(number: u16) -> Option<Machine> {
     }
 }
 
-/// The rule for `address` in a JIT's `.eh_frame`, which is taken to lie at `section`.
+/// Returns the rule for `address` from the `.eh_frame` that a JIT gave for a piece of its code.
+/// `section` is the address from which the relative pointers in `eh_frame` count.
 pub fn jit_rule(
     machine: Machine,
     eh_frame: &[u8],
@@ -38,19 +44,26 @@ pub fn jit_rule(
     rule.unwrap_or_default()
 }
 
-/// Finds the rules of a file. One at a time or as a table, they are the same.
+/// The unwind rules of one ELF file.
+///
+/// Creating this value only indexes the file's functions. [`Self::at`] then evaluates one
+/// function's call frame information, which is cheap enough for unwinding a stack copy.
+/// [`Self::table`] evaluates all of it, to make an unwind table for the driver. Both give the same
+/// rule for an offset.
 #[derive(Debug)]
 pub struct Rules {
     image: Arc<Image>,
     machine: Machine,
-    /// Where each function starts, and where in `.eh_frame` its entry is. Sorted.
+    /// For each function, the file offset of its code and the offset of its frame description entry
+    /// (FDE) in `.eh_frame`. The list is sorted by the first.
     functions: Vec<(u64, usize)>,
-    /// Sorted.
+    /// The file offsets of the PLT stubs, sorted by start.
     stubs: Vec<Range<u64>>,
 }
 
 impl Rules {
-    /// Indexes the functions of `image`. `None` if it is for no machine that we can unwind.
+    /// Indexes the functions of `image`. Returns `None` unless it is a 64-bit file for x86-64 or
+    /// arm64.
     pub fn new(image: Arc<Image>) -> Option<Self> {
         let machine = machine(image.machine()).filter(|_| image.is_64_bit())?;
         let mut rules = Self {
@@ -79,7 +92,9 @@ impl Rules {
         Some(rules)
     }
 
-    /// The functions that `.eh_frame_hdr` lists, if it has the encoding that linkers use.
+    /// Reads the address and the FDE offset of each function from `.eh_frame_hdr`, which is faster
+    /// than scanning `.eh_frame`. Returns `None` unless that section has the encoding that linkers
+    /// use: version 1, a 32-bit count, and 32-bit pointers that count from the section's start.
     fn listed(&self) -> Option<Vec<(u64, usize)>> {
         let tables = self.image.unwind_tables();
         let (&[1, 0x1b, 0x03, 0x3b, _, _, _, _, ref count @ ..], pairs) =
@@ -106,12 +121,13 @@ impl Rules {
         Section::new(self.machine, &eh_frame.bytes, eh_frame.address.0)
     }
 
-    /// The size of its `.eh_frame`, which tells how much work [`Self::table`] is.
+    /// Returns the size of the file's `.eh_frame`, as a measure of how much work [`Self::table`]
+    /// is.
     pub fn bytes(&self) -> usize {
         self.image.unwind_tables().eh_frame.bytes.len()
     }
 
-    /// The rule for the byte at `offset`.
+    /// Returns the rule for the byte at `offset`. Its form is [`form::NONE`] if nothing is known.
     pub fn at(&self, FileOffset(offset): FileOffset) -> Rule {
         let piece = self.functions.partition_point(|it| it.0 <= offset);
         let mut found = Rule::default();
@@ -123,7 +139,8 @@ impl Rules {
         found
     }
 
-    /// All rules. `None` if they are more, or reach further, than a table can hold.
+    /// Compiles the file's unwind table. Returns `None` if the table would have more than
+    /// [`MAX_ROWS`] rows, or an offset that does not fit in 32 bits.
     pub fn table(&self) -> Option<Vec<Row>> {
         let (mut section, mut rows) = (self.section(), Vec::<Row>::new());
         let mut fits = true;
@@ -145,8 +162,11 @@ impl Rules {
         Some(rows)
     }
 
-    /// Gives `emit` each rule, with its start, from the function before `index` up to the function
-    /// `index`. No start is below an earlier one.
+    /// Calls `emit` with the start and the rule of each range in one piece of the file.
+    ///
+    /// The starts of the functions cut the file into pieces. Piece `index` reaches from the start
+    /// of function `index - 1`, or of the file, to the start of function `index`. The starts that
+    /// `emit` gets never fall, and of two rules with the same start the later one counts.
     fn piece<'a>(&self, section: &mut Section<'a>, index: usize, mut emit: impl FnMut(u64, Rule)) {
         let next = self.functions.get(index).map_or(u64::MAX, |it| it.0);
         let mut end = 0;
@@ -164,7 +184,9 @@ impl Rules {
         }
     }
 
-    /// Likewise for code that no entry covers.
+    /// Calls `emit` like [`Self::piece`], for a range that no FDE covers. PLT stubs get their known
+    /// rules. The rest is unwound by frame pointers if it has [`WIDE_GAP`] bytes of code, and
+    /// otherwise has no rule.
     fn gap(&self, gap: Range<u64>, mut emit: impl FnMut(u64, Rule)) {
         let code = self.image.segments().iter().filter(|it| it.executable);
         let width = |segment: &oxprof_symbols::Segment| {
@@ -200,7 +222,7 @@ impl Rules {
         }
     }
 
-    /// The rule for code that has been called, and has done nothing but push `bytes`.
+    /// Returns the rule for code that, since it was called, has only pushed `bytes` onto the stack.
     fn stub_rule(&self, bytes: i32) -> Rule {
         let (form, offset, link) = match self.machine {
             Machine::X86_64 => (form::PLAIN, 8 + bytes, -8),

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Unwinds the registers and the piece of stack that the driver has attached to a sample.
+//! Unwinds a stack copy: the registers and stack memory that the driver attaches to a sample.
+//!
+//! `Documentation/ABI/unwind-tables.rst` specifies the four attachments that make up a copy.
 
 use crate::cursor::{Cursor, Memory};
 use crate::rule::{Machine, Rule, form};
@@ -8,30 +10,42 @@ use oxprof_abi::{
     Cookie, FileOffset, Frame, HOLE, Head, RuntimeAddress, StackEnd, attachment, registers,
 };
 
-/// Knows the rules of a process's code.
+/// Supplies the rules for the frames of one sample to [`Snapshot::unwind`]. For code without a
+/// rule, both methods return the default rule, whose form is [`form::NONE`].
 pub trait RuleSource {
-    /// The rule for the byte at `offset` in the file of `cookie`.
+    /// Returns the rule for the byte at `offset` in the file of `cookie`.
     fn in_file(&mut self, cookie: Cookie, offset: FileOffset) -> Rule;
-    /// The rule for `address`, which is in no file.
+    /// Returns the rule for `address` in anonymous memory, such as a JIT's code.
     fn anonymous(&mut self, address: RuntimeAddress) -> Rule;
 }
 
-/// A frame whose callers are still to be found, and all that it takes.
+/// A stack copy that is ready to be unwound.
+///
+/// [`Self::of`] parses the copy from a sample's attachments, and [`Self::unwind`] finds the
+/// callers. The copy includes the mappings that its words point into, as they were at the time of
+/// the sample. Unwinding therefore needs nothing from the process, which may have exited.
 #[derive(Clone, Debug)]
 pub struct Snapshot<'a> {
     machine: Machine,
     cursor: Cursor,
-    /// How many callers the depth limit allows.
+    /// How many more callers the depth limit allows.
     room: u64,
     stack: Stack<'a>,
+    /// The [`attachment::CODE`] words. Each range of code has three: its address, its length, and
+    /// the [`Frame`] of its first byte.
     code: &'a [u64],
+    /// The [`attachment::TEXT`] words: pairs of an address and the 8 bytes of machine code there.
     texts: &'a [u64],
 }
 
+/// The copied part of a thread's stack.
 #[derive(Clone, Copy, Debug)]
 struct Stack<'a> {
+    /// The address of the first copied word.
     start: u64,
+    /// The address at which the stack ends. The copy may stop before it.
     end: u64,
+    /// The stack pointer with which the program began.
     origin: u64,
     words: &'a [u64],
 }
@@ -49,7 +63,8 @@ impl Memory for Stack<'_> {
     }
 
     fn pair(&mut self, address: u64) -> Result<[u64; 2], StackEnd> {
-        // A saved register may well hold what a hole looks like.
+        // The first word is a saved register, whose real value may equal `HOLE`. Only the second,
+        // the return address, is checked for being unreadable.
         let first = match self.word(address) {
             Err(StackEnd::Unreadable) => HOLE,
             first => first?,
@@ -68,7 +83,8 @@ impl Memory for Stack<'_> {
 }
 
 impl<'a> Snapshot<'a> {
-    /// Finds one among a sample's attachments.
+    /// Parses the stack copy among a sample's attachments. Returns `None` if one of its four parts
+    /// is missing or too short.
     pub fn of(
         machine: Machine,
         attachments: impl Iterator<Item = (Head, &'a [u64])>,
@@ -105,13 +121,14 @@ impl<'a> Snapshot<'a> {
         })
     }
 
-    /// Whether it is of the sample's first user frame, whose callers the driver has found too.
-    /// Otherwise it is of the last.
+    /// Returns whether this copy serves only to check the driver's own walk. Such a copy starts at
+    /// the sample's first user frame, and repeats that walk. Any other copy starts at the last user
+    /// frame, where the driver stopped.
     pub fn is_repeat(&self) -> bool {
         self.cursor.flags() & registers::REPEAT != 0
     }
 
-    /// The files whose rules it may need.
+    /// Lists the files that the copy points into, whose rules [`Self::unwind`] may need.
     pub fn cookies(&self) -> impl Iterator<Item = Cookie> {
         let ranges = self.code.chunks_exact(3);
         ranges.filter_map(|range| match Frame::of(range[2]) {
@@ -120,6 +137,8 @@ impl<'a> Snapshot<'a> {
         })
     }
 
+    /// Converts a run-time address to an encoded [`Frame`]. Returns `None` if the address is not in
+    /// code.
     fn frame(&self, address: u64) -> Option<u64> {
         self.code.chunks_exact(3).find_map(|range| {
             let distance = address.wrapping_sub(range[0]);
@@ -127,13 +146,16 @@ impl<'a> Snapshot<'a> {
         })
     }
 
+    /// Derives a rule from the machine code at the current PC, if the driver copied that code and
+    /// [`Rule::of_text`] recognises it.
     fn rule_of_text(&self) -> Option<Rule> {
         let mut texts = self.texts.chunks_exact(2);
         let text = texts.find(|text| text[0] == self.cursor.pc())?;
         Rule::of_text(self.machine, text[1])
     }
 
-    /// Adds the callers of the last of `frames`, and says why they end.
+    /// Appends the callers to `frames`, and returns why the walk ended. `frames` holds encoded
+    /// [`Frame`]s, of which the last must be the frame at which the copy starts.
     pub fn unwind(mut self, code: &mut impl RuleSource, frames: &mut Vec<u64>) -> StackEnd {
         loop {
             if let Err(end) = self.step(code, frames) {
@@ -142,6 +164,8 @@ impl<'a> Snapshot<'a> {
         }
     }
 
+    /// Finds the caller of the last of `frames` and appends it. An error is the reason why the walk
+    /// ends.
     fn step(&mut self, code: &mut impl RuleSource, frames: &mut Vec<u64>) -> Result<(), StackEnd> {
         let rule = match Frame::of(*frames.last().ok_or(StackEnd::NoUserState)?) {
             Frame::File { cookie, offset } => match code.in_file(cookie, offset) {

@@ -1,9 +1,11 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Takes fields from the front of a record. Each method gives `None` if the record ends first.
+//! Reads the fields of a jitdump record, which are unaligned and in the machine's byte order.
 
 use oxprof_profile::ByteSlice;
 
+/// The unread part of a record. Each method takes fields from the front, and returns `None` if the
+/// record ends first.
 pub struct Fields<'a>(pub &'a [u8]);
 
 impl<'a> Fields<'a> {
@@ -29,7 +31,7 @@ impl<'a> Fields<'a> {
         Some(values)
     }
 
-    /// Bytes up to a NUL.
+    /// Takes a NUL-terminated string, and returns it without the NUL.
     pub fn text(&mut self) -> Option<&'a [u8]> {
         let (text, rest) = self.0.split_at(self.0.find_byte(0)?);
         self.0 = &rest[1..];

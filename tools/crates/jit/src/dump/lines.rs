@@ -1,19 +1,22 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Reads the body of a debug record. One that is not sound throughout gives no lines: node 20
-//! writes stray memory in place of file names.
+//! Parses the body of a jitdump debug record into a line table.
+//!
+//! A record with any invalid part gives no lines at all. Node 20 writes stray memory in place of
+//! file names, and the entries after such a name cannot be located.
 
 use super::fields::Fields;
 use crate::code::{Frame, Lines, Text, Texts};
 use crate::format;
 
-/// Reads `count` entries, whose addresses count from `base`, and the agent's table if it follows.
+/// Reads `count` entries, and turns their addresses into offsets from `base`. If the agent's tables
+/// of inlined methods follow, they replace the entries. Returns `None` if the record is invalid.
 pub fn read(mut body: Fields<'_>, base: u64, count: u64, texts: &mut Texts) -> Option<Lines> {
     let mut lines = Lines::default();
     let mut last_path = None;
     for _ in 0..count {
         let ([address], [line, _column], path) = (body.u64s()?, body.u32s()?, body.text()?);
-        // A lone 0xff repeats the path before it.
+        // A path that is the single byte 0xff stands for the path of the previous entry.
         if path != b"\xff" && last_path.replace(path) != Some(path) {
             if path.is_empty() || path.iter().any(|&byte| byte < b'\t') {
                 return None;
@@ -21,7 +24,8 @@ pub fn read(mut body: Fields<'_>, base: u64, count: u64, texts: &mut Texts) -> O
             lines.functions.push((Text::default(), texts.intern(path)));
         }
         let offset = u32::try_from(address.checked_sub(base)?).ok()?;
-        // INVARIANT: Both indices are those of the newest items.
+        // INVARIANT: The row refers to the frame that is pushed next, and that frame refers to the
+        // last function.
         lines.rows.push((offset, lines.frames.len() as u32));
         lines.frames.push(Frame {
             function: lines.functions.len().checked_sub(1)? as u32,
@@ -31,7 +35,7 @@ pub fn read(mut body: Fields<'_>, base: u64, count: u64, texts: &mut Texts) -> O
     }
     match body.bytes() {
         Some(format::INLINE_TAG) => lines = inline_table(body, texts)?,
-        // More than padding is left, so the entries were not where they seemed to be.
+        // More bytes are left than padding explains, so the entries were misread.
         Some(_) => return None,
         None => {}
     }
@@ -40,6 +44,7 @@ pub fn read(mut body: Fields<'_>, base: u64, count: u64, texts: &mut Texts) -> O
     Some(lines)
 }
 
+/// Reads the three tables that follow [`format::INLINE_TAG`]: methods, frames and ranges.
 fn inline_table(mut body: Fields<'_>, texts: &mut Texts) -> Option<Lines> {
     let mut lines = Lines::default();
     let [functions] = body.u32s()?;
@@ -52,7 +57,7 @@ fn inline_table(mut body: Fields<'_>, texts: &mut Texts) -> Option<Lines> {
     let [frames] = body.u32s()?;
     for index in 0..frames {
         let [caller, function, line] = body.u32s()?;
-        // INVARIANT: Checked here.
+        // INVARIANT: The function is in range, and the caller is an earlier frame.
         if caller > index || function >= functions {
             return None;
         }
@@ -65,7 +70,7 @@ fn inline_table(mut body: Fields<'_>, texts: &mut Texts) -> Option<Lines> {
     let [rows] = body.u32s()?;
     for _ in 0..rows {
         let [offset, frame] = body.u32s()?;
-        // INVARIANT: Checked here.
+        // INVARIANT: A row whose frame is out of range fails the whole table.
         lines
             .rows
             .push((frame < frames).then_some((offset, frame))?);

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Files whose bytes are written here from the specification and the manual, whole and damaged.
+//! Tests the jitdump parser on whole and damaged files, which are built here from the specification
+//! and the manual.
 
 use super::{Dump, DumpOwner};
 use crate::clock::{MILLISECOND, SECOND};
@@ -59,6 +60,7 @@ fn entry(address: u64, line: u32, path: &[u8]) -> Vec<u8> {
     [&words(&[address])[..], &halves(&[line, 0]), path, &[0]].concat()
 }
 
+/// Feeds `file` to the parser in batches of `piece` bytes.
 fn read_as(owner: DumpOwner, file: &[u8], piece: usize) -> Result<History, String> {
     let (mut dump, mut history, mut pending) = (Dump::new(owner), History::default(), Vec::new());
     let pieces = file.chunks(piece).map(|piece| (piece, false));
@@ -90,6 +92,7 @@ fn source(history: &History, address: u64) -> Vec<String> {
     frames.iter().map(show).collect()
 }
 
+/// A file with every kind of record, and one of an unknown kind.
 fn rich() -> Vec<u8> {
     let table = [
         &b"OXinline"[..],
@@ -157,7 +160,7 @@ fn lines_are_read_as_each_writer_means_them() {
 }
 
 #[test]
-fn a_cut_record_takes_nothing_with_it_and_lends_no_old_name() {
+fn a_cut_record_keeps_earlier_names_and_hides_the_code_that_it_replaces() {
     let last = load(20, 0x100, "second");
     for length in 0..last.len() {
         let history = read(&[plain(), load(10, 0x100, "first"), last[..length].into()]);
@@ -185,10 +188,10 @@ fn a_late_report_reaches_back_only_where_that_is_safe() {
     let history = read(&[
         header(b"OXP1", at(1000)),
         late(1050, 1500, 0x100, "a"),
-        // The JVM was behind with both of these.
+        // The JVM had a backlog: `b` may have run before the unload of `a` was reported.
         unload(at(2000), 0x100),
         late(1950, 2050, 0x100, "b"),
-        // It had caught up between these.
+        // The JVM had no backlog: `d` cannot have run before the unload of `b`.
         unload(at(3000), 0x100),
         late(3000, 3010, 0x100, "d"),
         late(5900, 6000, 0x200, "c"),

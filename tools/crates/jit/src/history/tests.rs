@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The history against models that keep every byte at every moment.
+//! Compares the history with simple models that store the owner of every byte at every moment.
 
 use super::{Arrival, History, Owner};
 use crate::code::Code;
@@ -19,7 +19,7 @@ fn code(name: usize, size: u64) -> Code {
 }
 
 impl History {
-    /// The name at an address, `?` if there may be several, or `-`.
+    /// Returns the name at an address, `?` if it is ambiguous, or `-` if there is none.
     pub(crate) fn name(&self, address: u64, time: u64) -> String {
         match self.owner(address, 0, time) {
             Owner::Code(found) => String::from_utf8_lossy(&found.code.name).into(),
@@ -32,10 +32,10 @@ impl History {
 #[derive(Clone, Debug)]
 enum Step {
     Load(u64, u64),
-    /// These two pick among the addresses that have been loaded.
+    /// The `usize`, here and in `Move`, picks one of the addresses at which code has been placed.
     Unload(usize),
     Move(usize, u64),
-    Wipe,
+    Invalidate,
     Exec,
 }
 
@@ -44,12 +44,12 @@ fn step() -> impl Strategy<Value = Step> {
         12 => (0..BYTES, 0..40u64).prop_map(|(start, size)| Step::Load(start, size)),
         4 => any::<usize>().prop_map(Step::Unload),
         4 => (any::<usize>(), 0..BYTES).prop_map(|(which, to)| Step::Move(which, to)),
-        1 => Just(Step::Wipe),
+        1 => Just(Step::Invalidate),
         1 => Just(Step::Exec),
     ]
 }
 
-/// What a byte holds: the step that put it there, its name, its start and its size.
+/// The code in one byte of the model: the step that placed it, its name, its start and its size.
 type Cell = Option<(usize, usize, u64, u64)>;
 
 proptest! {
@@ -86,14 +86,14 @@ proptest! {
                     take(start);
                     None
                 }
-                // A JIT moves only what it has.
+                // Only code that exists is moved.
                 Step::Move(which, to) => take(starts[which % starts.len()]).map(|cell| {
-                    history.shift(base + cell.2, base + to, cell.3, time);
+                    history.relocate(base + cell.2, base + to, cell.3, time);
                     (index, cell.1, to, cell.3)
                 }),
-                Step::Wipe | Step::Exec => {
+                Step::Invalidate | Step::Exec => {
                     match step {
-                        Step::Wipe => history.wipe(time),
+                        Step::Invalidate => history.invalidate(time),
                         _ => since = time,
                     }
                     memory.fill(None);
@@ -118,16 +118,17 @@ proptest! {
                     };
                     let told = found.as_ref().map(|it| (it.code.name.to_vec(), it.start.0));
                     prop_assert_eq!(&told, &expected);
-                    // What the cache relies on.
-                    let steady = found.map_or(0..0, |found| found.steady);
-                    let alike = moments.iter().filter(|it| it.1 == *since && steady.contains(&it.0));
+                    // The cache of locations relies on the answer being the same throughout this
+                    // range.
+                    let valid = found.map_or(0..0, |found| found.valid);
+                    let alike = moments.iter().filter(|it| it.1 == *since && valid.contains(&it.0));
                     prop_assert!(alike.clone().all(|it| it.2[offset] == *cell));
                 }
             }
         }
     }
 
-    /// Each line is seen at the first poll after it was written.
+    /// Models a perf map, each of whose lines is seen at the first poll after it was written.
     #[test]
     fn seen_times_give_the_truth_or_say_that_they_cannot(
         lines in prop::collection::vec((0..24u64, 1..12u64, 0..4usize, 1..12u64), 1..20),

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Maps as JITs and editors leave them.
+//! Tests the perf map parser on the variations that JITs and text editors produce.
 
 use super::Map;
 use crate::history::History;

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Version 1 stays readable: bytes written from the manual, and a file of the first release.
+//! Checks that version 1 of the format stays readable, with bytes that are built here from the
+//! manual and with a file that the first release wrote.
 
 use crate::model::{frames, read, seeded};
 use oxprof_profile::{Loss, StackEnd};
@@ -23,7 +24,8 @@ fn file(sections: &[u8], samples: u64) -> Vec<u8> {
     [b"OXPROF\0\x01", &head[..], &stored].concat()
 }
 
-/// Two samples of process 42: in `f` below `main`, and then in `main`.
+/// The sections of a recording with two samples of process 42. The first is in `f`, called by
+/// `main`, and the second is in `main`.
 fn sections() -> Vec<u8> {
     [
         section(1, &[&[0, 0, 0, 0, 0, 0]]),

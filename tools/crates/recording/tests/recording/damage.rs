@@ -5,8 +5,8 @@
 use crate::model::{Run, Step, chunk_starts, frames, read, run, seeded, steps};
 use proptest::prelude::*;
 
-/// Three flushes, each with a new function, a stack of it alone, and ten samples there and five
-/// in the first stack.
+/// A recording with three flushes. Each adds a function and a stack with only that function, then
+/// ten samples in the new stack and five in the first stack.
 fn three_parts() -> Run {
     let part = |n: u64| {
         let step = |kind, numbers| (kind, numbers, format!("f{n}").into_bytes());
@@ -112,7 +112,7 @@ proptest! {
         let (profile, samples) = read(&bytes).unwrap();
         prop_assert_eq!(profile.counts.taken(), whole.profile.counts.taken());
         prop_assert!(profile.warnings.iter().any(|line| line.contains("is damaged")));
-        // What is left is in its old order, and has its old names or none.
+        // The surviving samples keep their order, and each frame has its original name or none.
         let mut originals = whole.samples.iter().map(|it| &it.0);
         for (sample, _) in samples {
             let found = frames(&profile, sample.stack);

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Random runs that use every field of the model, and what it takes to write and read them.
+//! Generates random runs that use every field of a profile, and writes and reads their recordings.
 
 use oxprof_profile::*;
 use oxprof_recording::{Writer, read_from};
@@ -19,7 +19,8 @@ pub fn seeded(cases: u32) -> Config {
     }
 }
 
-/// One change to a run: what kind, and the numbers and the text to make it from.
+/// One step of a run: its kind, and the numbers and the text from which its values are made. Kinds
+/// below 14 [`change`] the profile, 14 flushes, and the others add a sample.
 pub type Step = (u8, [u64; 4], Vec<u8>);
 
 pub fn steps(most: usize) -> impl Strategy<Value = Vec<Step>> {
@@ -33,7 +34,7 @@ fn pick<I: Id>(number: u64, len: usize) -> I {
     I::from_index((number % len as u64) as usize)
 }
 
-/// A run as it is written.
+/// A recording's bytes, with the profile and the samples that reading it should give.
 pub struct Run {
     pub profile: Profile,
     pub samples: Vec<Owned>,
@@ -235,7 +236,7 @@ pub fn frames(profile: &Profile, stack: StackId) -> Vec<(BString, Option<BString
     profile.stacks.frames(stack).map(name).collect()
 }
 
-/// The first byte of each chunk, found by the lengths in their heads, and then the file's size.
+/// Returns the offset of each chunk, found from the lengths in the heads, and then the file's size.
 pub fn chunk_starts(bytes: &[u8]) -> Vec<usize> {
     let next = |&at: &usize| {
         let stored = bytes.get(at + 4..)?.first_chunk()?;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! An earlier file is never destroyed by a run that fails.
+//! Checks how the output file is created: a run that fails must never destroy an earlier file.
 
 use oxprof_host::Output;
 use oxprof_profile::Profile;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! What is written is what is read.
+//! Checks that reading a recording gives back the profile and the samples that were written.
 
 use crate::model::{chunk_starts, frames, read, run, seeded, steps};
 use oxprof_profile::*;

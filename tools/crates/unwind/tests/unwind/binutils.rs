@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Every row that `readelf` makes of the C libraries' `.eh_frame`.
+//! Compares our rules with every row that `readelf` prints for the `.eh_frame` of the C libraries.
 
 use crate::{LIBRARIES, image};
 use oxprof_symbols::ElfAddress;
@@ -21,11 +21,12 @@ fn name(machine: Machine, register: u8) -> String {
     }
 }
 
-/// A row of `readelf`'s, by the names of its columns.
+/// One row of `readelf`'s output: the names of the columns, and the row's values.
 struct Columns<'a>(&'a [&'a str], Vec<&'a str>);
 
 impl Columns<'_> {
-    /// A register that has no rule is `u`, whether it is unchanged or undefined.
+    /// Returns the value in the column `name`. `readelf` prints `u` for a register without a rule,
+    /// whether it is unchanged or undefined, so a missing column gives `u` too.
     fn get(&self, name: &str) -> &str {
         let index = self.0.iter().position(|&it| it == name);
         index.map_or("u", |index| self.1[index])
@@ -45,7 +46,7 @@ impl Columns<'_> {
                 (slot::NEAR_LINK, 0) => theirs == "u" || theirs == "s",
                 (slot::NEAR_LINK, words) => theirs == format!("c{:+}", anchor + 8 * words),
                 (slot::NEAR_POINTER, _) => theirs == "exp",
-                // In another register, or too far away for a slot.
+                // The slot is lost: the value is in another register, or too far away for a slot.
                 _ => match theirs.strip_prefix('c') {
                     Some(at) => index == 1 && (at.parse::<i32>().unwrap() - anchor).abs() >= 1024,
                     None => theirs.starts_with('r'),
@@ -62,7 +63,7 @@ impl Columns<'_> {
             form::IN_REGISTER => same_cfa && link == format!("r{}", rule.link) && same_slots,
             form::OUTERMOST => link == "u",
             form::SIGNAL | form::INDIRECT => cfa == "exp",
-            // Only what changes stacks may be left without a rule.
+            // Only code that switches stacks may be left without a rule.
             _ => self.get(&name(machine, machine.sp())) != "u",
         }
     }

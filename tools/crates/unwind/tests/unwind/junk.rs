@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Random tables, stacks and `.eh_frame`s. The check and the step here are the driver's own code.
+//! Feeds random tables, random stacks and damaged `.eh_frame` sections to the unwinder. The table
+//! check and the cursor that are tested here are the code that the driver runs.
 
 use oxprof_abi::{Cookie, FileOffset, Head, RuntimeAddress, StackEnd, attachment};
 use oxprof_symbols::{Elf, Image};
@@ -28,7 +29,7 @@ fn machine() -> impl Strategy<Value = Machine> {
     prop_oneof![Just(Machine::X86_64), Just(Machine::Arm64)]
 }
 
-/// Mostly rules that get somewhere.
+/// Generates rules, most of them plausible enough for a step to succeed.
 fn rule() -> impl Strategy<Value = Rule> {
     let small = || prop_oneof![9 => (-4..6).prop_map(|words| 8 * words), 1 => any::<i32>()];
     let base = prop_oneof![Just(7), Just(31), Just(6), Just(29), 0..34u8];
@@ -40,7 +41,7 @@ fn rule() -> impl Strategy<Value = Rule> {
     ]
 }
 
-/// Mostly pointers into the stack.
+/// Generates words, most of which point into the stack.
 fn word() -> impl Strategy<Value = u64> {
     prop_oneof![
         20 => (0..WORDS as u64).prop_map(|index| START + 8 * index),
@@ -49,7 +50,7 @@ fn word() -> impl Strategy<Value = u64> {
     ]
 }
 
-/// The manual's conditions on the last eight bytes of a row.
+/// Checks a row's rule against the conditions in the manual, independently of `Rule::is_valid`.
 fn manual_allows(machine: Machine, row: &Row) -> bool {
     let [first, second] = row.words();
     let registers = if machine == Machine::Arm64 { 32 } else { 16 };
@@ -92,7 +93,7 @@ impl RuleSource for Always {
     }
 }
 
-/// A program, and where its two unwind sections lie.
+/// The bytes of a program, and the range of them that holds `.eh_frame_hdr` and `.eh_frame`.
 static PROGRAM: LazyLock<(Vec<u8>, std::ops::Range<usize>)> = LazyLock::new(|| {
     let folder = tempfile::tempdir().unwrap();
     let bytes = std::fs::read(crate::shapes(folder.path(), &[])).unwrap();
@@ -119,7 +120,7 @@ proptest! {
         }
     }
 
-    /// Not even rules that the check would refuse.
+    /// This must hold even for rules that the table check would refuse.
     #[test]
     fn no_rules_make_a_walk_loop(
         machine in machine(),
@@ -173,7 +174,7 @@ proptest! {
             bytes[sections.start + index.index(sections.len())] = byte;
         }
         let rules = Rules::new(Arc::new(Image::from_bytes(&bytes).unwrap())).unwrap();
-        // A function may now claim to be gigabytes long.
+        // The damage can make a function claim to be gigabytes long, so that no table can hold it.
         let table = rules.table();
         prop_assume!(table.is_some());
         let table = table.unwrap();

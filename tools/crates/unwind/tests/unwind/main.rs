@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The rules against binutils, the stacks against a program's real calls, and both against junk.
+//! Compares the rules with those of binutils and the stacks with a program's real calls, and feeds
+//! random input to both the rule compiler and the unwinder.
 
 mod binutils;
 mod junk;

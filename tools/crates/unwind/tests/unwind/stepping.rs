@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Runs a program one instruction at a time, from the dynamic linker's first, and unwinds at each.
-//! The truth is a list of the calls that have been seen to happen and not to return.
+//! Single-steps a program from its very first instruction, and unwinds its stack at every step. The
+//! expected stack is the list of calls that the test has seen happen and not yet return.
 
 use oxprof_abi::{
     Cookie, FileOffset, Frame, Head, RuntimeAddress, StackEnd, attachment, registers,
@@ -15,7 +15,8 @@ use std::os::unix::{fs::FileExt, process::CommandExt};
 use std::process::Command;
 use std::sync::Arc;
 
-/// The files of the process. A cookie is an index.
+/// The path, image and unwind table of each file that the process maps. A cookie is an index in
+/// this list.
 #[derive(Default)]
 struct Files(Vec<(String, Arc<Image>, Vec<Row>)>);
 
@@ -30,7 +31,7 @@ impl RuleSource for Files {
 }
 
 impl Files {
-    /// The ranges of code in a process, as a sample has them.
+    /// Encodes the process's executable mappings as the words of an `attachment::CODE`.
     fn code(&mut self, pid: i32) -> Vec<u64> {
         let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
         let mut code = Vec::new();
@@ -70,7 +71,8 @@ struct Tracee {
 impl Tracee {
     #[allow(clippy::zombie_processes)] // `wait` reaps it.
     fn start(mut command: Command) -> Self {
-        // SAFETY: between fork and exec it makes one system call, which touches no memory.
+        // SAFETY: The closure runs between fork and exec. It makes one system call, and neither
+        // allocates nor takes a lock.
         unsafe { command.pre_exec(|| Ok(_ = libc::ptrace(libc::PTRACE_TRACEME, 0, 0, 0))) };
         let pid = command.env_clear().spawn().unwrap().id() as i32;
         assert_eq!(Self::wait(pid), Some(libc::SIGTRAP));
@@ -78,24 +80,25 @@ impl Tracee {
         Self { pid, memory }
     }
 
-    /// The signal that stops it, or `None` once it has exited.
+    /// Waits for the process, and returns the signal that stopped it, or `None` if it has exited.
     fn wait(pid: i32) -> Option<i32> {
         let mut status = 0;
-        // SAFETY: it writes only the status.
+        // SAFETY: `waitpid` writes only to `status`, which is a live local variable.
         assert_eq!(unsafe { libc::waitpid(pid, &mut status, 0) }, pid);
         assert!(libc::WIFSTOPPED(status) || status == 0);
         libc::WIFSTOPPED(status).then(|| libc::WSTOPSIG(status))
     }
 
     fn step(&self, signal: i32) -> Option<i32> {
-        // SAFETY: this request touches no memory.
+        // SAFETY: `PTRACE_SINGLESTEP` takes no pointer, so it touches none of our memory.
         unsafe { libc::ptrace(libc::PTRACE_SINGLESTEP, self.pid, 0usize, signal as usize) };
         Self::wait(self.pid)
     }
 
     fn registers(&self) -> libc::user_regs_struct {
         let mut registers = std::mem::MaybeUninit::uninit();
-        // SAFETY: the request fills in the whole structure if it succeeds.
+        // SAFETY: `PTRACE_GETREGS` writes one `user_regs_struct`, for which `registers` has room.
+        // The assertion ensures that it did so before the value is read.
         unsafe {
             let filled = libc::ptrace(
                 libc::PTRACE_GETREGS,
@@ -110,7 +113,7 @@ impl Tracee {
 
     fn words(&self, start: u64, end: u64) -> Vec<u64> {
         let mut words = vec![0; (end - start) as usize / 8];
-        // What the stack has not grown into yet stays zero.
+        // Words in pages that the stack has not grown into yet cannot be read, and stay zero.
         let skipped = (0..words.len()).find(|&skip| {
             let bytes = bytemuck::cast_slice_mut(&mut words[skip..]);
             self.memory
@@ -122,7 +125,8 @@ impl Tracee {
     }
 }
 
-/// Returns how many instructions had a whole stack, and the functions of those that had not.
+/// Builds the workload with `flags` and steps through it. Returns the number of steps with a whole
+/// stack, and for each function the number of steps at which the walk stopped there.
 fn step_through(flags: &[&str]) -> (u64, BTreeMap<String, u64>) {
     let folder = tempfile::tempdir().unwrap();
     let mut command = Command::new(crate::shapes(folder.path(), flags));
@@ -130,7 +134,8 @@ fn step_through(flags: &[&str]) -> (u64, BTreeMap<String, u64>) {
     let tracee = Tracee::start(command);
     let (mut files, mut at) = (Files::default(), tracee.registers());
     let (origin, mut code) = (at.rsp, files.code(tracee.pid));
-    // The stack pointer above which each call is over, and an address in its instruction.
+    // For each active call: the stack pointer above which the call has returned, and an address
+    // within the call instruction.
     let mut calls: Vec<(u64, u64)> = Vec::new();
     let (mut whole, mut cut, mut signal) = (0, BTreeMap::new(), 0);
     loop {
