@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: MIT OR Apache-2.0
 # shellcheck shell=bash
 #
-# What the set-up scripts and the guest harness share: the cache, and steps that resume.
+# What the scripts of the set-up, the tests and the packaging share: the paths of the checkout and
+# the cache, messages, the lock on build/, and a way to fill the cache that survives interruption.
 
 SETUP=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
 CHECKOUT=$(realpath "$SETUP/../../..")
@@ -15,10 +16,20 @@ die() {
 	exit 1
 }
 
-# A short name for standard input, which is everything that goes into a cache entry.
+# locked COMMAND...: runs COMMAND while holding the lock on build/, so that two scripts that were
+# started at once do not build into the same files. COMMAND must not take the lock again.
+locked() {
+	mkdir -p "$CHECKOUT/build"
+	{ flock 7 && "$@" 7>&-; } 7>"$CHECKOUT/build/lock"
+}
+
+# make_here ARGUMENT...: runs the checkout's Makefile, without the options of a make that called us.
+make_here() { MAKEFLAGS='' make -s --no-print-directory -C "$CHECKOUT" "$@"; }
+
+# Prints a short hash of standard input. A folder in the cache is named by the hash of its inputs.
 key() { sha256sum | cut -c1-12; }
 
-# The words of a list file, without its comments.
+# Prints the words of the given files, one a line, without their comments.
 words() { sed 's/#.*//' "$@" | xargs -r -n1; }
 
 # step DIR MESSAGE COMMAND...: runs COMMAND to fill DIR, unless an earlier run finished that.
@@ -32,7 +43,7 @@ step() {
 		flock 9
 		[ ! -e "$dir/.done" ] || exit 0
 		say "$message (once; log: $dir.log)"
-		# Not `if ( ... )`: a condition would switch `set -e` off inside COMMAND.
+		# This is not `if ( ... )`, because a condition switches `set -e` off inside COMMAND.
 		set +e
 		(set -e && "$@") >"$dir.log" 2>&1 </dev/null 9>&-
 		status=$?
@@ -44,6 +55,7 @@ step() {
 	) 9>"$dir.lock"
 }
 
+# need_space GB: ends the script unless the cache has that much room.
 need_space() {
 	local free
 	free=$(df --output=avail -BG "$CACHE" | tr -dc 0-9)
@@ -51,7 +63,7 @@ need_space() {
 		die "$CACHE has $free GB free and needs $1; make room, or set XDG_CACHE_HOME"
 }
 
-# The URL and the release that the host's apt takes Debian from, with a space between them.
+# Prints the URL and the release that the host's apt takes Debian from, with a space between them.
 debian_mirror() {
 	if [ -n "${DEBIAN_MIRROR-}" ]; then
 		echo "$DEBIAN_MIRROR stable"

@@ -11,7 +11,7 @@ $(OUT)/frames: frames.c
 $(OUT)/frames32: frames.c
 	$(CC) $(CFLAGS) $(bare) -m32 -o $@ $<
 
-# Its code must have 32-bit addresses.
+# The model of the AVR32 uses this program's addresses, so they must fit in 32 bits.
 $(OUT)/avr32: CFLAGS += -fno-pie -no-pie
 
 $(OUT)/split-signed: split.c workload.h

@@ -1,6 +1,6 @@
 # SPDX-License-Identifier: MIT OR Apache-2.0
 #
-# The host's tests build these for themselves, with several compilers.
+# These are built here only for arm64. The host's tests build their own, with several compilers.
 arm64 += $(addprefix arcs-,calls threads forks ends signals jumps contexts costs exceptions inlined_throw)
 
 arcs-flags := -O2 -pthread -finstrument-functions -mbranch-protection=standard

@@ -19,7 +19,7 @@ static const uint8_t generated[16] = {
 	0x5d, 0xc3,		/* pop %rbp; ret */
 };
 
-/* It counts as lying right after the code. */
+/* The unwind rules of that code. A jitdump's rules are read as if they lay right after the code. */
 static const uint8_t eh_frame[56] = {
 	20, 0, 0, 0, 0, 0, 0, 0, 1, 'z', 'R', 0, 1, 0x78, 16, 1, 0x1b,
 	0x0c, 7, 8, 0x90, 1, 0, 0,	/* CFA = rsp + 8, with the return address below it */

@@ -13,7 +13,7 @@
 
 #define KEEP(value) __asm__ volatile("" : : "r"(value) : "memory")
 
-/* Under a name that the compiler does not know, it is really called. */
+/* The compiler would inline labs(). Under another name, it is really called through the PLT. */
 long library_labs(long) __asm__("labs");
 
 static long rounds;
@@ -39,7 +39,7 @@ FUNCTION static void deep(void)
 	descend(100);
 }
 
-/* Most of its pages are never touched. */
+/* A large frame, most of whose pages are never touched. */
 FUNCTION static void allocate(size_t bytes)
 {
 	KEEP(alloca(bytes));
@@ -51,7 +51,7 @@ FUNCTION static void variable(void)
 	allocate(40000);
 }
 
-/* With both, x86 keeps the address of the caller's frame in memory. */
+/* With an aligned array and alloca() together, x86 keeps the CFA in memory, not in a register. */
 FUNCTION static void realign(size_t bytes)
 {
 	_Alignas(256) char aligned[256];

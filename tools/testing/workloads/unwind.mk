@@ -2,7 +2,7 @@
 all-archs += shapes
 x86_64 += recorded-jit
 
-# As distributions build programs.
+# These are built as distributions build programs: optimised, and without frame pointers.
 $(OUT)/shapes $(OUT)/recorded-jit: CFLAGS += -O2 -fomit-frame-pointer -Wl,-z,lazy
 ifeq ($(GUEST_ARCH),arm64)
 $(OUT)/shapes: CFLAGS += -mbranch-protection=standard

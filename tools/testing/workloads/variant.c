@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 /*
- * Built with VARIANT as alpha or omega, which lie at the same addresses.
+ * Built twice, with VARIANT as alpha and as omega. The two builds have the same code at the same
+ * addresses, under different names.
  *
  * As a program: variant MILLISECONDS [EXECS OTHER [thread]] takes a turn, and then becomes OTHER,
  * perhaps from a second thread, until the execs are used up.
@@ -19,7 +20,10 @@ __attribute__((section(".far")))
 #endif
 static FUNCTION void OWN(VARIANT, _inner)(long milliseconds)
 {
-	/* Near enough on any processor, and it needs no relocation. */
+	/*
+	 * This assumes a TSC of 2.5 GHz. Calling the clock instead would need relocations, and `turns`
+	 * maps this code without applying any.
+	 */
 	for (uint64_t end = __builtin_ia32_rdtsc() + milliseconds * 2500000; __builtin_ia32_rdtsc() < end;)
 		SPIN(200);
 }

@@ -9,7 +9,7 @@
 #include <time.h>
 #include <unistd.h>
 
-/* A function that stays one, and that has a frame. */
+/* Keeps the compiler from inlining, cloning or merging a function. */
 #define FUNCTION __attribute__((noipa))
 
 #define CHECK(condition) \

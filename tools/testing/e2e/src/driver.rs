@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! oprofilefs, driven directly.
+//! Uses the driver through the files of oprofilefs, without the `oxprof` command.
+//!
+//! `Documentation/ABI/oprofilefs.rst` describes the files.
 
 use crate::stream::Stream;
 use std::fs::{self, File};
@@ -33,11 +35,29 @@ pub fn set(name: &str, value: impl ToString) {
     try_set(name, value).unwrap_or_else(|error| panic!("{name}: {error}"));
 }
 
+/// Chooses the KUnit suites that loading a module runs on the debug kernel, by a pattern of names.
+pub fn choose_kunit_suites(pattern: &str) {
+    let filter = Path::new("/sys/module/kunit/parameters/filter_glob");
+    if filter.exists() {
+        fs::write(filter, pattern).unwrap();
+    }
+}
+
+/// Unloads the driver, runs `script` in the folder of the modules to load it again, and mounts it.
+/// Only the KUnit suites that match `suites` run, as all of them ran when the guest booted.
+#[track_caller]
+pub fn reload(script: &str, suites: &str) {
+    choose_kunit_suites(suites);
+    crate::Scratch::new().sh(&format!(
+        r#"cd "$OXPROF_MODULES"; umount /dev/oprofile; rmmod oprofile
+        {script}; mount -t oprofilefs nodev /dev/oprofile"#
+    ));
+}
+
 /// Reloads the module, which restores every default, and then applies `settings`.
 #[track_caller]
 pub fn fresh(settings: &[(&str, u64)]) {
-    crate::Scratch::new().sh(r#"umount /dev/oprofile; rmmod oprofile
-        insmod "$OXPROF_MODULES/oprofile.ko"; mount -t oprofilefs nodev /dev/oprofile"#);
+    reload("insmod oprofile.ko", "none");
     for (name, value) in settings {
         set(name, value);
     }
@@ -49,6 +69,32 @@ pub fn over_cpus(name: &str) -> u64 {
     cpus.take_while(|name| path(name).exists())
         .map(|name| get(&name))
         .sum()
+}
+
+/// The samples that the driver has lost in its latest run, for any cause.
+pub fn lost() -> u64 {
+    let per_cpu = [
+        "sample_lost_overflow",
+        "sample_lost_time_budget",
+        "sample_invalid_eip",
+    ];
+    let global = ["buffer_full", "cookies_full", "no_memory"];
+    let global = global.map(|cause| get(&format!("stats/sample_lost_{cause}")));
+    per_cpu.map(over_cpus).iter().chain(&global).sum()
+}
+
+/// Waits until `statistic` has risen by `amount`, with the workload `run-until`.
+#[track_caller]
+pub fn wait_for(statistic: &str, amount: u64) {
+    crate::Scratch::new().sh(&format!("$W/run-until {statistic} {amount}"));
+}
+
+/// Parses the whole stream of the latest run, whose total must be that of the driver's statistics.
+#[track_caller]
+fn parse(bytes: &[u8]) -> Stream {
+    let stream = Stream::parse(bytes);
+    assert_eq!(stream.taken, over_cpus("sample_received"));
+    stream
 }
 
 /// Opens `stream` and starts sampling.
@@ -64,10 +110,10 @@ pub fn start() -> File {
 pub fn finish(mut stream: &File, mut bytes: Vec<u8>) -> Stream {
     set("enable", 0);
     stream.read_to_end(&mut bytes).unwrap();
-    Stream::parse(&bytes)
+    parse(&bytes)
 }
 
-/// Samples while `work` runs, with a reader that keeps up.
+/// Samples while `work` runs, and returns the stream, which a second thread reads as it comes.
 #[track_caller]
 pub fn capture(work: impl FnOnce()) -> Stream {
     let mut stream = start();
@@ -77,5 +123,5 @@ pub fn capture(work: impl FnOnce()) -> Stream {
     });
     work();
     set("enable", 0);
-    Stream::parse(&reader.join().unwrap().unwrap())
+    parse(&reader.join().unwrap().unwrap())
 }

@@ -1,14 +1,36 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! What the tests that run in a guest share. They are root, and run one at a time.
+//! What the end-to-end tests share.
+//!
+//! The tests in `tests/` run as root in a QEMU guest that has the module loaded, one at a time.
+//! The start of a file's name says which guest it needs; `tools/testing/guest-tests` lists the
+//! guests, builds the tests and boots. A test runs shell commands in a [`Scratch`] folder, or drives
+//! the control files itself with [`driver`] and parses what it reads with [`stream`].
+//!
+//! A test must pass however busy the host is. An emulated guest loses timer interrupts while the
+//! host runs something else, so a second of work gives no fixed number of samples. A test that needs
+//! a number of samples therefore waits for that number, with the workload `run-until` or with
+//! [`driver::wait_for`]. A test that is about time itself belongs in the `icount` guest, whose
+//! clock counts instructions.
 
 pub mod driver;
 pub mod stream;
 pub mod truth;
 
+use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::Value;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::process::{Child, Command, Output};
+
+/// Defines the shell function `await FILE`, which waits until a recorder has begun to write `FILE`.
+pub const AWAIT: &str = "await() { until [ -s $1 ]; do sleep 0.05; done; }\n";
+
+/// The number that a JSON object has under `key`.
+#[track_caller]
+pub fn number(object: &Value, key: &str) -> u64 {
+    object[key].as_u64().unwrap()
+}
 
 /// A folder that the harness names in the environment.
 fn folder(variable: &str) -> PathBuf {
@@ -18,17 +40,32 @@ fn folder(variable: &str) -> PathBuf {
         .into()
 }
 
-/// A program from `tools/testing/workloads`.
-pub fn workload(name: &str) -> PathBuf {
-    folder("OXPROF_WORKLOADS").join(name)
-}
-
-/// `oprofile.ko`, or `test/NAME/FILE.ko` for one from `tools/testing/modules/NAME`.
+/// The path of a kernel module: `oprofile.ko`, or `test/NAME/FILE.ko` for a module that is built
+/// from `tools/testing/modules/NAME`.
 pub fn module(path: &str) -> PathBuf {
     folder("OXPROF_MODULES").join(path)
 }
 
-/// A scratch folder on tmpfs, in which shell commands run.
+/// Calls `attempt` until it says that enough has been seen. Panics if that never happens.
+#[track_caller]
+pub fn repeat_until(mut attempt: impl FnMut() -> bool) {
+    assert!((0..20).any(|_| attempt()), "20 attempts were not enough");
+}
+
+/// A shell command that runs beside the test. Dropping this kills the command and its children.
+pub struct Background(Child);
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        let _ = kill_process_group(Pid::from_child(&self.0), Signal::KILL);
+        let _ = self.0.wait();
+    }
+}
+
+/// A test's working folder, on tmpfs, which is deleted when this is dropped.
+///
+/// Its methods run shell commands there, and read the recordings that those leave. In a command,
+/// `$W` is the folder of the programs that are built from `tools/testing/workloads`.
 pub struct Scratch(tempfile::TempDir);
 
 impl Default for Scratch {
@@ -38,17 +75,17 @@ impl Default for Scratch {
 }
 
 impl Scratch {
-    /// An empty one.
+    /// Makes an empty folder.
     pub fn new() -> Self {
         Self(tempfile::tempdir_in("/dev/shm").unwrap())
     }
 
-    /// Where it is.
+    /// The folder's path.
     pub fn path(&self) -> &Path {
         self.0.path()
     }
 
-    /// A shell command that stops at its first failure. `$W` is the folder of the workloads.
+    /// Prepares a shell that runs `script` and stops at its first failing command.
     pub fn command(&self, script: &str) -> Command {
         let mut command = Command::new("sh");
         command.args(["-ec", script]).current_dir(self.path());
@@ -56,7 +93,12 @@ impl Scratch {
         command
     }
 
-    /// Runs a shell command, whatever comes of it.
+    /// Starts a shell command, and does not wait for it.
+    pub fn spawn(&self, script: &str) -> Background {
+        Background(self.command(script).process_group(0).spawn().unwrap())
+    }
+
+    /// Runs a shell command that may fail.
     pub fn output(&self, script: &str) -> Output {
         self.command(script).output().unwrap()
     }
@@ -75,27 +117,49 @@ impl Scratch {
         stdout.into_owned()
     }
 
-    /// What `oxprof info` says of `file`, whose counts must add up.
+    /// Returns what `oxprof info` says of `file`, which must hold the whole of the driver's latest
+    /// run. Asserts that its samples and losses are exactly those that the driver counted.
     #[track_caller]
     pub fn info(&self, file: &str) -> Value {
+        let info = self.partial_info(file);
+        let events = info["events"].as_array().unwrap().iter();
+        let stored: u64 = events.map(|it| number(it, "samples")).sum();
+        let (taken, lost) = (driver::over_cpus("sample_received"), driver::lost());
+        assert_eq!(stored + lost, taken, "the driver lost {lost}: {info}");
+        for (key, count) in [
+            ("taken", taken),
+            ("recorded", stored),
+            ("lost", lost),
+            ("idle", driver::over_cpus("sample_idle")),
+            ("unrelated", driver::over_cpus("sample_unrelated")),
+        ] {
+            assert_eq!(info[key], count, "{key} in {info}");
+        }
+        info
+    }
+
+    /// Returns what `oxprof info` says of a `file` that holds only part of a run, and so cannot be
+    /// compared with the driver's statistics. Its counts must still agree with each other.
+    #[track_caller]
+    pub fn partial_info(&self, file: &str) -> Value {
         let info: Value =
             serde_json::from_str(&self.sh(&format!("oxprof info --json -i {file}"))).unwrap();
-        let [taken, recorded, lost] =
-            ["taken", "recorded", "lost"].map(|key| info[key].as_u64().unwrap());
+        let [taken, recorded, lost] = ["taken", "recorded", "lost"].map(|key| number(&info, key));
         assert_eq!(taken, recorded + lost, "{info}");
         info
     }
 
-    /// The stacks in `file`.
+    /// Returns the stacks of the recording `file`.
     #[track_caller]
     pub fn folded(&self, file: &str) -> Folded {
         Folded::parse(&self.sh(&format!("oxprof export --format folded -i {file}")))
     }
 
-    /// Runs `oxprof record ARGUMENTS`, and returns the stacks of `oxprof.data`.
+    /// Runs `oxprof record ARGUMENTS`, checks the counts of `oxprof.data`, and returns its stacks.
     #[track_caller]
     pub fn record(&self, arguments: &str) -> Folded {
         self.sh(&format!("oxprof record {arguments}"));
+        self.info("oxprof.data");
         self.folded("oxprof.data")
     }
 }
@@ -117,18 +181,18 @@ impl Folded {
         Self(stacks.collect())
     }
 
-    /// The samples whose stack is `wanted`.
+    /// Counts the samples whose stack `wanted` accepts.
     pub fn count(&self, wanted: impl Fn(&[String]) -> bool) -> u64 {
         let stacks = self.0.iter().filter(|(stack, _)| wanted(stack));
         stacks.map(|(_, count)| count).sum()
     }
 
-    /// All samples.
+    /// Counts all samples.
     pub fn total(&self) -> u64 {
         self.count(|_| true)
     }
 
-    /// The samples whose stack has `frames` in a row, outermost first.
+    /// Counts the samples whose stack has `frames` in a row, outermost first.
     pub fn through(&self, frames: &[&str]) -> u64 {
         self.count(|stack| stack.windows(frames.len()).any(|window| window == frames))
     }
@@ -140,6 +204,8 @@ pub fn percent(part: u64, whole: u64) -> f64 {
 }
 
 /// Asserts that a recording of the `split` workload has 70, 20 and 10 per cent where they belong.
+///
+/// With 5,000 samples, the tolerance of 3 points is more than four standard deviations.
 #[track_caller]
 pub fn assert_split(stacks: &Folded) {
     let chains = [
@@ -149,9 +215,10 @@ pub fn assert_split(stacks: &Folded) {
     ];
     let counts = chains.map(|chain| stacks.through(&chain));
     let total = counts.iter().sum();
+    let all = stacks.count(|stack| stack[0] != "run-until");
     assert!(
-        total >= 1500 && percent(total, stacks.total()) > 85.0,
-        "{stacks:?}"
+        total >= 1500 && percent(total, all) > 85.0,
+        "{total} of {all}: {stacks:?}"
     );
     for ((chain, count), share) in chains.iter().zip(counts).zip([70.0, 20.0, 10.0]) {
         let measured = percent(count, total);

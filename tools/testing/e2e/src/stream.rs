@@ -2,12 +2,12 @@
 
 //! Reads a version 2 stream by the numbers in `Documentation/streams.rst`.
 //!
-//! It shares no code with the driver or the tools, so that a mistake in their common definitions
-//! shows. It panics at whatever breaks a rule of the format.
+//! This parser shares no code with the driver or the tools, so that a mistake in the definitions
+//! that those two share makes a test fail. It panics if the stream breaks a rule of the format.
 
 use std::collections::{BTreeMap, HashMap};
 
-/// A place in user space.
+/// A frame of a user stack.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Frame {
     /// A path, or `[vdso]`, and an offset.
@@ -18,7 +18,7 @@ pub enum Frame {
     Unknown(u64),
 }
 
-/// A sample, with what the records before it said.
+/// A sample, with the CPU, the task and the names that earlier records gave for it.
 #[derive(Clone, Debug, Default)]
 #[allow(missing_docs)]
 pub struct Sample {
@@ -41,7 +41,7 @@ pub struct Sample {
 #[allow(missing_docs)]
 pub struct Stream {
     pub samples: Vec<Sample>,
-    /// By the number of the cause.
+    /// The lost samples, by the code of their cause.
     pub lost: BTreeMap<u64, u64>,
     pub taken: u64,
     pub idle: u64,
@@ -67,7 +67,7 @@ fn name(words: &[u64]) -> String {
     String::from_utf8_lossy(&bytes.take_while(|&byte| byte != 0).collect::<Vec<_>>()).into_owned()
 }
 
-/// Little-endian words.
+/// Splits `bytes` into little-endian words.
 pub fn words(bytes: &[u8]) -> Vec<u64> {
     assert_eq!(bytes.len() % 8, 0);
     bytes
@@ -77,7 +77,7 @@ pub fn words(bytes: &[u8]) -> Vec<u64> {
 }
 
 impl Stream {
-    /// Reads a stream that has its end, and checks that its counts add up.
+    /// Reads a stream up to its end record, and checks that taken = recorded + lost.
     pub fn parse(bytes: &[u8]) -> Self {
         let words = words(bytes.strip_prefix(b"OXSTRM\0\x02").expect("no magic"));
         let mut this = Self::default();
@@ -178,6 +178,20 @@ impl Stream {
                 offset,
             ),
         }
+    }
+
+    /// Asserts that exactly one timer, with this `period`, sampled `process` on `cpu`.
+    ///
+    /// A timer's interrupt may be late, but each has a period of its own. So if three samples lie
+    /// within one period, a second timer was running.
+    #[track_caller]
+    pub fn assert_one_timer(&self, process: &str, cpu: u64, period: u64) {
+        let samples = self.samples.iter();
+        let samples = samples.filter(|it| it.process_name == process && it.cpu == cpu);
+        let times: Vec<_> = samples.map(|sample| sample.time).collect();
+        assert!(times.len() >= 100, "{process} on CPU {cpu}: {times:?}");
+        let crowded = times.windows(3).find(|it| it[2] - it[0] < period);
+        assert_eq!(crowded, None, "{process} on CPU {cpu}");
     }
 
     /// The samples lost to the cause with this number.

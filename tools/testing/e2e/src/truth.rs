@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Judges the names in a profile by the log that `workloads/turn.h` keeps.
+//! Judges the names in a profile against a log of what really ran.
+//!
+//! The workloads have two variants of the same code, alpha and omega, that take turns at the same
+//! addresses. `workloads/turn.h` logs the variant, the thread and the times of each turn. A sample
+//! that was taken during a turn must have the names of that variant and that thread.
 
 use crate::Scratch;
 use serde_json::Value;
@@ -11,7 +15,7 @@ pub struct Sample {
     time: u64,
     tid: u64,
     thread: String,
-    /// Whether each is in the kernel, and its function if it has a name. Innermost first.
+    /// For each frame, innermost first: whether it is in the kernel, and its function's name.
     frames: Vec<(bool, Option<String>)>,
 }
 
@@ -76,7 +80,8 @@ pub fn perf_samples(scratch: &Scratch) -> Vec<Sample> {
 pub enum Setting {
     /// In user space.
     User,
-    /// Likewise, but the log's thread IDs are those of another PID namespace.
+    /// In user space in another PID namespace. The log's thread IDs are that namespace's, so
+    /// threads are matched by name.
     Namespace,
     /// In the kernel, among much other code.
     Kernel,
@@ -87,23 +92,22 @@ pub enum Setting {
 pub struct Verdict {
     /// The variant's function is named, and so is its caller.
     pub right: u64,
-    /// One of the two has no name.
+    /// The function or its caller has no name.
     pub unnamed: u64,
     /// A function or the thread has a name that is not its own.
     pub wrong: Vec<Sample>,
 }
 
 impl Verdict {
-    /// All that were judged.
+    /// Counts the samples that were judged.
     pub fn total(&self) -> u64 {
         self.right + self.unnamed + self.wrong.len() as u64
     }
 
-    /// Judges `samples` by the lines of `log`.
-    pub fn of(samples: Vec<Sample>, log: &str, setting: Setting) -> Self {
+    /// Judges `samples` by the lines of `log`, and adds them to this verdict.
+    pub fn add(&mut self, samples: Vec<Sample>, log: &str, setting: Setting) {
         let mut turns: Vec<_> = log.lines().map(Turn::parse).collect();
         turns.sort_by_key(|turn| turn.start);
-        let mut this = Self::default();
         for sample in samples {
             let begun = &turns[..turns.partition_point(|turn| turn.start <= sample.time)];
             let ours = |turn: &&Turn| match setting {
@@ -118,17 +122,16 @@ impl Verdict {
                 continue;
             };
             match turn.judge(&sample, setting) {
-                Some(Mark::Right) => this.right += 1,
-                Some(Mark::Unnamed) => this.unnamed += 1,
-                Some(Mark::Wrong) => this.wrong.push(sample),
+                Some(Mark::Right) => self.right += 1,
+                Some(Mark::Unnamed) => self.unnamed += 1,
+                Some(Mark::Wrong) => self.wrong.push(sample),
                 None => {}
             }
         }
-        this
     }
 }
 
-/// The functions that call a variant, and that they call to time it.
+/// The functions that may rightly be sampled during a turn: the variant's callers, and the clock.
 const AROUND: [&str; 5] = ["run", "run_mapped", "reopen", "now", "nanoseconds"];
 
 enum Mark {
@@ -160,7 +163,7 @@ impl Turn {
         }
     }
 
-    /// `None` if the sample is rightly elsewhere.
+    /// Returns `None` for a sample that is not in the variant's code, and has no wrong name.
     fn judge(&self, sample: &Sample, setting: Setting) -> Option<Mark> {
         let other = if self.variant == "alpha" {
             "omega_"

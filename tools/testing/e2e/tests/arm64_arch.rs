@@ -17,41 +17,19 @@ fn times(stream: &Stream) -> (u64, u64) {
     (words[0], words[1])
 }
 
-/// Records until there are enough samples, however slowly the emulator runs.
-fn record_split(scratch: &Scratch, options: &str, program: &str) {
-    let runs = [3, 12]
-        .iter()
-        .map(|seconds| scratch.record(&format!("{options} -g -- $W/{program} {seconds}")));
-    assert_split(
-        &runs
-            .into_iter()
-            .find(|stacks| stacks.total() > 2500)
-            .unwrap(),
-    );
-}
-
 #[test]
 fn cycles_find_70_20_10() {
     let scratch = Scratch::new();
-    record_split(&scratch, "-e cycles", "split");
-    // The PMU's interrupt has really been raised that often.
+    assert_split(
+        &scratch.record("-e cycles -F 2000 -g -- $W/run-until sample_received 5000 $W/split 600"),
+    );
+    // Each sample must have come from an interrupt of the PMU.
     let interrupts = scratch.sh("grep arm-pmu /proc/interrupts");
     let interrupts: u64 = interrupts
         .split_whitespace()
         .filter_map(|it| it.parse::<u64>().ok())
         .sum();
     assert!(interrupts >= scratch.info("oxprof.data")["taken"].as_u64().unwrap());
-}
-
-/// `make test` runs this once more on a processor that really signs them.
-#[test]
-fn signed_return_addresses_are_stripped() {
-    let scratch = Scratch::new();
-    print!(
-        "signs: {}",
-        scratch.sh("grep -c paca /proc/cpuinfo || true")
-    );
-    record_split(&scratch, "-e timer", "split-signed");
 }
 
 #[test]
@@ -73,8 +51,9 @@ fn kernel_stacks_lead_into_user_stacks_and_events_stay_apart() {
         println!("{command}: {share:.1}% cycles:k");
         (samples, share)
     };
-    assert!(record("$W/split 1").1 < 40.0);
-    let (samples, share) = record("sh -c 'timeout 2 dd if=/dev/zero of=/dev/null bs=256k; true'");
+    assert!(record("$W/run-until sample_received 400 $W/split 600").1 < 40.0);
+    let (samples, share) =
+        record("$W/run-until sample_received 600 dd if=/dev/zero of=/dev/null bs=256k");
     assert!(share > 70.0);
 
     let chains = Vec::from_iter(
@@ -116,7 +95,10 @@ fn a_counter_comes_back_with_its_cpu() {
     driver::fresh(&[]);
     arch::set_counter(0, 1, 0, 1_000_000);
     let stream = driver::capture(|| {
-        Scratch::new().sh("cd /sys/devices/system/cpu/cpu1; echo 0 >online; echo 1 >online; taskset 2 $W/split 0.5");
+        Scratch::new().sh(
+            "cd /sys/devices/system/cpu/cpu1; echo 0 >online; echo 1 >online
+            sleep 0.5; taskset 2 $W/run-until cpu1/sample_received 200 $W/split 600",
+        );
     });
     let is_after = |it: &&Sample| (it.cpu, it.event, &it.process_name[..]) == (1, 0, "split");
     assert!(stream.samples.iter().filter(is_after).count() > 20);

@@ -19,7 +19,8 @@ fn known_chains_are_exact_from_tables() {
 
 #[test]
 fn the_link_register_gives_a_frameless_leaf_its_caller() {
-    let stacks = Scratch::new().record("-g -e timer -F 499 -- $W/shapes 300 variable");
+    let stacks = Scratch::new()
+        .record("-g -e timer -F 499 -- $W/run-until sample_received 150 $W/shapes 600000 variable");
     let spinning = stacks.through(&["spin"]);
     assert!(
         spinning > 30 && stacks.through(&["descend", "spin"]) == spinning,

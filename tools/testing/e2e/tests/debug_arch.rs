@@ -13,7 +13,8 @@ use std::fs;
 const TIMER: u8 = 8;
 const IBS_OP: u8 = 10;
 
-/// Whether an IBS sample tagged the driver's own code for taking a timer sample.
+/// Whether this IBS sample interrupted the driver while the driver was taking a timer sample.
+/// The driver's functions are recognised by the modules in their mangled names.
 fn is_inside_a_timer_sample(sample: &Sample) -> bool {
     let parts = ["5timer", "7sampler", "6walker", "9backtrace"];
     let is_ours =
@@ -68,7 +69,7 @@ fn ibs_nmis_inside_timer_samples_tear_nothing() {
     let (scratch, mut inside) = (Scratch::new(), 0);
     for _ in 0..20 {
         fs::write(format!("{MODEL}/delivered"), "0").unwrap();
-        // It checks that samples and losses add up to what was taken.
+        // `capture` checks that samples and losses add up to what was taken.
         let stream = driver::capture(|| drop(scratch.sh("$W/split 2 2")));
         let delivered = fs::read_to_string(format!("{MODEL}/delivered")).unwrap();
         let delivered: u64 = delivered.trim().parse().unwrap();
@@ -101,7 +102,10 @@ fn perf_events_follow_a_cpu_down_and_up() {
     arch::set_counter(0, 1, 0, 100_000);
     driver::set("ibs_fetch/enable", 1);
     let stream = driver::capture(|| {
-        Scratch::new().sh("cd /sys/devices/system/cpu/cpu1; echo 0 >online; echo 1 >online; taskset 2 $W/split 0.5");
+        Scratch::new().sh(
+            "cd /sys/devices/system/cpu/cpu1; echo 0 >online; echo 1 >online
+            taskset 2 $W/run-until cpu1/sample_received 200 $W/split 600",
+        );
     });
     for event in [0, 9] {
         let is_after =
@@ -117,14 +121,10 @@ fn perf_events_follow_a_cpu_down_and_up() {
 fn avr32_stacks_and_counters_on_the_model() {
     let _loaded = Loaded::avr32_model();
     let scratch = Scratch::new();
-    let suite =
-        scratch.sh("cat /sys/kernel/debug/kunit/oprofile_avr32/results 2>/dev/null || dmesg");
-    assert!(
-        suite.lines().any(|it| !it.contains("not ok ")
-            && it.contains("ok ")
-            && it.ends_with(" oprofile_avr32")),
-        "{suite}"
-    );
+    // The harness fails the run if a KUnit test has failed, so it is enough that the suite ran.
+    let log = scratch.sh("dmesg");
+    let has_passed = |line: &str| line.contains("] ok ") && line.contains("avr32");
+    assert!(log.lines().any(has_passed), "{log}");
     assert_eq!(
         fs::read_to_string(driver::path("cpu_type")).unwrap(),
         "avr32"

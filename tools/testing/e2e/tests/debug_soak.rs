@@ -1,13 +1,17 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Everything at once, on the debug kernel: a minute of it, or twenty with `OXPROF_SOAK=full`.
+//! A stress test on the debug kernel. The driver is started, stopped and reloaded with random
+//! settings and failing allocations, while other threads write rubbish to its files and other
+//! processes map code, load modules, unplug a CPU and suspend.
 //!
-//! The harness fails the run if KASAN or lockdep speak. Each stream's counts must add up.
+//! `make test` runs 20 starts and one round of the other work. `make soak` sets `OXPROF_SOAK=full`
+//! for at least 1,000 starts and 20 minutes. The harness fails the run if KASAN or lockdep report
+//! anything, and each stream's counts must add up.
 
-use oxprof_e2e::driver::{finish, path, try_set};
+use oxprof_e2e::driver::{choose_kunit_suites, finish, path, try_set};
 use oxprof_e2e::stream::{Frame, Stream};
 use oxprof_e2e::truth::{Setting, Verdict, oxprof_samples};
-use oxprof_e2e::{Scratch, module};
+use oxprof_e2e::{Scratch, module, repeat_until};
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -16,7 +20,8 @@ use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-/// One after the other, round and round, beside the profiler.
+/// The work that goes on beside the profiler. It repeats its steps until the file `stop` appears,
+/// and adds a line to the file `rounds` each time it has done them all.
 const NOISE: &str = r#"
     export TRUTH=/dev/null; cpu=/sys/devices/system/cpu/cpu1/online
     cp -r "$W"/turns "$W"/static "$W"/no-id "$W"/library "$OXPROF_MODULES"/test/variants/*.ko .
@@ -31,7 +36,7 @@ const NOISE: &str = r#"
     do echo "$step"; done >steps
     while :; do
         while read -r step; do [ ! -e stop ] || exit 0; eval "$step"; done <steps
-        echo round
+        echo >>rounds
     done"#;
 
 const SETTINGS: [&str; 9] = [
@@ -62,7 +67,7 @@ impl Random {
     }
 }
 
-/// Fails the `nth` allocation that `work` makes. Also returns whether it made so many.
+/// Runs `work`, and makes its `nth` kernel allocation fail. Also returns whether it made that many.
 fn failing<T>(nth: u64, work: impl FnOnce() -> T) -> (T, bool) {
     let control = File::options()
         .read(true)
@@ -77,7 +82,8 @@ fn failing<T>(nth: u64, work: impl FnOnce() -> T) -> (T, bool) {
     (result, left[0] == b'0')
 }
 
-/// Makes `per_cent` of the allocations of the unbound high-priority workers fail: the driver's.
+/// Makes `per_cent` of the allocations in the driver's worker fail. That worker runs on the kernel's
+/// unbound high-priority threads, so all of those are marked.
 fn fail_in_workers(per_cent: u32) {
     let processes = fs::read_dir("/proc").unwrap().take_while(|_| per_cent > 0);
     for process in processes.map(|entry| entry.unwrap().path()) {
@@ -111,7 +117,8 @@ fn mount_it() -> io::Result<()> {
     )?)
 }
 
-/// Unloads the module under whoever has a file open, and loads it again, after one failed attempt.
+/// Unloads the module while other threads have its files open, and loads and mounts it again. The
+/// first attempt at each has a failing allocation.
 fn reload(random: &mut Random) {
     unmount("/dev/oprofile", UnmountFlags::DETACH).unwrap();
     while let Err(error) = rustix::system::delete_module(c"oprofile", libc::O_NONBLOCK) {
@@ -126,8 +133,8 @@ fn reload(random: &mut Random) {
     }
 }
 
-/// Writes any bytes to the control files, and reads those that can be read.
-fn meddle(seed: u64, done: &AtomicBool) {
+/// Writes random bytes to the control files, and reads those that can be read.
+fn write_rubbish(seed: u64, done: &AtomicBool) {
     let mut random = Random(seed);
     while !done.load(Relaxed) {
         let alphabet = b"0123456789x\n \xff-f";
@@ -164,7 +171,7 @@ fn configure(random: &mut Random) {
     }
 }
 
-/// Opens a stream and starts it. The meddlers' settings or a failed allocation may prevent that.
+/// Opens a stream and starts it. A rubbish setting or a failed allocation may prevent that.
 fn start(name: &str) -> io::Result<File> {
     let stream = File::open(path(name))?;
     try_set("enable", 1).map(|()| stream)
@@ -175,11 +182,11 @@ fn cycle(random: &mut Random) -> io::Result<Option<Stream>> {
     configure(random);
     let kind = random.below(8);
     let mut stream = start(if kind == 0 { "buffer" } else { "stream" })?;
-    // The workers come to be with the driver's workqueue, at each start.
+    // Each start makes a workqueue, which may bring new threads that have to be marked.
     fail_in_workers(random.pick(&[0, 0, 0, 50]));
     std::thread::sleep(Duration::from_millis(random.below(400)));
     if kind < 2 {
-        // As if the reader were killed.
+        // The stream is closed while sampling goes on, as if its reader were killed.
         return Ok(None);
     }
     let mut bytes = vec![0; 1 + random.below(5000) as usize];
@@ -190,16 +197,17 @@ fn cycle(random: &mut Random) -> io::Result<Option<Stream>> {
 
 /// Records two libraries that take turns beside a thread that forks, and judges the names.
 fn judge_names(scratch: &Scratch) -> Verdict {
-    scratch.sh(
-        "rm -f truth; TRUTH=truth oxprof record -e timer -g -F 250 -- \
-        ./turns fixed 300 4 library/alpha library/omega fork",
-    );
-    scratch.info("oxprof.data");
-    Verdict::of(
-        oxprof_samples(scratch),
-        &scratch.sh("cat truth"),
-        Setting::User,
-    )
+    let mut verdict = Verdict::default();
+    repeat_until(|| {
+        let log = scratch.sh(
+            "rm -f truth; TRUTH=truth oxprof record -e timer -g -F 250 -- \
+            ./turns fixed 300 4 library/alpha library/omega fork; cat truth",
+        );
+        scratch.info("oxprof.data");
+        verdict.add(oxprof_samples(scratch), &log, Setting::User);
+        verdict.right > 50
+    });
+    verdict
 }
 
 #[test]
@@ -208,11 +216,12 @@ fn soak() {
     let (seconds, least_cycles, least_loads, stride) = if full {
         (1200, 1000, 100, 1)
     } else {
-        (60, 10, 1, 9)
+        (0, 20, 2, 9)
     };
     let scratch = Scratch::new();
+    choose_kunit_suites("none");
     scratch.sh(
-        "echo none >/sys/module/kunit/parameters/filter_glob; cd /sys/kernel/debug
+        "cd /sys/kernel/debug
         for kind in failslab fail_page_alloc; do
             echo 0 >$kind/verbose; echo N >$kind/ignore-gfp-wait; echo Y >$kind/task-filter; echo -1 >$kind/times
         done",
@@ -220,7 +229,7 @@ fn soak() {
     let began = Instant::now();
     let mut random = Random(7);
 
-    // Each allocation of an open and a start fails in turn, until one goes through untouched.
+    // Make each `stride`th allocation of an open and a start fail in turn, until there are no more.
     configure(&mut random);
     let sites = (1..)
         .step_by(stride)
@@ -228,23 +237,22 @@ fn soak() {
         .count();
     assert!(sites * stride > 20, "{sites}");
 
-    let noise = scratch
-        .command(NOISE)
-        .stdout(std::process::Stdio::piped())
-        .spawn()
-        .unwrap();
+    let mut noise = scratch.command(NOISE).spawn().unwrap();
     let (mut cycles, mut loads, mut refused, mut samples, mut unknown) = (0, 0, 0, 0, 0);
     let mut lost = BTreeMap::<u64, u64>::new();
+    let rounds = || fs::read(scratch.path().join("rounds")).map_or(0, |lines| lines.len());
     let done = AtomicBool::new(false);
     std::thread::scope(|scope| {
         for seed in [1, 2] {
             let done = &done;
-            scope.spawn(move || meddle(seed, done));
+            scope.spawn(move || write_rubbish(seed, done));
         }
         let cycling = scope.spawn(|| {
             while began.elapsed().as_secs() < seconds
                 || cycles < least_cycles
                 || loads < least_loads
+                || samples <= 100
+                || (rounds() == 0 && noise.try_wait().unwrap().is_none())
             {
                 match cycle(&mut random) {
                     Err(error) => {
@@ -288,15 +296,15 @@ fn soak() {
     fail_in_workers(0);
     let verdict = judge_names(&scratch);
     scratch.sh("touch stop");
-    let noise = noise.wait_with_output().unwrap();
+    let noise = noise.wait().unwrap();
     println!(
         "{} s, {sites} failed allocations at start, {cycles} cycles ({refused} more refused), {loads} loads, \
         {} rounds of noise, {samples} samples ({unknown} unknown), lost by cause {lost:?}, names {verdict:?}",
         began.elapsed().as_secs(),
-        noise.stdout.len() / "round\n".len(),
+        rounds(),
     );
-    assert!(noise.status.success() && samples > 100);
-    assert!(verdict.wrong.is_empty() && verdict.right > 50);
+    assert!(noise.success());
+    assert!(verdict.wrong.is_empty());
     assert!(
         !full || lost.contains_key(&4),
         "no allocation failed in a worker"

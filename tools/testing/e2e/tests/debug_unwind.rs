@@ -52,7 +52,7 @@ fn tables_are_checked_and_counted() {
     assert_eq!(load(&stream, 1, &[LEAF]), Err(libc::ENOSPC));
 }
 
-/// Valid rows that say nothing true, for each few bytes of a file's first two megabytes.
+/// Makes a table of well-formed but random rules that covers the first two megabytes of a file.
 fn random_table(seed: &mut u64) -> Vec<[u64; 2]> {
     let mut below = |bound: u64| {
         *seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
@@ -81,7 +81,7 @@ fn random_table(seed: &mut u64) -> Vec<[u64; 2]> {
 
 #[test]
 fn random_rules_do_no_harm() {
-    // With 2, each stack is copied as well.
+    // With user_unwind at 2, the driver both unwinds each stack and copies it.
     let settings = [
         ("user_unwind", 2),
         ("backtrace_depth", 1024),
@@ -94,8 +94,10 @@ fn random_rules_do_no_harm() {
         assert_eq!(load(&stream, cookie, &random_table(&mut seed)), Ok(()));
     }
     driver::set("enable", 1);
-    Scratch::new()
-        .sh("$W/shapes 300 variable realigned signalled other_stack vdso stubs thread jit");
+    Scratch::new().sh(
+        "for shape in variable realigned signalled other_stack vdso stubs thread jit
+        do $W/run-until sample_received 75 $W/shapes 600000 $shape; done",
+    );
     let stream = driver::finish(&stream, Vec::new());
 
     let in_files = stream

@@ -13,7 +13,7 @@ use std::io::{Read, Write};
 const FETCH: u64 = 0;
 const OP: u64 = 1;
 
-/// What the model's `replay` takes.
+/// Encodes an IBS sample as the `struct replay` of `modules/pmu/pmu_model.c`.
 fn replay(unit: u64, caps: u32, registers: &[u64]) -> Vec<u8> {
     let mut bytes = [unit, 4 + 8 * registers.len() as u64]
         .map(u64::to_le_bytes)
@@ -39,15 +39,12 @@ fn broken_stacks_are_cut_and_counted() {
 }
 
 #[test]
-fn so_are_those_of_a_32_bit_task() {
+fn broken_stacks_of_a_32_bit_task_are_cut_and_counted() {
     arch::assert_frames("frames32");
 }
 
 #[test]
 fn without_a_pmu_there_are_no_directories() {
-    if arch::has_real_counters() {
-        return;
-    }
     for name in ["0", "ibs_op", "ibs_fetch"] {
         assert!(!driver::path(name).exists(), "{name}");
     }
@@ -64,9 +61,6 @@ fn without_a_pmu_there_are_no_directories() {
 
 #[test]
 fn counter_files_become_perf_events() {
-    if arch::has_real_counters() {
-        return;
-    }
     let _loaded = Loaded::pmu_model(0);
     let open = || File::open(driver::path("stream")).map_err(|it| it.raw_os_error().unwrap());
     for (count, event) in [(99, 0), (1 << 63, 0), (100, 0x1000)] {
@@ -78,7 +72,7 @@ fn counter_files_become_perf_events() {
         driver::set(&format!("7/{name}"), value);
     }
     let stream = open().unwrap();
-    // The directories are latched by now.
+    // Opening the stream has latched the settings, so this write must have no effect.
     driver::set("7/count", 7777);
     driver::set("enable", 1);
     assert_eq!(active_events(), "raw 0x1ff8403a0 5000 k\n");
@@ -113,32 +107,26 @@ fn counter_files_become_perf_events() {
 
 #[test]
 fn nmis_give_whole_stacks() {
-    if arch::has_real_counters() {
-        return;
-    }
     let _loaded = Loaded::pmu_model(400);
     let scratch = Scratch::new();
-    // An NMI is sent only while both CPUs run, so a busy host makes them rare.
-    let script = format!("until [ $(cat {MODEL}/delivered) -gt 8000 ]; do $W/split 6 2; done");
-    fs::write(scratch.path().join("script"), script).unwrap();
-    assert_split(&scratch.record("-g -- sh script"));
+    assert_split(&scratch.record("-g -- $W/run-until sample_received 8000 $W/split 600 2"));
     assert_eq!(scratch.info("oxprof.data")["events"][0]["name"], "cycles");
 }
 
 #[test]
+#[cfg_attr(not(has_test_data), ignore = "needs OXPROF_TEST_DATA")]
 fn published_ibs_samples_survive_the_driver() {
-    let Some(data) = std::env::var_os("OXPROF_TEST_DATA") else {
-        return println!("skipped: OXPROF_TEST_DATA is not set");
-    };
+    let data = std::env::var_os("OXPROF_TEST_DATA").expect("OXPROF_TEST_DATA is not set");
     let vectors = fs::read(std::path::Path::new(&data).join("ibs/vectors.json")).unwrap();
     let vectors: Vec<Value> = serde_json::from_slice(&vectors).unwrap();
     let replays = vectors.iter().flat_map(|vector| {
-        let (unit, names) = match vector["kind"] == "op" {
-            true => (
+        let (unit, names) = if vector["kind"] == "op" {
+            (
                 OP,
                 "ctl rip data data2 data3 dc_lin_addr dc_phys_addr br_target",
-            ),
-            false => (FETCH, "ctl lin_addr phys_addr extd_ctl"),
+            )
+        } else {
+            (FETCH, "ctl lin_addr phys_addr extd_ctl")
         };
         let register = |name| u64::from_str_radix(vector["regs"][name].as_str().unwrap_or("0"), 16);
         let registers = Vec::from_iter(names.split(' ').map(|name| register(name).unwrap()));
@@ -236,13 +224,13 @@ fn classic_ibs_records_are_word_for_word() {
             &[0x11_0000_0012, CODE, 0x31_0000_0032, 0],
         ));
         deliver(&replay(OP, 0xbff, &op));
-        // Registers are missing.
+        // This sample lacks two registers, and must be counted as invalid.
         deliver(&replay(OP, 0xbff, &op[..6]));
         driver::set("enable", 0);
         let mut bytes = vec![0; 8 * driver::get("buffer_size") as usize];
         let len = buffer.read(&mut bytes).unwrap();
         let words = stream::words(&bytes[..len]);
-        // An escape follows each, so nothing is left over and neither ends the read.
+        // An escape must follow each record, which shows that the record has no further words.
         for record in [
             &[&fetch_words[..], &[ESC]],
             &[&[&op_words, target].concat(), &[ESC][..]],

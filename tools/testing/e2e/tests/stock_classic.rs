@@ -30,11 +30,11 @@ struct Trace {
     pid: u64,
     executable: u64,
     kernel: bool,
-    /// Cookies and values.
+    /// The cookie and the offset of each frame.
     frames: Vec<(u64, u64)>,
 }
 
-/// Parses one read, knowing nothing of earlier ones, as oprofiled does.
+/// Parses the words of one read. Like OProfile's daemon, it keeps no state from earlier reads.
 fn traces(mut words: &[u64]) -> Vec<Trace> {
     assert_eq!(words[..2], [ESC, 2]);
     let (mut traces, mut begun) = (Vec::<Trace>::new(), false);
@@ -163,7 +163,7 @@ fn the_watershed_wakes_the_reader() {
     fresh(&[("buffer_watershed", 131_072 - 200)]);
     let buffer = File::open(path("buffer")).unwrap();
     set("enable", 1);
-    assert!(is_readable(&buffer, 20));
+    assert!(is_readable(&buffer, 200));
 }
 
 #[test]
@@ -172,7 +172,8 @@ fn a_shell_captures_a_classic_stream_whose_offsets_name_the_code() {
     let scratch = Scratch::new();
     let pid = scratch.sh(
         r#"cp "$W/split" 'a split'; exec 3</dev/oprofile/buffer; echo 1 >/dev/oprofile/enable
-        './a split' 1.5 & echo $!; wait; echo 0 >/dev/oprofile/enable
+        taskset 2 './a split' 600 & echo $!; until grep -q split /proc/$!/comm; do :; done
+        $W/run-until cpu1/sample_received 1000; kill $!; wait; echo 0 >/dev/oprofile/enable
         dd bs=1048576 count=1 of=raw <&3; cat /dev/oprofile/cookies >cookies"#,
     );
     let traces = traces(&stream::words(

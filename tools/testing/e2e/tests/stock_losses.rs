@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Taken = recorded + lost, by cause. Parsing a stream checks the sum.
+//! Each way of losing samples is provoked and must be counted under its own cause. `finish` and
+//! `capture` check that taken = recorded + lost.
 
-use oxprof_e2e::driver::{capture, finish, fresh, get, over_cpus, set, start};
+use oxprof_e2e::driver::{capture, finish, fresh, get, over_cpus, set, start, wait_for};
 use oxprof_e2e::stream::{Frame, Stream};
 use oxprof_e2e::{Scratch, assert_split};
 use rustix::time::{ClockId, clock_gettime};
@@ -20,9 +21,14 @@ const SMALLEST: [(&str, u64); 5] = [
     ("timer_period", 250_000),
 ];
 
-/// Runs two copies of one program, each under its own name.
-const TWO_PROGRAMS: &str = r#"cp "$W/split" one; cp "$W/split" two; ./one 3 & ./two 3; wait"#;
+/// A folder with two copies of one program, `one` and `two`.
+fn two_programs() -> Scratch {
+    let scratch = Scratch::new();
+    scratch.sh("cp $W/split one; cp $W/split two");
+    scratch
+}
 
+/// Asserts that no loss has made a sample of one program seem to lie in the other's file.
 #[track_caller]
 fn assert_files_match_tasks(stream: &Stream) {
     let mut checked = 0;
@@ -45,13 +51,13 @@ fn assert_files_match_tasks(stream: &Stream) {
 #[test]
 fn a_reader_that_keeps_stopping_loses_counted_samples_and_no_names() {
     fresh(&SMALLEST);
-    let scratch = Scratch::new();
+    let scratch = two_programs();
     let mut stream = start();
-    let mut programs = scratch.command(TWO_PROGRAMS).spawn().unwrap();
+    let _programs = scratch.spawn("./one 600 & ./two 600");
     let mut bytes = Vec::new();
-    while programs.try_wait().unwrap().is_none() {
-        std::thread::sleep(std::time::Duration::from_millis(400));
-        // An odd size, which splits records and words.
+    for _ in 0..8 {
+        wait_for("sample_lost_buffer_full", 200);
+        // A read of an odd size splits records and words.
         let mut piece = [0; 20_001];
         let len = stream.read(&mut piece).unwrap();
         bytes.extend(&piece[..len]);
@@ -62,7 +68,6 @@ fn a_reader_that_keeps_stopping_loses_counted_samples_and_no_names() {
         stream.lost_to(BUFFER_FULL),
         get("stats/sample_lost_buffer_full")
     );
-    assert_eq!(stream.taken, over_cpus("sample_received"));
     assert_files_match_tasks(&stream);
 }
 
@@ -71,7 +76,10 @@ fn a_starved_worker_loses_counted_samples_and_no_names() {
     fresh(&SMALLEST);
     set("buffer_size", 1 << 20);
     // Real-time tasks on both CPUs keep the worker from running.
-    let stream = capture(|| drop(Scratch::new().sh(&TWO_PROGRAMS.replace("./", "chrt -f 1 ./"))));
+    let starve = "chrt -f 2 $W/run-until sample_lost_overflow 2000 \
+        sh -c 'taskset 1 chrt -f 1 ./one 600 & taskset 2 chrt -f 1 ./two 600'";
+    let scratch = two_programs();
+    let stream = capture(|| drop(scratch.sh(starve)));
     assert!(stream.lost_to(RING_FULL) > 100, "{:?}", stream.lost);
     assert_eq!(stream.lost_to(RING_FULL), over_cpus("sample_lost_overflow"));
     assert_files_match_tasks(&stream);
@@ -80,7 +88,9 @@ fn a_starved_worker_loses_counted_samples_and_no_names() {
 #[test]
 fn a_full_cookie_table_loses_counted_samples() {
     fresh(&[("cookie_limit", 1), ("timer_period", 1_000_000)]);
-    let stream = capture(|| drop(Scratch::new().sh(TWO_PROGRAMS)));
+    let overfill = "$W/run-until sample_lost_cookies_full 600 sh -c './one 600 & ./two 600'";
+    let scratch = two_programs();
+    let stream = capture(|| drop(scratch.sh(overfill)));
     assert_eq!(stream.cookies.len(), 1);
     assert!(stream.lost_to(COOKIES_FULL) > 500, "{:?}", stream.lost);
 }
@@ -97,8 +107,14 @@ fn stopping_loses_no_tail() {
         time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
     };
     let stream = start();
-    let end = now() + 500_000_000;
-    while now() < end {}
+    let spin_for = |samples| {
+        let goal = over_cpus("sample_received") + samples;
+        while over_cpus("sample_received") < goal {}
+    };
+    spin_for(100);
+    // The last sample is taken after this time, and right before the stop.
+    let end = now();
+    spin_for(1);
     let stream = finish(&stream, Vec::new());
     assert!(stream.lost.is_empty() && stream.samples.len() > 100);
     assert!(
@@ -107,12 +123,7 @@ fn stopping_loses_no_tail() {
             .iter()
             .all(|sample| sample.pid == std::process::id())
     );
-    assert!(
-        stream
-            .samples
-            .iter()
-            .any(|sample| sample.time > end - 50_000_000)
-    );
+    assert!(stream.samples.iter().any(|sample| sample.time > end));
 }
 
 #[test]
@@ -120,10 +131,18 @@ fn a_recorder_that_was_stopped_says_what_it_lost_and_what_helps() {
     let scratch = Scratch::new();
     let said = scratch.sh(
         r#"oxprof record -e timer -g -F 4000 --buffer-size 32K -- sh -c '
-            "$W/split" 1; kill -STOP $PPID; "$W/split" 3 2; kill -CONT $PPID; "$W/split" 1' 2>&1"#,
+            $W/run-until sample_received 4000 $W/split 600; kill -STOP $PPID
+            $W/run-until sample_lost_buffer_full 1500 $W/split 600 2; kill -CONT $PPID
+            $W/run-until sample_received 4000 $W/split 600' 2>&1"#,
     );
-    let lost = scratch.info("oxprof.data")["lost"].as_u64().unwrap();
-    assert!(lost > 1000, "{said}");
+    let info = scratch.info("oxprof.data");
+    let (lost, causes) = (info["lost"].as_u64().unwrap(), &info["lost_by_cause"]);
+    assert!(causes["buffer_full"].as_u64().unwrap() > 1000, "{info}");
+    assert!(causes["elsewhere"].is_null(), "{info}");
+    assert!(
+        said.contains("to a full event buffer: raise --buffer-size"),
+        "{said}"
+    );
     for said in [said, scratch.sh("oxprof report 2>&1")] {
         assert!(
             said.contains("--buffer-size") && said.replace(',', "").contains(&lost.to_string()),

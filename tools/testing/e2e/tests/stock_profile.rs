@@ -1,13 +1,17 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Time is found where it was spent. `make test` runs this on 1, 2 and 4 CPUs.
+//! Samples are charged to the code in which the time was spent.
 
 use oxprof_e2e::{Scratch, assert_split, percent};
 
 #[test]
 fn a_split_of_70_20_10_is_reported_with_the_right_callers() {
     let scratch = Scratch::new();
-    assert_split(&scratch.record(r#"-e timer -g -F 1999 -- "$W/split" 4 "$(nproc)""#));
+    assert_split(
+        &scratch.record(
+            "-e timer -g -F 1999 -- $W/run-until sample_received 6000 $W/split 600 $(nproc)",
+        ),
+    );
     let dump = scratch.sh("oxprof dump --json");
     for cpu in 0..std::thread::available_parallelism().unwrap().get() {
         assert!(
@@ -20,7 +24,8 @@ fn a_split_of_70_20_10_is_reported_with_the_right_callers() {
 
 #[test]
 fn kernel_frames_lie_on_top_of_user_frames() {
-    let stacks = Scratch::new().record(r#"-e timer -g -F 499 -- "$W/syscalls" 2"#);
+    let stacks = Scratch::new()
+        .record("-e timer -g -F 499 -- $W/run-until sample_received 800 $W/syscalls 600");
     let entered = stacks.through(&[
         "main",
         "read_zeros",
@@ -28,7 +33,8 @@ fn kernel_frames_lie_on_top_of_user_frames() {
         "entry_SYSCALL_64_after_hwframe",
         "do_syscall_64",
     ]);
-    assert!(percent(entered, stacks.total()) > 85.0, "{stacks:?}");
+    let all = stacks.count(|stack| stack[0] != "run-until");
+    assert!(percent(entered, all) > 85.0, "{stacks:?}");
     assert!(
         percent(stacks.through(&["vfs_read", "read_zero"]), entered) > 80.0,
         "{stacks:?}"

@@ -6,13 +6,13 @@ use oxprof_e2e::Scratch;
 use serde_json::Value;
 use std::collections::BTreeMap;
 
-/// As under sudo, whose caller must be able to read the copies.
+/// The recorder runs as if under sudo, so its copies of the programs must belong to sudo's caller.
 #[test]
 fn a_recording_is_annotated_after_its_program_is_overwritten() {
     let scratch = Scratch::new();
     let listing = scratch.sh(
         "chmod 777 .; export XDG_CACHE_HOME=$PWD/cache; cp $W/split program
-         SUDO_UID=1234 SUDO_GID=1234 oxprof record -- ./program 0.5
+         SUDO_UID=1234 SUDO_GID=1234 oxprof record -- $W/run-until sample_received 200 ./program 600
          cp $W/syscalls program; oxprof annotate --json heavy",
     );
     let listing: Value = serde_json::from_str(&listing).unwrap();
@@ -33,7 +33,7 @@ fn a_recording_is_annotated_after_its_program_is_overwritten() {
     );
 }
 
-/// Reading the driver's files puts samples in a module.
+/// The workload reads one of the driver's files, so that some samples fall into a module.
 #[test]
 fn kernel_and_module_functions_have_the_counts_of_perf_report() {
     let scratch = Scratch::new();

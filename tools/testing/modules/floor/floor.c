@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* An empty timer on each CPU: what no timer-driven profiler can do without. For benchmarks only. */
+/* An empty timer on each CPU. The benchmarks measure it as the least that a timer's sample can cost. */
 
 #include <linux/hrtimer.h>
 #include <linux/module.h>

@@ -11,47 +11,32 @@ use std::collections::BTreeMap;
 /// The files of the model in `modules/pmu`.
 pub const MODEL: &str = "/sys/kernel/debug/pmu_model";
 
-/// The driver, reloaded after a test-only module or in another build. Dropping it restores both.
+/// The driver, loaded on top of a model of some hardware. Dropping this brings the usual driver back.
 pub struct Loaded;
 
 impl Loaded {
-    fn new(script: &str) -> Self {
-        Scratch::new().sh(&format!(
-            r#"cd "$OXPROF_MODULES"; umount /dev/oprofile; rmmod oprofile
-            ! test -e {MODEL} || rmmod pmu_model
-            {script}; mount -t oprofilefs nodev /dev/oprofile"#
-        ));
+    /// Loads the model of x86's PMUs. It sends an NMI about every `interval_us`, unless that is 0.
+    pub fn pmu_model(interval_us: u32) -> Self {
+        let model = format!("insmod test/pmu/pmu_model.ko interval_us={interval_us}");
+        driver::reload(&format!("{model}; insmod oprofile.ko"), "none");
         Self
     }
 
-    /// With the model of x86's PMUs, whose NMIs come by themselves unless `interval_us` is 0.
-    pub fn pmu_model(interval_us: u32) -> Self {
-        Self::new(&format!(
-            "insmod test/pmu/pmu_model.ko interval_us={interval_us}; insmod oprofile.ko"
-        ))
-    }
-
+    /// Loads the build of the driver that has the model of an AVR32, which runs that model's suite.
     pub fn avr32_model() -> Self {
-        Self::new("insmod test/avr32/oprofile.ko")
+        driver::reload("insmod test/avr32/oprofile.ko", "*avr32*");
+        Self
     }
 }
 
 impl Drop for Loaded {
     fn drop(&mut self) {
-        std::mem::forget(Self::new("insmod oprofile.ko"));
+        let script = format!("! test -e {MODEL} || rmmod pmu_model; insmod oprofile.ko");
+        driver::reload(&script, "none");
     }
 }
 
-/// Whether a hypervisor passes counters through, which then come before the model's.
-pub fn has_real_counters() -> bool {
-    let real = std::fs::exists("/sys/bus/event_source/devices/cpu").unwrap();
-    if real {
-        println!("skipped: this guest has counters of its own");
-    }
-    real
-}
-
-/// Enables a counter directory for both modes.
+/// Programs and enables the driver's counter `number`, for both user and kernel mode.
 pub fn set_counter(number: u8, generic: u64, event: u64, count: u64) {
     let files = [("generic", generic), ("event", event), ("count", count)];
     for (name, value) in files
@@ -71,7 +56,8 @@ pub fn dump(scratch: &Scratch) -> Vec<Value> {
         .collect()
 }
 
-/// A sample's functions, or else addresses, innermost first; and then why the stack ends.
+/// Describes a sample's stack in words: each frame's function or address, innermost first, and then
+/// the reason why the stack ends.
 pub fn chain(sample: &Value) -> String {
     let frames = sample["frames"].as_array().unwrap().iter();
     let names = frames.map(|it| it["function"].as_str().or(it["offset"].as_str()).unwrap());
@@ -101,7 +87,7 @@ pub fn assert_frames(program: &str) {
     let scratch = Scratch::new();
     scratch.sh(&format!("oxprof record --depth 4 -- $W/{program}"));
     let samples = dump(&scratch);
-    // Where there is a link register, it may name the caller that the frame pointer does not.
+    // On arm64, the link register may give the caller even though the frame pointer is broken.
     let linked = |leaf: &str| {
         let has = |sample: &Value| chain(sample).starts_with(&format!("{leaf} outer "));
         let linked = cfg!(target_arch = "aarch64") && samples.iter().any(has);

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 /// The user part of a sample's stack.
 #[derive(Debug)]
 pub struct Stack {
-    /// Each function, or nothing if it has no name, and its file's name. Outermost first.
+    /// For each frame, outermost first: its function, which is empty if unknown, and its file's name.
     pub frames: Vec<(String, String)>,
     pub end: String,
 }
@@ -50,7 +50,8 @@ pub fn record(arguments: &str) -> (Vec<Stack>, String) {
     (stacks.collect(), said)
 }
 
-/// Asserts that the recorder's `messages` tell of `least` comparisons, and of no difference.
+/// Asserts that the recorder's `messages` report at least `least` stacks that both the driver
+/// and the recorder unwound, and no difference between the two.
 pub fn assert_routes_agree(messages: &str, least: u64) {
     let line = messages
         .lines()
@@ -64,8 +65,9 @@ pub fn assert_routes_agree(messages: &str, least: u64) {
     assert!(numbers[0] >= least && numbers[1] == 0, "{line}");
 }
 
-/// Asserts that each whole stack that ends in `spin` has one of `chains` as its functions in the
-/// workload itself, that each chain occurs, and that no other stack is cut that has to be whole.
+/// Checks the stacks that end in `spin`, by their functions in the workload itself. Each stack must
+/// be whole and equal one of `chains`, and each of `chains` must occur. The one exception is a stack
+/// equal to `may_be_cut`, which may end where the copy of the stack does.
 fn assert_chains(stacks: &[Stack], chains: &[String], may_be_cut: &str) {
     let mut counts = BTreeMap::<_, u64>::new();
     for stack in stacks
@@ -81,9 +83,9 @@ fn assert_chains(stacks: &[Stack], chains: &[String], may_be_cut: &str) {
                 _ => None,
             });
         let chain = names.collect::<Vec<_>>().join(" ");
-        let excused = stack.end == "copy_exhausted" && chain == may_be_cut;
+        let is_allowed_cut = stack.end == "copy_exhausted" && chain == may_be_cut;
         assert!(
-            excused || (stack.end == "whole" && chains.contains(&chain)),
+            is_allowed_cut || (stack.end == "whole" && chains.contains(&chain)),
             "{stack:?}"
         );
         *counts.entry(chain).or_default() += 1;
@@ -97,8 +99,6 @@ fn assert_chains(stacks: &[Stack], chains: &[String], may_be_cut: &str) {
 /// Runs every shape of the workload by `route`, and checks it against the source.
 pub fn check_shapes(route: &str) -> String {
     let mut shapes = "variable realigned signalled vdso thread jit deep".to_owned();
-    // The stub itself gets about 4 of a turn's 60 samples, so one turn may miss it.
-    shapes += &" stubs".repeat(6);
     let mut chains = vec![
         format!("_start main deep {}spin", "descend ".repeat(100)),
         "_start main variable allocate descend spin".into(),
@@ -107,13 +107,17 @@ pub fn check_shapes(route: &str) -> String {
         "_start main jit generated spin".into(),
         "thread_main descend descend spin".into(),
     ];
-    // A copy is of one stack, so only the driver can go on in another.
+    // The recorder gets a copy of only the interrupted stack, so only the driver can unwind from an
+    // alternate signal stack into the main one.
     if route != "copy" {
         shapes += " other_stack";
         chains.push("_start main other_stack provoke handler spin".into());
     }
+    // Only about one sample in 15 of the shape `stubs` falls into the stub itself.
     let (stacks, said) = record(&format!(
-        "-e timer -F 199 --unwind-route {route} -- $W/shapes 300 {shapes}"
+        "-e timer -F 199 --unwind-route {route} -- sh -ec '
+        for shape in {shapes}; do $W/run-until sample_received 50 $W/shapes 600000 $shape; done
+        $W/run-until sample_received 360 $W/shapes 600000 stubs'"
     ));
     assert_chains(&stacks, &chains, "handler spin");
 

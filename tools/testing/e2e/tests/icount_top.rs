@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! `oxprof top` on the live driver.
+//! `oxprof top` on the live driver. Without a terminal, it prints one page after one interval.
 
 use oxprof_e2e::Scratch;
 
@@ -8,9 +8,9 @@ use oxprof_e2e::Scratch;
 fn it_ranks_a_running_program_and_frees_the_driver() {
     let scratch = Scratch::new();
     let pages = scratch.sh("$W/split 60 >/dev/null & trap 'kill $!' EXIT
-        oxprof top --interval 2s
+        oxprof top --interval 500ms -F 4000
         echo next
-        oxprof top --interval 2s -p $!");
+        oxprof top --interval 500ms -F 4000 -p $!");
     for page in pages.split("next\n") {
         let rows = page.lines().filter(|line| line.contains(" split "));
         let names = rows.filter_map(|row| row.rsplit(' ').next());
@@ -27,6 +27,6 @@ fn it_ranks_a_running_program_and_frees_the_driver() {
 fn it_names_a_stripped_program_from_a_folder_of_debug_files() {
     let page = Scratch::new().sh("mkdir debug; cp $W/split debug; strip -o split $W/split
         sleep 0.1; ./split 60 >/dev/null & trap 'kill $!' EXIT
-        oxprof top --interval 2s -p $! --symbol-dir debug");
+        oxprof top --interval 500ms -F 4000 -p $! --symbol-dir debug");
     assert!(page.lines().any(|line| line.ends_with(" heavy")), "{page}");
 }

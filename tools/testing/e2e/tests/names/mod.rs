@@ -1,0 +1,90 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! How a case of `stock_names.rs` or `icount_names.rs` is run and judged.
+//!
+//! A case is a shell script in which the variants alpha and omega take turns; see
+//! [`oxprof_e2e::truth`]. No sample may get a wrong name, and at least 99% must be named. With
+//! `OXPROF_PEER` set, each case runs under perf as well, and `bench/names` makes a table.
+
+use oxprof_e2e::truth::{Setting, Verdict, oxprof_samples, perf_samples};
+use oxprof_e2e::{Scratch, percent, repeat_until};
+
+/// Runs `each` ten times, with `$v` as alpha and omega in turn.
+macro_rules! in_turn {
+    ($each:literal) => {
+        concat!(
+            "for v in $(yes alpha omega | head -n 5); do ",
+            $each,
+            "; done"
+        )
+    };
+}
+
+/// Runs `script` under the command `record`, and then `afterwards`, in a new folder.
+fn profile(record: &str, script: &str, afterwards: &str) -> Scratch {
+    let scratch = Scratch::new();
+    std::fs::write(scratch.path().join("case"), script).unwrap();
+    // The programs run from tmpfs, which is quick. With a new HOME, perf finds no copies of the
+    // files of earlier cases.
+    scratch.sh(&format!(
+        r#"cp -r "$W"/turns "$W"/static "$W"/pie "$W"/no-id "$W"/lld "$W"/mold "$W"/far "$W"/library .
+        cp "$OXPROF_MODULES"/test/variants/*.ko .
+        HOME=$PWD TRUTH=$PWD/truth {record} -g -F 2000 -- sh -e case
+        {afterwards}"#
+    ));
+    scratch
+}
+
+/// Runs one case, and asserts that its names are right.
+pub fn check(case: &str, setting: Setting, script: &str, afterwards: &str) {
+    let log = |scratch: &Scratch| std::fs::read_to_string(scratch.path().join("truth")).unwrap();
+    let print = |profiler, verdict: &Verdict| {
+        let (total, wrong) = (verdict.total(), verdict.wrong.len());
+        println!(
+            "\nnames\t{case}\t{profiler}\t{total}\t{wrong}\t{}",
+            verdict.unnamed
+        );
+    };
+    if std::env::var_os("OXPROF_PEER").is_some() {
+        // Following BPF programs takes perf many seconds to set up, so it does so only where it helps.
+        let bpf = if case.contains("bpf") {
+            ""
+        } else {
+            "--no-bpf-event"
+        };
+        let record = &format!("perf record -q {bpf} -o perf.data -e cpu-clock -k CLOCK_MONOTONIC");
+        let scratch = profile(record, script, afterwards);
+        let mut verdict = Verdict::default();
+        verdict.add(perf_samples(&scratch), &log(&scratch), setting);
+        print("perf", &verdict);
+    }
+    let mut verdict = Verdict::default();
+    repeat_until(|| {
+        let scratch = profile("oxprof record -e timer", script, afterwards);
+        scratch.info("oxprof.data");
+        verdict.add(oxprof_samples(&scratch), &log(&scratch), setting);
+        verdict.total() >= 100
+    });
+    print("oxprof", &verdict);
+    assert!(
+        verdict.wrong.is_empty(),
+        "{:?}",
+        &verdict.wrong[..verdict.wrong.len().min(5)]
+    );
+    assert!(
+        percent(verdict.right, verdict.total()) >= 99.0,
+        "{verdict:?}"
+    );
+}
+
+/// Makes a test of each `NAME: SETTING, SCRIPT;`. A second script runs after the recording.
+macro_rules! cases {
+    ($($name:ident: $setting:ident, $script:expr $(, $afterwards:literal)?;)*) => {$(
+        #[test]
+        fn $name() {
+            names::check(stringify!($name), oxprof_e2e::truth::Setting::$setting, $script, concat!("" $(, $afterwards)?));
+        }
+    )*};
+}
+
+pub(crate) use {cases, in_turn};
