@@ -160,7 +160,8 @@ lint:
 		--manifest-path tools/testing/fuzz/.cargo-fuzz/Cargo.toml
 	$(cargo) run $(manifest) -p oxprof-cycles --example check -- rust/lib.rs tools/arcs/src/lib.rs
 	$(setup)/toolchain rustfmt --check --edition 2021 rust/lib.rs
-	$(call kbuild,debug,x86_64,.,build/lint/x86_64) CLIPPY=1 KRUSTFLAGS=-Dwarnings rust/lib.o
+	$(call kbuild,debug,x86_64,.,build/lint/x86_64) CLIPPY=1 KRUSTFLAGS=-Dwarnings rust/lib.o \
+		OPROFILE_RUSTDOC=y
 	$(call kbuild,debug,x86_64,.,build/lint/avr32) CLIPPY=1 KRUSTFLAGS=-Dwarnings rust/lib.o \
 		OPROFILE_AVR32_MODEL=y
 	$(call kbuild,stock,arm64,.,build/lint/arm64) CLIPPY=1 KRUSTFLAGS=-Dwarnings rust/lib.o

@@ -58,7 +58,9 @@ pub mod kind {
     /// time, the exec count of both.
     pub const FORK: u8 = 9;
     /// A process began a new program. Words: time, `pid:parent pid`, its start time, its new exec
-    /// count, text arguments (each ended by a NUL; empty unless `arguments` is set).
+    /// count, text arguments. Each argument ends in a NUL. The text is cut at
+    /// [`MAX_ARGUMENT_BYTES`](super::limit::MAX_ARGUMENT_BYTES), and empty unless `arguments` is
+    /// set.
     pub const EXEC: u8 = 10;
     /// The last thread of a process exited. Words: time, pid, its start time.
     pub const EXIT: u8 = 11;

@@ -27,7 +27,7 @@ mod capability {
     pub(super) const RIP_INVALID: u32 = 1 << 7;
 }
 
-/// Where registers stand in a record, whose first word has the capabilities.
+/// The index of each register among the words of a record. Word 0 holds the capabilities.
 mod at {
     pub(super) const CONTROL: usize = 1;
     /// The virtual address of the fetch, or of the operation's instruction.

@@ -11,8 +11,9 @@ use crate::unwind::Tables;
 use kernel::prelude::*;
 use kernel::sync::Arc;
 
-/// The most words that a sample's entry takes, apart from its callers and a copy of its stack: the
-/// notes, a task record, a sample with one frame, and the link and architecture attachments.
+/// The most words that a sample takes in a ring, not counting its callers and its stack copy. The
+/// terms are, in order: the [`Notes`], a task record, a sample with one frame, the link register's
+/// attachment, and an [`ArchRecord`].
 pub(super) const ENTRY_WORDS: usize =
     Notes::WORDS + (1 + abi::Task::WORDS) + 3 + 2 + (1 + ArchRecord::MAX_WORDS);
 

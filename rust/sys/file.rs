@@ -414,3 +414,24 @@ pub(crate) fn scratch_file(name: &CStr) -> Result<(ARef<File>, FileId)> {
     let (id, file) = unsafe { (FileId::of(file, (*file).f_inode), own_file(file)) };
     Ok((file, id.ok_or(EINVAL)?))
 }
+
+#[kernel::macros::kunit_tests(oprofile_file)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_task_without_a_root_directory_gets_an_empty_name() -> Result {
+        let (file, _) = scratch_file(c"a")?;
+        let mut buffer: KBox<[u8; MAX_PATH]> = KBox::zeroed(GFP_KERNEL)?;
+        assert_eq!(name(&file, &mut buffer).0, b"/a");
+        let task = current!().as_ptr();
+        // SAFETY: The task is current, so it is alive, and only it changes its `fs`. Readers in
+        // other tasks allow for null, which is what `exit_fs()` leaves.
+        let fs = unsafe { (&raw mut (*task).fs).replace(core::ptr::null_mut()) };
+        let length = name(&file, &mut buffer).0.len();
+        // SAFETY: The task is still current, and gets back the pointer whose reference it owns.
+        unsafe { (*task).fs = fs };
+        assert_eq!(length, 0);
+        Ok(())
+    }
+}

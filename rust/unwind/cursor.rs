@@ -54,8 +54,8 @@ const LOST: u64 = 3;
 /// The position of a stack walk: what is known of the registers in one frame.
 ///
 /// A walk usually starts with [`Cursor::interrupted`], where all registers are known. The walker
-/// looks up the rule for [`Cursor::lookup_address`], passes it to [`Cursor::step`], and repeats that until a
-/// step fails. In a caller's frame, only the PC, the stack pointer and the two
+/// looks up the rule for [`Cursor::lookup_address`], passes it to [`Cursor::step`], and repeats
+/// that until a step fails. In a caller's frame, only the PC, the stack pointer and the two
 /// [followed](Machine::followed) registers can be known.
 ///
 /// The methods take the [`Machine`] as an argument. In the driver it is a constant, so the code for
@@ -192,7 +192,7 @@ impl Cursor {
         rule: &Rule,
         memory: &mut impl Memory,
     ) -> Result<u64, StackEnd> {
-        let end = if rule.form == form::PLAIN && !self.sp_is_a_floor(machine) {
+        let end = if rule.form == form::PLAIN && !self.sp_is_lower_bound(machine) {
             match self.step_plainly(machine, rule, memory) {
                 Ok(()) => return Ok(self.lookup_address()),
                 Err(end) => end,
@@ -214,7 +214,7 @@ impl Cursor {
     /// That is so on arm64 after a step by frame pointer. A function there may put its frame record
     /// anywhere in its frame, so the address of the record does not give the CFA.
     #[inline(always)]
-    fn sp_is_a_floor(&self, machine: Machine) -> bool {
+    fn sp_is_lower_bound(&self, machine: Machine) -> bool {
         machine == Machine::Arm64 && self.known & registers::BY_POINTER != 0
     }
 
@@ -295,7 +295,7 @@ impl Cursor {
         memory: &mut impl Memory,
     ) -> Result<(), StackEnd> {
         let pointer = machine.followed()[0];
-        let sum = if rule.base == machine.sp() && self.sp_is_a_floor(machine) {
+        let sum = if rule.base == machine.sp() && self.sp_is_lower_bound(machine) {
             // The rule needs the stack pointer, which is not known exactly. But a function that
             // saves the frame pointer just below the return address points its own frame pointer at
             // that pair, so the CFA can be worked out from the frame pointer instead.
@@ -383,7 +383,7 @@ impl Cursor {
             // The handler's return has popped the first word of the frame, so the stack pointer
             // points at the `struct ucontext`. This is the offset of its `uc_mcontext`.
             Machine::X86_64 => 40,
-            Machine::Arm64 if self.sp_is_a_floor(machine) => return Err(StackEnd::NoRule),
+            Machine::Arm64 if self.sp_is_lower_bound(machine) => return Err(StackEnd::NoRule),
             Machine::Arm64 => ARM64_REGISTERS,
         });
         let mut read = |index: u8| memory.word(words_from(first, index as i8));

@@ -3,8 +3,8 @@
 //! Follows a chain of frame pointers, for every architecture.
 //!
 //! A function that keeps a frame pointer saves its caller's frame pointer next to its return
-//! address. Architectures differ only in the size and the order of those two words, so a port
-//! describes them with a [`Layout`] and calls [`Layout::walk`].
+//! address. The supported architectures differ only in the size and the order of those two words,
+//! so a port describes them with a [`Layout`] and calls [`Layout::walk`].
 
 use crate::abi::{RuntimeAddress, StackEnd};
 use crate::sys::uaccess::UserMemory;

@@ -21,7 +21,7 @@ const SLOTS: usize = 2 * limit::MAX_TABLES;
 /// The tables together may take one part in this many of the machine's memory.
 const MEMORY_SHARE: u64 = 16;
 
-struct Table {
+struct LoadedTable {
     cookie: Cookie,
     rows: KVVec<Row>,
 }
@@ -36,7 +36,7 @@ struct Room {
 #[pin_data]
 pub(crate) struct Tables {
     /// A table goes into the first empty slot at or after the hash of its cookie.
-    slots: KVVec<SetOnce<Table>>,
+    slots: KVVec<SetOnce<LoadedTable>>,
     /// This lock is held while a table is copied in, so it nests outside the caller's `mmap_lock`.
     #[pin]
     room: Mutex<Room>,
@@ -60,7 +60,7 @@ impl Tables {
     }
 
     /// The slot that has the table of `cookie`, or would get it.
-    fn slot(&self, cookie: Cookie) -> Option<&SetOnce<Table>> {
+    fn slot(&self, cookie: Cookie) -> Option<&SetOnce<LoadedTable>> {
         let first = cookie.0.wrapping_mul(0x9e37_79b9) as usize >> 16;
         (first..first + SLOTS)
             .filter_map(|index| self.slots.get(index % SLOTS))
@@ -99,7 +99,7 @@ impl Tables {
             return Err(EINVAL);
         }
         let slot = self.slot(cookie).ok_or(ENOSPC)?;
-        slot.populate(Table { cookie, rows });
+        slot.populate(LoadedTable { cookie, rows });
         room.tables -= 1;
         room.rows -= len;
         Ok(())

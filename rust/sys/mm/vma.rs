@@ -174,8 +174,9 @@ impl<'a> Vma<'a> {
     /// Returns the mapping at `address` according to the VMA's fields, or the reason why there is
     /// none.
     ///
-    /// Returns `None` if the fields cannot be trusted, because the VMA changed while it was read or
-    /// is a locked file mapping. The caller can then try again, or use [`Self::mapping_by_page`].
+    /// Returns `None` if the fields cannot be trusted: the VMA does not contain `address`, changed
+    /// while it was read, or is a locked, executable file mapping. The caller can then try again,
+    /// or use [`Self::mapping_by_page`].
     pub(super) fn mapping(&self, address: u64) -> Option<Result<Mapping<'a>, LookupError>> {
         let Fields { range, file, .. } = &self.fields;
         if !(range.contains(&address) && self.is_confirmed()) {

@@ -59,7 +59,8 @@ pub unsafe fn set_context([context, _]: [usize; 2], sp: usize) {
     }
 }
 
-/// Runs before `swapcontext`. The program may switch back later, so no lane is freed.
+/// Runs before `swapcontext`, and follows the switch to the stack of `context`. Unlike
+/// [`set_context`], it frees no [lane](crate::thread::Lane), because the program may switch back.
 ///
 /// # Safety
 ///

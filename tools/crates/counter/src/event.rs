@@ -15,7 +15,8 @@ use std::fmt;
 /// An event that has no name is shown by its numbers, as in `11/config=0x2/`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
-    /// Elapsed time, read from the cycle clock. This event needs no help from the kernel.
+    /// Elapsed time, read without a system call from the processor's fixed-rate counter: the TSC on
+    /// x86-64, or `cntvct_el0` on arm64.
     Time,
     /// One of the kernel's perf events: the `type` and the `config` of a `perf_event_attr`.
     Perf(u32, u64),

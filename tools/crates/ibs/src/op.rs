@@ -60,7 +60,7 @@ pub struct Op<'a> {
     data3: Bits,
     linear: u64,
     physical: u64,
-    /// The further registers, which only some processors have.
+    /// The branch target and then `IbsOpData4`, each present only if the processor has it.
     rest: &'a [u64],
 }
 

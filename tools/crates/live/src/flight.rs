@@ -46,7 +46,7 @@ struct Generation {
 ///
 /// Stacks form a tree from which single stacks cannot be removed. So time is cut into generations,
 /// each with its own tree, and a generation is discarded whole once it has left the window.
-pub struct Flight {
+pub struct FlightRecorder {
     /// The length of the window, in nanoseconds.
     window: u64,
     past: VecDeque<Generation>,
@@ -57,7 +57,7 @@ pub struct Flight {
     counts: VecDeque<(u64, Counts)>,
 }
 
-impl Flight {
+impl FlightRecorder {
     pub fn new(window: Duration) -> Self {
         Self {
             window: window.as_nanos().try_into().unwrap_or(u64::MAX),

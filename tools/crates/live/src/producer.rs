@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! What a back end must offer to feed the pipeline.
+//! What a producer of samples must offer to feed the pipeline.
 
 use anyhow::Result;
 use oxprof_abi::Cookie;
@@ -11,7 +11,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-/// A back end that is taking samples.
+/// Something that is taking samples, such as the driver.
 ///
 /// A producer yields typed [`Records`], and knows nothing of names, stacks or recordings. Its last
 /// record is the end record, which holds its own count of the samples that it took. Its descriptor

@@ -3,7 +3,7 @@
 //! Where a recorder puts its samples: in a growing recording, or in the flight recorder.
 
 use crate::Pipeline;
-use crate::flight::Flight;
+use crate::flight::FlightRecorder;
 use anyhow::Result;
 use oxprof_profile::{Profile, Repeat, Sample, Sink};
 use oxprof_recording::Writer;
@@ -27,7 +27,7 @@ enum Kind {
     /// Every sample is appended to the recording.
     Growing(Writer),
     /// The latest samples are kept in memory, to be written to this path.
-    Flight(Flight, PathBuf),
+    FlightRecorder(FlightRecorder, PathBuf),
 }
 
 impl Store {
@@ -37,7 +37,7 @@ impl Store {
         // A flight recorder writes only at the end, but the user should hear at once if it cannot.
         let writer = Writer::create(path)?;
         Ok(Self(match last {
-            Some(window) => Kind::Flight(Flight::new(window), path.to_owned()),
+            Some(window) => Kind::FlightRecorder(FlightRecorder::new(window), path.to_owned()),
             None => Kind::Growing(writer),
         }))
     }
@@ -47,7 +47,7 @@ impl Store {
     pub fn begin(&mut self, profile: &Profile) -> Result<()> {
         match &mut self.0 {
             Kind::Growing(writer) => writer.flush(profile).and_then(|()| writer.publish()),
-            Kind::Flight(..) => Ok(()),
+            Kind::FlightRecorder(..) => Ok(()),
         }
     }
 
@@ -64,7 +64,7 @@ impl Store {
                     self.flush(pipeline)?;
                 }
             }
-            Kind::Flight(flight, _) => flight.age(pipeline),
+            Kind::FlightRecorder(flight, _) => flight.age(pipeline),
         }
         Ok(())
     }
@@ -91,7 +91,7 @@ impl Store {
     /// Writes what the flight recorder has up to the time `end` to the first of `PATH.1`,
     /// `PATH.2` and so on that does not exist. Returns that path, or `None` in another mode.
     pub fn snapshot(&self, pipeline: &mut Pipeline, end: u64) -> Result<Option<PathBuf>> {
-        let Kind::Flight(flight, path) = &self.0 else {
+        let Kind::FlightRecorder(flight, path) = &self.0 else {
             return Ok(None);
         };
         let numbered = |number: u32| {
@@ -112,7 +112,7 @@ impl Store {
     pub fn finish(self, profile: Profile) -> Result<(Profile, u64)> {
         match self.0 {
             Kind::Growing(writer) => close(writer, profile),
-            Kind::Flight(flight, path) => {
+            Kind::FlightRecorder(flight, path) => {
                 flight.write(&profile, profile.about.end, Writer::create(&path)?)
             }
         }
@@ -131,7 +131,7 @@ impl Sink for Store {
     fn sample(&mut self, profile: &Profile, sample: &Sample<'_>) -> Result<()> {
         match &mut self.0 {
             Kind::Growing(writer) => writer.push(profile, sample),
-            Kind::Flight(flight, _) => flight.push(sample),
+            Kind::FlightRecorder(flight, _) => flight.push(sample),
         }
         Ok(())
     }
@@ -139,7 +139,9 @@ impl Sink for Store {
     fn repeats(&mut self, profile: &Profile, model: &Sample<'_>, repeats: &[Repeat]) -> Result<()> {
         match &mut self.0 {
             Kind::Growing(writer) => writer.extend(profile, model, repeats),
-            Kind::Flight(flight, _) => repeats.iter().for_each(|it| flight.push(&model.with(it))),
+            Kind::FlightRecorder(flight, _) => {
+                repeats.iter().for_each(|it| flight.push(&model.with(it)))
+            }
         }
         Ok(())
     }

@@ -8,7 +8,7 @@
 //! whole unwind table, which it loads into the driver.
 //!
 //! When the driver meets a frame for which it has no table, it attaches the registers and a copy of
-//! the stack to the sample. A [`Snapshot`] continues the walk in that copy. The [`cursor`] and
+//! the stack to the sample. A [`StackCopy`] continues the walk in that copy. The [`cursor`] and
 //! [`rule`] modules are the driver's own source files, so both walks take the same steps.
 //!
 //! # Examples
@@ -40,8 +40,8 @@ pub mod cursor;
 #[path = "../../../../rust/unwind/rule.rs"]
 pub mod rule;
 mod rules;
-mod snapshot;
+mod stack_copy;
 
 use oxprof_abi as abi;
 pub use rules::{Rules, jit_rule, machine};
-pub use snapshot::{RuleSource, Snapshot};
+pub use stack_copy::{RuleSource, StackCopy};

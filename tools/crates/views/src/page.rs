@@ -7,7 +7,7 @@
 //! the [`Topic`] that the user is looking at, and makes the page again whenever the samples change.
 
 use crate::flat::{self, Row};
-use crate::health::{Health, run_notes};
+use crate::quality::{Quality, run_notes};
 use crate::report::{calls, rows, summary};
 use crate::text::{Cell, Column, Style, TextTable};
 use crate::{Grouping, Key, Order, Task, View, graph};
@@ -139,7 +139,7 @@ fn function(view: &View<'_>, routine: u32) -> Topic {
 
 fn summary_lines(view: &View<'_>) -> Vec<Cell> {
     let mut notes = run_notes(view.profile);
-    notes.extend(Health::of(view).notes(view));
+    notes.extend(Quality::of(view).notes(view));
     let notes = (notes.iter()).map(|note| Cell::styled(format!("! {note}"), Style::Warm));
     let total = std::iter::once(summary::total(view).into());
     total.chain(notes.take(MOST_NOTES)).collect()

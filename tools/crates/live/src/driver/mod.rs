@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The back end for `oprofile.ko`. Nothing outside this module knows about oprofilefs.
+//! The producer for `oprofile.ko`. Nothing outside this module knows about oprofilefs.
 //!
 //! The driver is set up by writing numbers to the control files of oprofilefs. A run locks out
 //! other recorders, writes the settings, opens the file `stream`, and writes 1 to `enable`. The

@@ -17,7 +17,7 @@ use oxprof_jit::FrameNamer;
 use oxprof_profile::Profile;
 use oxprof_stream::{Decoder, IncompleteSample, attachments};
 use oxprof_unwind::rule::{Machine, Rule, form};
-use oxprof_unwind::{RuleSource, Snapshot, jit_rule};
+use oxprof_unwind::{RuleSource, StackCopy, jit_rule};
 use std::borrow::Cow;
 use std::sync::Weak;
 
@@ -88,13 +88,12 @@ fn link(sample: &IncompleteSample<'_>) -> Option<(Cookie, FileOffset, u64)> {
 
 /// Whether every file that unwinding `sample` may need has been read, or has proved unreadable.
 pub fn is_ready(sample: &IncompleteSample<'_>, decoder: &mut Decoder, files: &mut Files) -> bool {
-    let snapshot =
-        machine(decoder).and_then(|it| Snapshot::of(it, attachments(&sample.attachments)));
+    let copy = machine(decoder).and_then(|it| StackCopy::of(it, attachments(&sample.attachments)));
     let last = sample.user.last().and_then(|&last| match Frame::of(last) {
-        Frame::File { cookie, .. } if snapshot.is_some() => Some(cookie),
+        Frame::File { cookie, .. } if copy.is_some() => Some(cookie),
         _ => None,
     });
-    let cookies = snapshot.iter().flat_map(Snapshot::cookies).chain(last);
+    let cookies = copy.iter().flat_map(StackCopy::cookies).chain(last);
     let mut cookies = cookies.chain(link(sample).map(|link| link.0));
     cookies.all(|cookie| {
         if cookie == Cookie::VDSO {
@@ -139,8 +138,8 @@ impl Unwinder {
             jit,
             needs_jit: false,
         };
-        let snapshot = Snapshot::of(machine, attachments(&sample.attachments));
-        match (link(sample), snapshot) {
+        let copy = StackCopy::of(machine, attachments(&sample.attachments));
+        match (link(sample), copy) {
             (Some((cookie, offset, caller)), _) => {
                 let rule = self.tables.rule(decoder, files, cookie, offset);
                 if (rule.kind(), rule.link) == (form::IN_REGISTER, LINK_REGISTER) {
@@ -148,18 +147,18 @@ impl Unwinder {
                 }
             }
             // The producer has unwound this stack itself, and sent the copy only for comparison.
-            (None, Some(snapshot)) if snapshot.is_repeat() => {
+            (None, Some(copy)) if copy.is_repeat() => {
                 let mut again = sample.user.iter().take(1).copied().collect();
-                let agree = match snapshot.unwind(&mut rules, &mut again) {
+                let agree = match copy.unwind(&mut rules, &mut again) {
                     StackEnd::CopyExhausted => sample.user.starts_with(&again),
                     end => end == sample.end && *sample.user == again,
                 };
                 self.compared += 1;
                 self.differing += u64::from(!agree);
             }
-            (None, Some(snapshot)) => {
+            (None, Some(copy)) => {
                 let known = sample.user.len();
-                sample.end = snapshot.unwind(&mut rules, sample.user.to_mut());
+                sample.end = copy.unwind(&mut rules, sample.user.to_mut());
                 let needs_jit = rules.needs_jit;
                 // A copy is charged once, in its first pass.
                 if self.route != UnwindRoute::Copy && jit.is_none() {

@@ -61,7 +61,7 @@ pub struct Function {
     /// The function itself, and then the calls that were inlined into it.
     pub scopes: Vec<Scope>,
     pub pieces: Vec<Piece>,
-    pub producer: Producer,
+    pub producer: Compiler,
     /// Whether this is a `.part` function: the rest of a function whose beginning GCC has split
     /// off.
     pub is_part: bool,
@@ -69,7 +69,7 @@ pub struct Function {
 
 /// The compiler, as far as it decides what discriminators mean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Producer {
+pub enum Compiler {
     /// GCC, with its major version.
     Gcc(u32),
     Llvm,
@@ -141,7 +141,7 @@ impl<'d, 'a> Walk<'d, 'a> {
         functions: &mut Vec<Function>,
     ) -> Result<()> {
         let first = functions.len();
-        let mut producer = Producer::Other;
+        let mut producer = Compiler::Other;
         // The functions and inlined calls that enclose the current entry. Each has its depth in the
         // tree and, if it is part of a function that ran, the indices of that function and of its
         // scope.
@@ -271,7 +271,7 @@ fn number(entry: &Entry<'_, '_>, name: gimli::DwAt) -> gimli::Result<u32> {
 }
 
 /// Recognises the compiler in a `DW_AT_producer`. GCC writes, for example, "GNU C17 12.2.0 -O2".
-fn producer_of(text: &[u8]) -> Producer {
+fn producer_of(text: &[u8]) -> Compiler {
     let version = || {
         let word = text
             .strip_prefix(b"GNU ")?
@@ -280,9 +280,9 @@ fn producer_of(text: &[u8]) -> Producer {
         word.to_str().ok()?.split('.').next()?.parse().ok()
     };
     if text.contains_str("clang") {
-        Producer::Llvm
+        Compiler::Llvm
     } else {
-        version().map_or(Producer::Other, Producer::Gcc)
+        version().map_or(Compiler::Other, Compiler::Gcc)
     }
 }
 

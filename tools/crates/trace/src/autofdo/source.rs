@@ -6,7 +6,7 @@
 //! copies of a function, such as specialised clones, their counts are added.
 
 use super::counts::Coverage;
-use super::dwarf::{Function, Line, Producer, Scope};
+use super::dwarf::{Compiler, Function, Line, Scope};
 use super::{Format, discriminator};
 use oxprof_profile::BString;
 use oxprof_symbols::ElfAddress;
@@ -209,15 +209,15 @@ fn path(function: &Function, scope: usize, line: Line, program: &Program<'_>) ->
 }
 
 /// Decodes a discriminator that `producer` wrote, in the way that the profile's reader expects.
-fn decode(raw: u32, producer: Producer, program: &Program<'_>) -> discriminator::Decoded {
+fn decode(raw: u32, producer: Compiler, program: &Program<'_>) -> discriminator::Decoded {
     use discriminator::{Decoded, gcc, llvm};
     let plain = |base| Decoded { base, copies: 1 };
     match (producer, program.format) {
-        (Producer::Llvm, Format::Llvm) if program.flow_sensitive => plain(raw),
-        (Producer::Llvm, _) => llvm(raw),
+        (Compiler::Llvm, Format::Llvm) if program.flow_sensitive => plain(raw),
+        (Compiler::Llvm, _) => llvm(raw),
         // clang and llvm-profgen decode every discriminator as LLVM's, whichever compiler wrote it.
         (_, Format::Llvm) => plain(llvm(raw).base),
-        (Producer::Gcc(16..), _) => gcc(raw),
+        (Compiler::Gcc(16..), _) => gcc(raw),
         _ => plain(raw & 0xffff),
     }
 }

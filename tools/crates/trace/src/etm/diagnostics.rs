@@ -13,7 +13,8 @@ use std::collections::BTreeSet;
 /// If the trace contradicts a file's code more often than once in this many runs, the file is not
 /// the one that was traced.
 const RUNS_PER_CONTRADICTION: u64 = 1000;
-/// A trace is refused if damage hides more than one in this many packets.
+/// A trace is refused if more than one packet in this many is skipped, after damage or after a
+/// contradiction.
 const PACKETS_PER_SKIPPED: u64 = 10;
 /// How many causes an error names.
 const MAX_CAUSES: usize = 3;

@@ -7,7 +7,7 @@ use oxprof_abi::{Cookie, FileOffset, Head, RuntimeAddress, StackEnd, attachment}
 use oxprof_symbols::{Elf, Image};
 use oxprof_unwind::cursor::{Cursor, Memory};
 use oxprof_unwind::rule::{self, Machine, Row, Rule};
-use oxprof_unwind::{RuleSource, Rules, Snapshot};
+use oxprof_unwind::{RuleSource, Rules, StackCopy};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -158,7 +158,7 @@ proptest! {
         let mut parts = parts;
         parts[0].splice(..0, [START, u64::MAX, 5]);
         let heads = (attachment::REGISTERS..).map(|kind| Head::new(kind, 0, known));
-        if let Some(snapshot) = Snapshot::of(machine, heads.zip(parts.iter().map(Vec::as_slice))) {
+        if let Some(snapshot) = StackCopy::of(machine, heads.zip(parts.iter().map(Vec::as_slice))) {
             let mut frames = vec![START];
             snapshot.unwind(&mut Always(rule), &mut frames);
             prop_assert!(frames.len() <= 6);

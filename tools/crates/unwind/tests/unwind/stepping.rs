@@ -8,7 +8,7 @@ use oxprof_abi::{
 };
 use oxprof_symbols::{Image, own_vdso};
 use oxprof_unwind::rule::{self, Machine, Row, Rule};
-use oxprof_unwind::{RuleSource, Rules, Snapshot};
+use oxprof_unwind::{RuleSource, Rules, StackCopy};
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::os::unix::{fs::FileExt, process::CommandExt};
@@ -175,7 +175,7 @@ fn step_through(flags: &[&str]) -> (u64, BTreeMap<String, u64>) {
             .map(|kind| Head::new(kind, 0, 0xffff | registers::INTERRUPTED));
         let parts = heads.zip([&values[..], &stack, &code, &[]]);
         let mut frames = vec![truth[0]];
-        let end = Snapshot::of(Machine::X86_64, parts)
+        let end = StackCopy::of(Machine::X86_64, parts)
             .unwrap()
             .unwind(&mut files, &mut frames);
         if end == StackEnd::Whole {

@@ -24,7 +24,8 @@ pub(super) fn write(
     out: &mut dyn Write,
 ) -> io::Result<()> {
     let Comparison { views, matching } = comparison;
-    // Both sides are added to one tree, and each side's weights are taken out of it again.
+    // Both profiles share one tree, so that a stack has the same node in each. After a profile is
+    // added, its self weights are moved into `own[side]`, which leaves zeros for the next.
     let mut tree = Tree::default();
     let mut own = [0, 1].map(|side| {
         let label = |_, frame: Frame| matching.function_of[side][frame.routine as usize];

@@ -5,8 +5,8 @@
 
 use crate::View;
 use crate::code::Routine;
-use crate::health::ENTRIES;
 use crate::pattern::base_name;
+use crate::quality::ENTRIES;
 use oxprof_profile::{File, FileId, FileKind, Id};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;

@@ -4,7 +4,7 @@
 
 use super::change::{Change, Scale};
 use super::{By, Comparison, Row, Settings};
-use crate::health::{Health, run_notes};
+use crate::quality::{Quality, run_notes};
 use crate::report::{JSON_VERSION, summary};
 use crate::text::{Cell, Column, Printer, Style, TextTable, duration, number, percent, shorten};
 use crate::view::Counted;
@@ -62,7 +62,7 @@ pub(super) fn text(
             printer.paragraph(Style::Bold, &line)?;
             printer.paragraph(Style::Plain, &summary::total(view))?;
             summary::write_notes(&run_notes(view.profile), printer)?;
-            summary::write_notes(&Health::of(view).notes(view), printer)?;
+            summary::write_notes(&Quality::of(view).notes(view), printer)?;
         }
         // The change of the whole is always given as a cost, because its share cannot change.
         let costs = Scale::new(comparison.views, false);

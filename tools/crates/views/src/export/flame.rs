@@ -7,7 +7,7 @@
 //! every name.
 
 use super::labels::named_tree;
-use crate::health::run_notes;
+use crate::quality::run_notes;
 use crate::report::summary;
 use crate::text::{number, percent, shorten, width};
 use crate::tree::Tree;

@@ -6,7 +6,7 @@ use super::{Body, summary};
 use crate::flat::Row;
 use crate::graph::Edge;
 use crate::group::{Task, name};
-use crate::health::{Health, Note, run_notes};
+use crate::quality::{Note, Quality, run_notes};
 use crate::text::Printer;
 use crate::{Grouping, Key, View, Weight};
 use oxprof_profile::text::printable;
@@ -43,15 +43,15 @@ struct Report<E> {
 
 /// Makes the JSON object of `view`, whose rows are `body`.
 pub(super) fn event<'a>(view: &'a View<'a>, body: &'a Body, grouping: Grouping) -> Event<'a> {
-    let health = Health::of(view);
-    let causes = health.broken_by_cause.iter();
+    let quality = Quality::of(view);
+    let causes = quality.broken_by_cause.iter();
     let mut facts = view.to_json();
     facts["unfiltered"] = view.unfiltered.into();
-    facts["kernel"] = health.kernel.into();
-    facts["unnamed"] = health.unnamed.into();
-    facts["broken"] = health.broken.into();
+    facts["kernel"] = quality.kernel.into();
+    facts["unnamed"] = quality.unnamed.into();
+    facts["broken"] = quality.broken.into();
     facts["broken_by_cause"] = causes.map(|(end, &weight)| (end.name(), weight)).collect();
-    facts["notes"] = notes(health.notes(view));
+    facts["notes"] = notes(quality.notes(view));
     let rows = Rows {
         view,
         body,

@@ -4,7 +4,7 @@
 //! can be trusted.
 
 use crate::View;
-use crate::health::{Health, Note, run_notes};
+use crate::quality::{Note, Quality, run_notes};
 use crate::text::{
     Printer, Style, command_line, duration, magnitude, number, percent, shorten, width,
 };
@@ -77,19 +77,19 @@ pub(crate) fn write_event(view: &View<'_>, printer: &mut Printer) -> io::Result<
         None => {}
     }
     printer.paragraph(Style::Plain, &line)?;
-    let health = Health::of(view);
+    let quality = Quality::of(view);
     let [kernel, unnamed, broken] =
-        [health.kernel, health.unnamed, health.broken].map(|it| percent(view.share(it)));
+        [quality.kernel, quality.unnamed, quality.broken].map(|it| percent(view.share(it)));
     let line = match view.counted {
         Counted::Calls => format!("{unnamed} unnamed code"),
         Counted::Executions => format!("{kernel} kernel, {unnamed} unnamed code"),
-        Counted::Samples if health.walked || view.has_callers() => {
+        Counted::Samples if quality.walked || view.has_callers() => {
             format!("{kernel} kernel, {unnamed} unnamed code, {broken} broken stacks")
         }
         _ => format!("{kernel} kernel, {unnamed} unnamed code, no callers (record with -g)"),
     };
     printer.paragraph(Style::Plain, &line)?;
-    write_notes(&health.notes(view), printer)
+    write_notes(&quality.notes(view), printer)
 }
 
 pub(crate) fn write_notes(notes: &[Note], printer: &mut Printer) -> io::Result<()> {

@@ -10,7 +10,7 @@ use oxprof_abi::{
     Cookie, FileOffset, Frame, HOLE, Head, RuntimeAddress, StackEnd, attachment, registers,
 };
 
-/// Supplies the rules for the frames of one sample to [`Snapshot::unwind`]. For code without a
+/// Supplies the rules for the frames of one sample to [`StackCopy::unwind`]. For code without a
 /// rule, both methods return the default rule, whose form is [`form::NONE`].
 pub trait RuleSource {
     /// Returns the rule for the byte at `offset` in the file of `cookie`.
@@ -25,7 +25,7 @@ pub trait RuleSource {
 /// callers. The copy includes the mappings that its words point into, as they were at the time of
 /// the sample. Unwinding therefore needs nothing from the process, which may have exited.
 #[derive(Clone, Debug)]
-pub struct Snapshot<'a> {
+pub struct StackCopy<'a> {
     machine: Machine,
     cursor: Cursor,
     /// How many more callers the depth limit allows.
@@ -82,7 +82,7 @@ impl Memory for Stack<'_> {
     }
 }
 
-impl<'a> Snapshot<'a> {
+impl<'a> StackCopy<'a> {
     /// Parses the stack copy among a sample's attachments. Returns `None` if one of its four parts
     /// is missing or too short.
     pub fn of(

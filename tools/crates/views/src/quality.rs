@@ -112,7 +112,7 @@ fn explain(loss: Loss) -> (&'static str, &'static str) {
 
 /// The parts of one view that are in the kernel, have no name or have a broken stack.
 #[derive(Debug, Default)]
-pub(crate) struct Health {
+pub(crate) struct Quality {
     /// Samples taken in the kernel.
     pub kernel: Weight,
     /// Samples taken in code that has no name.
@@ -127,7 +127,7 @@ pub(crate) struct Health {
     unnamed_by_file: BTreeMap<(FileId, Option<&'static str>), Weight>,
 }
 
-impl Health {
+impl Quality {
     pub fn of(view: &View<'_>) -> Self {
         let (profile, code) = (view.profile, view.code);
         let is_entry = |routine: &crate::code::Routine| {
@@ -137,20 +137,20 @@ impl Health {
         let by_frame_pointers = profile.about.call_graph != CallGraph::Table;
         let entries: Vec<bool> = code.routines.iter().map(is_entry).collect();
         let reached = stacks_through(profile, code, &entries);
-        let mut health = Self::default();
+        let mut quality = Self::default();
         let mut add_leaf = |thread, leaf, weight| {
             let routine = code.routine(code.outer_routine(leaf));
             let kind = profile.files[routine.file].kind;
             if kind.is_kernel() {
-                health.kernel += weight;
+                quality.kernel += weight;
             }
             if routine.symbol.is_empty() {
                 let process = &profile.processes[profile.threads[thread].process];
                 let is_jit = matches!(kind, FileKind::Anonymous | FileKind::Jit);
                 let flag = is_jit.then(|| Runtime::of_process(process).remedy());
-                health.unnamed += weight;
+                quality.unnamed += weight;
                 let key = (routine.file, flag);
-                *health.unnamed_by_file.entry(key).or_default() += weight;
+                *quality.unnamed_by_file.entry(key).or_default() += weight;
             }
         };
         for arc in view.arcs {
@@ -162,18 +162,18 @@ impl Health {
         }
         for entry in view.entries {
             let end = view.context(entry).end;
-            health.walked |= end != StackEnd::NotWalked;
+            quality.walked |= end != StackEnd::NotWalked;
             let whole = match end {
                 StackEnd::NotWalked | StackEnd::Whole => true,
                 StackEnd::KernelUnwinder => false,
                 _ => by_frame_pointers && reached[entry.stack.index()],
             };
             if !whole {
-                health.broken += entry.weight;
-                *health.broken_by_cause.entry(end).or_default() += entry.weight;
+                quality.broken += entry.weight;
+                *quality.broken_by_cause.entry(end).or_default() += entry.weight;
             }
         }
-        health
+        quality
     }
 
     /// Returns notes on unnamed code, and on the commonest cause of broken stacks.
