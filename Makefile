@@ -41,7 +41,7 @@ help:
 	@echo 'make deb              the same as a Debian package'
 	@echo 'make check            the quick tests: those on the host, one stock guest, and KUnit'
 	@echo 'make test             every test but the slow ones of make soak'
-	@echo 'make soak             the slow tests of JITs, and 25 minutes of stress on the debug kernel'
+	@echo 'make soak             the slow tests of JITs and names, and 25 minutes of stress on the debug kernel'
 	@echo 'make lint             rustfmt, clippy, rustdoc, import cycles, shellcheck and Sphinx'
 	@echo 'make bench [B=NAME]   the benchmarks beside their peers'
 	@echo 'make fuzz             the parsers of streams and recordings under cargo-fuzz'

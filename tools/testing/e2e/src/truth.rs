@@ -7,44 +7,33 @@
 //! that was taken during a turn must have the names of that variant and that thread.
 
 use crate::Scratch;
-use serde_json::Value;
+use serde::Deserialize;
 
 /// A sample, as either profiler reports it.
-#[derive(Debug)]
+#[derive(Debug, Deserialize)]
 pub struct Sample {
     time: u64,
     tid: u64,
     thread: String,
-    /// For each frame, innermost first: whether it is in the kernel, and its function's name.
-    frames: Vec<(bool, Option<String>)>,
+    /// Innermost first.
+    frames: Vec<Frame>,
+}
+
+#[derive(Debug, Deserialize)]
+struct Frame {
+    kernel: bool,
+    function: Option<String>,
 }
 
 /// The samples of `oxprof.data`.
 pub fn oxprof_samples(scratch: &Scratch) -> Vec<Sample> {
-    let dump = scratch.sh("oxprof dump --json");
-    let objects = dump
-        .lines()
-        .map(|line| serde_json::from_str::<Value>(line).unwrap());
-    let frame = |frame: &Value| {
-        (
-            frame["kernel"] == true,
-            frame["function"].as_str().map(str::to_owned),
-        )
-    };
-    let samples = objects
-        .filter(|object| object["type"] == "sample")
-        .map(|object| Sample {
-            time: object["time"].as_u64().unwrap(),
-            tid: object["tid"].as_u64().unwrap(),
-            thread: object["thread"].as_str().unwrap().to_owned(),
-            frames: object["frames"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .map(frame)
-                .collect(),
-        });
-    samples.collect()
+    // The dump can have tens of megabytes, so it goes through a file and only these fields are kept.
+    scratch.sh("oxprof dump --json >dump");
+    let dump = std::fs::read_to_string(scratch.path().join("dump")).unwrap();
+    let samples = dump.lines().filter(|it| it.contains(r#""type":"sample""#));
+    samples
+        .map(|it| serde_json::from_str(it).unwrap())
+        .collect()
 }
 
 /// The samples of `perf.data`.
@@ -60,10 +49,10 @@ pub fn perf_samples(scratch: &Scratch) -> Vec<Sample> {
         let thread = thread.join(" ");
         let frames = lines.map(|words| {
             let name = words.get(1).filter(|name| **name != "[unknown]");
-            (
-                words[0].starts_with("ffffffff"),
-                name.map(|name| name.to_string()),
-            )
+            Frame {
+                kernel: words[0].starts_with("ffffffff"),
+                function: name.map(|name| name.to_string()),
+            }
         });
         Some(Sample {
             time: time.replace(['.', ':'], "").parse().ok()?,
@@ -170,7 +159,10 @@ impl Turn {
         } else {
             "alpha_"
         };
-        let mut all = sample.frames.iter().filter_map(|(_, name)| name.as_deref());
+        let mut all = sample
+            .frames
+            .iter()
+            .filter_map(|frame| frame.function.as_deref());
         if sample.thread != self.thread || all.clone().any(|name| name.contains(other)) {
             return Some(Mark::Wrong);
         }
@@ -179,8 +171,8 @@ impl Turn {
         let frames = sample
             .frames
             .iter()
-            .filter(|(kernel, _)| *kernel == in_kernel);
-        let names: Vec<_> = frames.map(|(_, name)| name.as_deref()).collect();
+            .filter(|frame| frame.kernel == in_kernel);
+        let names: Vec<_> = frames.map(|frame| frame.function.as_deref()).collect();
         if in_kernel {
             return match names.first()? {
                 None => Some(Mark::Unnamed),

@@ -109,8 +109,10 @@ fn an_idle_recorder_is_not_woken() {
 fn idle_samples_are_stored_only_on_request() {
     let scratch = Scratch::new();
     let stored = |arguments| {
-        let stacks = scratch.record(arguments);
-        let stored = stacks.count(|stack| stack[0].starts_with("swapper"));
+        scratch.sh(&format!("oxprof record {arguments}"));
+        let dump = scratch.sh("oxprof dump --json");
+        let is_idle = |line: &&str| line.contains(r#""type":"sample""#) && line.contains("swapper");
+        let stored = dump.lines().filter(is_idle).count() as u64;
         (stored, number(&scratch.info("oxprof.data"), "idle"))
     };
     let (all, counted) = stored("-a --duration 300ms --idle");

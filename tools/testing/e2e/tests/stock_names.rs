@@ -7,13 +7,13 @@ mod names;
 use names::{cases, in_turn};
 
 cases! {
-    processes_that_live_3_ms: User, "./turns spawn 2000 3 static/alpha static/omega";
+    processes_that_live_3_ms: User, "./turns spawn $((FULL ? 2000 : 200)) 3 static/alpha static/omega";
     exec_at_the_same_addresses: User, "static/alpha 3 150 static/omega";
     exec_from_a_second_thread: User, "static/alpha 3 150 static/omega thread";
 
     dlclose: User, "./turns dlopen 400 2 library/alpha library/omega";
-    dlclose_beside_mmap: User, "./turns dlopen 400 2 library/alpha library/omega mmap";
-    dlclose_beside_fork: User, "./turns dlopen 400 2 library/alpha library/omega fork";
+    dlclose_beside_mmap: User, "./turns dlopen $((FULL ? 400 : 100)) 2 library/alpha library/omega mmap";
+    dlclose_beside_fork: User, "./turns dlopen $((FULL ? 400 : 100)) 2 library/alpha library/omega fork";
     fixed_mapping: User, "./turns fixed 400 2 library/alpha library/omega";
     fixed_mapping_beside_mmap: User, "./turns fixed 400 2 library/alpha library/omega mmap";
     fixed_mapping_beside_mprotect: User, "./turns fixed 400 2 library/alpha library/omega mprotect";

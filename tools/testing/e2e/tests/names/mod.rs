@@ -5,6 +5,8 @@
 //! A case is a shell script in which the variants alpha and omega take turns; see
 //! [`oxprof_e2e::truth`]. No sample may get a wrong name, and at least 99% must be named. With
 //! `OXPROF_PEER` set, each case runs under perf as well, and `bench/names` makes a table.
+//!
+//! The slowest cases take more turns if `$FULL` is 1, which it is when `OXPROF_SOAK` is set.
 
 use oxprof_e2e::truth::{Setting, Verdict, oxprof_samples, perf_samples};
 use oxprof_e2e::{Scratch, percent, repeat_until};
@@ -24,12 +26,16 @@ macro_rules! in_turn {
 fn profile(record: &str, script: &str, afterwards: &str) -> Scratch {
     let scratch = Scratch::new();
     std::fs::write(scratch.path().join("case"), script).unwrap();
-    // The programs run from tmpfs, which is quick. With a new HOME, perf finds no copies of the
-    // files of earlier cases.
+    // The programs that the case names are copied to tmpfs, where they start quickly. With a new
+    // HOME, perf finds no copies of the files of earlier cases.
+    let programs = [
+        "turns", "static", "pie", "no-id", "lld", "mold", "far", "library",
+    ];
+    let programs = programs.iter().filter(|name| script.contains(*name));
+    let programs = Vec::from_iter(programs.map(|name| format!(r#""$W"/{name}"#))).join(" ");
     scratch.sh(&format!(
-        r#"cp -r "$W"/turns "$W"/static "$W"/pie "$W"/no-id "$W"/lld "$W"/mold "$W"/far "$W"/library .
-        cp "$OXPROF_MODULES"/test/variants/*.ko .
-        HOME=$PWD TRUTH=$PWD/truth {record} -g -F 2000 -- sh -e case
+        r#"cp -r {programs} "$OXPROF_MODULES"/test/variants/*.ko .
+        FULL=$((${{OXPROF_SOAK:+1}} + 0)) HOME=$PWD TRUTH=$PWD/truth {record} -g -F 2000 -- sh -e case
         {afterwards}"#
     ));
     scratch
