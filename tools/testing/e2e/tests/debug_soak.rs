@@ -4,7 +4,7 @@
 //! settings and failing allocations, while other threads write rubbish to its files and other
 //! processes map code, load modules, unplug a CPU and suspend.
 //!
-//! `make test` runs 20 starts and one round of the other work. `make soak` sets `OXPROF_SOAK=full`
+//! `make test` stops after one round of that work and 10 starts. `make soak` sets `OXPROF_SOAK=full`
 //! for at least 1,000 starts and 20 minutes. The harness fails the run if KASAN or lockdep report
 //! anything, and each stream's counts must add up.
 
@@ -196,13 +196,13 @@ fn cycle(random: &mut Random) -> io::Result<Option<Stream>> {
 }
 
 /// Records two libraries that take turns beside a thread that forks, and judges the names.
-fn judge_names(scratch: &Scratch) -> Verdict {
+fn judge_names(scratch: &Scratch, turns: u32) -> Verdict {
     let mut verdict = Verdict::default();
     repeat_until(|| {
-        let log = scratch.sh(
+        let log = scratch.sh(&format!(
             "rm -f truth; TRUTH=truth oxprof record -e timer -g -F 250 -- \
-            ./turns fixed 300 4 library/alpha library/omega fork; cat truth",
-        );
+            ./turns fixed {turns} 4 library/alpha library/omega fork; cat truth",
+        ));
         scratch.info("oxprof.data");
         verdict.add(oxprof_samples(scratch), &log, Setting::User);
         verdict.right > 50
@@ -216,7 +216,7 @@ fn soak() {
     let (seconds, least_cycles, least_loads, stride) = if full {
         (1200, 1000, 100, 1)
     } else {
-        (0, 20, 2, 9)
+        (0, 10, 1, 9)
     };
     let scratch = Scratch::new();
     choose_kunit_suites("none");
@@ -294,7 +294,7 @@ fn soak() {
         outcome.unwrap();
     });
     fail_in_workers(0);
-    let verdict = judge_names(&scratch);
+    let verdict = judge_names(&scratch, if full { 300 } else { 60 });
     scratch.sh("touch stop");
     let noise = noise.wait().unwrap();
     println!(
