@@ -16,7 +16,7 @@ const IBS_OP: u8 = 10;
 /// Whether this IBS sample interrupted the driver while the driver was taking a timer sample.
 /// The driver's functions are recognised by the modules in their mangled names.
 fn is_inside_a_timer_sample(sample: &Sample) -> bool {
-    let parts = ["5timer", "7sampler", "6walker", "9backtrace"];
+    let parts = ["5timer", "7sampler", "14frame_pointers", "9backtrace"];
     let is_ours =
         |name: &str| name.ends_with("[oprofile]") && parts.iter().any(|it| name.contains(it));
     sample.event == IBS_OP && sample.kernel.first().is_some_and(|(_, name)| is_ours(name))
