@@ -1,6 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /* The headers that the driver needs, and the constants that bindgen cannot evaluate. */
 
+#include <linux/backing-dev-defs.h>
+#include <linux/blkdev.h>
 #include <linux/cpuhotplug.h>
 #include <linux/device.h>
 #include <linux/fs.h>

@@ -14,6 +14,7 @@ struct pt_regs *oprofile_get_irq_regs(void) { return get_irq_regs(); }
 bool oprofile_is_user_task(struct task_struct *task) { return is_user_task(task); }
 bool oprofile_in_execve(struct task_struct *task) { return task->in_execve; }
 pid_t oprofile_task_ppid_nr(struct task_struct *task) { return task_ppid_nr(task); }
+struct task_struct *oprofile_tgid_task(struct task_struct *task) { guard(rcu)(); return pid_task(task_tgid(task), PIDTYPE_TGID); }
 struct pt_regs *oprofile_task_pt_regs(struct task_struct *task) { return task_pt_regs(task); }
 
 /* Address spaces */
@@ -90,6 +91,9 @@ unsigned int oprofile_inode_nlink(struct inode *inode) { return READ_ONCE(inode-
 bool oprofile_inode_has_version(struct inode *inode) { return IS_I_VERSION(inode); }
 u32 oprofile_inode_ctime_nsec(struct inode *inode) { return inode_get_ctime_nsec(inode); }
 u32 oprofile_inode_dev(struct inode *inode) { return new_encode_dev(inode->i_sb->s_dev); }
+u64 oprofile_sb_diskseq(struct super_block *sb) { return READ_ONCE(sb->s_bdev->bd_disk->diskseq); }
+bool oprofile_sb_owns_bdi(struct super_block *sb) { return READ_ONCE(sb->s_iflags) & SB_I_PERSB_BDI; }
+u64 oprofile_sb_bdi_id(struct super_block *sb) { return READ_ONCE(sb->s_bdi)->id; }
 struct mnt_idmap *oprofile_mnt_idmap(struct vfsmount *mnt) { return mnt_idmap(mnt); }
 const struct cred *oprofile_current_cred(void) { return current_cred(); }
 

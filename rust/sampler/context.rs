@@ -165,7 +165,7 @@ fn write_task(
     notes: &mut Notes,
     out: &mut Writer<'_>,
 ) {
-    // A thread that has been reaped can no longer tell its process's name and start time. If the
+    // A thread that has been reaped may no longer find its process's name and start time. If the
     // latest record is about that thread, it is the better description.
     if task.is_reaped() && latest.is_some_and(|latest| latest.tid == identity.tid) {
         return;

@@ -135,7 +135,37 @@ pub(crate) struct FileId {
     pub(crate) device: u32,
     /// Tells apart files that have had the same inode number.
     generation: u32,
+    /// Tells apart file systems that have had the same device number; see [`medium`].
+    medium: u64,
     pub(crate) version: Version,
+}
+
+/// Returns a number for the medium that holds `inode`, which is never reused until a reboot.
+///
+/// Device numbers are reused, and two reproducible images can agree in everything else that an
+/// inode shows. A block device has a sequence number that changes with its medium, as when a loop
+/// device is attached to another image. FUSE and network file systems have a `backing_dev_info` of
+/// their own, with a unique ID. The remaining file systems, such as tmpfs, get 0: they do not
+/// repeat an inode's number and generation.
+///
+/// # Safety
+///
+/// `inode` must have been in use during the caller's RCU read-side section, or be referenced.
+unsafe fn medium(inode: *mut ffi::inode) -> u64 {
+    // SAFETY: The superblock was active while the inode was in use, and then held its block device
+    // and its `backing_dev_info`. The superblock, a block device and its disk are freed a grace
+    // period later, and a superblock waits for a grace period in `bdi_unregister()` before it drops
+    // a `backing_dev_info` that it owns.
+    unsafe {
+        let sb = (*inode).i_sb;
+        if !(*sb).s_bdev.is_null() {
+            ffi::oprofile_sb_diskseq(sb)
+        } else if ffi::oprofile_sb_owns_bdi(sb) {
+            ffi::oprofile_sb_bdi_id(sb)
+        } else {
+            0
+        }
+    }
 }
 
 impl FileId {
@@ -157,13 +187,15 @@ impl FileId {
         // SAFETY: The caller keeps the inode allocated, and the mode is an integer.
         let mode = unsafe { read_once!((*inode).i_mode) };
         // SAFETY: The caller keeps the file's memory, the inode and its superblock allocated, as
-        // these loads and `Version::of` require. The dentry may be stale, but is not dereferenced.
+        // these loads, `medium` and `Version::of` require. The dentry may be stale, but is not
+        // dereferenced.
         (u32::from(mode) & ffi::S_IFMT == ffi::S_IFREG).then(|| unsafe {
             Self {
                 name: read_once!((*ffi::oprofile_file_path(file)).dentry) as u64,
                 inode: read_once!((*inode).i_ino),
                 device: ffi::oprofile_inode_dev(inode),
                 generation: read_once!((*inode).i_generation),
+                medium: medium(inode),
                 version: Version::of(inode),
             }
         })

@@ -9,6 +9,7 @@ use super::read_once;
 use crate::ffi;
 use core::marker::PhantomData;
 use core::ops::Deref;
+use core::ptr::NonNull;
 use kernel::prelude::*;
 
 /// One more than the greatest process ID.
@@ -132,12 +133,17 @@ impl<'a> Task<'a> {
 
     /// Reads its IDs and names.
     ///
-    /// A task that has been reaped may have outlived its group leader, so it is described as if it
-    /// were its own leader.
+    /// A thread that has been reaped may have outlived its group leader, so it cannot follow its
+    /// pointer to the leader. It looks the leader up by the process's ID instead. If the whole
+    /// process has been reaped, the thread is described as if it were its own leader.
     #[inline(always)]
     pub(crate) fn identity(self) -> CurrentIdentity<'a> {
         let leader = if self.is_reaped() {
-            self.0
+            // SAFETY: A task holds its `signal_struct` until it is freed. That leads to the
+            // process's `struct pid` or to null, and RCU keeps both the `pid` and the leader
+            // readable.
+            let leader = unsafe { ffi::oprofile_tgid_task(self.0) };
+            NonNull::new(leader).map_or(self.0, NonNull::as_ptr)
         } else {
             // SAFETY: By the invariant the task is current, so it is alive.
             unsafe { read_once!((*self.0).group_leader) }

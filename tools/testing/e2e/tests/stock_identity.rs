@@ -1,0 +1,36 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Files and processes keep their identities where the kernel reuses or forgets what names them.
+
+#[allow(unused_imports, unused_macros)] // This file needs only a part of it.
+mod names;
+
+use oxprof_e2e::{Scratch, number};
+use serde_json::Value;
+
+names::cases! {
+    // The two programs agree in device, inode, size, time and path. On one CPU, the kernel soon
+    // gives one of them the other's dentry too.
+    images_that_are_mounted_in_turn: User, r#"modprobe -d "$OXPROF_KERNEL" -a loop squashfs
+        for v in alpha omega; do
+            mkdir $v; cp no-id/$v $v/x; truncate -s 100K $v/x
+            mksquashfs $v $v.img -all-time 1 -mkfs-time 1 -quiet -no-progress
+        done
+        mkdir m
+        taskset -c 0 sh -ec 'for v in $(yes alpha omega | head -n 15); do
+            mount -t squashfs -o loop,ro $v.img m; m/x 50
+            until umount m 2>/dev/null; do sleep 0.05; done
+        done'"#;
+}
+
+#[test]
+fn threads_that_are_exiting_stay_in_their_process() {
+    let scratch = Scratch::new();
+    let report = scratch.sh("oxprof record -e timer -- $W/brief-threads
+        oxprof report --json --by process");
+    let report: Value = serde_json::from_str(&report).unwrap();
+    let rows = report["events"][0]["rows"].as_array().unwrap().iter();
+    let rows = Vec::from_iter(rows.filter(|row| row["program"] == "brief-threads"));
+    assert_eq!(rows.len(), 1, "{rows:?}");
+    assert!(number(&rows[0]["self"], "count") > 0);
+}
