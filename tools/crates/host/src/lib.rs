@@ -11,6 +11,7 @@
 //! - [`path`] follows paths that an untrusted process controls.
 //! - [`clock`] reads the clock that samples are stamped with.
 //! - [`sudo`] finds the user who ran `sudo`, and [`Output`] writes a file on that user's behalf.
+//!   [`user`] runs a command as an ordinary user.
 //!
 //! # Examples
 //!
@@ -37,6 +38,7 @@ pub mod path;
 pub mod process;
 pub mod signals;
 pub mod sudo;
+pub mod user;
 
 pub use child::Child;
 pub use output::Output;

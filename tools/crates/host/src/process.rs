@@ -7,7 +7,7 @@ use crate::path::locate;
 use anyhow::{Context, Result};
 use bstr::{BString, ByteSlice};
 use rustix::fs::{CWD, Mode, OFlags, openat};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, Resource, getrlimit, pidfd_open, setrlimit};
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
@@ -153,6 +153,14 @@ pub fn watch_exit(pid: u32) -> Result<OwnedFd> {
     let id = i32::try_from(pid).ok().and_then(Pid::from_raw);
     let id = id.with_context(|| not_found(pid))?;
     pidfd_open(id, PidfdFlags::empty()).with_context(|| not_found(pid))
+}
+
+/// Raises this process's soft limit on descriptors to its hard limit. Processes that are forked
+/// afterwards inherit that, and some programs break with descriptors above 1,023.
+pub fn raise_descriptor_limit() {
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    let _ = setrlimit(Resource::Nofile, limit);
 }
 
 /// The message for a process ID that the user gave and that no process has.

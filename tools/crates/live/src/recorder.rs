@@ -6,7 +6,7 @@
 use crate::{Agents, LiveSession, PipelineOptions, SamplingConfig, Store, driver};
 use anyhow::Result;
 use oxprof_host::signals::{self, Received, Signals};
-use oxprof_host::{Child, clock, process, wait_readable};
+use oxprof_host::{Child, clock, process, sudo, user, wait_readable};
 use oxprof_profile::{BString, Profile};
 use rustix::process::Signal;
 use std::ffi::OsString;
@@ -42,6 +42,8 @@ pub struct Request {
     pub scope: Scope,
     /// A program and its arguments, whose end ends the run. It may be empty.
     pub command: Vec<OsString>,
+    /// The name or ID of the user as whom the command runs, if not the recorder's own.
+    pub user: Option<String>,
     /// The longest that the run may last.
     pub duration: Option<Duration>,
     /// Keep only this much of the end of the run, and write it on `SIGUSR2` as well.
@@ -107,6 +109,14 @@ pub fn record(request: &Request, mut agents: Agents, tell: &dyn Fn(&str)) -> Res
         Some((program, arguments)) => {
             let mut command = Command::new(program);
             command.args(arguments);
+            if let Some(name) = &request.user {
+                user::run_as(&mut command, name)?;
+            } else if let Some((caller, _)) = sudo::caller().filter(|it| !it.0.is_root()) {
+                tell(&format!(
+                    "the command runs as root; to run it as yourself, add --user {}",
+                    caller.as_raw()
+                ));
+            }
             let own = request.scope == Scope::Command;
             let prepare = |pid| start(if own { Some(pid) } else { process });
             let (child, session) = Child::spawn(command, &signals, prepare)?;
@@ -124,6 +134,17 @@ pub fn record(request: &Request, mut agents: Agents, tell: &dyn Fn(&str)) -> Res
     session.stop()?;
     let ended_by_us = child.as_mut().map(|child| end_command(child, &end));
     let ended_by_us = ended_by_us.transpose()? == Some(true);
+    if request.scope == Scope::Command && matches!(end, End::ByItself) {
+        session.drain(&mut store)?;
+        let survivors = session.pipeline().survivors();
+        if let Some(pid) = survivors.first() {
+            tell(&format!(
+                "the command has ended, but {} of its descendants are still running and no longer \
+                 recorded; to follow one, use -p {pid}",
+                survivors.len()
+            ));
+        }
+    }
     let profile = session.finish(&mut store)?;
     let (profile, bytes) = store.finish(profile)?;
 
@@ -147,6 +168,8 @@ impl Request {
         let mut command = self.command.clone();
         match process {
             Some(pid) => agents.attach(pid),
+            // Another user could not write to the agent's folder, so that JVM is attached to later.
+            None if self.user.is_some() => {}
             None => agents.add_to(&mut command),
         }
         if self.scope != Scope::Machine {

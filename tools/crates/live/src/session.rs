@@ -43,6 +43,9 @@ impl LiveSession {
         pid: Option<u32>,
         options: PipelineOptions,
     ) -> Result<Self> {
+        // Each live JIT takes two descriptors. A command has been forked by now, and keeps its
+        // limit.
+        oxprof_host::process::raise_descriptor_limit();
         // This read can be slow, so it is done before it could show in the profile.
         let processor = Processor::first().identity();
         let driver = Driver::start(config, pid)?;
@@ -97,11 +100,17 @@ impl LiveSession {
 
     /// Stops sampling, hands `sink` the last samples, and returns the finished profile.
     pub fn finish(mut self, sink: &mut dyn Sink) -> Result<Profile> {
+        self.drain(sink)?;
+        self.pipeline.finish(sink)
+    }
+
+    /// Stops the sampling, and passes all remaining records through the pipeline.
+    pub(crate) fn drain(&mut self, sink: &mut dyn Sink) -> Result<()> {
         self.stop()?;
         while self.pump(sink)? {
             oxprof_host::wait_readable(&[self.as_fd()], None)?;
         }
-        self.pipeline.finish(sink)
+        Ok(())
     }
 }
 

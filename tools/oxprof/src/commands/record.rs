@@ -36,6 +36,9 @@ pub struct Args {
     /// Do not load the JVMTI agent into Java programs, nor give them frame pointers
     #[arg(long)]
     no_java_agent: bool,
+    /// Run the command as this user, given by name or ID, instead of as root
+    #[arg(long, value_name = "NAME", requires = "command")]
+    user: Option<String>,
     /// Write the recording here; an earlier file is kept as FILE.old
     #[arg(short, long, value_name = "FILE", default_value = input::DEFAULT)]
     output: PathBuf,
@@ -64,6 +67,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         sampling: args.sampling.into_config(CallGraph::None),
         scope,
         command: args.command,
+        user: args.user,
         duration: args.duration,
         keep_last: args.keep_last,
         output: args.output,

@@ -31,10 +31,11 @@ use oxprof_abi::Frame;
 use oxprof_abi::limit::MAX_ARGUMENT_BYTES;
 use oxprof_host::clock;
 use oxprof_host::process::ProcDir;
-use oxprof_profile::{BString, ProcessId, Profile, ProgramKey, Sink, Stacks};
+use oxprof_profile::{BString, ProcessId, ProcessKey, Profile, ProgramKey, Sink, Stacks};
 use oxprof_stream::{Decoded, Decoder, IncompleteSample, Preexisting, Record, Records};
 use oxprof_symbols::Cache;
 use queue::{Queue, Reason, Waiting};
+use rustc_hash::FxHashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -73,6 +74,9 @@ pub struct Pipeline {
     jits: Jits,
     unwinder: Unwinder,
     files: Files,
+    /// The processes for which either a fork or an exit has been recorded, but not both. The two
+    /// can come from different CPUs, and so in either order.
+    unpaired: FxHashSet<ProcessKey>,
     /// Whether to look up the arguments of processes that were already running.
     arguments: bool,
     /// When the pipeline was made, on the clock of the start times in `/proc`.
@@ -100,6 +104,7 @@ impl Pipeline {
                 config.cache.then(Cache::default),
                 options.symbol_dirs,
             ),
+            unpaired: FxHashSet::default(),
             arguments: config.arguments,
             created: clock::since_boot(),
         }
@@ -119,6 +124,12 @@ impl Pipeline {
                 Decoded::Incomplete(sample) => self.admit(sample, sink)?,
                 Decoded::Done => match &record {
                     Record::Cookie(cookie) => self.files.open(&self.decoder, cookie),
+                    Record::Fork { child: process, .. } | Record::Exit { process, .. } => {
+                        if !self.unpaired.remove(process) {
+                            self.unpaired.insert(*process);
+                        }
+                        self.jits.observe(&record);
+                    }
                     other => self.jits.observe(other),
                 },
             }
@@ -231,6 +242,16 @@ impl Pipeline {
                 (self.decoder).describe_preexisting(key, stat.parent, &arguments);
             }
         }
+    }
+
+    /// The IDs of the processes that were forked during the run and are still running, in order.
+    pub(crate) fn survivors(&self) -> Vec<u32> {
+        let is_alive = |key: &&ProcessKey| {
+            ProcDir::open_exactly(key.pid, key.start_time).is_some_and(|it| it.is_alive())
+        };
+        let mut pids = Vec::from_iter(self.unpaired.iter().filter(is_alive).map(|key| key.pid));
+        pids.sort_unstable();
+        pids
     }
 
     /// The profile so far: all that the samples handed to sinks refer to.

@@ -1,0 +1,54 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! The command that `record` runs: who it is, what it inherits and what it leaves behind.
+
+use oxprof_e2e::Scratch;
+
+#[test]
+fn it_runs_as_the_user_that_is_named_and_is_still_sampled() {
+    let scratch = Scratch::new();
+    let expected = scratch.sh("id nobody; getent passwd nobody | cut -d: -f6");
+    for user in ["nobody", "$(id -u nobody)"] {
+        let script = format!("oxprof record --user {user} -- sh -c 'id; echo $HOME'");
+        assert_eq!(scratch.sh(&script), expected);
+    }
+    scratch.sh("chmod 755 .; cp $W/run-until $W/split .");
+    let stacks =
+        scratch.record("-e timer --user nobody -- ./run-until sample_received 500 ./split 600");
+    assert!(stacks.through(&["heavy"]) > 0);
+
+    let said = scratch.sh("! oxprof record --user no-such -- touch ran 2>&1; test ! -e ran");
+    assert!(said.contains("there is no user no-such"), "{said}");
+}
+
+#[test]
+fn under_sudo_it_is_said_to_run_as_root() {
+    let said = |options: &str| {
+        let script = format!("SUDO_UID=12 SUDO_GID=34 oxprof record {options} -- true 2>&1");
+        Scratch::new().sh(&script).matches("add --user 12").count()
+    };
+    assert_eq!([said(""), said("--user nobody")], [1, 0]);
+}
+
+#[test]
+fn it_keeps_its_limit_on_descriptors_while_the_recorder_takes_all() {
+    let limits = Scratch::new().sh(r#"ulimit -Sn 100; ulimit -Hn 3000
+        oxprof record -- sh -c 'ulimit -Sn; awk "/open files/ { print \$4 }" /proc/$PPID/limits'"#);
+    assert_eq!(limits, "100\n3000\n");
+}
+
+#[test]
+fn descendants_that_outlive_it_are_pointed_out() {
+    let scratch = Scratch::new();
+    let said = scratch.sh("oxprof record -- sh -c 'sleep 0; sleep 0 & wait' 2>&1");
+    assert!(!said.contains("still running"), "{said}");
+    let said = scratch.sh(
+        "oxprof record -- sh -c '(setsid sleep 600 >/dev/null 2>&1 & echo $! >pid)' 2>&1
+        kill $(cat pid)",
+    );
+    let advice = format!("-p {}", scratch.sh("cat pid"));
+    assert!(
+        said.contains("1 of its descendants") && said.contains(&advice),
+        "{said}"
+    );
+}
