@@ -133,6 +133,11 @@ impl Image {
         self.stamp
     }
 
+    /// The CRC-32 of the symbol table, which a build ID does not cover.
+    pub fn symbols_checksum(&self) -> u32 {
+        self.symbols.checksum()
+    }
+
     /// The segments, which convert between the file's offsets and its addresses.
     pub fn segments(&self) -> &Segments {
         &self.segments

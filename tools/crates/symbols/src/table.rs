@@ -97,6 +97,14 @@ impl SymbolTable {
         })
     }
 
+    /// The CRC-32 of the symbols and their names.
+    pub fn checksum(&self) -> u32 {
+        let mut sum = crc32fast::Hasher::new();
+        sum.update(&self.symbols);
+        sum.update(&self.strings);
+        sum.finalize()
+    }
+
     /// Adds the symbols of `other`, which has the same sections.
     pub fn extend(&mut self, other: Self) {
         let (size, endian) = (if self.format.wide { 24 } else { 16 }, self.format.endian);

@@ -5,10 +5,11 @@
 use crate::CookieFiles;
 use anyhow::{Result, anyhow};
 use oxprof_profile::{BString, Cookie, FileId, FileStamp};
-use oxprof_symbols::{Cache, Elf, Image, Search};
+use oxprof_symbols::{Cache, Image, Search};
 use rustc_hash::FxHashMap;
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -20,6 +21,8 @@ const MAX_THREADS: usize = 4;
 const DROP_TIMEOUT: Duration = Duration::from_millis(200);
 /// The largest file without a build ID that is read whole, to recognise it under another cookie.
 const MAX_SUMMED_BYTES: u64 = 64 << 20;
+/// The same limit for a file with a build ID. Most sampled files have one, so this limit is low.
+const MAX_SUMMED_BYTES_WITH_ID: u64 = 1 << 20;
 
 /// Asks for the file of a cookie to be read.
 pub struct FileRequest {
@@ -43,12 +46,21 @@ pub enum Finding {
 pub type Reply = (FileRequest, Result<Finding>);
 
 /// Tells the versions of the file at one path apart.
-#[derive(Clone, PartialEq, Eq, Hash)]
-enum Contents {
-    /// The build ID and the size. The size is needed because stripping a file keeps its build ID.
-    Build(Vec<u8>, u64),
-    /// The stamp and the checksum of a file that has no build ID.
-    Summed(FileStamp, u32),
+///
+/// The build ID is not enough. A file keeps it when it is stripped or patched, or when it is linked
+/// again with a static function renamed.
+#[derive(PartialEq, Eq, Hash)]
+struct Contents {
+    /// Another user can forge all the other fields, and in a mount namespace the path too.
+    owner: u32,
+    build_id: Vec<u8>,
+    /// The checksum of the symbol table.
+    symbols: u32,
+    /// The size and the checksum of the file, unless it is too large to be read whole.
+    whole: Option<(u64, u32)>,
+    /// The stamp, unless the file has both a build ID and a checksum. Such a file stays the same
+    /// file when it is touched or installed again.
+    stamp: Option<FileStamp>,
 }
 
 /// What the threads share.
@@ -172,11 +184,15 @@ impl Shared {
             self.files.check(request.cookie).map_err(explain)?;
             return Ok(Err(Finding::NotElf));
         }
-        let read = contents(&file).and_then(|contents| {
-            let key = contents.clone().map(|it| (request.path.clone(), it));
-            match key.and_then(|key| lock(&self.known).get(&key).copied()) {
+        let read = Image::read(&file).and_then(|image| {
+            let contents = contents(&file, &image)?;
+            let key = contents.map(|it| (request.path.clone(), it));
+            match key
+                .as_ref()
+                .and_then(|key| lock(&self.known).get(key).copied())
+            {
                 Some(same) => Ok(Err(Finding::Same(same))),
-                None => Ok(Ok((Image::read(&file)?, contents))),
+                None => Ok(Ok((image, key.map(|(_, contents)| contents)))),
             }
         });
         // What was read counts only if the file is unchanged. A change would also explain a failure
@@ -222,22 +238,26 @@ impl Shared {
     }
 }
 
-/// Identifies an ELF file whose first four bytes have been read. `None` if that would cost too
-/// much.
-fn contents(mut file: &File) -> Result<Option<Contents>> {
-    let stamp = oxprof_symbols::stamp(&file.metadata()?);
-    let elf = Elf::new(file.try_clone()?)?;
-    if !elf.build_id().is_empty() {
-        return Ok(Some(Contents::Build(elf.build_id().to_vec(), stamp.size)));
+/// Identifies the ELF file of `image`, whose first four bytes have been read. `None` if that would
+/// cost too much.
+fn contents(mut file: &File, image: &Image) -> Result<Option<Contents>> {
+    let (metadata, has_id) = (file.metadata()?, !image.build_id().is_empty());
+    let mut whole = None;
+    if metadata.len() <= MAX_SUMMED_BYTES_WITH_ID || (!has_id && metadata.len() <= MAX_SUMMED_BYTES)
+    {
+        let (mut sum, mut piece) = (crc32fast::Hasher::new(), vec![0; 1 << 16]);
+        while let read @ 1.. = file.read(&mut piece)? {
+            sum.update(&piece[..read]);
+        }
+        whole = Some((metadata.len(), sum.finalize()));
     }
-    if stamp.size > MAX_SUMMED_BYTES {
-        return Ok(None);
-    }
-    let (mut sum, mut piece) = (crc32fast::Hasher::new(), vec![0; 1 << 16]);
-    while let read @ 1.. = file.read(&mut piece)? {
-        sum.update(&piece[..read]);
-    }
-    Ok(Some(Contents::Summed(stamp, sum.finalize())))
+    Ok((has_id || whole.is_some()).then(|| Contents {
+        owner: metadata.uid(),
+        build_id: image.build_id().to_vec(),
+        symbols: image.symbols_checksum(),
+        whole,
+        stamp: image.stamp().filter(|_| !has_id || whole.is_none()),
+    }))
 }
 
 fn explain(error: io::Error) -> anyhow::Error {

@@ -26,6 +26,8 @@ struct FakeFiles {
     released: Mutex<Vec<u32>>,
     /// While it is locked, no file opens.
     gate: Mutex<()>,
+    /// The cookies that stand for other files.
+    others: Vec<(u32, PathBuf)>,
 }
 
 fn stale(cookie: Cookie, stale: u64) -> io::Result<()> {
@@ -39,6 +41,9 @@ impl CookieFiles for FakeFiles {
     fn open(&self, cookie: Cookie) -> io::Result<File> {
         drop(self.gate.lock());
         stale(cookie, STALE_AT_OPEN)?;
+        if let Some((_, path)) = self.others.iter().find(|other| other.0 == cookie.0) {
+            return File::open(path);
+        }
         match u64::from(cookie.0) {
             NOT_ELF => File::open(concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml")),
             _ => File::open("/proc/self/exe"),
@@ -149,6 +154,41 @@ fn only_unchanged_files_are_named_and_every_cookie_is_released() {
     let mut released = files.released.lock().unwrap().clone();
     released.sort_unstable();
     assert_eq!(released, cookies.map(|cookie| cookie as u32));
+}
+
+#[test]
+fn builds_with_one_path_stamp_and_build_id_keep_their_own_names() {
+    let folder = tempfile::tempdir().unwrap();
+    // The padding decides whether the file is small enough to be read whole.
+    for padding in [1, 2 << 20] {
+        let script = format!(
+            "for name in old new; do
+                 echo \"char pad[{padding}] = {{1}}; static void $name() {{}} int main() {{}}\" >a.c
+                 gcc -Wl,--build-id=0x1234 a.c -o $name; touch -d @1 $name
+             done
+             cp -p old again; objdump -dF old | sed -n 's/^0.*<old> (File Offset: 0x//p'"
+        );
+        let mut shell = std::process::Command::new("sh");
+        let output = shell.args(["-ec", &script]).current_dir(&folder).output();
+        let offset = String::from_utf8(output.unwrap().stdout).unwrap();
+        let offset = u64::from_str_radix(offset.trim_end_matches("):\n"), 16).unwrap();
+        let paths = ["old", "new", "again"].map(|name| folder.path().join(name));
+        let files = FakeFiles {
+            others: (16..).zip(paths).collect(),
+            ..FakeFiles::default()
+        };
+        let mut recorder = Recorder::new(Arc::new(files), None, true);
+        let mut stream = Stream::new();
+        stream.task(1, 2000, 0, "a");
+        for cookie in 16..19 {
+            stream.cookie(cookie, 0, [1, 2, 3], "/gone/app");
+            stream.sample(0, &[], &[at(cookie, offset)]);
+        }
+        recorder.pump(stream.end(0, 3));
+        let (profile, stacks) = recorder.finish();
+        assert_eq!(stacks, ["old@app", "new@app", "old@app"]);
+        assert_eq!(profile.functions.len(), 2);
+    }
 }
 
 #[test]
