@@ -65,7 +65,12 @@ impl<'a> Bundle<'a> {
         self.warnings.append(&mut found.warnings);
         let binary = found.binary.as_ref().map(|(_, elf)| elf);
         if let Some(binary) = binary {
-            let place = store::place(self.root, path(&file.path), &file.build_id, file.stamp);
+            // Of several files with one build ID, the later ones are stored by their stamps.
+            let by_stamp = |stamp| store::by_stamp(self.root, &file.path, &file.build_id, stamp);
+            let place = match (by_id(self.root, &file.build_id, ""), file.stamp) {
+                (Some(place), stamp) if stamp.is_none() || !place.exists() => Some(place),
+                (_, stamp) => stamp.map(by_stamp),
+            };
             let by_path = || beneath(self.root, path(&file.path));
             self.add_elf(binary, Some(place.unwrap_or_else(by_path)))?;
         } else if file.kind == FileKind::Elf {

@@ -4,12 +4,13 @@
 //!
 //! A hard link would cost less than a copy, but `cp` and mold write a new build into the old inode.
 
-use crate::{Image, stamp, store};
+use crate::{Image, by_build_id, search, stamp, store};
 use oxprof_host::sudo;
 use oxprof_profile::FileStamp;
-use rustix::process::Uid;
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+use rustix::process::{Uid, geteuid};
 use std::ffi::CStr;
-use std::fs::{self, File, FileTimes};
+use std::fs::{self, File, FileTimes, Metadata};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -33,6 +34,8 @@ const PACKAGED: [&str; 7] = ["/usr", "/lib", "/lib64", "/bin", "/sbin", "/nix", 
 /// A file that waits to be copied to `place`, provided that it still has this `stamp`.
 struct Job {
     file: File,
+    /// The path by which the profiled process knew the file.
+    path: PathBuf,
     stamp: FileStamp,
     place: PathBuf,
 }
@@ -43,10 +46,12 @@ struct Job {
 /// with the first such file, makes the copies, and dropping the cache waits for that thread. A
 /// [`Search`](crate::Search) finds the copies later.
 ///
+/// The cache belongs to the user who ran `sudo`, or else to the current user. It takes only files
+/// that this owner can read, although the recorder can read all files.
+///
 /// The cache is only a convenience. If anything goes wrong, the file is left out without a message.
 pub struct Cache {
     root: Option<PathBuf>,
-    added: u64,
     worker: Option<(SyncSender<Job>, JoinHandle<()>)>,
 }
 
@@ -55,7 +60,6 @@ impl Default for Cache {
     fn default() -> Self {
         Self {
             root: directory(),
-            added: 0,
             worker: None,
         }
     }
@@ -66,7 +70,6 @@ impl Cache {
     pub fn at(root: &Path) -> Self {
         Self {
             root: Some(root.to_owned()),
-            added: 0,
             worker: None,
         }
     }
@@ -74,26 +77,25 @@ impl Cache {
     /// Queues a copy of `file`, which the profiled process knew as `path` and from which `image`
     /// was read. This never blocks. The copying may move the position of `file`.
     pub fn keep(&mut self, path: &[u8], file: &File, image: &Image) {
-        let path = crate::search::path(path);
-        let packaged = PACKAGED.iter().any(|root| path.starts_with(root));
-        let packaged = packaged && !path.starts_with("/usr/local") && !path.starts_with("/usr/src");
-        let (Some(root), Some(stamp), false) = (&self.root, image.stamp(), packaged) else {
+        let (Some(root), Some(stamp), Ok(file)) = (&self.root, image.stamp(), file.try_clone())
+        else {
             return;
         };
-        let place = store::place(root, path, image.build_id(), Some(stamp));
-        let (Some(place), Ok(file)) = (place, file.try_clone()) else {
-            return;
-        };
-        let added = self.added + if place.exists() { 0 } else { stamp.size };
-        if stamp.size > MAX_FILE || added > MAX_ADDED {
+        if is_packaged(path) || stamp.size > MAX_FILE {
             return;
         }
-        self.added = added;
+        let place = store::by_stamp(root, path, image.build_id(), stamp);
+        let path = search::path(path).to_owned();
         if self.worker.is_none() {
             self.worker = start(root.clone()).ok();
         }
         if let Some((jobs, _)) = &self.worker {
-            let _ = jobs.try_send(Job { file, stamp, place });
+            let _ = jobs.try_send(Job {
+                file,
+                path,
+                stamp,
+                place,
+            });
         }
     }
 }
@@ -107,6 +109,22 @@ impl Drop for Cache {
     }
 }
 
+/// Whether `path` is in one of the [`PACKAGED`] directories.
+fn is_packaged(path: &[u8]) -> bool {
+    let under = |root: &&str| search::path(path).starts_with(root);
+    PACKAGED.iter().any(under) && !["/usr/local", "/usr/src"].iter().any(under)
+}
+
+/// The copy of `file` that version 0.1.0 has left in the cache, if there is one.
+///
+/// That version stored a copy under its build ID alone, so only the copy's own size and
+/// modification time show which file it was made from.
+pub(crate) fn old_copy(file: &oxprof_profile::File) -> Option<PathBuf> {
+    let place = by_build_id(&directory()?, &file.build_id, &[""]).pop()?;
+    let same = stamp(&place.metadata().ok()?) == file.stamp?;
+    (same && !is_packaged(&file.path)).then_some(place)
+}
+
 fn start(root: PathBuf) -> io::Result<(SyncSender<Job>, JoinHandle<()>)> {
     let (jobs, waiting) = mpsc::sync_channel(MAX_WAITING);
     let thread = thread::Builder::new().spawn(move || {
@@ -115,29 +133,51 @@ fn start(root: PathBuf) -> io::Result<(SyncSender<Job>, JoinHandle<()>)> {
         if become_sudo_caller().is_err() || private.create(&root).is_err() {
             return;
         }
-        let added = waiting.iter().filter_map(|job| add(&job).ok());
-        if added.sum::<u64>() > 0 {
+        let mut added = 0;
+        for job in waiting {
+            added += add(&job, MAX_ADDED.saturating_sub(added)).unwrap_or(0);
+        }
+        if added > 0 {
             trim(&root, MAX_CACHE);
         }
     })?;
     Ok((jobs, thread))
 }
 
-/// Makes one copy unless the cache has it, and returns the bytes added.
+/// Makes one copy unless the cache has it or it exceeds `room`, and returns the bytes added.
 ///
 /// The access time of a copy records when a recording last needed it, for [`trim`].
-fn add(job: &Job) -> io::Result<u64> {
-    // Of two files with one build ID, the smaller has been stripped.
+fn add(job: &Job, room: u64) -> io::Result<u64> {
     if let Ok(known) = crate::open_regular(&job.place) {
-        if known.metadata()?.len() >= job.stamp.size {
-            known.set_times(FileTimes::new().set_accessed(SystemTime::now()))?;
-            return Ok(0);
-        }
+        known.set_times(FileTimes::new().set_accessed(SystemTime::now()))?;
+        return Ok(0);
     }
-    if stamp(&job.file.metadata()?) != job.stamp {
+    let sampled = job.file.metadata()?;
+    if job.stamp.size > room || stamp(&sampled) != job.stamp || !may_copy(&job.path, &sampled)? {
         return Ok(0);
     }
     store::copy(&job.file, &job.place)
+}
+
+/// Whether the calling thread, which acts as the cache's owner, can read the `sampled` file by
+/// opening `path`.
+///
+/// Opening lets the kernel judge the directories on the way, access lists and security modules. It
+/// also shows that the path is true: in a mount namespace, a user can give a file any path.
+fn may_copy(path: &Path, sampled: &Metadata) -> io::Result<bool> {
+    // Root's own files need neither proof, so root can keep those of a container too.
+    if geteuid().is_root() && sampled.uid() == 0 {
+        return Ok(true);
+    }
+    let is_sampled = |it: Metadata| (it.dev(), it.ino()) == (sampled.dev(), sampled.ino());
+    // Opening anything else, such as a device, could have side effects.
+    if !is_sampled(path.metadata()?) {
+        return Ok(false);
+    }
+    // A link to `/proc/self/fd` would reach the recorder's descriptor past all directories.
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let opened = openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS)?;
+    Ok(is_sampled(File::from(opened).metadata()?))
 }
 
 /// Removes the copies that were needed longest ago, until the rest fit in `limit`.
@@ -203,19 +243,64 @@ fn home_of(user: Uid) -> Option<PathBuf> {
     let home = unsafe { found.as_ref() }?.pw_dir;
     // SAFETY: A field that is not null points to a C string in `strings`.
     let home = (!home.is_null()).then(|| unsafe { CStr::from_ptr(home) })?;
-    Some(crate::search::path(home.to_bytes()).to_owned())
+    Some(search::path(home.to_bytes()).to_owned())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use std::os::fd::AsRawFd;
+    use std::os::unix::fs::{PermissionsExt, symlink};
     use std::time::Duration;
+
+    #[test]
+    fn only_what_the_owner_can_open_is_copied() {
+        let root = tempfile::tempdir().unwrap();
+        let at = |name: &str| root.path().join(name);
+        let chmod = |name, mode| fs::set_permissions(at(name), PermissionsExt::from_mode(mode));
+        fs::create_dir(at("closed")).unwrap();
+        let [public, private, hidden] = ["public", "private", "closed/hidden"].map(|name| {
+            fs::write(at(name), "code").unwrap();
+            chmod(name, 0o755).unwrap();
+            File::open(at(name)).unwrap()
+        });
+        symlink(format!("/proc/self/fd/{}", hidden.as_raw_fd()), at("link")).unwrap();
+        for (name, mode) in [("", 0o777), ("private", 0o111), ("closed", 0)] {
+            chmod(name, mode).unwrap();
+        }
+        let is_copied = |(file, name): (&File, &str)| {
+            let job = Job {
+                file: file.try_clone().unwrap(),
+                path: at(name),
+                stamp: stamp(&file.metadata().unwrap()),
+                place: at("copy"),
+            };
+            let _ = add(&job, MAX_ADDED);
+            fs::remove_file(job.place).is_ok()
+        };
+        let as_user = || {
+            if geteuid().is_root() {
+                rustix::thread::set_thread_res_uid(None, Uid::from_raw(4001), None).unwrap();
+            }
+            let files = [
+                (&public, "public"),
+                (&private, "private"),
+                (&hidden, "closed/hidden"),
+                (&hidden, "public"),
+                (&hidden, "link"),
+            ];
+            files.map(is_copied)
+        };
+        let copied = thread::scope(|scope| scope.spawn(as_user).join().unwrap());
+        chmod("closed", 0o700).unwrap();
+        assert_eq!(copied, [true, false, false, false, false]);
+    }
 
     #[test]
     fn trimming_keeps_what_was_needed_last() {
         let root = tempfile::tempdir().unwrap();
         let places = [3, 1, 2].map(|day: u8| {
-            let place = store::place(root.path(), Path::new("/program"), &[day, 0], None).unwrap();
+            let place = by_build_id(root.path(), &[day, 0], &[""]).remove(0);
             fs::create_dir_all(place.parent().unwrap()).unwrap();
             let file = File::create(&place).unwrap();
             file.set_len(1 << 20).unwrap();

@@ -18,10 +18,10 @@ type Check = Result<(), &'static str>;
 
 /// Says where binaries and debug files are looked for, and does the looking.
 ///
-/// A binary is looked for at its recorded path, then in the [stores](Self::stores), then by name in
-/// `symbol_dirs`, and last on debuginfod servers. Every candidate is checked against the recorded
-/// build ID, or else against the recorded size and modification time. The default search never uses
-/// the network.
+/// A binary is looked for at its recorded path, then among the copies of that very file, then by
+/// build ID in the [stores](Self::stores), then by name in `symbol_dirs`, and last on debuginfod
+/// servers. Every candidate is checked against the recorded build ID, or else against the recorded
+/// size and modification time. The default search never uses the network.
 #[derive(Clone, Debug, Default)]
 pub struct Search {
     /// More directories to look in: by build ID, by path and by name.
@@ -168,12 +168,31 @@ impl Search {
             .then(|| debuginfod::fetch(build_id, item, warnings))?
     }
 
-    /// The directories that may hold files by build ID: `symbol_dirs`, oxprof's cache and perf's
-    /// cache.
+    /// The directories that may hold files by build ID: `symbol_dirs` and perf's cache.
+    ///
+    /// oxprof's cache is not among them. It holds whatever any user ran, so a build ID there proves
+    /// nothing.
     pub fn stores(&self) -> impl Iterator<Item = PathBuf> {
         let perf = cache::variable("HOME").map(|home| home.join(".debug"));
         let given = self.symbol_dirs.iter().cloned();
-        given.chain(cache::directory()).chain(perf)
+        given.chain(perf)
+    }
+
+    /// Where `symbol_dirs` and oxprof's cache would have a copy that was made from `file` itself.
+    fn copies(&self, file: &File) -> Vec<PathBuf> {
+        let roots = self.symbol_dirs.iter().cloned().chain(cache::directory());
+        let place = |root: PathBuf| {
+            Some(store::by_stamp(
+                &root,
+                &file.path,
+                &file.build_id,
+                file.stamp?,
+            ))
+        };
+        roots
+            .filter_map(place)
+            .chain(cache::old_copy(file))
+            .collect()
     }
 
     /// Finds the binary of `file`, and also a debug file unless the binary `suffices`.
@@ -196,18 +215,19 @@ impl Search {
         if file.kind == FileKind::Elf && found.try_binary(recorded, |elf| check_binary(file, elf)) {
             return;
         }
-        for root in self.stores() {
-            let mut places = by_build_id(&root, &file.build_id, &["/elf", "/vdso"]);
-            places.extend(store::place(&root, recorded, &file.build_id, file.stamp));
-            // In a store the modification time is part of the file's name, where copying cannot
-            // lose it. So only the size is left to check.
-            let check = |elf: &Elf| match file.stamp {
-                Some(stamp) if file.build_id.is_empty() && stamp.size == elf.size() => Ok(()),
-                _ => check_binary(file, elf),
-            };
-            if places.iter().any(|place| found.try_binary(place, check)) {
-                return;
-            }
+        let by_id = |root: PathBuf| by_build_id(&root, &file.build_id, &["/elf", "/vdso", ""]);
+        let mut places = self
+            .copies(file)
+            .into_iter()
+            .chain(self.stores().flat_map(by_id));
+        // The modification time is part of a copy's name, where copying cannot lose it. So only the
+        // size is left to check.
+        let check = |elf: &Elf| match file.stamp {
+            Some(stamp) if file.build_id.is_empty() && stamp.size == elf.size() => Ok(()),
+            _ => check_binary(file, elf),
+        };
+        if places.any(|place| found.try_binary(&place, check)) {
+            return;
         }
         let mut named = self.symbol_dirs.iter().flat_map(|it| by_name(it, recorded));
         if named.any(|place| found.try_binary(&place, |elf| check_binary(file, elf))) {
@@ -258,6 +278,10 @@ impl Search {
         // Each candidate comes with whether its name says that it is the debug file. If such a file
         // is of another build, that is worth a warning.
         let mut places = Vec::new();
+        // A binary that was stripped after it ran has left its symbols in its own copy.
+        if binary.is_some_and(|(_, elf)| file.stamp.is_some_and(|it| it.size != elf.size())) {
+            places.extend(self.copies(file).into_iter().map(|copy| (copy, false)));
+        }
         for root in self.stores().chain([SYSTEM_DEBUG.into()]) {
             let by_id = by_build_id(&root, build_id, &[".debug", "/debug", "", "/elf"]);
             places.extend(by_id.into_iter().map(|place| (place, true)));

@@ -5,7 +5,7 @@
 //! ```text
 //! .build-id/ab/cdef        the binary with that build ID, as gdb has it
 //! .build-id/ab/cdef.debug  its debug file
-//! .stamp/SIZE/TIME-SUM     a binary without a build ID: its size, time and path's CRC-32
+//! .stamp/SIZE/TIME-SUM     one file: its size, its time, and the CRC-32 of its path and build ID
 //! ```
 
 use oxprof_profile::FileStamp;
@@ -29,22 +29,16 @@ pub fn by_build_id(root: &Path, build_id: &[u8], suffixes: &[&str]) -> Vec<PathB
     suffixes.iter().map(name).collect()
 }
 
-/// Where `root` keeps the binary that was at `path`. `None` if the binary has neither a build ID
-/// nor a stamp.
-pub(crate) fn place(
-    root: &Path,
-    path: &Path,
-    build_id: &[u8],
-    stamp: Option<FileStamp>,
-) -> Option<PathBuf> {
-    by_build_id(root, build_id, &[""]).pop().or_else(|| {
-        let stamp = stamp?;
-        let time = format!("{}.{:09}", stamp.seconds, stamp.nanoseconds);
-        // Time and size are not enough: reproducible builds give all their files one time, and
-        // small programs often have the same size.
-        let sum = crc32fast::hash(path.as_os_str().as_encoded_bytes());
-        Some(root.join(format!(".stamp/{}/{time}-{sum:08x}", stamp.size)))
-    })
+/// Where `root` keeps the copy of one particular file, which was at `path`.
+///
+/// A build ID does not identify a file. Stripping keeps it, GNU ld leaves the symbols out of it,
+/// and anyone can give a file the build ID of another.
+pub(crate) fn by_stamp(root: &Path, path: &[u8], build_id: &[u8], stamp: FileStamp) -> PathBuf {
+    let time = format!("{}.{:09}", stamp.seconds, stamp.nanoseconds);
+    // Time and size are not enough: reproducible builds give all their files one time, and small
+    // programs often have the same size.
+    let sum = crc32fast::hash(&[path, build_id].concat());
+    root.join(format!(".stamp/{}/{time}-{sum:08x}", stamp.size))
 }
 
 /// Copies `from` to `to` with its modification time, and returns the size.

@@ -40,6 +40,18 @@ fn after_a_rebuild_the_old_code_is_shown_or_none() {
 }
 
 #[test]
+fn a_copy_in_the_first_layout_of_the_cache_serves_only_its_original() {
+    let work = Work::with_program("");
+    let (here, build_id) = (work.sh("oxprof annotate"), work.json("")["build_id"].take());
+    let (first, rest) = build_id.as_str().unwrap().split_at(2);
+    let folder = format!(".cache/oxprof/binaries/.build-id/{first}");
+    work.sh(&format!("mkdir -p {folder}; mv program {folder}/{rest}"));
+    assert_eq!(work.sh("oxprof annotate"), here);
+    work.sh(&format!("touch -d @1 {folder}/{rest}"));
+    assert!(work.refusal("oxprof annotate").contains("--symbol-dir"));
+}
+
+#[test]
 fn a_bundle_is_all_that_a_colleague_needs() {
     for flags in ["", "-Wl,--build-id=none"] {
         let work = Work::with_program(flags);

@@ -139,6 +139,43 @@ fn files_of_one_size_and_time_are_cached_apart() {
 }
 
 #[test]
+fn files_of_one_build_id_are_cached_and_bundled_apart() {
+    let work = Work::new();
+    work.run("gcc -O1 -DSEED=1 program.c -o one; sed s/own_/OWN_/g one >two; touch -d @1 one two");
+    let code = work.own_instructions("one");
+    let profiles = ["one", "two"].map(|name| work.profile(name, &code));
+    let (root, search) = (work.path("bundle"), Search::default());
+    for (name, profile) in ["one", "two"].into_iter().zip(&profiles) {
+        let (row, file) = (&profile.files[FileId(0)], fs::File::open(work.path(name)));
+        Cache::at(&work.path("cache")).keep(&row.path, &file.unwrap(), &work.image(name));
+        Bundle::new(&root, &search).add_binary(row).unwrap();
+    }
+    work.run("rm one two");
+    for (profile, prefix) in profiles.iter().zip(["own_", "OWN_"]) {
+        for store in ["cache", "bundle"] {
+            let (names, _) = named(profile, &work.search(store));
+            assert!(names.iter().all(|it| it.starts_with(prefix)), "{names:?}");
+        }
+    }
+}
+
+#[test]
+fn a_cached_copy_is_the_debug_file_only_of_its_original() {
+    let work = Work::new();
+    work.run("gcc -O1 -DSEED=1 program.c -o whole; strip whole -o other");
+    let code = work.own_instructions("whole");
+    let [whole, other] = ["whole", "other"].map(|name| work.profile(name, &code));
+    let (path, file) = (
+        &whole.files[FileId(0)].path,
+        fs::File::open(work.path("whole")),
+    );
+    Cache::at(&work.path("cache")).keep(path, &file.unwrap(), &work.image("whole"));
+    work.run("strip whole");
+    assert_eq!(named(&whole, &work.search("cache")).0, labels(&code));
+    assert!(has_no_names(&named(&other, &work.search("cache")).0));
+}
+
+#[test]
 fn packaged_files_are_not_cached() {
     let work = Work::new();
     let file = fs::File::open("/usr/bin/env").unwrap();
