@@ -69,6 +69,11 @@ impl Output {
         &self.path
     }
 
+    /// Whether writes go straight to [`Self::path`], as they do for a pipe or a published file.
+    pub fn is_in_place(&self) -> bool {
+        self.temporary.is_none()
+    }
+
     /// Gives the file its real name, if that has not been done. Writing can go on afterwards.
     pub fn publish(&mut self) -> Result<()> {
         let Some(temporary) = self.temporary.take() else {

@@ -92,7 +92,7 @@ impl Builder {
         self.plain.number(kind);
         self.plain.count(lengths.map(|n| prefix(n) + n).sum());
         for column in columns {
-            self.plain.text(&column.0);
+            self.plain.bytes(&column.0);
             if column.0.len() >= OWN_BLOCK_BYTES {
                 self.breaks.push(self.len());
             }
@@ -103,7 +103,7 @@ impl Builder {
     /// [`Head::samples`].
     pub fn seal(&mut self, samples: u64) -> io::Result<&[u8]> {
         if self.len() > MAX_BYTES / 2 {
-            return Err(io::Error::other("names or command lines exceed 32 MiB"));
+            return Err(io::Error::other("a chunk exceeds 32 MiB"));
         }
         self.sealed.clear();
         self.sealed.resize(HEAD_BYTES, 0);

@@ -7,7 +7,7 @@
 //! stored as the difference from the previous row, which is usually small.
 
 use crate::ids::Tables;
-use crate::wire::{Column, Cursor, code};
+use crate::wire::{Column, Cursor, MAX_LIST_BYTES, code, text_bytes};
 use anyhow::{Result, ensure};
 use oxprof_profile::{CallArc, EventId, File, FileKind, FileStamp, Function, Id, Location};
 use oxprof_profile::{Process, Profile, SourceFrame, StackId, Stacks, Thread};
@@ -181,6 +181,12 @@ mod form {
     pub const SOURCE: u8 = 8;
 }
 
+/// Returns an upper bound on the bytes of text in the source frames of `location`.
+pub fn source_bytes(location: &Location) -> usize {
+    let bytes = |frame: &SourceFrame| text_bytes(&frame.function) + text_bytes(&frame.path);
+    location.source.iter().map(bytes).sum()
+}
+
 /// Encodes the locations with the given `rows`, which must be in rising order. The last column
 /// holds the row numbers. Only a section of namings needs it; for new locations the caller drops
 /// it.
@@ -209,7 +215,8 @@ pub fn put_locations(profile: &Profile, rows: impl Iterator<Item = usize>) -> [C
             elsewhere.difference(location.offset.wrapping_sub(last_offset));
             last_offset = location.offset;
         }
-        if !location.source.is_empty() {
+        // Too many source frames are left out together, since a part would show wrong callers.
+        if (1..=MAX_LIST_BYTES).contains(&source_bytes(location)) {
             form |= form::SOURCE;
             sources.count(location.source.len());
             for frame in &location.source {

@@ -6,6 +6,17 @@
 use anyhow::{Context, Result, bail};
 use oxprof_profile::BString;
 
+/// The longest text that is stored whole. Linux has the same limit for one argument of a command.
+const MAX_TEXT_BYTES: usize = 128 << 10;
+/// The most bytes that the texts of one list may take. Linux limits a command line to 6 MiB. A
+/// chunk holds at most two lists of this size, and so stays well within its own limit.
+pub const MAX_LIST_BYTES: usize = 8 << 20;
+
+/// Returns an upper bound on the bytes that [`Column::text`] appends for `text`.
+pub fn text_bytes(text: impl AsRef<[u8]>) -> usize {
+    text.as_ref().len().min(MAX_TEXT_BYTES) + 3
+}
+
 /// A buffer to which encoded values are appended.
 #[derive(Default)]
 pub struct Column(pub Vec<u8>);
@@ -54,15 +65,35 @@ impl Column {
     }
 
     /// Appends a length and that many bytes.
-    pub fn text(&mut self, text: impl AsRef<[u8]>) {
-        self.count(text.as_ref().len());
-        self.0.extend_from_slice(text.as_ref());
+    pub fn bytes(&mut self, bytes: &[u8]) {
+        self.count(bytes.len());
+        self.0.extend_from_slice(bytes);
     }
 
-    /// Appends a count and that many texts.
+    /// Appends a text, which is cut to [`MAX_TEXT_BYTES`] if it is longer. A cut text ends in a
+    /// mark with the checksum of the whole, so that names which begin alike stay distinct.
+    pub fn text(&mut self, text: impl AsRef<[u8]>) {
+        let text = text.as_ref();
+        if text.len() <= MAX_TEXT_BYTES {
+            return self.bytes(text);
+        }
+        let mark = format!("[cut:{:08x}]", crc32fast::hash(text));
+        self.bytes(&[&text[..MAX_TEXT_BYTES - mark.len()], mark.as_bytes()].concat());
+    }
+
+    /// Appends a count and that many texts. One mark replaces all texts beyond [`MAX_LIST_BYTES`].
     pub fn texts(&mut self, texts: &[impl AsRef<[u8]>]) {
-        self.count(texts.len());
-        texts.iter().for_each(|text| self.text(text));
+        let mut bytes = 0;
+        let fitting = texts.iter().take_while(|text| {
+            bytes += text_bytes(text);
+            bytes <= MAX_LIST_BYTES
+        });
+        let (kept, rest) = texts.split_at(fitting.count());
+        self.count(kept.len() + usize::from(!rest.is_empty()));
+        kept.iter().for_each(|text| self.text(text));
+        if !rest.is_empty() {
+            self.text(format!("[cut:{} more]", rest.len()));
+        }
     }
 }
 

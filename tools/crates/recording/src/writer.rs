@@ -4,7 +4,7 @@
 
 use crate::chunk::Builder;
 use crate::samples::Batch;
-use crate::wire::Column;
+use crate::wire::{Column, text_bytes};
 use crate::{MAGIC, rows, section, state};
 use anyhow::Result;
 use oxprof_host::Output;
@@ -13,7 +13,7 @@ use std::io::Write;
 use std::ops::Range;
 use std::path::Path;
 
-/// A chunk of rows is sealed once it is this long.
+/// A chunk of rows is sealed once it is this long, and a section ends once its texts are.
 const CHUNK_BYTES: usize = 1 << 20;
 /// The most rows in one section, for a table whose rows take only a few bytes each.
 const SHORT_ROWS: usize = 1 << 16;
@@ -73,10 +73,33 @@ fn known(process: &Process) -> usize {
     usize::from(process.parent.is_some()) + usize::from(!process.arguments.is_empty())
 }
 
-/// Splits `rows` into consecutive ranges of at most `size` rows.
-fn pieces(rows: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
-    let end = rows.end;
-    rows.step_by(size).map(move |at| at..end.min(at + size))
+/// Splits `rows` into consecutive ranges, one for each section. A range has at most `most` rows,
+/// and ends with the row that brings its texts to [`CHUNK_BYTES`]. `bytes` measures the texts of a
+/// row.
+fn pieces(
+    mut rows: Range<usize>,
+    most: usize,
+    bytes: impl Fn(usize) -> usize,
+) -> impl Iterator<Item = Range<usize>> {
+    std::iter::from_fn(move || {
+        let (start, mut total) = (rows.start, 0);
+        for row in rows.by_ref().take(most) {
+            total += bytes(row);
+            if total >= CHUNK_BYTES {
+                break;
+            }
+        }
+        (rows.start > start).then_some(start..rows.start)
+    })
+}
+
+/// Splits a list of row numbers in the way that [`pieces`] splits a range.
+fn listed_pieces(
+    rows: &[usize],
+    most: usize,
+    bytes: impl Fn(usize) -> usize,
+) -> impl Iterator<Item = &[usize]> {
+    pieces(0..rows.len(), most, move |at| bytes(rows[at])).map(|piece| &rows[piece])
 }
 
 impl Writer {
@@ -102,6 +125,11 @@ impl Writer {
     /// be found after a `kill -9`.
     pub fn publish(&mut self) -> Result<()> {
         self.output.publish()
+    }
+
+    /// Returns whether the output is [written in place](Output::is_in_place).
+    pub fn is_in_place(&self) -> bool {
+        self.output.is_in_place()
     }
 
     /// Returns whether any samples are waiting for a [`Self::flush`].
@@ -207,7 +235,8 @@ impl Writer {
         let files = profile.files.rows();
         let differs = |&row: &usize| self.written.files.get(row) != Some(&files[row]);
         let changed: Vec<usize> = (0..files.len()).filter(differs).collect();
-        for piece in changed.chunks(LONG_ROWS) {
+        let bytes = |row: usize| text_bytes(&files[row].path) + text_bytes(&files[row].build_id);
+        for piece in listed_pieces(&changed, LONG_ROWS, bytes) {
             self.put_rows(section::FILES, &rows::put_files(files, piece), |written| {
                 for &row in piece {
                     match written.files.get_mut(row) {
@@ -235,14 +264,20 @@ impl Writer {
         let states = new.clone().map(|row| (row, known(&processes[row])));
         self.incomplete.extend(states.filter(|&(_, has)| has < 2));
         changed.extend(new);
-        for piece in changed.chunks(LONG_ROWS) {
+        let bytes = |row: usize| {
+            let arguments = processes[row].arguments.iter().map(text_bytes);
+            text_bytes(&processes[row].name) + arguments.sum::<usize>()
+        };
+        for piece in listed_pieces(&changed, LONG_ROWS, bytes) {
             let columns = rows::put_processes(processes, piece);
             self.put_rows(section::PROCESSES, &columns, |written| {
                 written.processes = written.processes.max(piece[piece.len() - 1] + 1);
             })?;
         }
-        for piece in pieces(self.written.threads..profile.threads.len(), SHORT_ROWS) {
-            let columns = rows::put_threads(&profile.threads.rows()[piece.clone()]);
+        let threads = profile.threads.rows();
+        let bytes = |row: usize| text_bytes(&threads[row].name);
+        for piece in pieces(self.written.threads..threads.len(), SHORT_ROWS, bytes) {
+            let columns = rows::put_threads(&threads[piece.clone()]);
             self.put_rows(section::THREADS, &columns, |done| done.threads = piece.end)?;
         }
         Ok(())
@@ -251,8 +286,10 @@ impl Writer {
     /// Adds the new functions, the old locations that have gained a function, the new locations and
     /// the new stacks. In this order, each row is defined before it is used.
     fn put_code(&mut self, profile: &Profile) -> Result<()> {
-        for piece in pieces(self.written.functions..profile.functions.len(), LONG_ROWS) {
-            let columns = rows::put_functions(&profile.functions.rows()[piece.clone()]);
+        let functions = profile.functions.rows();
+        let bytes = |row: usize| text_bytes(&functions[row].name);
+        for piece in pieces(self.written.functions..functions.len(), LONG_ROWS, bytes) {
+            let columns = rows::put_functions(&functions[piece.clone()]);
             let kind = section::FUNCTIONS;
             self.put_rows(kind, &columns, |done| done.functions = piece.end)?;
         }
@@ -264,11 +301,13 @@ impl Writer {
             named.extend((!is_unnamed(row)).then_some(*row));
             is_unnamed(row)
         });
-        for piece in named.chunks(8 * LONG_ROWS) {
+        let bytes = |row: usize| rows::source_bytes(&locations[row]);
+        for piece in listed_pieces(&named, 8 * LONG_ROWS, bytes) {
             let columns = rows::put_locations(profile, piece.iter().copied());
             self.put_rows(section::NAMINGS, &columns, |_| ())?;
         }
-        for piece in pieces(self.written.locations..locations.len(), 8 * LONG_ROWS) {
+        let new = self.written.locations..locations.len();
+        for piece in pieces(new, 8 * LONG_ROWS, bytes) {
             self.unnamed.extend(piece.clone().filter(is_unnamed));
             let [columns @ .., _] = rows::put_locations(profile, piece.clone());
             let kind = section::LOCATIONS;
@@ -276,7 +315,7 @@ impl Writer {
         }
 
         let base = self.written.forgotten_stacks;
-        for piece in pieces(self.written.stacks..profile.stacks.len(), SHORT_ROWS) {
+        for piece in pieces(self.written.stacks..profile.stacks.len(), SHORT_ROWS, |_| 0) {
             let columns = rows::put_stacks(&profile.stacks, piece.clone(), base);
             self.put_rows(section::STACKS, &columns, |done| done.stacks = piece.end)?;
         }
