@@ -164,11 +164,16 @@ impl FlightRecorder {
     }
 
     /// The counts for a window that begins at `start`: the losses that were reported since then.
-    /// Idle, unrelated and overrun counts are known only for the whole run, so a part has none.
+    ///
+    /// Idle, unrelated and overrun counts are known only for the whole run. A part has none of the
+    /// first two. It gets its share of the overruns by time, because they make its CPU time too
+    /// low.
     fn counts_since(&self, all: &Profile, start: u64) -> Counts {
         let mut counts = all.counts.clone();
         if start > all.about.start {
-            (counts.idle, counts.unrelated, counts.overruns) = (0, 0, 0);
+            (counts.idle, counts.unrelated) = (0, 0);
+            let [part, whole] = [start, all.about.start].map(|it| all.about.end.saturating_sub(it));
+            counts.overruns = (counts.overruns as f64 * part as f64 / whole as f64) as u64;
             let earlier = self.counts.iter().rfind(|(time, _)| *time < start);
             for (cause, count) in earlier.into_iter().flat_map(|(_, counts)| &counts.lost) {
                 counts

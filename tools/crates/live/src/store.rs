@@ -26,8 +26,10 @@ pub struct Store(Kind);
 enum Kind {
     /// Every sample is appended to the recording.
     Growing(Writer),
-    /// The latest samples are kept in memory, to be written to this path.
-    FlightRecorder(FlightRecorder, PathBuf),
+    /// The latest samples are kept in memory, to be written to this path. If the path is a pipe or
+    /// a device, its writer stays open: the reader has had the first bytes, and would take a close
+    /// for the end of the recording.
+    FlightRecorder(FlightRecorder, PathBuf, Option<Writer>),
 }
 
 impl Store {
@@ -37,7 +39,12 @@ impl Store {
         // A flight recorder writes only at the end, but the user should hear at once if it cannot.
         let writer = Writer::create(path)?;
         Ok(Self(match last {
-            Some(window) => Kind::FlightRecorder(FlightRecorder::new(window), path.to_owned()),
+            Some(window) => {
+                // A temporary file is not kept, so that a recorder that is killed leaves none
+                // behind.
+                let open = Some(writer).filter(Writer::is_in_place);
+                Kind::FlightRecorder(FlightRecorder::new(window), path.to_owned(), open)
+            }
             None => Kind::Growing(writer),
         }))
     }
@@ -64,7 +71,7 @@ impl Store {
                     self.flush(pipeline)?;
                 }
             }
-            Kind::FlightRecorder(flight, _) => flight.age(pipeline),
+            Kind::FlightRecorder(flight, ..) => flight.age(pipeline),
         }
         Ok(())
     }
@@ -91,7 +98,7 @@ impl Store {
     /// Writes what the flight recorder has up to the time `end` to the first of `PATH.1`,
     /// `PATH.2` and so on that does not exist. Returns that path, or `None` in another mode.
     pub fn snapshot(&self, pipeline: &mut Pipeline, end: u64) -> Result<Option<PathBuf>> {
-        let Kind::FlightRecorder(flight, path) = &self.0 else {
+        let Kind::FlightRecorder(flight, path, _) = &self.0 else {
             return Ok(None);
         };
         let numbered = |number: u32| {
@@ -112,8 +119,9 @@ impl Store {
     pub fn finish(self, profile: Profile) -> Result<(Profile, u64)> {
         match self.0 {
             Kind::Growing(writer) => close(writer, profile),
-            Kind::FlightRecorder(flight, path) => {
-                flight.write(&profile, profile.about.end, Writer::create(&path)?)
+            Kind::FlightRecorder(flight, path, open) => {
+                let writer = open.map_or_else(|| Writer::create(&path), Ok)?;
+                flight.write(&profile, profile.about.end, writer)
             }
         }
     }
@@ -131,7 +139,7 @@ impl Sink for Store {
     fn sample(&mut self, profile: &Profile, sample: &Sample<'_>) -> Result<()> {
         match &mut self.0 {
             Kind::Growing(writer) => writer.push(profile, sample),
-            Kind::FlightRecorder(flight, _) => flight.push(sample),
+            Kind::FlightRecorder(flight, ..) => flight.push(sample),
         }
         Ok(())
     }
@@ -139,10 +147,49 @@ impl Sink for Store {
     fn repeats(&mut self, profile: &Profile, model: &Sample<'_>, repeats: &[Repeat]) -> Result<()> {
         match &mut self.0 {
             Kind::Growing(writer) => writer.extend(profile, model, repeats),
-            Kind::FlightRecorder(flight, _) => {
+            Kind::FlightRecorder(flight, ..) => {
                 repeats.iter().for_each(|it| flight.push(&model.with(it)))
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::io::Read;
+    use std::os::fd::AsRawFd;
+
+    const WINDOW: Option<Duration> = Some(Duration::from_secs(5));
+
+    fn read(input: impl Read) -> Profile {
+        let mut sink = |_: &Profile, _: &Sample<'_>| Ok(());
+        oxprof_recording::read_from(input, &mut sink).unwrap()
+    }
+
+    #[test]
+    fn a_flight_recorder_writes_one_whole_recording_to_a_pipe() {
+        let (reading, writing) = rustix::pipe::pipe().unwrap();
+        let path = PathBuf::from(format!("/proc/self/fd/{}", writing.as_raw_fd()));
+        let store = Store::create(&path, WINDOW).unwrap();
+        // As with a FIFO, the store is the only writer from here on.
+        drop(writing);
+        store.finish(Profile::default()).unwrap();
+        let profile = read(std::fs::File::from(reading));
+        assert!(!profile.counts.cut && profile.warnings.is_empty());
+    }
+
+    #[test]
+    fn a_flight_recorder_makes_no_file_until_the_end_and_keeps_its_share_of_overruns() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("data");
+        let store = Store::create(&path, WINDOW).unwrap();
+        assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+        let mut profile = Profile::default();
+        (profile.about.end, profile.counts.overruns) = (20_000_000_000, 400);
+        store.finish(profile).unwrap();
+        let profile = read(std::fs::File::open(path).unwrap());
+        assert_eq!(profile.counts.overruns, 100);
     }
 }
