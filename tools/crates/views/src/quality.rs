@@ -4,10 +4,12 @@
 //! and words a remedy for each.
 
 use crate::filter::stacks_through;
-use crate::text::{number, percent};
+use crate::report::summary::wall_time;
+use crate::text::{duration, number, percent};
 use crate::{View, Weight};
 use oxprof_profile::text::printable;
 use oxprof_profile::{CallGraph, FileId, FileKind, Id, Loss, Origin, Profile, Runtime, StackEnd};
+use oxprof_profile::{Event, Unit};
 use std::collections::BTreeMap;
 
 /// The functions in which programs and threads begin.
@@ -32,6 +34,13 @@ pub(crate) const ENTRIES: &[&str] = &[
 
 /// A problem that affects less than this percentage of a view gets no note of its own.
 const WORTH_ADVICE: f64 = 1.0;
+
+/// Timer overruns get a note if they could hide at least this percentage of the CPU time. This is
+/// above [`WORTH_ADVICE`] because it is applied to the worst case; see [`overruns`].
+const OVERRUNS_WORTH_ADVICE: f64 = 5.0;
+
+/// Fewer overruns than this get no note, however short the run. A single delay can cause as many.
+const FEW_OVERRUNS: u64 = 10;
 
 /// A problem that the user should know about before trusting a report. It is displayed as `fact:
 /// remedy`.
@@ -58,8 +67,9 @@ pub(crate) fn run_notes(profile: &Profile) -> Vec<Note> {
     losses(profile).into_iter().chain(cut).collect()
 }
 
-/// Returns one note for each cause of lost samples, the largest first, and one for each event that
-/// had a hardware counter for only part of the run.
+/// Returns the notes on all that the profile misses: one on timer overruns, one for each cause of
+/// lost samples with the largest first, and one for each event that was throttled or had a hardware
+/// counter for only part of the run.
 pub fn losses(profile: &Profile) -> Vec<Note> {
     let counts = &profile.counts;
     let elsewhere = match profile.about.origin {
@@ -73,7 +83,7 @@ pub fn losses(profile: &Profile) -> Vec<Note> {
     let unknown = ("for no known cause", "please report this as a bug");
     causes.extend([(explained, elsewhere), (counts.unaccounted, unknown)]);
     causes.sort_by_key(|&(count, _)| std::cmp::Reverse(count));
-    let mut notes = Vec::new();
+    let mut notes = Vec::from_iter(overruns(profile));
     for (count, (cause, remedy)) in causes.into_iter().filter(|&(count, _)| count > 0) {
         let share = percent(100.0 * count as f64 / counts.taken() as f64);
         let fact = format!("{} samples ({share}) lost {cause}", number(count));
@@ -90,6 +100,28 @@ pub fn losses(profile: &Profile) -> Vec<Note> {
         }
     }
     notes
+}
+
+/// Returns a note if the timer missed so many periods that the CPU time may be far too low.
+///
+/// The driver counts overruns on all CPUs, and cannot know what ran in a missed period. They are
+/// compared with the samples alone, as if all had hit the profiled code. Comparing them with the
+/// idle and unrelated interrupts too would let many quiet CPUs hide the overruns of one busy CPU.
+fn overruns(profile: &Profile) -> Option<Note> {
+    let (missed, events) = (profile.counts.overruns, profile.events.rows());
+    let is_timer = |event: &&Event| event.unit == Unit::Nanoseconds && event.period > 0;
+    let period = events.iter().find(is_timer)?.period;
+    let mut samples = profile.counts.taken();
+    if events.len() > 1 {
+        // The total includes the counters' samples, so assume at most one busy CPU for the timer.
+        samples = samples.min(wall_time(profile).unwrap_or(0) / period);
+    }
+    let share = 100.0 * missed as f64 / (missed as f64 + samples as f64);
+    let (count, time) = (number(missed), duration(missed.saturating_mul(period)));
+    (missed >= FEW_OVERRUNS && share >= OVERRUNS_WORTH_ADVICE).then(|| Note {
+        fact: format!("{count} timer periods were missed, so CPU time may be {time} too low"),
+        remedy: "lower -F",
+    })
 }
 
 /// Returns the words that complete "samples lost ...", and the remedy.

@@ -117,6 +117,7 @@ fn facts(profile: &Profile, samples: &SampleCounts, format: Format, bytes: u64) 
         "files": profile.files.len(),
         "functions": profile.functions.len(),
         "arcs": profile.arcs.len(),
+        "notes": Vec::from_iter(oxprof_views::losses(profile).iter().map(ToString::to_string)),
         "warnings": profile.warnings,
     })
 }

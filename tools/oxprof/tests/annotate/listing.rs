@@ -94,7 +94,7 @@ fn the_keys_of_version_1() {
     };
     assert_eq!(keys(&instruction), "address calls self source text");
     let expected = "build_id calls event exact file function inlined_lines instructions lines \
-                    self unit version whole";
+                    notes overruns self unit version warnings whole";
     assert_eq!(
         (&*keys(&listing), &listing["version"]),
         (expected, &json!(1))

@@ -301,6 +301,64 @@ fn every_view_tells_of_losses() {
 }
 
 #[test]
+fn every_view_tells_of_overruns_and_throttling() {
+    let mut maker = Maker::new();
+    maker.add(75, "main sys_write@kernel");
+    // The interrupts of many idle CPUs must not make the overruns look trivial.
+    (maker.profile.counts.overruns, maker.profile.counts.idle) = (300, 1_000_000);
+    let event = &mut maker.profile.events[maker.next.event];
+    (event.enabled, event.running) = (1000, 400);
+    maker.profile.warn("the kernel throttled perf");
+    let recording = maker.save();
+    std::fs::copy(&recording.path, recording.beside("oxprof.data.old")).unwrap();
+    let wanted = [
+        "300 timer periods were missed, so CPU time may be 300 ms too low",
+        "timer had a counter for only 40.0% of the time",
+        "the kernel throttled perf",
+    ];
+    for view in ["report", "annotate", "diff", "info"] {
+        assert_has(&recording.run(&[view, "--json"]), &wanted);
+    }
+    for view in [
+        "report",
+        "report --tree",
+        "annotate",
+        "export -f folded",
+        "diff",
+        "top -i oxprof.data",
+        "dump --json",
+        "info",
+    ] {
+        let arguments = Vec::from_iter(view.split(' '));
+        let output = recording.command(OXPROF, &arguments).output().unwrap();
+        let all = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        assert_has(&all, &wanted);
+    }
+}
+
+#[test]
+fn only_overruns_that_matter_get_a_note() {
+    let has_note = |samples, of_counter, overruns| {
+        let mut maker = Maker::new();
+        maker.add(samples, "main");
+        let end = maker.next.time;
+        if of_counter > 0 {
+            maker.event("cycles", Unit::Count, 1000);
+            maker.add(of_counter, "main");
+        }
+        (maker.next.time, maker.profile.counts.overruns) = (end, overruns);
+        maker
+            .save()
+            .run(&["report"])
+            .contains("periods were missed")
+    };
+    assert!(has_note(950, 0, 50));
+    assert!(!has_note(951, 0, 49));
+    assert!(!has_note(3, 0, 9));
+    assert!(has_note(100, 10_000, 100));
+}
+
+#[test]
 fn samples_that_vanished_are_not_blamed_on_the_file() {
     let mut maker = typical();
     maker.profile.counts.taken_by_producer = Some(125);

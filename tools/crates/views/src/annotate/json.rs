@@ -3,6 +3,7 @@
 //! Writes listings as JSON. `Documentation/annotate.rst` lists the keys.
 
 use super::listing::{Instruction, Lines, Listing, Spent};
+use crate::report::with_caveats;
 use crate::text::Printer;
 use oxprof_profile::SourceFrame;
 use oxprof_profile::text::printable;
@@ -34,7 +35,7 @@ fn object(listing: &Listing<'_>) -> Value {
         "inlined_lines": lines(listing, &listing.inlined),
         "instructions": listing.instructions.iter().map(instruction).collect::<Value>(),
     });
-    costed(object, listing.spent)
+    costed(with_caveats(object, view.profile), listing.spent)
 }
 
 /// Adds the keys for `spent` to `object`.

@@ -5,7 +5,7 @@
 use super::change::{Change, Scale};
 use super::{By, Comparison, Row, Settings};
 use crate::quality::{Quality, run_notes};
-use crate::report::{JSON_VERSION, summary};
+use crate::report::{JSON_VERSION, summary, with_caveats};
 use crate::text::{Cell, Column, Printer, Style, TextTable, duration, number, percent, shorten};
 use crate::view::Counted;
 use serde_json::{Value, json};
@@ -142,7 +142,7 @@ pub(super) fn json(
     };
     let event = |comparison: &Comparison<'_>| {
         let [old, new] = comparison.views.map(|view| {
-            let mut value = view.to_json();
+            let mut value = with_caveats(view.to_json(), view.profile);
             value["lost"] = view.profile.counts.lost().into();
             value
         });

@@ -76,10 +76,18 @@ pub(super) fn write(
         "lost": counts.lost(),
         "lost_by_cause": counts.lost_by_cause(),
         "cut": counts.cut,
-        "notes": notes(run_notes(profile)),
     });
+    let run = with_caveats(run, profile);
     serde_json::to_writer(&mut *printer.out, &Report { run, events })?;
     printer.line("")
+}
+
+/// Adds to `object` the keys that say how far the whole of `profile` can be trusted.
+pub(crate) fn with_caveats(mut object: Value, profile: &Profile) -> Value {
+    object["overruns"] = profile.counts.overruns.into();
+    object["notes"] = notes(run_notes(profile));
+    object["warnings"] = profile.warnings.as_slice().into();
+    object
 }
 
 fn words(words: &[BString]) -> Value {

@@ -14,7 +14,7 @@ mod overview;
 pub(crate) mod rows;
 pub(crate) mod summary;
 
-pub(crate) use json::VERSION as JSON_VERSION;
+pub(crate) use json::{VERSION as JSON_VERSION, with_caveats};
 pub use summary::subject;
 
 use crate::text::{Printer, Style, number};
