@@ -141,6 +141,56 @@ fn what_cannot_be_attached_to_is_left_unharmed() {
 }
 
 #[test]
+fn a_jvm_that_leaves_signals_alone_is_attached_to_without_one() {
+    let jvm = Jvm::warm(&["-Xrs"]);
+    let mut agents = Agents::new(Ok(agent()), false);
+    agents.attach(jvm.task().pid);
+    assert!(jvm.dump().is_some());
+    assert_eq!(agents.finish(), [""; 0]);
+}
+
+#[test]
+fn attaching_that_is_disabled_in_a_file_is_not_tried() {
+    let directory = scratch();
+    let file = directory.path().join("options");
+    fs::write(&file, "-XX:+DisableAttachMechanism").unwrap();
+    for counters in ["-XX:+UsePerfData", "-XX:-UsePerfData"] {
+        let jvm = Jvm::warm(&[counters, &format!("@{}", file.display())]);
+        let mut agents = Agents::new(Ok(agent()), false);
+        agents.attach(jvm.task().pid);
+        let warnings = agents.finish();
+        assert!(
+            warnings[0].contains("DisableAttachMechanism"),
+            "{warnings:?}"
+        );
+    }
+}
+
+#[test]
+fn a_program_that_embeds_a_jvm_is_not_signalled() {
+    let directory = scratch();
+    let host = directory.path().join("host");
+    let script = r#"jdk=$(dirname "$(dirname "$(realpath "$(command -v javac)")")")
+        cc "$0" -o "$1" -I"$jdk/include" -I"$jdk/include/linux" \
+            -L"$jdk/lib/server" -Wl,-rpath,"$jdk/lib/server" -ljvm"#;
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/jvm/host.c");
+    output(Command::new("sh").args(["-c", script, source]).arg(&host));
+    for (arguments, warnings) in [(&[][..], 0), (&["start"], 1)] {
+        let mut command = Command::new(&host);
+        command.args(arguments).stdin(std::process::Stdio::piped());
+        let mut host = command
+            .stdout(std::process::Stdio::piped())
+            .spawn()
+            .unwrap();
+        std::io::Read::read_exact(host.stdout.as_mut().unwrap(), &mut [0]).unwrap();
+        let mut agents = Agents::new(Ok(agent()), false);
+        agents.attach(host.id());
+        assert!(host.wait().unwrap().success(), "{arguments:?}");
+        assert_eq!(agents.finish().len(), warnings);
+    }
+}
+
+#[test]
 fn a_planted_link_is_not_followed_and_a_failure_does_not_stop_the_jvm() {
     let directory = scratch();
     let victim = directory.path().join("victim");

@@ -5,6 +5,7 @@
 //! A JVM that gets SIGQUIT while `/tmp/.attach_pidN` exists begins to listen on `/tmp/.java_pidN`.
 //! A request is five words, each ended by a NUL, and the reply is a line of status and then text.
 
+use super::hotspot;
 use super::scratch::Scratch;
 use anyhow::{Context, Result, bail, ensure};
 use oxprof_host::path::{identity, locate_inside, path_of};
@@ -28,14 +29,6 @@ const SIGNAL_PAUSE: Duration = Duration::from_secs(3);
 /// The reply when the agent returns `JNI_EDETACHED`, which it does while the JVM is still starting.
 const STILL_STARTING: &str = "return code: -2";
 const MAX_REPLY_BYTES: u64 = 4096;
-
-/// Refuses a JVM to which SIGQUIT would only mean "dump your threads".
-pub fn check(maps: &[u8], options: &[u8]) -> Result<()> {
-    ensure!(!maps.contains_str("/libj9vm"), "it is not HotSpot");
-    let disabled = "-XX:+DisableAttachMechanism";
-    ensure!(!options.contains_str(disabled), "it runs with {disabled}");
-    Ok(())
-}
 
 /// Has the JVM load `library`, or a copy in `scratch` if the JVM cannot reach the original.
 pub fn load(
@@ -126,7 +119,8 @@ impl Jvm<'_> {
             let caught = status.context("it has exited")?.caught;
             // SIGQUIT would kill a JVM that has no handler for it. A JVM that is starting installs
             // its handler soon.
-            if signal_at <= Instant::now() && caught & (1 << (Signal::QUIT.as_raw() - 1)) != 0 {
+            let is_caught = caught & (1 << (Signal::QUIT.as_raw() - 1)) != 0;
+            if signal_at <= Instant::now() && hotspot::takes_signal(self.process)? && is_caught {
                 signal_at = Instant::now() + SIGNAL_PAUSE;
                 if trigger.is_none() {
                     trigger = Some(self.trigger().context("cannot write to its /tmp")?);

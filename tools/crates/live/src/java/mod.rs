@@ -8,6 +8,7 @@
 //! crate `oxprof-jit` reads that file as it would any other JIT's.
 
 mod attach;
+mod hotspot;
 mod scratch;
 
 use anyhow::{Context, Result};
@@ -174,7 +175,10 @@ fn attach(
 ) -> Outcome {
     let mut outcome = Outcome::default();
     let maps = process.read("maps");
-    if !maps.contains_str("/libjvm.so") {
+    // A program may link the JVM's library without starting a JVM. A launcher is about to start one.
+    let is_started =
+        || hotspot::is_launcher(process, &maps) || hotspot::has_thread(process, "VM Thread");
+    if !maps.contains_str("/libjvm.so") || !is_started() {
         return outcome;
     }
     let options = [process.read("environ"), process.read("cmdline")].concat();
@@ -189,7 +193,7 @@ fn attach(
     }
     let library = library.clone().map_err(anyhow::Error::msg);
     let attached = library.and_then(|library| {
-        attach::check(&maps, &options)?;
+        hotspot::check(&maps, &options)?;
         let root = process.locate("root").context("cannot see its files")?;
         let scratch = outcome.scratch.insert(Scratch::create(&root)?);
         attach::load(pid, process, &root, &library, scratch)
