@@ -2,7 +2,7 @@
 /*
  * A JIT that compiles every function to the same address.
  *
- *   toy-jit dump|buffered-dump|map|buffered-map|exit-map STEP...
+ *   toy-jit dump|buffered-dump|map|buffered-map|truncated-map|exit-map STEP...
  *
  * NAME:MS  reports a function, and runs it for that much CPU time. The name - is not reported.
  * many:N   reports N functions, m0 and so on, in overlapping places that are never run.
@@ -56,7 +56,7 @@ static void open_file(void)
 	char path[64];
 
 	snprintf(path, sizeof(path), is_dump ? "jit-%d.dump" : "/tmp/perf-%d.map", getpid());
-	file = fopen(path, is_dump ? "w+" : "a");
+	file = fopen(path, is_dump || strstr(mode, "truncated") ? "w+" : "a");
 	if (!file)
 		err(1, "%s", path);
 	if (!is_dump)

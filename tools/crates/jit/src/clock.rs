@@ -2,7 +2,7 @@
 
 //! Converts the times of files to `CLOCK_MONOTONIC` nanoseconds, the clock of the samples.
 
-pub use oxprof_host::clock::{MILLISECOND, SECOND, now, suspended};
+pub use oxprof_host::clock::{MILLISECOND, SECOND, now, since_boot, suspended};
 use std::fs::{File, Metadata};
 use std::io;
 use std::time::SystemTime;

@@ -5,8 +5,13 @@
 //! The code's address is not here but in the [history](crate::history), because code can move.
 
 use oxprof_profile::{ByteSlice, SourceFrame};
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxBuildHasher, FxHashSet};
+use std::hash::BuildHasher;
 use std::sync::Arc;
+
+/// A longer name or path is cut to this length, so that a JIT cannot fill a recording with a few
+/// names.
+const MAX_TEXT_BYTES: usize = 1024;
 
 /// A function name or a source path, shared by all the code that uses it.
 pub type Text = Arc<[u8]>;
@@ -17,7 +22,18 @@ pub struct Texts(FxHashSet<Text>);
 
 impl Texts {
     /// Returns the shared copy of `text`, and makes that copy if the text is new.
+    ///
+    /// A text of over [`MAX_TEXT_BYTES`] is cut between two characters. It then ends with a hash of
+    /// the whole text, so that functions whose names begin alike stay apart.
     pub fn intern(&mut self, text: &[u8]) -> Text {
+        if text.len() > MAX_TEXT_BYTES {
+            let mark = format!("...[{:016x}]", FxBuildHasher.hash_one(text));
+            let starts = text.char_indices().map(|(start, ..)| start);
+            let end = starts
+                .take_while(|start| start + mark.len() <= MAX_TEXT_BYTES)
+                .last();
+            return self.intern(&[&text[..end.unwrap_or(0)], mark.as_bytes()].concat());
+        }
         self.0.get(text).cloned().unwrap_or_else(|| {
             let text = Text::from(text);
             self.0.insert(text.clone());
@@ -96,6 +112,9 @@ impl Code {
     /// An instruction with more source frames than this is shown without any. HotSpot stops
     /// inlining at a depth of 15 by default, or 100 if forced.
     const MAX_INLINED: usize = 1024;
+    /// The same goes for an instruction whose frames have more bytes of names and paths than this,
+    /// because each location holds its own copy of them.
+    const MAX_SOURCE_BYTES: usize = 32 << 10;
 
     /// Estimates the memory that this value takes, for the limit on the size of a history.
     pub(crate) fn bytes(&self) -> usize {
@@ -124,7 +143,15 @@ impl Code {
         let frame = |index: u32| &lines.frames[index as usize];
         let innermost = lines.rows[..rows].last().map(|row| frame(row.1));
         let chain = std::iter::successors(innermost, |at| at.caller.checked_sub(1).map(frame));
-        if chain.clone().nth(Self::MAX_INLINED).is_some() {
+        let texts = chain
+            .clone()
+            .map(|frame| &lines.functions[frame.function as usize]);
+        if chain.clone().nth(Self::MAX_INLINED).is_some()
+            || texts
+                .map(|(name, path)| name.len() + path.len())
+                .sum::<usize>()
+                > Self::MAX_SOURCE_BYTES
+        {
             return Box::default();
         }
         let frames = chain.map(|frame| {
@@ -137,5 +164,41 @@ impl Code {
             }
         });
         frames.collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn long_names_are_cut_between_characters_and_stay_apart() {
+        let mut texts = Texts::default();
+        let longest = [b'x'; MAX_TEXT_BYTES];
+        assert_eq!(*texts.function(&longest), longest);
+        let [one, other, again] =
+            ["1", "2", "1"].map(|end| texts.function(("€".repeat(100_000) + end).as_bytes()));
+        assert!(one != other && one == again && one.len() <= MAX_TEXT_BYTES);
+        assert!(one.to_str().unwrap().starts_with(&"€".repeat(300)));
+    }
+
+    #[test]
+    fn deep_inlining_does_not_multiply_long_names() {
+        let text = Text::from([b'x'; MAX_TEXT_BYTES]);
+        let frame = |caller| Frame {
+            function: 0,
+            line: 1,
+            caller,
+        };
+        let lines = Lines {
+            functions: vec![(text.clone(), text)],
+            frames: (0..1000).map(frame).collect(),
+            rows: vec![(0, 15), (1, 999)],
+        };
+        let code = Code {
+            lines: Some(lines.into()),
+            ..Code::default()
+        };
+        assert_eq!([0, 1].map(|offset| code.source(offset).len()), [16, 0]);
     }
 }

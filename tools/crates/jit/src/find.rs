@@ -10,10 +10,13 @@ use oxprof_host::maps::{self, Mapping};
 use oxprof_host::path::{Identity, identity, locate, locate_inside, path_of};
 use oxprof_host::process::ProcDir;
 use oxprof_profile::{ByteSlice, Runtime};
-use rustix::fs::CWD;
-use std::fs::{File, Metadata};
+use rustix::fs::{CWD, OFlags};
+use std::fs::{self, File, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+
+/// How many of a process's descriptors are searched for its perf map. A JIT opens its map early.
+const MAX_DESCRIPTORS: usize = 4096;
 
 /// Decides whether a perf map or jitdump file with these `metadata` may name a process's code.
 ///
@@ -111,14 +114,73 @@ impl Finder {
         theirs.or_else(|| self.is_local.then(|| locate(CWD, ours).ok())?)
     }
 
-    /// Opens the process's perf map.
-    ///
-    /// The map may have been left by an earlier process with the same ID. That does no harm,
-    /// because its lines are dated before this process began, and look-ups ignore such lines.
+    /// Opens the process's perf map. The map may have been left by an earlier process with the same
+    /// ID; see [`Self::stale_bytes`].
     pub fn map(&mut self) -> Option<Opened> {
         let path = format!("/tmp/perf-{}.map", self.inner_pid);
         let file = locate_inside(self.directory("root", "/")?, &path).ok()?;
         self.open(&file, path.as_ref())
+    }
+
+    /// Returns how many bytes at the start of `map`, which has just been opened, may have been
+    /// written by an earlier process or an earlier program of this one. `exec_time` is the time of
+    /// the process's latest exec, or 0.
+    ///
+    /// Nothing in a map marks where one writer stopped and the next began to append. So all that an
+    /// older file holds is suspect, unless the process can be seen to have rewritten the file.
+    pub fn stale_bytes(&mut self, map: &Opened, exec_time: u64) -> u64 {
+        let Ok(stat) = map.file.metadata() else {
+            return u64::MAX;
+        };
+        // A file's age includes the time that the machine was suspended, so the process's must too.
+        let age = match self.process.as_ref().and_then(ProcDir::stat) {
+            Some(process) => clock::since_boot().saturating_sub(process.start),
+            None => clock::now().saturating_sub(self.start_time),
+        };
+        let file_age = stat.created().ok().and_then(|time| time.elapsed().ok());
+        let is_older = file_age.is_none_or(|it| it.as_nanos() > (age + clock::STAMP_ERROR).into());
+        let modified = clock::modified(&stat);
+        let spans_exec =
+            (clock::created(&map.file) + clock::STAMP_ERROR..modified).contains(&exec_time);
+        if !(is_older || spans_exec) || self.written_from_start(&map.file) >= Some(stat.len()) {
+            return 0;
+        }
+        if stat.len() > 0 && modified >= self.start_time {
+            self.refusal = Some(format!(
+                "{} may begin with the lines of an earlier program; delete it before the JIT starts",
+                map.path.display()
+            ));
+        }
+        stat.len()
+    }
+
+    /// Returns the position of the descriptor through which the process writes `file` without
+    /// appending. Such a writer begins at the start of the file, so the bytes up to that position
+    /// are its own.
+    fn written_from_start(&self, file: &File) -> Option<u64> {
+        let process = self.process.as_ref()?;
+        // Paths are compared, because a `stat` of the process's other files could block.
+        let path = fs::read_link(path_of(file)).ok()?;
+        let directory = process.locate("fd").ok()?;
+        let descriptors = fs::read_dir(path_of(&directory)).ok()?;
+        descriptors
+            .take(MAX_DESCRIPTORS)
+            .flatten()
+            .find_map(|entry| {
+                fs::read_link(entry.path()).ok().filter(|it| *it == path)?;
+                let info = process.read(&format!("fdinfo/{}", entry.file_name().to_str()?));
+                let number = |key, radix| {
+                    let value = info
+                        .to_str()
+                        .ok()?
+                        .lines()
+                        .find_map(|it| it.strip_prefix(key))?;
+                    u64::from_str_radix(value.trim(), radix).ok()
+                };
+                let flags = OFlags::from_bits_retain(number("flags:", 8)? as u32);
+                let writes = flags.intersects(OFlags::WRONLY | OFlags::RDWR);
+                number("pos:", 10).filter(|_| writes && !flags.contains(OFlags::APPEND))
+            })
     }
 
     /// Opens the process's jitdump.

@@ -7,7 +7,7 @@ use crate::history::{Arrival, History};
 use crate::tail::{Batch, Format};
 use oxprof_profile::ByteSlice;
 
-/// A longer line is skipped as invalid, which bounds the memory for an unfinished line.
+/// The rest of a longer line is skipped as invalid, which bounds the memory for an unfinished line.
 const MAX_LINE_BYTES: usize = 1 << 20;
 
 /// The parser of one perf map.
@@ -23,6 +23,20 @@ pub struct Map {
     is_skipping: bool,
     /// The time by which the latest entry had been written. No later entry is dated before it.
     newest: u64,
+    /// How many of the bytes still to be read may have been written by an earlier program. A line
+    /// that begins in them is loaded without its name. The line is not skipped, because it may
+    /// equally describe code of this program, which must not get the name of other code.
+    stale_bytes: u64,
+}
+
+impl Map {
+    /// Makes a parser for a map whose first `stale_bytes` may be an earlier program's.
+    pub fn new(stale_bytes: u64) -> Self {
+        Self {
+            stale_bytes,
+            ..Self::default()
+        }
+    }
 }
 
 /// Splits a hexadecimal number from the front of `text`, and skips the blanks after it.
@@ -54,15 +68,17 @@ impl Format for Map {
                 break;
             }
             used += line.len();
+            let is_stale = self.stale_bytes > 0;
+            self.stale_bytes = self.stale_bytes.saturating_sub(line.len() as u64);
             let is_junk = std::mem::replace(&mut self.is_skipping, !is_whole);
             // A name that contains a newline continues on a line that is not an entry.
-            let entry = fields(line).filter(|_| !is_junk && line.len() <= MAX_LINE_BYTES);
+            let entry = fields(&line[..line.len().min(MAX_LINE_BYTES)]).filter(|_| !is_junk);
             let Some((start, size, name)) = entry else {
                 self.junk += line.len() as u64;
                 continue;
             };
             let code = Code {
-                name: self.texts.function(name),
+                name: self.texts.function(if is_stale { b"" } else { name }),
                 size,
                 ..Code::default()
             };
@@ -81,7 +97,7 @@ impl Format for Map {
     /// A rewritten map lists all the code afresh, so the old entries are invalidated.
     fn restart(&mut self, time: u64, history: &mut History) {
         history.invalidate(time);
-        self.is_skipping = false;
+        (self.is_skipping, self.stale_bytes) = (false, 0);
     }
 
     fn junk(&self) -> u64 {

@@ -168,6 +168,8 @@ impl Resolver {
                 continue;
             };
             watch.finder.dump_directory = watch.finder.dump_directory.take().or(inherited);
+            let execs = lifecycle.iter().flat_map(|lifecycle| &lifecycle.execs);
+            watch.exec_time = execs.map(|exec| exec.1).max().unwrap_or(0);
             if watch.poll(has_exited, is_last, self.agent_directory.as_deref()) {
                 with_new_file.push(process);
             }

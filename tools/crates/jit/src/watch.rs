@@ -105,6 +105,8 @@ pub struct Watch {
     /// The latest time that will be asked about: that of the process's newest sample, or of the
     /// fork of a sampled child.
     pub wanted: u64,
+    /// When the process last called exec, or 0 if no exec has been reported.
+    pub exec_time: u64,
     /// When the last search for a jitdump was made or found to be unnecessary, or 0 before the
     /// first poll.
     searched: u64,
@@ -130,6 +132,7 @@ impl Watch {
             map: FollowedFile::new(),
             has_inherited_dump: false,
             wanted: 0,
+            exec_time: 0,
             searched: 0,
             search_pause: FIRST_SEARCH_PAUSE,
             probed: 0,
@@ -198,7 +201,8 @@ impl Watch {
                 // No line is dated before the map was created or last found missing. Thus a map
                 // that a JVM writes at its exit names no earlier samples.
                 let absent = clock::created(&opened.file).max(self.probed);
-                found_file |= self.map.follow(opened, Map::default(), absent);
+                let map = Map::new(self.finder.stale_bytes(&opened, self.exec_time));
+                found_file |= self.map.follow(opened, map, absent);
             }
             self.probed = now;
         }

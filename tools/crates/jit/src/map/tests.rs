@@ -55,3 +55,13 @@ fn no_part_of_an_endless_line_is_an_entry() {
     let text = format!("{long}1000 10 f\n2000 10 g\n");
     assert_eq!(names(text.as_bytes(), long.len()), ["-", "g", "-"]);
 }
+
+#[test]
+fn an_overlong_name_still_replaces_the_name_before_it() {
+    let text = format!(
+        "1000 10 f\n1000 10 {}\n",
+        "x".repeat(2 * super::MAX_LINE_BYTES)
+    );
+    let [name, ..] = names(text.as_bytes(), 300_000);
+    assert!(name.starts_with("xxx") && name.len() <= 1024, "{name}");
+}

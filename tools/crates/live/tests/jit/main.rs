@@ -172,6 +172,48 @@ fn only_a_plain_and_current_file_of_the_right_user_is_believed() {
     }
 }
 
+/// Makes a `/tmp` in which an earlier PID 1 has left a map with the contents `text`.
+fn with_old_map(text: &str) -> tempfile::TempDir {
+    let tmp = tempfile::tempdir().unwrap();
+    fs::write(tmp.path().join("perf-1.map"), text).unwrap();
+    // The next process must begin later than the 40 ms by which the two times may be out.
+    std::thread::sleep(std::time::Duration::from_millis(60));
+    tmp
+}
+
+#[test]
+fn appending_to_an_old_map_does_not_revive_its_names() {
+    for text in ["10000000 100 old\n", "10000000 100 cut_o"] {
+        let tmp = with_old_map(text);
+        let steps = ["many:1", "-:50", "wait", "g:50", "wait"];
+        let mut toy = Toy::contained(Some(tmp.path()), "map", &steps);
+        toy.go_in_lockstep();
+        let run = record(&mut [toy]);
+        let mut pairs = run.pairs();
+        pairs.retain(|pair| pair.1 != AMBIGUOUS);
+        assert_eq!(pairs, [("-", ""), ("g", "g")]);
+        run.assert_warns("lines of an earlier program");
+    }
+}
+
+#[test]
+fn a_jit_that_truncates_an_old_map_keeps_its_names() {
+    let tmp = with_old_map("10000000 100 old\n");
+    let toy = Toy::contained(Some(tmp.path()), "truncated-map", &["f:50", "wait"]);
+    let run = record(&mut [toy]);
+    assert_eq!(run.pairs(), [("f", "f")]);
+    assert_eq!(run.profile.warnings, [""; 0]);
+}
+
+#[test]
+fn appending_after_an_exec_does_not_revive_the_names_before_it() {
+    let steps = ["f:100", "exec", "-:50", "many:1", "-:50"];
+    let mut toy = Toy::start("map", &steps);
+    toy.wait();
+    let run = record(&mut [toy]);
+    assert!(!run.pairs().contains(&("-", "f")));
+}
+
 #[test]
 fn code_without_a_file_earns_a_hint() {
     let run = record(&mut [Toy::start("map", &["-:50"])]);

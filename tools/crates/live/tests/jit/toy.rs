@@ -63,9 +63,14 @@ impl Toy {
     pub fn in_lockstep(mode: &str, steps: &[&str]) -> Self {
         let with_wait = |&step| std::iter::once(step).chain(is_run(step).then_some("wait"));
         let mut toy = Self::start(mode, &Vec::from_iter(steps.iter().flat_map(with_wait)));
-        toy.steps.retain(|step| step != "wait");
-        toy.is_in_lockstep = true;
+        toy.go_in_lockstep();
         toy
+    }
+
+    /// Has each run followed by a reading of the files. A `wait` step must follow each run.
+    pub fn go_in_lockstep(&mut self) {
+        self.steps.retain(|step| step != "wait");
+        self.is_in_lockstep = true;
     }
 
     /// As PID 1 of a container whose `/tmp` is `tmp`, or a new directory.
