@@ -111,15 +111,13 @@ impl Builder {
         } else {
             Unit::Nanoseconds
         };
+        let event = Event {
+            name,
+            unit,
+            ..Event::default()
+        };
         let events = &mut self.profile.events;
-        let known = events.iter().find(|(_, event)| event.name == name);
-        Ok(known.map(|(id, _)| id).unwrap_or_else(|| {
-            events.push(Event {
-                name,
-                unit,
-                ..Event::default()
-            })
-        }))
+        Ok(events.find_or_push(event, |a, b| a.name == b.name))
     }
 
     /// Adds the process and the threads of `table`, and returns its lanes by their cell numbers.
@@ -269,11 +267,7 @@ impl Builder {
     fn file(&mut self, table: &ArcTable, number: u64) -> Option<FileId> {
         let record = table.record::<layout::File<u64>>(kind::FILE, number)?;
         let file = match table.text(record.path) {
-            b"" => File {
-                kind: FileKind::Anonymous,
-                path: "[anon]".into(),
-                ..File::default()
-            },
+            b"" => File::new(FileKind::Anonymous, "[anon]"),
             path => File {
                 kind: FileKind::Elf,
                 path: path.into(),
@@ -287,11 +281,9 @@ impl Builder {
                 deleted: record.deleted != 0,
             },
         };
-        let files = &mut self.profile.files;
         // Two files that could not be opened may differ, though all that is known of them is equal.
-        let is_same = |&(_, known): &(_, &File)| *known == file && record.size != 0;
-        let known = files.iter().find(is_same).map(|(id, _)| id);
-        Some(known.unwrap_or_else(|| files.push(file)))
+        let is_same = |known: &File, file: &File| known == file && record.size != 0;
+        Some(self.profile.files.find_or_push(file, is_same))
     }
 
     /// Warns of whatever makes the counts of `table` incomplete or inexact.

@@ -2,11 +2,11 @@
 
 //! Runs and supervises the command that is profiled.
 
-use crate::signals::{Received, Signals};
+use crate::signals::{Received, Signal, Signals};
 use crate::wait_readable;
 use anyhow::{Context, Result, anyhow};
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
+use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 use std::io::{ErrorKind, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -45,8 +45,7 @@ impl Child {
             unsafe { libc::close(our_fd) };
             (&theirs).write_all(&process::id().to_ne_bytes())?;
             (&theirs).read_exact(&mut [0])?;
-            mask.restore();
-            Ok(())
+            Ok(mask.thread_set_mask()?)
         };
         // SAFETY: `pause` makes only system calls that are safe after a fork, and does not
         // allocate.
@@ -91,14 +90,15 @@ impl Child {
     pub fn signal(&mut self, signal: Signal) {
         // The process ID cannot pass to another process before the command has been reaped.
         if let Ok(None) = self.process.try_wait() {
-            let _ = kill_process(Pid::from_child(&self.process), signal);
+            let pid = nix::unistd::Pid::from_raw(self.process.id() as i32);
+            let _ = nix::sys::signal::kill(pid, signal);
         }
     }
 
     /// Passes on a signal that oxprof has received, unless the command has received it too.
     pub fn forward(&mut self, received: Received) {
         if !received.was_typed {
-            self.signal(Signal::from_named_raw(received.number).unwrap_or(Signal::TERM));
+            self.signal(received.signal);
         }
     }
 
@@ -131,7 +131,7 @@ impl AsFd for Child {
 
 impl Drop for Child {
     fn drop(&mut self) {
-        self.signal(Signal::TERM);
+        self.signal(Signal::SIGTERM);
     }
 }
 

@@ -79,8 +79,7 @@ impl Output {
         let Some(temporary) = self.temporary.take() else {
             return Ok(());
         };
-        let mut old = self.path.clone().into_os_string();
-        old.push(".old");
+        let old = crate::path::with_suffix(&self.path, ".old");
         let moved = self.keep_old && self.path.symlink_metadata().is_ok();
         if moved {
             fs::rename(&self.path, &old).with_context(|| {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Follows paths that an untrusted process controls.
+//! Works with paths, and above all follows those that an untrusted process controls.
 //!
 //! The recorder runs as root, and a profiled process can put a link, a FIFO or a device wherever
 //! the recorder expects a file. So a file is first *located*, which gives an `O_PATH` descriptor
@@ -40,4 +40,11 @@ pub fn locate_inside(root: impl AsFd, path: impl AsRef<Path>) -> io::Result<File
 /// A path that leads to `file` and to nothing else, whatever is renamed meanwhile.
 pub fn path_of(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
+/// `path` with `suffix` added to the end of its last component, as in `oxprof.data.old`.
+pub fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut path = path.to_owned();
+    path.as_mut_os_string().push(suffix);
+    path
 }

@@ -5,6 +5,7 @@
 //! Recording needs root, but the user will read the results without it. So what the tools write
 //! under `sudo` should belong to that user.
 
+use nix::unistd::User;
 use rustix::process::{Gid, Uid};
 
 /// The user and group that ran `sudo`. `None` unless this process is root and `sudo` started it.
@@ -17,4 +18,9 @@ pub fn caller() -> Option<(Uid, Gid)> {
         Gid::from_raw(id("SUDO_GID")?),
     );
     rustix::process::geteuid().is_root().then_some(caller)
+}
+
+/// The home directory of the user who ran `sudo`, from the user database.
+pub fn caller_home() -> Option<std::path::PathBuf> {
+    Some(User::from_uid(caller()?.0.as_raw().into()).ok()??.dir)
 }

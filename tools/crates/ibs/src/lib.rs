@@ -61,7 +61,7 @@ impl<'a> Record<'a> {
     /// IBS, or has too few registers.
     pub fn new(kind: u8, words: &'a [u64]) -> Option<Self> {
         let (&first, registers) = words.split_first()?;
-        let processor = Processor::new(first);
+        let processor = Processor(Bits(first));
         match kind {
             IBS_OP => Op::new(processor, registers).map(Self::Op),
             IBS_FETCH => Fetch::new(processor, registers).map(Self::Fetch),

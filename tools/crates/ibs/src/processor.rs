@@ -21,13 +21,9 @@ pub(crate) enum Capability {
 /// The first word of a record. It has the capabilities in its low half, then a byte for the model
 /// and a byte for the family.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Processor(Bits);
+pub(crate) struct Processor(pub Bits);
 
 impl Processor {
-    pub fn new(word: u64) -> Self {
-        Self(Bits(word))
-    }
-
     pub fn has(self, capability: Capability) -> bool {
         self.0.flag(capability as u32)
     }

@@ -55,6 +55,7 @@ pub struct DumpOwner {
 /// A [`Tail`](crate::tail::Tail) feeds the parser the file's bytes as they appear. Source lines,
 /// unwind information and the agent's earliest time each come in a record of their own before the
 /// load that they describe, so the parser keeps them until that load arrives.
+#[derive(Default)]
 pub struct Dump {
     owner: DumpOwner,
     header: Option<Header>,
@@ -84,14 +85,7 @@ impl Dump {
     pub fn new(owner: DumpOwner) -> Self {
         Self {
             owner,
-            header: None,
-            texts: Texts::default(),
-            lines: None,
-            unwind: None,
-            earliest: None,
-            newest: 0,
-            in_resync: false,
-            junk: 0,
+            ..Self::default()
         }
     }
 

@@ -169,12 +169,9 @@ impl Finder {
             .find_map(|entry| {
                 fs::read_link(entry.path()).ok().filter(|it| *it == path)?;
                 let info = process.read(&format!("fdinfo/{}", entry.file_name().to_str()?));
+                let info = info.to_str().ok()?;
                 let number = |key, radix| {
-                    let value = info
-                        .to_str()
-                        .ok()?
-                        .lines()
-                        .find_map(|it| it.strip_prefix(key))?;
+                    let value = info.lines().find_map(|it| it.strip_prefix(key))?;
                     u64::from_str_radix(value.trim(), radix).ok()
                 };
                 let flags = OFlags::from_bits_retain(number("flags:", 8)? as u32);

@@ -66,30 +66,16 @@ impl Shared {
     /// Returns the profile's file of this `kind`, and adds one called `label` if there is none.
     fn file(&mut self, profile: &mut Profile, kind: FileKind, label: &str) -> FileId {
         *self.files.entry(kind).or_insert_with(|| {
-            let old = profile.files.iter().find(|(_, file)| file.kind == kind);
-            old.map(|(id, _)| id).unwrap_or_else(|| {
-                profile.files.push(File {
-                    kind,
-                    path: label.into(),
-                    ..File::default()
-                })
-            })
+            let file = File::new(kind, label);
+            profile.files.find_or_push(file, |a, b| a.kind == b.kind)
         })
     }
 
     /// Makes a location at `address` in the function `name` of the file `[jit]`.
     fn named(&mut self, profile: &mut Profile, name: &Text, address: RuntimeAddress) -> Location {
         let file = self.file(profile, FileKind::Jit, "[jit]");
-        // All compilations of a function count as one function, so its range is the whole address
-        // space.
-        let function = self.functions.entry(name.clone()).or_insert_with(|| {
-            profile.functions.push(Function {
-                file,
-                name: name[..].into(),
-                start: 0,
-                size: u64::MAX,
-            })
-        });
+        let add = || profile.functions.push(Function::compiled(file, name));
+        let function = self.functions.entry(name.clone()).or_insert_with(add);
         Location {
             function: Some(*function),
             ..Location::new(file, address.0)

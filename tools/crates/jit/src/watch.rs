@@ -18,6 +18,7 @@ const FIRST_SEARCH_PAUSE: u64 = 50 * MILLISECOND;
 
 /// A process's jitdump or its perf map, and the history that has been read from it. If a new file
 /// replaces the old one, the new file adds to the same history.
+#[derive(Default)]
 struct FollowedFile<F> {
     /// The open file. `None` before a file is found, after an error, and once the file of an exited
     /// process has been read to its end.
@@ -32,16 +33,6 @@ struct FollowedFile<F> {
 }
 
 impl<F: Format> FollowedFile<F> {
-    fn new() -> Self {
-        Self {
-            tail: None,
-            file: None,
-            history: History::default(),
-            known_until: 0,
-            has_junk: false,
-        }
-    }
-
     /// Returns whether a search is worthwhile: no file has been found, or the open file was deleted
     /// and another may have taken its name.
     fn needs_file(&self) -> bool {
@@ -128,8 +119,8 @@ impl Watch {
         Self {
             finder,
             start_time,
-            dump: FollowedFile::new(),
-            map: FollowedFile::new(),
+            dump: FollowedFile::default(),
+            map: FollowedFile::default(),
             has_inherited_dump: false,
             wanted: 0,
             exec_time: 0,

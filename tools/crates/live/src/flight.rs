@@ -46,6 +46,7 @@ struct Generation {
 ///
 /// Stacks form a tree from which single stacks cannot be removed. So time is cut into generations,
 /// each with its own tree, and a generation is discarded whole once it has left the window.
+#[derive(Default)]
 pub struct FlightRecorder {
     /// The length of the window, in nanoseconds.
     window: u64,
@@ -61,10 +62,8 @@ impl FlightRecorder {
     pub fn new(window: Duration) -> Self {
         Self {
             window: window.as_nanos().try_into().unwrap_or(u64::MAX),
-            past: VecDeque::new(),
-            discarded: 0,
-            present: Generation::default(),
             counts: [(0, Counts::default())].into(),
+            ..Self::default()
         }
     }
 

@@ -5,10 +5,10 @@
 
 use crate::{Agents, LiveSession, PipelineOptions, SamplingConfig, Store, driver};
 use anyhow::Result;
+use oxprof_host::signals::Signal::{SIGHUP, SIGINT, SIGTERM, SIGUSR2, SIGXFSZ};
 use oxprof_host::signals::{self, Received, Signals};
 use oxprof_host::{Child, clock, process, sudo, user, wait_readable};
 use oxprof_profile::{BString, Profile};
-use rustix::process::Signal;
 use std::ffi::OsString;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -88,8 +88,8 @@ pub fn record(request: &Request, mut agents: Agents, tell: &dyn Fn(&str)) -> Res
     let mut store = Store::create(&request.output, request.keep_last)?;
     // SIGXFSZ would kill the recorder when the file reaches its size limit. With the signal
     // blocked, the write fails instead, as on a full disk.
-    let wanted = [libc::SIGINT, libc::SIGTERM, libc::SIGUSR2, libc::SIGXFSZ];
-    let hangup = (!signals::is_ignored(libc::SIGHUP)).then_some(libc::SIGHUP);
+    let wanted = [SIGINT, SIGTERM, SIGUSR2, SIGXFSZ];
+    let hangup = (!signals::is_ignored(SIGHUP)).then_some(SIGHUP);
     let signals = Signals::catch(wanted.into_iter().chain(hangup))?;
 
     let command = request.prepare_java(&mut agents, process);
@@ -100,7 +100,7 @@ pub fn record(request: &Request, mut agents: Agents, tell: &dyn Fn(&str)) -> Res
     };
     let start = |pid| {
         let session = LiveSession::start(&request.sampling, pid, options)?;
-        if session.fell_back() {
+        if session.fell_back {
             tell("this machine has no cycle counter to sample, so the timer is used");
         }
         anyhow::Ok(session)
@@ -212,7 +212,7 @@ fn end_command(child: &mut Child, end: &End) -> Result<bool> {
     }
     match end {
         End::Signal(received) => child.forward(*received),
-        End::ByItself | End::TimeUp => child.signal(Signal::TERM),
+        End::ByItself | End::TimeUp => child.signal(SIGTERM),
     }
     Ok(!matches!(end, End::Signal(_)))
 }
@@ -251,8 +251,8 @@ fn run(
         let (signalled, ended) = (ready[1], ready[2..].contains(&true));
 
         match signalled.then(|| signals.next()).flatten() {
-            Some(received) if received.number == libc::SIGUSR2 => snapshot(session, store, tell)?,
-            Some(received) if received.number != libc::SIGXFSZ => return Ok(End::Signal(received)),
+            Some(received) if received.signal == SIGUSR2 => snapshot(session, store, tell)?,
+            Some(received) if received.signal != SIGXFSZ => return Ok(End::Signal(received)),
             _ => {}
         }
         let now = Instant::now();

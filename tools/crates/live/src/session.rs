@@ -33,7 +33,8 @@ pub struct LiveSession {
     /// The pipeline is dropped first, because its threads use the producer's files.
     pipeline: Pipeline,
     producer: Box<dyn AnyProducer>,
-    fell_back: bool,
+    /// Whether the timer is used because no event was named and cycles cannot be sampled.
+    pub fell_back: bool,
 }
 
 impl LiveSession {
@@ -56,11 +57,6 @@ impl LiveSession {
             fell_back: driver.fell_back,
             producer: Box::new(driver),
         })
-    }
-
-    /// Whether the timer is used because no event was named and cycles cannot be sampled.
-    pub fn fell_back(&self) -> bool {
-        self.fell_back
     }
 
     /// The pipeline, which holds the profile.

@@ -101,11 +101,7 @@ impl Store {
         let Kind::FlightRecorder(flight, path, _) = &self.0 else {
             return Ok(None);
         };
-        let numbered = |number: u32| {
-            let mut path = path.clone().into_os_string();
-            path.push(format!(".{number}"));
-            PathBuf::from(path)
-        };
+        let numbered = |number: u32| oxprof_host::path::with_suffix(path, &format!(".{number}"));
         let is_free = |path: &PathBuf| path.symlink_metadata().is_err();
         let free = (1..).map(numbered).find(is_free);
         if let Some(path) = &free {

@@ -6,7 +6,7 @@
 
 use crate::provenance::Provenance;
 use oxprof_jit::{AMBIGUOUS, check_owner, map_line};
-use oxprof_profile::{BString, ByteSlice, File, FileKind, Function, LocationId, Profile};
+use oxprof_profile::{ByteSlice, File, FileKind, Function, LocationId, Profile};
 use oxprof_symbols::{Search, open_regular};
 use rustc_hash::FxHashMap;
 use std::io::Read;
@@ -45,28 +45,18 @@ pub(crate) fn name(
             *known = Some(if agrees { name } else { AMBIGUOUS.as_bytes() });
         }
     }
-    let known = profile.files.iter().find(|it| it.1.kind == FileKind::Jit);
-    let mut jit = known.map(|(id, _)| id);
+    let mut jit = None;
     let mut functions = FxHashMap::default();
     for (&(_, location), name) in wanted.iter().zip(names) {
         let Some(name) = name else {
             continue;
         };
         let file = *jit.get_or_insert_with(|| {
-            profile.files.push(File {
-                kind: FileKind::Jit,
-                path: "[jit]".into(),
-                ..File::default()
-            })
+            let file = File::new(FileKind::Jit, "[jit]");
+            profile.files.find_or_push(file, |a, b| a.kind == b.kind)
         });
-        let function = *functions.entry(name).or_insert_with(|| {
-            profile.functions.push(Function {
-                file,
-                name: BString::from(name),
-                start: 0,
-                size: u64::MAX,
-            })
-        });
+        let add = || profile.functions.push(Function::compiled(file, name));
+        let function = *functions.entry(name).or_insert_with(add);
         let location = &mut profile.locations[location];
         (location.file, location.function) = (file, Some(function));
     }
@@ -102,6 +92,7 @@ fn open_in_tmp(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use oxprof_profile::BString;
     use oxprof_profile::Location;
     use std::os::unix::fs::{MetadataExt, chown};
 

@@ -13,10 +13,7 @@ use crate::provenance::Provenance;
 use oxprof_abi::RuntimeAddress;
 use oxprof_profile::{BString, ByteSlice, File, FileId, FileKind, Profile};
 use rustc_hash::FxHashMap;
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
 /// The name that perf gives the kernel. In a mapping record, the name of a symbol follows it.
@@ -76,6 +73,7 @@ impl Identity {
 }
 
 /// Every object that was mapped during a recording, each listed once.
+#[derive(Default)]
 pub(crate) struct Objects {
     pub all: Vec<Object>,
     /// The objects that share a name and, for anonymous memory, a process. The one that was mapped
@@ -91,11 +89,7 @@ impl Objects {
     pub const UNKNOWN: ObjectId = ObjectId(0);
 
     pub fn new(perf: &PerfFile) -> Self {
-        let mut objects = Self {
-            all: Vec::new(),
-            by_name: FxHashMap::default(),
-            build_ids: FxHashMap::default(),
-        };
+        let mut objects = Self::default();
         objects.add(FileKind::Unknown, b"[unknown]", Identity::default(), 0);
         for (path, build_id) in perf.build_ids() {
             objects.note_build_id(path, build_id);
@@ -131,10 +125,8 @@ impl Objects {
         let build_id = Some(&identity.build_id).filter(|own| !own.is_empty());
         let build_id = build_id.or(self.build_ids.get(name.as_bstr()));
         let file = File {
-            kind,
-            path: label(kind, name),
             build_id: build_id.cloned().unwrap_or_default(),
-            ..File::default()
+            ..File::new(kind, label(kind, name))
         };
         alike.push(ObjectId(self.all.len()));
         self.all.push(Object {
@@ -182,7 +174,7 @@ impl Objects {
     fn is_trusted(&self, id: ObjectId, alike: &[ObjectId], origin: &Provenance) -> bool {
         let Object { file, since, .. } = self.get(id);
         let by_build_id = !file.build_id.is_empty() && alike.len() == 1;
-        let path = Path::new(OsStr::from_bytes(&file.path));
+        let path = file.path.to_path_lossy();
         let now = path.metadata().ok();
         let Some((modified, now)) = now.and_then(|now| Some((now.modified().ok()?, now))) else {
             return by_build_id;
@@ -199,7 +191,7 @@ impl Objects {
         if origin.same_host && origin.is_after(modified, *since) {
             return false;
         }
-        let generation = oxprof_symbols::inode_generation(path);
+        let generation = oxprof_symbols::inode_generation(&path);
         let is_there = |it: &&ObjectId| self.get(**it).identity.is_inode(now.ino(), generation);
         if alike.iter().rfind(is_there) == Some(&id) {
             return true;

@@ -28,6 +28,18 @@ pub struct File {
     pub deleted: bool,
 }
 
+impl File {
+    /// A file of which only the kind and the path are known. For code that is in no real file, the
+    /// path is a label such as `[jit]`.
+    pub fn new(kind: FileKind, path: impl Into<BString>) -> Self {
+        Self {
+            kind,
+            path: path.into(),
+            ..Self::default()
+        }
+    }
+}
+
 /// The kinds of [`File`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum FileKind {
@@ -79,6 +91,19 @@ pub struct Function {
     pub start: u64,
     /// The function's length in bytes.
     pub size: u64,
+}
+
+impl Function {
+    /// A function that a JIT compiled. All compilations of a function count as one function, so its
+    /// range is the whole address space.
+    pub fn compiled(file: FileId, name: &[u8]) -> Self {
+        Self {
+            file,
+            name: name.into(),
+            start: 0,
+            size: u64::MAX,
+        }
+    }
 }
 
 /// One instruction in a file. Each frame of a stack is a location.

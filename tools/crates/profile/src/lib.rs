@@ -95,6 +95,17 @@ pub struct Profile {
 }
 
 impl Profile {
+    /// Adds a process with one thread, both called `name`, to stand for a task that the input does
+    /// not describe.
+    pub fn add_placeholder_thread(&mut self, pid: u32, tid: u32, name: BString) -> ThreadId {
+        let process = self.processes.push(Process {
+            pid,
+            name: name.clone(),
+            ..Process::default()
+        });
+        self.threads.push(Thread { process, tid, name })
+    }
+
     /// Adds a warning, unless the profile already has the same one.
     pub fn warn(&mut self, warning: impl Into<String>) {
         let warning = warning.into();

@@ -71,6 +71,12 @@ impl<I: Id, T> Table<I, T> {
         I::from_index(self.0.len() - 1)
     }
 
+    /// The ID of the first row that `is_same` as `row`. If there is none, `row` is added.
+    pub fn find_or_push(&mut self, row: T, is_same: impl Fn(&T, &T) -> bool) -> I {
+        let known = self.0.iter().position(|known| is_same(known, &row));
+        known.map_or_else(|| self.push(row), I::from_index)
+    }
+
     /// Returns the row with this ID, or `None` if there is no such row.
     pub fn get(&self, id: I) -> Option<&T> {
         self.0.get(id.index())

@@ -60,6 +60,7 @@ impl Head {
 }
 
 /// Collects sections, and then *seals* them: compresses them and puts a head in front.
+#[derive(Default)]
 pub struct Builder {
     /// The sections so far, uncompressed.
     plain: Column,
@@ -71,15 +72,6 @@ pub struct Builder {
 }
 
 impl Builder {
-    pub fn new() -> Self {
-        Self {
-            plain: Column::default(),
-            breaks: Vec::new(),
-            sealed: Vec::new(),
-            zstd: CCtx::create(),
-        }
-    }
-
     /// Returns the uncompressed length of the sections so far.
     pub fn len(&self) -> usize {
         self.plain.0.len()

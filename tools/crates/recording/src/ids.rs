@@ -7,8 +7,8 @@
 //! `[damaged]`, and never the ID of another row.
 
 use anyhow::{Result, ensure};
-use oxprof_profile::{File, FileId, FileKind, FunctionId, Id, Location, LocationId, Process};
-use oxprof_profile::{ProcessId, Profile, StackId, Thread, ThreadId};
+use oxprof_profile::{File, FileId, FileKind, FunctionId, Id, Location, LocationId};
+use oxprof_profile::{ProcessId, Profile, StackId, ThreadId};
 use std::marker::PhantomData;
 
 /// The name of the placeholders for lost rows.
@@ -139,11 +139,8 @@ impl Tables {
     #[cold]
     fn lost_code(&mut self) -> (LocationId, StackId) {
         *self.lost_code.get_or_insert_with(|| {
-            let file = self.profile.files.push(File {
-                kind: FileKind::Unknown,
-                path: DAMAGED.into(),
-                ..File::default()
-            });
+            let file = File::new(FileKind::Unknown, DAMAGED);
+            let file = self.profile.files.push(file);
             let location = self.profile.locations.push(Location::new(file, 0));
             self.depths.push(1);
             (location, self.profile.stacks.push(None, location))
@@ -152,16 +149,7 @@ impl Tables {
 
     #[cold]
     fn lost_task(&mut self) -> ThreadId {
-        *self.lost_task.get_or_insert_with(|| {
-            let process = self.profile.processes.push(Process {
-                name: DAMAGED.into(),
-                ..Process::default()
-            });
-            self.profile.threads.push(Thread {
-                process,
-                tid: 0,
-                name: DAMAGED.into(),
-            })
-        })
+        let add = || self.profile.add_placeholder_thread(0, 0, DAMAGED.into());
+        *self.lost_task.get_or_insert_with(add)
     }
 }

@@ -110,7 +110,7 @@ impl Writer {
         begun.map_err(|error| output.explain(error))?;
         Ok(Self {
             output,
-            chunk: Builder::new(),
+            chunk: Builder::default(),
             batch: Batch::default(),
             written: Written {
                 bytes: MAGIC.len() as u64,

@@ -8,8 +8,7 @@ use crate::{Image, by_build_id, search, stamp, store};
 use oxprof_host::sudo;
 use oxprof_profile::FileStamp;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
-use rustix::process::{Uid, geteuid};
-use std::ffi::CStr;
+use rustix::process::geteuid;
 use std::fs::{self, File, FileTimes, Metadata};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -202,7 +201,7 @@ fn trim(root: &Path, limit: u64) {
 /// that user will run `annotate`.
 pub(crate) fn directory() -> Option<PathBuf> {
     static DIRECTORY: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
-        let caller = || Some(home_of(sudo::caller()?.0)?.join(".cache"));
+        let caller = || Some(sudo::caller_home()?.join(".cache"));
         let base = variable("XDG_CACHE_HOME").or_else(caller);
         Some(base.or_else(user_caches)?.join("oxprof/binaries"))
     });
@@ -232,23 +231,10 @@ fn become_sudo_caller() -> io::Result<()> {
     Ok(())
 }
 
-/// The home directory of `user`, from the user database.
-fn home_of(user: Uid) -> Option<PathBuf> {
-    let mut entry = std::mem::MaybeUninit::<libc::passwd>::uninit();
-    let (mut strings, mut found) = (vec![0; 16 << 10], std::ptr::null_mut());
-    let (room, size) = (strings.as_mut_ptr(), strings.len());
-    // SAFETY: Each pointer is to memory of the stated size that outlives the call.
-    unsafe { libc::getpwuid_r(user.as_raw(), entry.as_mut_ptr(), room, size, &mut found) };
-    // SAFETY: `found` is null, or points to `entry`, which the call has filled in.
-    let home = unsafe { found.as_ref() }?.pw_dir;
-    // SAFETY: A field that is not null points to a C string in `strings`.
-    let home = (!home.is_null()).then(|| unsafe { CStr::from_ptr(home) })?;
-    Some(search::path(home.to_bytes()).to_owned())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use rustix::process::Uid;
     use std::os::fd::AsRawFd;
     use std::os::unix::fs::{PermissionsExt, symlink};
     use std::time::Duration;

@@ -51,9 +51,8 @@ impl Dwarf {
     pub fn load(place: &Path, elf: &Elf, binary: &Path, search: &Search) -> Result<Self> {
         Self::try_new(Storage::default(), |storage| {
             let dwarf = Arc::new(storage.dwarf(place, elf, search)?);
-            let mut package = binary.as_os_str().to_owned();
-            package.push(".dwp");
-            let package = Elf::open(package.as_ref()).ok().and_then(|package| {
+            let package = oxprof_host::path::with_suffix(binary, ".dwp");
+            let package = Elf::open(&package).ok().and_then(|package| {
                 let empty = Reader::new(&[], elf.format.dwarf_endian());
                 let section = |id| storage.section(&package, id, id.dwo_name());
                 gimli::DwarfPackage::load(section, empty).ok()

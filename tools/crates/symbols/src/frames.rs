@@ -2,13 +2,12 @@
 
 //! Finds where functions begin and end from `.eh_frame`, which stripping leaves in place.
 
+use crate::dwarf::Reader;
 use crate::elf::Format;
 use crate::{Blob, Elf, ElfAddress};
 use anyhow::Result;
-use gimli::{BaseAddresses, CieOrFde, EhFrame, EhFrameHdr, EndianSlice, UnwindSection};
+use gimli::{BaseAddresses, CieOrFde, EhFrame, EhFrameHdr, UnwindSection};
 use std::ops::Range;
-
-type Reader<'a> = EndianSlice<'a, gimli::RunTimeEndian>;
 
 /// A copy of a file's unwind tables. Either table may be empty.
 #[derive(Clone, Debug, Default)]

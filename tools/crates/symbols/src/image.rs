@@ -2,6 +2,7 @@
 
 //! A snapshot of what it takes to name one file's code, and the rules for naming it.
 
+use crate::elf::Format;
 use crate::frames::FunctionBounds;
 use crate::plt::{Plt, Target};
 use crate::table::{Match, SymbolTable};
@@ -32,8 +33,7 @@ pub struct Symbol {
 /// the unwind tables still give each function's bounds, so that its samples stay together.
 #[derive(Clone, Debug, Default)]
 pub struct Image {
-    machine: u16,
-    wide: bool,
+    format: Format,
     build_id: Vec<u8>,
     stamp: Option<FileStamp>,
     segments: Segments,
@@ -68,8 +68,7 @@ impl Image {
         let full = SymbolTable::read(elf, elf::SHT_SYMTAB)?;
         let code = elf.sections().iter().filter(|section| section.is_code());
         Ok(Self {
-            machine: elf.machine(),
-            wide: elf.format.wide,
+            format: elf.format,
             build_id: elf.build_id().to_vec(),
             stamp: None,
             segments: elf.segments().clone(),
@@ -85,8 +84,7 @@ impl Image {
     /// offsets, so `segments` supplies them.
     pub(crate) fn of_debug_file(debug: &Elf, segments: Segments) -> Result<Self> {
         Ok(Self {
-            machine: debug.machine(),
-            wide: debug.format.wide,
+            format: debug.format,
             build_id: debug.build_id().to_vec(),
             segments,
             symbols: SymbolTable::read(debug, elf::SHT_SYMTAB)?.unwrap_or_default(),
@@ -115,12 +113,12 @@ impl Image {
 
     /// The file's `e_machine`.
     pub fn machine(&self) -> u16 {
-        self.machine
+        self.format.machine
     }
 
     /// Whether the file's class is 64-bit.
     pub fn is_64_bit(&self) -> bool {
-        self.wide
+        self.format.wide
     }
 
     /// The file's build ID; empty if it has none.

@@ -15,9 +15,7 @@ use std::path::{Path, PathBuf};
 
 /// `bytes` in hexadecimal, as build IDs are written.
 pub fn hex(bytes: &[u8]) -> String {
-    let digits = bytes.iter().flat_map(|byte| [byte >> 4, byte & 0xf]);
-    let digits = digits.filter_map(|digit| char::from_digit(digit.into(), 16));
-    digits.collect()
+    Vec::from_iter(bytes.iter().map(|byte| format!("{byte:02x}"))).concat()
 }
 
 /// `root/.build-id/ab/cdef` with each of `suffixes`; nothing for an empty build ID.

@@ -8,9 +8,7 @@ use crate::layout::Layout;
 use anyhow::{Context, Result};
 use object::elf::EM_AARCH64;
 use oxprof_perfdata::Task;
-use oxprof_profile::{
-    Event, Location, Origin, Process, Profile, Sample, Sink, StackEnd, Thread, ThreadId, Unit,
-};
+use oxprof_profile::{Event, Location, Origin, Profile, Sample, Sink, StackEnd, ThreadId, Unit};
 use oxprof_symbols::Search;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
@@ -79,13 +77,7 @@ pub fn read(path: &Path, search: &Search, sink: &mut dyn Sink) -> Result<Profile
 /// Adds a thread that occurs in the trace but in no record. As in perf, its name is its ID after a
 /// colon.
 fn add_unnamed_thread(profile: &mut Profile, Task { pid, tid }: Task) -> ThreadId {
-    let name = oxprof_profile::BString::from(format!(":{}", tid as i32));
-    let process = profile.processes.push(Process {
-        pid,
-        name: name.clone(),
-        ..Process::default()
-    });
-    profile.threads.push(Thread { process, tid, name })
+    profile.add_placeholder_thread(pid, tid, format!(":{}", tid as i32).into())
 }
 
 /// The [`Flow`] that counts runs. A run is split into its instructions only at the end, because the

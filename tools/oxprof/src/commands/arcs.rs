@@ -12,6 +12,7 @@ use oxprof_arcfile::{ArcTable, Moment, layout};
 use oxprof_counter::{Counter, Event};
 use oxprof_host::Child;
 use oxprof_host::process::ProcDir;
+use oxprof_host::signals::Signal::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use oxprof_host::signals::Signals;
 use oxprof_recording::Writer;
 use oxprof_symbols::Search;
@@ -68,7 +69,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     preload(&mut command, library, scratch.path())?;
     let program = Path::new(&args.command[0]).display();
     // These signals are meant for the command. oxprof outlives them to write the recording.
-    let signals = Signals::catch([libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM])?;
+    let signals = Signals::catch([SIGHUP, SIGINT, SIGQUIT, SIGTERM])?;
     let (child, pid) = Child::spawn(command, &signals, Ok)?;
     let status = child.supervise(&signals)?;
     let (ticks, time) = oxprof_counter::moment();

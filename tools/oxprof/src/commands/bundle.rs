@@ -27,11 +27,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let output = args.output.clone().unwrap_or_else(|| {
-        let mut name = args.input.path.clone().into_os_string();
-        name.push(".bundle");
-        name.into()
-    });
+    let beside_input = || oxprof_host::path::with_suffix(&args.input.path, ".bundle");
+    let output = args.output.clone().unwrap_or_else(beside_input);
     let shown = output.display();
     let is_empty = output.read_dir().is_ok_and(|mut it| it.next().is_none());
     ensure!(

@@ -5,7 +5,6 @@
 use super::Control;
 use oxprof_counter::HARDWARE;
 use perf_event_open_sys as perf;
-use std::os::fd::{FromRawFd, OwnedFd};
 
 /// The name and a description of each event that this machine can sample.
 pub fn offered_events(control: &Control) -> Vec<(&'static str, &'static str)> {
@@ -48,8 +47,5 @@ fn can_sample(index: usize) -> bool {
     attributes.set_exclude_kernel(1);
     // SAFETY: `attributes` is as long as its `size` says, and outlives the call.
     let fd = unsafe { perf::perf_event_open(&mut attributes, 0, -1, -1, 0) };
-    // SAFETY: A result that is not negative is a new descriptor, which nothing else owns.
-    (fd >= 0)
-        .then(|| unsafe { OwnedFd::from_raw_fd(fd) })
-        .is_some()
+    fd >= 0 && nix::unistd::close(fd).is_ok()
 }

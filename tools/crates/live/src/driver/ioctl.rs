@@ -3,6 +3,7 @@
 //! The requests on the driver's open stream, which reach the files behind its cookies.
 
 use crate::CookieFiles;
+use nix::errno::Errno;
 use oxprof_abi::{Cookie, ioctl};
 use oxprof_unwind::rule::Row;
 use std::fs::File;
@@ -12,20 +13,13 @@ use std::os::fd::{AsRawFd, FromRawFd};
 /// The open file `stream` of oprofilefs. The driver is busy until this is closed.
 pub struct StreamFile(pub File);
 
-/// Turns the result of a system call into its error, if it failed.
-fn checked(result: libc::c_int) -> io::Result<libc::c_int> {
-    match result {
-        -1 => Err(io::Error::last_os_error()),
-        result => Ok(result),
-    }
-}
-
 impl StreamFile {
     /// Makes one of the requests whose argument is a cookie.
     fn request(&self, request: u32, cookie: Cookie) -> io::Result<libc::c_int> {
         let (fd, cookie) = (self.0.as_raw_fd(), libc::c_ulong::from(cookie.0));
         // SAFETY: The driver takes the argument of these requests as a number, not as a pointer.
-        checked(unsafe { libc::ioctl(fd, request as _, cookie) })
+        let result = unsafe { libc::ioctl(fd, request as _, cookie) };
+        Ok(Errno::result(result)?)
     }
 }
 
@@ -52,6 +46,7 @@ impl CookieFiles for StreamFile {
         let fd = self.0.as_raw_fd();
         // SAFETY: The driver only reads through the pointer: the two words of the head, and then as
         // many rows as the head says. `words` holds exactly those.
-        checked(unsafe { libc::ioctl(fd, ioctl::LOAD_TABLE as _, words.as_ptr()) }).map(drop)
+        Errno::result(unsafe { libc::ioctl(fd, ioctl::LOAD_TABLE as _, words.as_ptr()) })?;
+        Ok(())
     }
 }

@@ -168,7 +168,7 @@ impl Shared {
             let read = self.read(&request);
             self.files.release(request.cookie);
             let finding = read.map(|read| match read {
-                Ok((image, contents)) => self.enter(&request, image, contents),
+                Ok(image) => self.add_debug_file(&request, image),
                 Err(finding) => finding,
             });
             let _ = self.replies.send((request, finding));
@@ -177,49 +177,33 @@ impl Shared {
 
     /// Reads the file into an image. The inner error is not a failure: it is the finding for a file
     /// that needs no image.
-    fn read(&self, request: &FileRequest) -> Result<Result<(Image, Option<Contents>), Finding>> {
+    fn read(&self, request: &FileRequest) -> Result<Result<Image, Finding>> {
         let mut file = self.files.open(request.cookie).map_err(explain)?;
         let mut magic = [0; 4];
         if file.read_exact(&mut magic).is_err() || magic != *b"\x7fELF" {
             self.files.check(request.cookie).map_err(explain)?;
             return Ok(Err(Finding::NotElf));
         }
-        let read = Image::read(&file).and_then(|image| {
-            let contents = contents(&file, &image)?;
-            let key = contents.map(|it| (request.path.clone(), it));
-            match key
-                .as_ref()
-                .and_then(|key| lock(&self.known).get(key).copied())
-            {
-                Some(same) => Ok(Err(Finding::Same(same))),
-                None => Ok(Ok((image, key.map(|(_, contents)| contents)))),
-            }
-        });
+        let read = Image::read(&file).and_then(|image| Ok((contents(&file, &image)?, image)));
         // What was read counts only if the file is unchanged. A change would also explain a failure
         // to read it, so the change is reported first.
         self.files.check(request.cookie).map_err(explain)?;
-        if let (Ok(Ok((image, _))), Some(cache)) = (&read, &self.cache) {
-            lock(cache).keep(&request.path, &file, image);
-        }
-        read
-    }
-
-    /// Lists a new image among the known files, and adds the symbols of its debug file. Another
-    /// thread may have read the same file meanwhile.
-    fn enter(
-        &self,
-        request: &FileRequest,
-        mut image: Image,
-        contents: Option<Contents>,
-    ) -> Finding {
+        let (contents, image) = read?;
         if let Some(contents) = contents {
-            let mut known = lock(&self.known);
             let key = (request.path.clone(), contents);
-            let first = *known.entry(key).or_insert(request.file);
+            let first = *lock(&self.known).entry(key).or_insert(request.file);
             if first != request.file {
-                return Finding::Same(first);
+                return Ok(Err(Finding::Same(first)));
             }
         }
+        if let Some(cache) = &self.cache {
+            lock(cache).keep(&request.path, &file, &image);
+        }
+        Ok(Ok(image))
+    }
+
+    /// Completes a new image: if it is stripped, adds the symbols of its debug file.
+    fn add_debug_file(&self, request: &FileRequest, mut image: Image) -> Finding {
         let mut warnings = Vec::new();
         if image.is_stripped() {
             let found = self.search.find_symbols(&oxprof_profile::File {

@@ -3,13 +3,11 @@
 //! Keeps track of the sampled files, and names their code once they have been read.
 
 use super::file_reader::{FileReader, FileRequest, Finding, Reply};
-use crate::CookieFiles;
 use oxprof_profile::{Cookie, File, FileId, FileKind, Id, LocationId, Profile};
 use oxprof_stream::{CookieRecord, Decoder, UNVERIFIABLE};
-use oxprof_symbols::{Cache, Image, Namer, own_vdso};
+use oxprof_symbols::{Image, Namer, own_vdso};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -48,13 +46,9 @@ pub struct Files {
 }
 
 impl Files {
-    pub fn new(
-        files: Arc<dyn CookieFiles>,
-        cache: Option<Cache>,
-        symbol_dirs: Vec<PathBuf>,
-    ) -> Self {
+    pub fn new(reader: FileReader) -> Self {
         Self {
-            reader: FileReader::new(files, cache, symbol_dirs),
+            reader,
             states: FxHashMap::default(),
             unnamed: BTreeMap::new(),
             seen: 0,

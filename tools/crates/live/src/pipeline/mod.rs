@@ -25,6 +25,7 @@ mod unwinding;
 
 use crate::{Agents, CookieFiles, SamplingConfig};
 use anyhow::Result;
+use file_reader::FileReader;
 use files::Files;
 use jits::Jits;
 use oxprof_abi::Frame;
@@ -94,16 +95,13 @@ impl Pipeline {
         let mut decoder = Decoder::live();
         let about = &mut decoder.profile.about;
         (about.call_graph, about.command) = (config.call_graph, options.command);
+        let cache = config.cache.then(Cache::default);
         Self {
             decoder,
             queue: Queue::default(),
             jits: Jits::new(options.agents, options.max_jit_wait),
             unwinder: Unwinder::new(Arc::downgrade(&files), config.unwind_route),
-            files: Files::new(
-                files,
-                config.cache.then(Cache::default),
-                options.symbol_dirs,
-            ),
+            files: Files::new(FileReader::new(files, cache, options.symbol_dirs)),
             unpaired: FxHashSet::default(),
             arguments: config.arguments,
             created: clock::since_boot(),

@@ -192,11 +192,7 @@ impl Locations {
         if let Some(&file) = labels.get(label) {
             return file;
         }
-        let file = profile.files.push(File {
-            kind,
-            path: label.into(),
-            ..File::default()
-        });
+        let file = profile.files.push(File::new(kind, label));
         labels.insert(label.into(), file);
         file
     }

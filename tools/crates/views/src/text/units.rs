@@ -4,15 +4,7 @@
 
 /// Formats a count with separators, as in `1,234,567`.
 pub fn number(value: u64) -> String {
-    let digits = value.to_string();
-    let mut text = String::new();
-    for (index, digit) in digits.chars().enumerate() {
-        if index > 0 && (digits.len() - index) % 3 == 0 {
-            text.push(',');
-        }
-        text.push(digit);
-    }
-    text
+    indicatif::HumanCount(value).to_string()
 }
 
 /// Formats a percentage, as in `12.3%`. A tiny share is `<0.1%`, so that `0.0%` always means zero.

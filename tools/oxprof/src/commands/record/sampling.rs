@@ -2,11 +2,28 @@
 
 //! The options that say what to sample and how, which `oxprof record` and `oxprof top` share.
 
-use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use crate::options::one_of;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use oxprof_abi::limit;
+use oxprof_live::UnwindRoute::{self, Auto, Both, Copy};
 use oxprof_live::driver::{MAX_HERTZ, parse_ring_bytes};
-use oxprof_live::{EventSpec, SamplingConfig, UnwindRoute};
+use oxprof_live::{EventSpec, SamplingConfig};
 use oxprof_profile::CallGraph;
+
+/// The values of `--unwind-route`, with their help.
+const ROUTES: [(&str, UnwindRoute, &str); 3] = [
+    (
+        "auto",
+        Auto,
+        "The driver, once it has the tables, and until then the recorder",
+    ),
+    ("copy", Copy, "The recorder, from a copy of each stack"),
+    (
+        "both",
+        Both,
+        "Both, to count the stacks on which they differ",
+    ),
+];
 
 /// What to sample and how.
 #[derive(Clone, Debug, clap::Args)]
@@ -29,7 +46,7 @@ pub struct Sampling {
     #[arg(long, value_name = "METHOD", value_parser = call_graph())]
     call_graph: Option<CallGraph>,
     /// Who unwinds stacks with `--call-graph table`
-    #[arg(long, value_name = "ROUTE", default_value = "auto", value_parser = unwind_route(),
+    #[arg(long, value_name = "ROUTE", default_value = "auto", value_parser = one_of(ROUTES),
           hide_short_help = true)]
     unwind_route: UnwindRoute,
     /// Record at most this many callers of a sample [default: 256]
@@ -55,23 +72,6 @@ fn call_graph() -> impl TypedValueParser<Value = CallGraph> {
         "fp" => CallGraph::FramePointers,
         "table" => CallGraph::Table,
         _ => CallGraph::None,
-    })
-}
-
-fn unwind_route() -> impl TypedValueParser<Value = UnwindRoute> {
-    let routes = [
-        (
-            "auto",
-            "The driver, once it has the tables, and until then the recorder",
-        ),
-        ("copy", "The recorder, from a copy of each stack"),
-        ("both", "Both, to count the stacks on which they differ"),
-    ];
-    let routes = routes.map(|(name, help)| PossibleValue::new(name).help(help));
-    PossibleValuesParser::new(routes).map(|name| match &name[..] {
-        "copy" => UnwindRoute::Copy,
-        "both" => UnwindRoute::Both,
-        _ => UnwindRoute::Auto,
     })
 }
 

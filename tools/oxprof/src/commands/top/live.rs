@@ -14,24 +14,21 @@ use std::time::Duration;
 /// How long a sample in JIT code may wait for its name. A live view must not lag far behind.
 const MAX_JIT_WAIT: Duration = Duration::from_secs(2);
 
-/// A live session, as the feed of the view.
-pub struct Live(LiveSession);
-
-impl Feed for Live {
+impl Feed for LiveSession {
     fn pump(&mut self, sink: &mut dyn Sink) -> Result<bool> {
-        self.0.pump(sink)
+        LiveSession::pump(self, sink)
     }
 
     fn flush(&mut self) -> Result<()> {
-        self.0.flush()
+        LiveSession::flush(self)
     }
 
     fn forget_stacks(&mut self) {
-        self.0.pipeline().take_stacks();
+        self.pipeline().take_stacks();
     }
 
     fn profile(&mut self) -> &Profile {
-        self.0.pipeline().name()
+        self.pipeline().name()
     }
 }
 
@@ -41,7 +38,7 @@ pub fn start(
     pid: Option<u32>,
     no_java_agent: bool,
     symbol_dirs: Vec<PathBuf>,
-) -> Result<Live> {
+) -> Result<LiveSession> {
     let config = sampling.into_config(CallGraph::FramePointers);
     let pid = pid.map(oxprof_host::process::of_thread).transpose()?;
     // Attaching to a JVM takes a while, and is pointless if sampling cannot start.
@@ -56,5 +53,5 @@ pub fn start(
         max_jit_wait: Some(MAX_JIT_WAIT),
         ..PipelineOptions::default()
     };
-    LiveSession::start(&config, pid, options).map(Live)
+    LiveSession::start(&config, pid, options)
 }
