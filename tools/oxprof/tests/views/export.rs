@@ -50,7 +50,10 @@ pub fn callgrind_counts(recording: &Recording) -> Counts {
                 .replace(',', "")
                 .replace('.', "0");
             if !name.starts_with("[process ") {
-                counts.entry(name.to_owned()).or_default()[column] = figure.parse::<u64>().unwrap();
+                // callgrind_annotate shortens a path in the current folder only where a function is
+                // defined, so the calls to it from another source file get a row of their own.
+                counts.entry(name.to_owned()).or_default()[column] +=
+                    figure.parse::<u64>().unwrap();
             }
         }
     }

@@ -61,7 +61,11 @@ fn the_text_of_each_view() {
 
 #[test]
 fn json_keeps_its_first_form() {
-    let fixture: serde_json::Value = serde_json::from_str(include_str!("report-v1.json")).unwrap();
+    // The fixture is what 0.1.0 printed. Version 1 may gain keys, and has gained these.
+    let mut fixture: serde_json::Value =
+        serde_json::from_str(include_str!("report-v1.json")).unwrap();
+    fixture["overruns"] = 0.into();
+    fixture["warnings"] = serde_json::json!([]);
     assert_eq!(
         typical()
             .save()
