@@ -8,7 +8,7 @@ static void *work(void *unused)
 {
 	for (volatile int i = 0; i < 20000; i++)
 		;
-	return NULL;
+	return unused;
 }
 
 int main(void)
