@@ -149,3 +149,17 @@ proptest! {
         prop_assert!(!profile.counts.cut || !profile.warnings.is_empty());
     }
 }
+
+/// `version-2.raw` was captured with `cat` from the driver of 0.1.0. The expected figures are that
+/// driver's own statistics and what the command of 0.1.0 made of the file.
+#[test]
+fn a_stream_from_the_first_release_opens_whole() {
+    let (profile, samples) = read(&include_bytes!("version-2.raw")[..]);
+    let counts = &profile.counts;
+    assert_eq!((samples.len(), counts.taken(), counts.lost()), (22, 22, 0));
+    assert_eq!((counts.idle, counts.cut), (22, false));
+    let has_file = |path: &str| profile.files.rows().iter().any(|file| file.path == path);
+    assert!(has_file("/dev/shm/split") && has_file("/usr/lib/x86_64-linux-gnu/libc.so.6"));
+    let functions = profile.functions.rows();
+    assert!(functions.iter().any(|it| it.name == "do_group_exit"));
+}
