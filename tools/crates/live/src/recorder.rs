@@ -136,11 +136,16 @@ pub fn record(request: &Request, mut agents: Agents, tell: &dyn Fn(&str)) -> Res
     let ended_by_us = ended_by_us.transpose()? == Some(true);
     if request.scope == Scope::Command && matches!(end, End::ByItself) {
         session.drain(&mut store)?;
-        let survivors = session.pipeline().survivors();
-        if let Some(pid) = survivors.first() {
+        let survivors = Vec::from_iter(session.pipeline().survivors());
+        // A daemon forks twice, so the survivor may have handed over to a child that was not seen.
+        let alive = survivors.iter().find(|it| {
+            process::ProcDir::open_exactly(it.pid, it.start_time).is_some_and(|it| it.is_alive())
+        });
+        if !survivors.is_empty() {
+            let option = alive.map_or("-a".into(), |it| format!("-p {}", it.pid));
             tell(&format!(
-                "the command has ended, but {} of its descendants are still running and no longer \
-                 recorded; to follow one, use -p {pid}",
+                "the command ended with {} of its descendants still running; to record their \
+                 later work, use {option}",
                 survivors.len()
             ));
         }

@@ -52,3 +52,13 @@ fn descendants_that_outlive_it_are_pointed_out() {
         "{said}"
     );
 }
+
+#[test]
+fn a_descendant_that_hands_over_just_as_the_run_ends_is_pointed_out() {
+    // The child waits for the end of sampling, and then forks and exits as a daemon does.
+    let said = Scratch::new().sh(
+        "oxprof record -- sh -c '(until read on </dev/oprofile/enable && [ $on = 0 ]; do :; done
+            sleep 1 &) >/dev/null 2>&1 &' 2>&1",
+    );
+    assert!(said.contains("1 of its descendants"), "{said}");
+}

@@ -36,7 +36,7 @@ use oxprof_profile::{BString, ProcessId, ProcessKey, Profile, ProgramKey, Sink, 
 use oxprof_stream::{Decoded, Decoder, IncompleteSample, Preexisting, Record, Records};
 use oxprof_symbols::Cache;
 use queue::{Queue, Reason, Waiting};
-use rustc_hash::FxHashSet;
+use rustc_hash::FxHashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -75,9 +75,9 @@ pub struct Pipeline {
     jits: Jits,
     unwinder: Unwinder,
     files: Files,
-    /// The processes for which either a fork or an exit has been recorded, but not both. The two
-    /// can come from different CPUs, and so in either order.
-    unpaired: FxHashSet<ProcessKey>,
+    /// The processes for which either a fork or an exit has been recorded, but not both, each with
+    /// whether it was the fork. The two can come from different CPUs, and so in either order.
+    unpaired: FxHashMap<ProcessKey, bool>,
     /// Whether to look up the arguments of processes that were already running.
     arguments: bool,
     /// When the pipeline was made, on the clock of the start times in `/proc`.
@@ -102,7 +102,7 @@ impl Pipeline {
             jits: Jits::new(options.agents, options.max_jit_wait),
             unwinder: Unwinder::new(Arc::downgrade(&files), config.unwind_route),
             files: Files::new(FileReader::new(files, cache, options.symbol_dirs)),
-            unpaired: FxHashSet::default(),
+            unpaired: FxHashMap::default(),
             arguments: config.arguments,
             created: clock::since_boot(),
         }
@@ -123,8 +123,9 @@ impl Pipeline {
                 Decoded::Done => match &record {
                     Record::Cookie(cookie) => self.files.open(&self.decoder, cookie),
                     Record::Fork { child: process, .. } | Record::Exit { process, .. } => {
-                        if !self.unpaired.remove(process) {
-                            self.unpaired.insert(*process);
+                        if self.unpaired.remove(process).is_none() {
+                            let is_fork = matches!(record, Record::Fork { .. });
+                            self.unpaired.insert(*process, is_fork);
                         }
                         self.jits.observe(&record);
                     }
@@ -242,14 +243,9 @@ impl Pipeline {
         }
     }
 
-    /// The IDs of the processes that were forked during the run and are still running, in order.
-    pub(crate) fn survivors(&self) -> Vec<u32> {
-        let is_alive = |key: &&ProcessKey| {
-            ProcDir::open_exactly(key.pid, key.start_time).is_some_and(|it| it.is_alive())
-        };
-        let mut pids = Vec::from_iter(self.unpaired.iter().filter(is_alive).map(|key| key.pid));
-        pids.sort_unstable();
-        pids
+    /// The processes that were forked during the run, and had not exited by its latest record.
+    pub(crate) fn survivors(&self) -> impl Iterator<Item = &ProcessKey> {
+        self.unpaired.iter().filter(|it| *it.1).map(|it| it.0)
     }
 
     /// The profile so far: all that the samples handed to sinks refer to.
