@@ -146,7 +146,8 @@ pub(crate) struct FileId {
 /// inode shows. A block device has a sequence number that changes with its medium, as when a loop
 /// device is attached to another image. FUSE and network file systems have a `backing_dev_info` of
 /// their own, with a unique ID. The remaining file systems, such as tmpfs, get 0: they do not
-/// repeat an inode's number and generation.
+/// repeat an inode's number and generation. A FUSE submount, as in virtiofs, borrows its parent's
+/// `backing_dev_info`, which RCU does not protect for it, so it gets 0 too.
 ///
 /// # Safety
 ///

@@ -93,12 +93,12 @@ pub fn record(request: &Request, mut agents: Agents, tell: &dyn Fn(&str)) -> Res
     let signals = Signals::catch(wanted.into_iter().chain(hangup))?;
 
     let command = request.prepare_java(&mut agents, process);
-    let options = PipelineOptions {
+    let mut options = PipelineOptions {
         command: request.command_line(),
         agents,
         ..PipelineOptions::default()
     };
-    let start = |pid| {
+    let start = |pid, options| {
         let session = LiveSession::start(&request.sampling, pid, options)?;
         if session.fell_back {
             tell("this machine has no cycle counter to sample, so the timer is used");
@@ -118,11 +118,16 @@ pub fn record(request: &Request, mut agents: Agents, tell: &dyn Fn(&str)) -> Res
                 ));
             }
             let own = request.scope == Scope::Command;
-            let prepare = |pid| start(if own { Some(pid) } else { process });
+            let prepare = |pid| {
+                if request.scope == Scope::Machine && request.user.is_some() {
+                    options.agents.attach_when_sampled(Some(pid));
+                }
+                start(if own { Some(pid) } else { process }, options)
+            };
             let (child, session) = Child::spawn(command, &signals, prepare)?;
             (Some(child), session)
         }
-        None => (None, start(process)?),
+        None => (None, start(process, options)?),
     };
     session.pump(&mut store)?;
     store.begin(session.pipeline().profile())?;
@@ -173,12 +178,13 @@ impl Request {
         let mut command = self.command.clone();
         match process {
             Some(pid) => agents.attach(pid),
-            // Another user could not write to the agent's folder, so that JVM is attached to later.
+            // A JVM does not start if it cannot read the agent, and another user may be unable to.
+            // That JVM is attached to later.
             None if self.user.is_some() => {}
             None => agents.add_to(&mut command),
         }
         if self.scope != Scope::Machine {
-            agents.attach_when_sampled();
+            agents.attach_when_sampled(None);
         }
         command
     }

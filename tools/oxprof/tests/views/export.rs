@@ -23,10 +23,14 @@ pub fn callgrind_counts(recording: &Recording) -> Counts {
             "--threshold=100",
             "--auto=no",
             "--show-percs=no",
-            "callgrind.out",
+            "../callgrind.out",
         ];
+        // callgrind_annotate shortens the paths under its current folder, but not those of callees.
+        // A function that is called from another source file would then get two rows.
+        std::fs::create_dir_all(recording.beside("empty")).unwrap();
         let output = recording
             .command("callgrind_annotate", &options)
+            .current_dir(recording.beside("empty"))
             .output()
             .unwrap();
         assert_eq!(String::from_utf8_lossy(&output.stderr), "");
@@ -50,10 +54,7 @@ pub fn callgrind_counts(recording: &Recording) -> Counts {
                 .replace(',', "")
                 .replace('.', "0");
             if !name.starts_with("[process ") {
-                // callgrind_annotate shortens a path in the current folder only where a function is
-                // defined, so the calls to it from another source file get a row of their own.
-                counts.entry(name.to_owned()).or_default()[column] +=
-                    figure.parse::<u64>().unwrap();
+                counts.entry(name.to_owned()).or_default()[column] = figure.parse::<u64>().unwrap();
             }
         }
     }

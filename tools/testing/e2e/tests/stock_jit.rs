@@ -192,3 +192,13 @@ fn python_has_names() {
         assert!(both > 50, "{stacks:?}");
     }
 }
+
+#[test]
+#[ignore = "slow; make soak runs it"]
+fn a_jvm_that_runs_as_another_user_has_names_in_a_recording_of_the_machine() {
+    let scratch = Scratch::new();
+    scratch.sh("chmod 755 .; cp -r $W/classes .");
+    let java = format!("java {QUICK_JVM} -cp classes work.Hot 12000");
+    let stacks = scratch.record(&format!("-a -g -F 250 --user nobody -- {java}"));
+    assert!(has_all_three(&stacks), "{stacks:?}");
+}

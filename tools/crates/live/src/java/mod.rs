@@ -49,6 +49,8 @@ pub struct Agents {
     library: Option<Result<PathBuf, String>>,
     wants_callers: bool,
     attaches_when_sampled: bool,
+    /// The only process that is attached to when it is sampled, if not all are.
+    only: Option<u32>,
     /// The directory of the agent that was added to the command line.
     scratch: Option<Scratch>,
     /// The IDs of the sampled JVMs that an attach has been tried on.
@@ -105,9 +107,10 @@ impl Agents {
         }
     }
 
-    /// From now on, loads the agent into each JVM that is sampled and has none.
-    pub fn attach_when_sampled(&mut self) {
-        self.attaches_when_sampled = true;
+    /// From now on, loads the agent into each JVM that is sampled and has none, or `only` into that
+    /// process.
+    pub fn attach_when_sampled(&mut self, only: Option<u32>) {
+        (self.attaches_when_sampled, self.only) = (true, only);
     }
 
     /// Where the agent that was added to the command line writes.
@@ -123,7 +126,7 @@ impl Agents {
         };
         for jvm in resolver
             .jvms_without_agent()
-            .filter(|jvm| self.tried.insert(jvm.pid))
+            .filter(|jvm| self.only.is_none_or(|pid| pid == jvm.pid) && self.tried.insert(jvm.pid))
         {
             let (library, wants_callers) = (library.clone(), self.wants_callers);
             let work = move || match ProcDir::open_exactly(jvm.pid, jvm.start_time) {
