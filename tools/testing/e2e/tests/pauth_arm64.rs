@@ -31,7 +31,8 @@ fn a_counter_register_gives_the_cost_of_known_loops() {
         ] {
             // The hooks take some hundreds of instructions, which must have been subtracted. The
             // tolerance is for the few instructions that each function has besides its loop.
-            let measured = cost as f64 / calls as f64;
+            // The mean is rounded, because a stray slow call adds a fraction of an instruction to it.
+            let measured = (cost as f64 / calls as f64).round();
             assert!(
                 (measured - truth).abs() <= 15.0 + truth / 50.0,
                 "{measured} {event} for {truth}"

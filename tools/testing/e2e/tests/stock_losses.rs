@@ -75,9 +75,11 @@ fn a_reader_that_keeps_stopping_loses_counted_samples_and_no_names() {
 fn a_starved_worker_loses_counted_samples_and_no_names() {
     fresh(&SMALLEST);
     set("buffer_size", 1 << 20);
-    // Real-time tasks on both CPUs keep the worker from running.
+    // Real-time tasks on both CPUs keep the worker from running. The full rings hold only about 200
+    // samples, so the programs run again afterwards, which also checks the names after the gap.
     let starve = "chrt -f 2 $W/run-until sample_lost_overflow 2000 \
-        sh -c 'taskset 1 chrt -f 1 ./one 600 & taskset 2 chrt -f 1 ./two 600'";
+        sh -c 'taskset 1 chrt -f 1 ./one 600 & taskset 2 chrt -f 1 ./two 600'
+        ./one 0.5 & ./two 0.5; wait";
     let scratch = two_programs();
     let stream = capture(|| drop(scratch.sh(starve)));
     assert!(stream.lost_to(RING_FULL) > 100, "{:?}", stream.lost);
