@@ -36,7 +36,9 @@ pub fn once(thread: &'static Thread, sp: usize) {
     ]);
     // Even a copy may call the program's own instrumented `memcpy`, so only the loop runs with the
     // hooks switched on.
-    let mut costs = Local::uncounted(|| vec![[0; BATCHES]; 2]);
+    let Some(mut costs) = Local::uncounted(|| vec![[0; BATCHES]; 2]) else {
+        return;
+    };
     for batch in 0..BATCHES {
         call_loop(hooks);
         slow_path::run(thread, sp, |slow| {

@@ -2,9 +2,10 @@
 
 //! Every way into the library: the exported names, its constructor and its destructor.
 
+use crate::arch::Arguments;
 use crate::thread::Local;
-use crate::{arch, intercept, lifecycle, sys, unloading};
-use std::ffi::{c_int, c_void};
+use crate::{arch, gate, intercept, lifecycle, sandbox, sys, unloading};
+use std::ffi::{c_char, c_int, c_void};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// A function of libc or libgcc that this library hides by exporting the same name.
@@ -17,40 +18,47 @@ impl Real {
     /// The address of the hidden function.
     ///
     /// `dlsym` is not safe in a signal handler, so the constructor looks up every function early.
+    #[inline(always)]
     fn address(&self) -> usize {
-        let Self(name, address) = self;
-        if address.load(Relaxed) == 0 {
-            // SAFETY: Every `Real` is made in this file, with a name that ends with a NUL.
-            let find = || unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr().cast()) };
-            address.store(Local::uncounted(find) as usize, Relaxed);
+        match self.1.load(Relaxed) {
+            0 => self.look_up(),
+            address => address,
         }
-        address.load(Relaxed)
+    }
+
+    #[cold]
+    fn look_up(&self) -> usize {
+        // SAFETY: Every `Real` is made in this file, with a name that ends with a NUL.
+        let find = || unsafe { libc::dlsym(libc::RTLD_NEXT, self.0.as_ptr().cast()) } as usize;
+        let found = gate::pass().and_then(|_pass| Local::uncounted(find));
+        let address = found.unwrap_or_else(find);
+        self.1.store(address, Relaxed);
+        address
     }
 }
 
 /// An intercepted function, and the action from [`intercept`] that runs before it.
 struct Interception {
     real: Real,
-    action: unsafe fn([usize; 2], usize),
+    action: unsafe fn(&Arguments, usize),
 }
 
 /// Runs the action of an intercepted function, and returns the address of the real function.
 ///
-/// The entry point in assembly calls this with the program's first two arguments and its stack
+/// The entry point in assembly calls this with the program's arguments and its stack
 /// pointer, and then jumps to the result.
 ///
 /// # Safety
 ///
-/// `first` and `second` are valid arguments for the real function.
+/// `arguments` are valid for the real function.
 unsafe extern "C-unwind" fn run_action(
-    first: usize,
-    second: usize,
+    arguments: &Arguments,
     sp: usize,
     interception: &Interception,
 ) -> usize {
     // SAFETY: `exports.rs` pairs each function with an action that requires no more of the
     // arguments than the function does, and the caller promises that much.
-    unsafe { (interception.action)([first, second], sp) };
+    unsafe { (interception.action)(arguments, sp) };
     interception.real.address()
 }
 
@@ -122,9 +130,12 @@ extern "C" fn __wrap_rust_eh_personality() -> c_int {
 
 #[used]
 #[unsafe(link_section = ".init_array")]
-static CONSTRUCTOR: extern "C" fn() = construct;
+static CONSTRUCTOR: unsafe extern "C" fn(c_int, usize, *const *mut c_char) = construct;
 
-extern "C" fn construct() {
+/// The constructor, to which glibc passes the same arguments as to `main`.
+unsafe extern "C" fn construct(_: c_int, _: usize, environment: *const *mut c_char) {
+    // SAFETY: This is the constructor's own argument.
+    unsafe { sandbox::find_preload_entry(environment) };
     find_real_functions();
     lifecycle::prepare();
 }
@@ -134,5 +145,5 @@ extern "C" fn construct() {
 static DESTRUCTOR: extern "C" fn() = destruct;
 
 extern "C" fn destruct() {
-    intercept::program_ends([0; 2], sys::stack_pointer());
+    intercept::program_ends(&[0; 6], sys::stack_pointer());
 }

@@ -19,7 +19,7 @@ use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering::SeqCst};
 pub const UNSTARTED: u64 = 0;
 /// One thread is setting the process up, and any other must wait.
 pub const STARTING: u64 = 1;
-/// Setting up has failed, so this process counts nothing.
+/// Setting up has failed or the process is in a sandbox, so it counts nothing.
 pub const OFF: u64 = 2;
 /// The lowest epoch in which a process counts.
 pub const FIRST: u64 = 1 << 32;
@@ -54,4 +54,11 @@ pub fn current() -> u64 {
 pub fn advance() {
     let next = |now: u64| (now & !0xffff_ffff) | u64::from((now as u32).wrapping_add(1));
     word().map(|word| word.fetch_update(SeqCst, SeqCst, |now| (now >= FIRST).then(|| next(now))));
+}
+
+/// Keeps every hook of this process off both paths from now on.
+pub fn switch_off() {
+    if let Some(word) = word() {
+        word.store(OFF, SeqCst);
+    }
 }

@@ -15,6 +15,8 @@ exports! {
     setcontext: intercept(crate::intercept::set_context),
     swapcontext: intercept(crate::intercept::swap_context),
     _Unwind_SetIP: intercept(crate::intercept::landing_pad),
+    prctl: intercept(crate::sandbox::prctl),
+    syscall: intercept(crate::sandbox::system_call),
     _exit: intercept(crate::intercept::program_ends),
     _Exit: intercept(crate::intercept::program_ends),
     execl: intercept(crate::intercept::program_ends),

@@ -11,7 +11,7 @@
 use crate::shadow::{Frame, Shadow, Site};
 use crate::slow_path::SlowPath;
 use crate::thread::{Local, Thread};
-use crate::{arch, lifecycle, process, sys};
+use crate::{arch, gate, lifecycle, process, sys};
 use oxprof_counter::Counter;
 use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::Relaxed;
@@ -60,6 +60,11 @@ fn timed(sp: usize, hook: impl FnOnce(&mut Shadow, &Counter) -> Option<()>) -> O
 fn general(sp: usize, hook: impl FnOnce(&mut Shadow, &Counter, usize) -> Option<()>) -> Option<()> {
     let local = Local::get();
     let thread = local.thread.get().filter(|_| !local.in_library.get())?;
+    let _pass = if thread.counter.makes_system_calls() {
+        Some(gate::pass()?)
+    } else {
+        None
+    };
     let (lane, mut claim) = thread.claim(sp)?;
     check_epoch(thread, lane)?;
     hook(claim.shadow().as_mut()?, &thread.counter, lane)
@@ -91,9 +96,12 @@ fn enter_otherwise(address: usize, return_address: usize, sp: usize, hook: usize
         slow.shadow.enter(site, sp, inlined)
     };
     let counted = fast.or_else(|| lifecycle::slow_path(sp, slow));
-    if let (None, false, Some(header)) = (counted, Local::get().in_library.get(), process::header())
-    {
-        header.lost_calls.add_shared(1);
+    if counted.is_none() && !Local::get().in_library.get() {
+        // A child that is forked in a sandbox can make no table, so it uses its parent's.
+        let sandboxed = || process::last_header().filter(|_| gate::is_closed());
+        if let Some(header) = process::header().or_else(sandboxed) {
+            header.lost_calls.add_shared(1);
+        }
     }
 }
 

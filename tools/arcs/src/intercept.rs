@@ -4,13 +4,14 @@
 //!
 //! `longjmp`, a switch of context, an exception, `_exit` and `exec` all skip the exit hooks. The
 //! library therefore intercepts the functions that do those things, and `exports.rs` pairs each of
-//! them with an action in this file. An action gets the intercepted call's first two arguments and
+//! them with an action in this file. An action gets the intercepted call's arguments and
 //! the stack pointer of its caller.
 
+use crate::arch::Arguments;
 use crate::slow_path::SlowPath;
 use crate::stacks::{self, Bounds, is_below};
 use crate::thread::{Lane, Local, Thread};
-use crate::{arch, lifecycle, process, sys, table};
+use crate::{arch, gate, lifecycle, process, side_stack, sys, table};
 use std::ffi::c_void;
 
 /// A context that has never run has its stack pointer this close to the end of its stack.
@@ -38,7 +39,7 @@ fn if_counting(sp: usize, work: impl FnOnce(&mut SlowPath<'_>)) {
 /// # Safety
 ///
 /// `buffer` points to a `jmp_buf` that `setjmp` has filled.
-pub unsafe fn long_jump([buffer, _]: [usize; 2], sp: usize) {
+pub unsafe fn long_jump(&[buffer, ..]: &Arguments, sp: usize) {
     // SAFETY: The caller promises that `setjmp` has filled the buffer.
     let target = unsafe { arch::jump_target(buffer as *const usize) };
     free_lanes(target, sp);
@@ -50,22 +51,32 @@ pub unsafe fn long_jump([buffer, _]: [usize; 2], sp: usize) {
 /// # Safety
 ///
 /// `context` points to a valid `ucontext_t`.
-pub unsafe fn set_context([context, _]: [usize; 2], sp: usize) {
+pub unsafe fn set_context(&[context, ..]: &Arguments, sp: usize) {
     let machine = context as *const libc::ucontext_t;
     // SAFETY: The caller promises a valid context, which is all that either call needs.
     unsafe {
         free_lanes(arch::context_sp(&(*machine).uc_mcontext), sp);
-        swap_context([0, context], sp);
+        switch_to(context, sp);
     }
 }
 
-/// Runs before `swapcontext`, and follows the switch to the stack of `context`. Unlike
-/// [`set_context`], it frees no [lane](crate::thread::Lane), because the program may switch back.
+/// Runs before `swapcontext`. Unlike [`set_context`], it frees no [lane](crate::thread::Lane),
+/// because the program may switch back.
 ///
 /// # Safety
 ///
 /// `context` points to a valid `ucontext_t`.
-pub unsafe fn swap_context([_, context]: [usize; 2], sp: usize) {
+pub unsafe fn swap_context(&[_, context, ..]: &Arguments, sp: usize) {
+    // SAFETY: The caller promises a valid context.
+    unsafe { switch_to(context, sp) }
+}
+
+/// Follows the switch to the stack of `context`.
+///
+/// # Safety
+///
+/// `context` points to a valid `ucontext_t`.
+unsafe fn switch_to(context: usize, sp: usize) {
     let context = context as *const libc::ucontext_t;
     // SAFETY: The caller promises a valid context, whose registers are therefore filled in.
     let target = arch::context_sp(unsafe { &(*context).uc_mcontext });
@@ -102,7 +113,7 @@ fn jump(slow: &mut SlowPath<'_>, sp: usize, target: usize, fresh: Option<Bounds>
 /// # Safety
 ///
 /// `context` points to the unwinder's context.
-pub unsafe fn landing_pad([context, _]: [usize; 2], sp: usize) {
+pub unsafe fn landing_pad(&[context, ..]: &Arguments, sp: usize) {
     // The context's canonical frame address is that of the frame that the unwinder has just left,
     // which equals the stack pointer of the frame that it will resume.
     // SAFETY: The caller promises that this is the unwinder's context.
@@ -121,8 +132,12 @@ pub unsafe fn landing_pad([context, _]: [usize; 2], sp: usize) {
 
 /// When a signal handler jumps to `target`, frees the lanes of the interrupted hooks that it
 /// leaves.
+#[inline(never)]
 fn free_lanes(target: usize, sp: usize) {
     let Some(thread) = Thread::current().filter(|thread| thread.lanes[0].holder().is_some()) else {
+        return;
+    };
+    let Some(_pass) = gate::pass() else {
         return;
     };
     Local::uncounted(|| {
@@ -145,10 +160,13 @@ fn free_lanes(target: usize, sp: usize) {
 /// Stores the time of the program's end. This runs at `exit`, and before `_exit` and `exec`.
 ///
 /// If an `exec` fails, counting simply goes on.
-pub fn program_ends(_: [usize; 2], sp: usize) {
+pub fn program_ends(_: &Arguments, sp: usize) {
+    let Some(_pass) = gate::pass() else {
+        return;
+    };
     // The child of a `vfork` shares the parent's memory, but must not end the parent's table.
     if let Some(header) = process::header().filter(|header| header.pid.get() == sys::pid() as u64) {
         if_counting(sp, |slow| slow.store_thread_name());
-        table::stamp(&header.end, oxprof_counter::moment());
+        side_stack::run(|| table::stamp(&header.end, oxprof_counter::moment()));
     }
 }

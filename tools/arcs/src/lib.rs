@@ -11,9 +11,9 @@
 //!
 //! A hook takes one of two paths. The *fast path* handles a call that the thread has made before,
 //! and touches only memory that the thread owns. Everything else takes the *slow path*, which runs
-//! with signals blocked and the hooks switched off. The slow path allocates from the library's own
-//! heap and waits only for the library's own locks. It is therefore safe wherever a hook may be
-//! called: in the program's `malloc`, in a signal handler or in the dynamic loader.
+//! with signals blocked and the hooks switched off. The slow path has the library's own stacks, heap
+//! and locks. It is therefore safe wherever a hook may be called: in the program's `malloc`, in a
+//! signal handler, in a small coroutine or in the dynamic loader.
 //!
 //! # Layers
 //!
@@ -21,12 +21,12 @@
 //!
 //! | Layer | Modules | Job |
 //! |---|---|---|
-//! | Entry | [`entry`], [`hooks`], [`intercept`] | What the program calls |
+//! | Entry | [`entry`], [`hooks`], [`intercept`], [`sandbox`], [`filter`] | What the program calls |
 //! | Set-up | [`lifecycle`], [`calibrate`] | Starts counting in a process or a thread |
 //! | Thread | [`slow_path`], [`thread`], [`stacks`], [`shadow`] | Follows one thread's calls |
 //! | Process | [`process`], [`images`], [`elf`], [`table`] | Names functions; owns the file |
 //! | State | [`unloading`], [`epoch`], [`settings`], [`overhead`] | What all threads consult |
-//! | Base | [`heap`], [`sys`], [`arch`], [`layout`] | Memory, the kernel and the formats |
+//! | Base | [`gate`], [`side_stack`], [`heap`], [`sys`], [`arch`], [`layout`] | Memory, the kernel and the formats |
 //!
 //! Control flows upwards in one place: to measure the hooks, [`calibrate`] calls their entry points
 //! in assembly, just as the program does.
@@ -38,6 +38,8 @@ mod calibrate;
 mod elf;
 mod entry;
 mod epoch;
+mod filter;
+mod gate;
 mod heap;
 mod hooks;
 mod images;
@@ -48,8 +50,10 @@ mod layout;
 mod lifecycle;
 mod overhead;
 mod process;
+mod sandbox;
 mod settings;
 mod shadow;
+mod side_stack;
 mod slow_path;
 mod stacks;
 mod sys;

@@ -10,7 +10,7 @@
 use crate::slow_path::{self, SlowPath};
 use crate::sys::{self, ForkLock};
 use crate::thread::{Local, Thread};
-use crate::{calibrate, epoch, heap, process, settings, stacks, unloading};
+use crate::{calibrate, epoch, gate, heap, process, settings, side_stack, stacks, unloading};
 use std::ffi::c_void;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -22,6 +22,9 @@ static EXITED: ForkLock<Vec<ExitedThread>> = ForkLock::new(Vec::new());
 /// list of its libraries. The library's constructor calls this.
 pub fn prepare() {
     exit_key();
+    let Some(_pass) = gate::pass() else {
+        return;
+    };
     Local::uncounted(|| {
         if heap::has_room() {
             settings::settings();
@@ -38,13 +41,14 @@ pub fn slow_path(sp: usize, work: impl FnOnce(&mut SlowPath<'_>) -> Option<()>) 
     if Local::get().in_library.get() || epoch::current() == epoch::OFF {
         return None;
     }
-    slow_path::run(Thread::current().or_else(|| start_thread(sp))?, sp, work)
+    let _pass = gate::pass()?;
+    // The side stack also keeps signals blocked, so that no handler is calibrated with the hooks.
+    let start = || side_stack::run(|| start_thread(sp))?;
+    slow_path::run(Thread::current().or_else(start)?, sp, work)
 }
 
 #[cold]
 fn start_thread(sp: usize) -> Option<&'static Thread> {
-    // Signals stay blocked during the calibration, so that no handler is measured with the hooks.
-    let _blocked = sys::SignalsBlocked::begin();
     let thread = Local::uncounted(|| {
         // A signal handler may have set the thread up before signals were blocked.
         if let Some(thread) = Thread::current() {
@@ -63,7 +67,7 @@ fn start_thread(sp: usize) -> Option<&'static Thread> {
             slow_path::inherit(thread, parent, sp);
         }
         Some(thread)
-    })?;
+    })??;
     calibrate::once(thread, sp);
     Some(thread)
 }
@@ -93,6 +97,7 @@ fn start_process() -> Option<&'static AtomicU64> {
                     // so dropping them would unmap whatever is at those addresses.
                     EXITED.lock().drain(..).for_each(std::mem::forget);
                     unloading::forget_other_threads();
+                    gate::forget_other_threads();
                 }
                 let started = process::lock().begin();
                 let first = (forks + 1) * epoch::FIRST;

@@ -26,8 +26,13 @@ static PROCESS: ForkLock<Process> = ForkLock::new(Process::EMPTY);
 
 /// The header of this process's table, if the process is counting. This takes no lock.
 pub fn header() -> Option<&'static Header<Word>> {
+    last_header().filter(|_| epoch::current() >= epoch::FIRST)
+}
+
+/// The header of the last table that this process, or one that it was forked from, has counted in.
+pub fn last_header() -> Option<&'static Header<Word>> {
     // SAFETY: The pointer is null, or points to the header of a table, which is never unmapped.
-    unsafe { HEADER.load(SeqCst).as_ref() }.filter(|_| epoch::current() >= epoch::FIRST)
+    unsafe { HEADER.load(SeqCst).as_ref() }
 }
 
 /// Locks the shared state.

@@ -27,6 +27,7 @@ pub struct SlowPath<'a> {
 ///
 /// `sp` is the stack pointer of the program's function that called the library. The result is
 /// `None` if `work` returns `None`, or if there is no free lane, no memory or no room in the table.
+#[inline(always)]
 pub fn run(
     thread: &'static Thread,
     sp: usize,
@@ -64,7 +65,7 @@ pub fn run(
     if let Some(shadow) = claim.shadow() {
         shadow.record.counter.set(thread.counter.read());
     }
-    result
+    result?
 }
 
 /// In the child of a fork, gives `thread` the calls that `parent` had in progress.

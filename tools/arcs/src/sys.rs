@@ -4,6 +4,7 @@
 //!
 //! None of them calls the program's `malloc` or is a cancellation point, so all are safe in a hook.
 
+use crate::arch::system_call;
 use rustix::fs::{Mode, OFlags};
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 use std::cell::UnsafeCell;
@@ -40,9 +41,10 @@ impl Drop for SignalsBlocked {
 /// Sets the thread's signal mask, and returns the old one. Unlike `pthread_sigmask`, this can also
 /// block the signal by which glibc cancels a thread.
 fn set_mask(mask: u64) -> u64 {
-    let (mut old, how) = (0u64, libc::SIG_SETMASK);
+    let (mut old, how) = (0u64, libc::SIG_SETMASK as usize);
+    let arguments = [how, &raw const mask as usize, &raw mut old as usize, 8];
     // SAFETY: The kernel reads 8 bytes from `mask` and writes 8 bytes to `old`, and both are `u64`.
-    unsafe { libc::syscall(libc::SYS_rt_sigprocmask, how, &mask, &mut old, 8) };
+    unsafe { system_call(libc::SYS_rt_sigprocmask, arguments) };
     old
 }
 
@@ -82,15 +84,16 @@ pub fn tid() -> i32 {
 /// Whether this process still has a thread with the ID `tid`.
 pub fn thread_exists(tid: i32) -> bool {
     // SAFETY: The call takes no pointer, and signal 0 only checks that the thread exists.
-    let found = unsafe { libc::syscall(libc::SYS_tgkill, pid(), tid, 0) } == 0;
-    found || std::io::Error::last_os_error().raw_os_error() != Some(libc::ESRCH)
+    let result = unsafe { system_call(libc::SYS_tgkill, [pid() as usize, tid as usize, 0, 0]) };
+    result != -libc::ESRCH as isize
 }
 
 /// The thread's name, padded with NULs.
 pub fn thread_name() -> [u64; 2] {
     let mut name = [0u64; 2];
+    let arguments = [libc::PR_GET_NAME as usize, &raw mut name as usize, 0, 0];
     // SAFETY: `PR_GET_NAME` writes at most 16 bytes, which is the size of `name`.
-    unsafe { libc::prctl(libc::PR_GET_NAME, &mut name) };
+    unsafe { system_call(libc::SYS_prctl, arguments) };
     name
 }
 
@@ -118,7 +121,7 @@ pub fn map_file(file: &OwnedFd, range: Range<usize>, shared: bool) -> rustix::io
 /// Opens `path` for reading, without blocking on a FIFO or acquiring a terminal.
 pub fn open(path: impl rustix::path::Arg) -> Option<OwnedFd> {
     let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
-    rustix::fs::open(path, flags, Mode::empty()).ok()
+    rustix::fs::openat(rustix::fs::CWD, path, flags, Mode::empty()).ok()
 }
 
 /// Reads the whole of a file in `/proc`.

@@ -128,7 +128,7 @@ impl TableFile {
         let mut tries = 0;
         let (file, path) = loop {
             let path = [directory, name.as_bytes()].concat();
-            match fs::open(&path[..], flags, Mode::RUSR | Mode::WUSR) {
+            match fs::openat(fs::CWD, &path[..], flags, Mode::RUSR | Mode::WUSR) {
                 Err(Errno::EXIST) => tries += 1,
                 file => break (file?, path),
             }
@@ -136,7 +136,7 @@ impl TableFile {
         };
         let inode = fs::fstat(&file)?.st_ino;
         let mut unused = map_piece(&file, 0, FIRST_PIECE).inspect_err(|_| {
-            let _ = fs::unlink(&path[..]);
+            let _ = fs::unlinkat(fs::CWD, &path[..], fs::AtFlags::empty());
         })?;
         let cells = unused.split(HEADER_CELLS);
         let header = cells.and_then(|mut cells| cells.record::<Header<Word>>());
@@ -158,7 +158,7 @@ impl TableFile {
                 .min(LARGEST_PIECE)
                 .max((count * CELL).next_multiple_of(FIRST_PIECE));
             let flags = OFlags::RDWR | OFlags::CLOEXEC;
-            let file = fs::open(&self.path[..], flags, Mode::empty()).ok()?;
+            let file = fs::openat(fs::CWD, &self.path[..], flags, Mode::empty()).ok()?;
             if fs::fstat(&file).ok()?.st_ino != self.inode {
                 return None;
             }

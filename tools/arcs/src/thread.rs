@@ -11,9 +11,8 @@
 use crate::settings::settings;
 use crate::shadow::Shadow;
 use crate::stacks::Stacks;
-use crate::sys::SignalsBlocked;
 use crate::table::Word;
-use crate::{arch, epoch, layout};
+use crate::{arch, epoch, layout, side_stack};
 use oxprof_counter::Counter;
 use std::cell::{Cell, UnsafeCell};
 use std::sync::atomic::{AtomicU64, Ordering, compiler_fence};
@@ -41,13 +40,16 @@ impl Local {
         unsafe { &*local() }
     }
 
-    /// Runs `work` with signals blocked, and with any hook that it causes kept off the slow path.
-    pub fn uncounted<T>(work: impl FnOnce() -> T) -> T {
-        let _blocked = SignalsBlocked::begin();
-        let before = Self::get().in_library.replace(true);
-        let result = work();
-        Self::get().in_library.set(before);
-        result
+    /// Runs `work` on a [side stack](side_stack::run), with any hook that it causes kept off the
+    /// slow path. Returns `None` if there is no memory for that stack.
+    #[inline(always)]
+    pub fn uncounted<T>(work: impl FnOnce() -> T) -> Option<T> {
+        side_stack::run(|| {
+            let before = Self::get().in_library.replace(true);
+            let result = work();
+            Self::get().in_library.set(before);
+            result
+        })
     }
 }
 

@@ -4,6 +4,7 @@
 
 use super::common::{_setjmp, JumpBuffer};
 use std::arch::asm;
+use std::ffi::c_void;
 
 /// The `e_machine` of programs for this architecture.
 pub const MACHINE: u16 = object::elf::EM_AARCH64;
@@ -36,9 +37,10 @@ macro_rules! entry {
                 "stp x2, x3, [sp, 32]",
                 "stp x4, x5, [sp, 48]",
                 "stp x6, x7, [sp, 64]",
-                "add x2, sp, 80",
-                "adrp x3, {0}",
-                "add x3, x3, :lo12:{0}",
+                "add x0, sp, 16",
+                "add x1, sp, 80",
+                "adrp x2, {0}",
+                "add x2, x2, :lo12:{0}",
                 "bl {1}",
                 "mov x16, x0",
                 "ldp x0, x1, [sp, 16]",
@@ -99,4 +101,56 @@ pub fn set_jump(buffer: &mut JumpBuffer) -> usize {
 /// The stack pointer that a switch to `context` restores.
 pub fn context_sp(context: &libc::mcontext_t) -> usize {
     context.sp as usize
+}
+
+/// Calls `function(argument)` on the stack that ends at `end`.
+///
+/// # Safety
+///
+/// `end` is aligned to 16 bytes, and the memory below it is unused and large enough.
+#[inline(always)]
+pub unsafe fn call_on_stack(
+    function: extern "C" fn(*mut c_void),
+    argument: *mut c_void,
+    end: *mut u8,
+) {
+    // SAFETY: This is an ordinary C call, on a stack for which the caller vouches. The old stack
+    // pointer waits in a register that the callee preserves.
+    unsafe {
+        asm!(
+            "mov x20, sp",
+            "mov sp, {}",
+            "blr {}",
+            "mov sp, x20",
+            in(reg) end,
+            in(reg) function,
+            in("x0") argument,
+            out("x20") _,
+            clobber_abi("C"),
+        );
+    }
+}
+
+/// Makes a system call, and returns its result or its negated error number. The library cannot use
+/// libc's `syscall` for this, because it intercepts that.
+///
+/// # Safety
+///
+/// The arguments are valid for the call.
+#[inline(always)]
+pub unsafe fn system_call(number: libc::c_long, arguments: [usize; 4]) -> isize {
+    let result;
+    // SAFETY: The caller vouches for the call, and the kernel changes only the listed registers.
+    unsafe {
+        asm!(
+            "svc 0",
+            in("x8") number,
+            inlateout("x0") arguments[0] => result,
+            in("x1") arguments[1],
+            in("x2") arguments[2],
+            in("x3") arguments[3],
+            options(nostack),
+        );
+    }
+    result
 }

@@ -6,8 +6,8 @@
 //!
 //! - `entry!(hook, NAME, ACTION)` defines an entry point that jumps to `ACTION` with the hook's two
 //!   arguments, then the caller's stack pointer, and then the hook's own return address.
-//! - `entry!(intercept, NAME, STATIC, RUN)` defines an entry point that calls `RUN` with the first
-//!   two arguments, the caller's stack pointer and the address of `STATIC`. The entry point then
+//! - `entry!(intercept, NAME, STATIC, RUN)` defines an entry point that calls `RUN` with the saved
+//!   [`Arguments`], the caller's stack pointer and the address of `STATIC`. The entry point then
 //!   jumps to the address that `RUN` returns, with every argument restored and no frame left
 //!   behind.
 //! - `thread_address!(SYMBOL)` gives the address of the calling thread's copy of a variable.
@@ -24,6 +24,9 @@ pub(crate) use aarch64::*;
 pub(crate) use x86_64::*;
 
 use std::mem::MaybeUninit;
+
+/// The registers that hold the first arguments of an intercepted call.
+pub type Arguments = [usize; 6];
 
 /// Defines a thread-local variable that begins as zeros, and a function `$name` for its address.
 ///
@@ -58,6 +61,7 @@ pub(crate) use thread_variable;
 /// # Safety
 ///
 /// `buffer` was filled by `setjmp`.
+#[inline(never)]
 pub unsafe fn jump_target(buffer: *const usize) -> usize {
     let mut known = [MaybeUninit::uninit(); 48];
     let sp = set_jump(&mut known);

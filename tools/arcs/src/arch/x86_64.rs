@@ -4,6 +4,7 @@
 
 use super::common::{_setjmp, JumpBuffer};
 use std::arch::asm;
+use std::ffi::c_void;
 
 /// The `e_machine` of programs for this architecture.
 pub const MACHINE: u16 = object::elf::EM_X86_64;
@@ -27,15 +28,16 @@ macro_rules! entry {
             stringify!($name),
             [
                 "endbr64",
-                ".irp register, rax, rdi, rsi, rdx, rcx, r8, r9",
+                ".irp register, rax, r9, r8, rcx, rdx, rsi, rdi",
                 "push \\register",
                 ".cfi_adjust_cfa_offset 8",
                 ".endr",
-                "lea rdx, [rsp + 64]",
-                "lea rcx, [rip + {}]",
+                "mov rdi, rsp",
+                "lea rsi, [rsp + 64]",
+                "lea rdx, [rip + {}]",
                 "call {}",
                 "mov r11, rax",
-                ".irp register, r9, r8, rcx, rdx, rsi, rdi, rax",
+                ".irp register, rdi, rsi, rdx, rcx, r8, r9, rax",
                 "pop \\register",
                 ".cfi_adjust_cfa_offset -8",
                 ".endr",
@@ -87,4 +89,58 @@ pub fn set_jump(buffer: &mut JumpBuffer) -> usize {
 /// The stack pointer that a switch to `context` restores.
 pub fn context_sp(context: &libc::mcontext_t) -> usize {
     context.gregs[libc::REG_RSP as usize] as usize
+}
+
+/// Calls `function(argument)` on the stack that ends at `end`.
+///
+/// # Safety
+///
+/// `end` is aligned to 16 bytes, and the memory below it is unused and large enough.
+#[inline(always)]
+pub unsafe fn call_on_stack(
+    function: extern "C" fn(*mut c_void),
+    argument: *mut c_void,
+    end: *mut u8,
+) {
+    // SAFETY: This is an ordinary C call, on a stack for which the caller vouches. The old stack
+    // pointer waits in a register that the callee preserves.
+    unsafe {
+        asm!(
+            "mov r12, rsp",
+            "mov rsp, {}",
+            "call {}",
+            "mov rsp, r12",
+            in(reg) end,
+            in(reg) function,
+            in("rdi") argument,
+            out("r12") _,
+            clobber_abi("C"),
+        );
+    }
+}
+
+/// Makes a system call, and returns its result or its negated error number. The library cannot use
+/// libc's `syscall` for this, because it intercepts that.
+///
+/// # Safety
+///
+/// The arguments are valid for the call.
+#[inline(always)]
+pub unsafe fn system_call(number: libc::c_long, arguments: [usize; 4]) -> isize {
+    let result;
+    // SAFETY: The caller vouches for the call, and the kernel changes only the listed registers.
+    unsafe {
+        asm!(
+            "syscall",
+            inlateout("rax") number => result,
+            in("rdi") arguments[0],
+            in("rsi") arguments[1],
+            in("rdx") arguments[2],
+            in("r10") arguments[3],
+            lateout("rcx") _,
+            lateout("r11") _,
+            options(nostack),
+        );
+    }
+    result
 }

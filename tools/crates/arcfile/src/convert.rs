@@ -6,8 +6,8 @@ use crate::layout::{self, kind, unit};
 use crate::table::{ArcTable, Moment};
 use anyhow::{Context, Result, ensure};
 use oxprof_profile::{
-    About, BString, ByteSlice, CallArc, Event, EventId, File, FileId, FileKind, FileStamp,
-    Function, Location, LocationId, Origin, Process, Profile, Thread, ThreadId, Unit,
+    About, BString, ByteSlice, CallArc, Event, EventId, File, FileId, FileKind,
+    FileStamp, Function, Location, LocationId, Origin, Process, Profile, Thread, ThreadId, Unit,
 };
 use oxprof_symbols::{FileOffset, Search};
 use rustc_hash::FxHashMap;
@@ -293,7 +293,11 @@ impl Builder {
             profile.counts.cut = true;
             profile.warn("the arc table is cut short or damaged, so calls are missing; run the program again");
         }
-        if header.lost_calls > 0 {
+        let lost = &mut profile.counts.lost_elsewhere;
+        *lost = lost.saturating_add(header.lost_calls);
+        if let Some(warning) = table.sandbox_warning() {
+            profile.warn(warning);
+        } else if header.lost_calls > 0 {
             profile.warn(format!(
                 "{} calls were not counted, for want of memory, of room for the table or of a \
                  counter; check the disk and `ulimit -a`",

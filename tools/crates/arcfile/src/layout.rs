@@ -107,12 +107,16 @@ words! {
         /// When the process called `exit`, `_exit` or `exec`, in the same form as `start`. Zeros if
         /// it has not.
         end: [W; 2],
-        /// Calls that were not counted, for want of memory, disk space or a counter.
+        /// Calls that were not counted, for want of memory, disk space or a counter, or in a
+        /// sandbox.
         lost_calls: W,
         /// Returns from calls that were not on the shadow stack.
         stray_returns: W,
         /// Calls that were found to have ended without a return or a visible jump.
         missed_returns: W,
+        /// Text: what the hooks need and the program's sandbox forbids, if counting stopped for
+        /// that reason.
+        forbidden: W,
     }
 
     /// One shadow stack: that of a thread, or that of the signal handlers that interrupted the

@@ -78,6 +78,18 @@ impl ArcTable {
         self.header.lost_calls > 0 || self.numbers(kind::ARC).next().is_some()
     }
 
+    /// The warning that counting stopped when the process entered a sandbox, if it did.
+    pub fn sandbox_warning(&self) -> Option<String> {
+        let what = Some(self.text(self.header.forbidden)).filter(|what| !what.is_empty())?;
+        Some(format!(
+            "process {} entered a sandbox that forbids {}, so its {} later calls, and those of any \
+             program that it ran, were not counted; run it without the sandbox",
+            self.pid(),
+            String::from_utf8_lossy(what),
+            self.header.lost_calls
+        ))
+    }
+
     /// Whether records are missing, because the file is cut short or a damaged length reaches past
     /// its end.
     pub(crate) fn is_cut(&self) -> bool {

@@ -84,6 +84,12 @@ impl Counter {
         matches!(self.0, Method::Ticks)
     }
 
+    /// Whether each [`Self::read`] is a system call.
+    #[inline(always)]
+    pub fn makes_system_calls(&self) -> bool {
+        matches!(self.0, Method::ThreadTime | Method::Usage(_))
+    }
+
     /// Starts counting `event` for the calling thread.
     pub fn open(event: Event) -> Result<Self, OpenError> {
         let refuse = |cause| OpenError { event, cause };

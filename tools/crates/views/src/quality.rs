@@ -74,6 +74,7 @@ pub fn losses(profile: &Profile) -> Vec<Note> {
     let counts = &profile.counts;
     let elsewhere = match profile.about.origin {
         Origin::Perf => ("by perf", "raise perf record's -m, or lower -F"),
+        Origin::Arcs => ("by the hooks", "the warnings say why"),
         _ => ("in damaged parts of the file", "copy or record it again"),
     };
     let causes = counts.lost.iter().map(|(&loss, &n)| (n, explain(loss)));
@@ -86,7 +87,10 @@ pub fn losses(profile: &Profile) -> Vec<Note> {
     let mut notes = Vec::from_iter(overruns(profile));
     for (count, (cause, remedy)) in causes.into_iter().filter(|&(count, _)| count > 0) {
         let share = percent(100.0 * count as f64 / counts.taken() as f64);
-        let fact = format!("{} samples ({share}) lost {cause}", number(count));
+        let fact = match profile.about.origin {
+            Origin::Arcs => format!("{} calls lost {cause}", number(count)),
+            _ => format!("{} samples ({share}) lost {cause}", number(count)),
+        };
         notes.push(Note { fact, remedy });
     }
     for event in profile.events.rows() {

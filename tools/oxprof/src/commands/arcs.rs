@@ -74,9 +74,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let status = child.supervise(&signals)?;
     let (ticks, time) = oxprof_counter::moment();
 
-    let saved = processes(scratch.path(), pid).and_then(|processes| {
+    let mut sandboxes = Vec::new();
+    let saved = processes(scratch.path(), pid, &mut sandboxes).and_then(|processes| {
         save(
             &processes,
+            &sandboxes,
             pid,
             Moment { ticks, time },
             writer,
@@ -85,6 +87,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Ok(processes.len())
     });
     match saved {
+        Ok(0) if !sandboxes.is_empty() => bail!("{} ({status})", sandboxes[0]),
         Ok(0) => bail!(
             "{program} called no instrumented function ({status}); build it with \
              -finstrument-functions, and link it dynamically"
@@ -133,7 +136,14 @@ fn preload(command: &mut Command, mut library: PathBuf, scratch: &Path) -> Resul
 
 /// The tables in `directory`, grouped by process. A process has one table for each program that it
 /// ran. The process with the ID `command` comes first, and the others follow from oldest to newest.
-fn processes(directory: &Path, command: u32) -> Result<Vec<Vec<ArcTable>>> {
+///
+/// A process that counted nothing is left out. If it entered a sandbox, in which it may have run an
+/// instrumented program, its warning is added to `sandboxes`.
+fn processes(
+    directory: &Path,
+    command: u32,
+    sandboxes: &mut Vec<String>,
+) -> Result<Vec<Vec<ArcTable>>> {
     let mut by_pid = BTreeMap::<u32, Vec<ArcTable>>::new();
     for entry in std::fs::read_dir(directory)? {
         let entry = entry?;
@@ -146,7 +156,7 @@ fn processes(directory: &Path, command: u32) -> Result<Vec<Vec<ArcTable>>> {
         }
         match ArcTable::open(&entry.path()) {
             Ok(table) if table.has_arcs() => by_pid.entry(table.pid()).or_default().push(table),
-            Ok(_) => {}
+            Ok(table) => sandboxes.extend(table.sandbox_warning()),
             // The process was killed while it was still setting its table up.
             Err(error) => tell(format_args!("{}: {error:#}", entry.path().display())),
         }
@@ -159,9 +169,11 @@ fn processes(directory: &Path, command: u32) -> Result<Vec<Vec<ArcTable>>> {
     Ok(processes)
 }
 
-/// Writes the first process with `writer`, and each of the others beside `output`.
+/// Writes the first process with `writer`, and each of the others beside `output`. The first also
+/// gets `warnings`.
 fn save(
     processes: &[Vec<ArcTable>],
+    warnings: &[String],
     command: u32,
     now: Moment,
     writer: Writer,
@@ -173,6 +185,9 @@ fn save(
         let running = pid != command && ProcDir::open(pid).is_ok_and(|it| it.is_alive());
         let ended = (pid == command || running).then_some(now);
         let mut profile = oxprof_arcfile::profile(tables, ended, &Search::default())?;
+        if index == 0 {
+            warnings.iter().for_each(|warning| profile.warn(warning));
+        }
         if running {
             profile.warn(format!(
                 "process {pid} outlived the command, so its later calls are missing; have the \

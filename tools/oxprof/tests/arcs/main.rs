@@ -7,5 +7,6 @@ mod callgrind;
 mod command;
 mod costs;
 mod counts;
+mod harm;
 mod support;
 mod tables;
