@@ -17,7 +17,7 @@ mod codes;
 mod numbers;
 
 pub use codes::{Loss, StackEnd};
-pub use numbers::{Cookie, FileOffset, RuntimeAddress};
+pub use numbers::{Cookie, FileOffset, RuntimeAddress, User};
 
 /// The first bytes of a version 2 stream.
 pub const MAGIC: [u8; 8] = *b"OXSTRM\0\x02";
@@ -48,7 +48,7 @@ pub mod kind {
     pub const SAMPLE: u8 = 6;
     /// Defines a cookie, before its first use. Detail: the cookie. Words:
     /// [`cookie`](super::cookie) flags, device, inode, size, modification time in seconds, its
-    /// nanoseconds, text path.
+    /// nanoseconds, text path, the [`User`](super::User) who opened the file, the one who owns it.
     pub const COOKIE: u8 = 7;
     /// Names kernel code, before its first use, and replaces every earlier symbol that it
     /// overlaps. Words: address, size, text name (empty if unknown), text module (empty for the
@@ -73,6 +73,9 @@ pub mod kind {
     pub const EVENT_TIME: u8 = 14;
     /// Sampling stopped, and nothing follows. Words: a [`Totals`](super::Totals).
     pub const END: u8 = 15;
+    /// A process has run code from too many new files. Its frames in further new files are
+    /// [unknown](super::Frame::Unknown) for a while. Words: pid, text process name.
+    pub const OVER_QUOTA: u8 = 16;
 }
 
 /// The kinds of record nested in a sample.
@@ -148,6 +151,10 @@ pub mod cookie {
     pub const DELETED: u64 = 1;
     /// The file had just been written, so an equal modification time proves nothing.
     pub const FRESH: u64 = 2;
+    /// The file is on FUSE, where the server can claim any owner for it.
+    pub const FUSE: u64 = 4;
+    /// A shared mapping could write the file, so its contents can change without a trace.
+    pub const WRITABLE: u64 = 8;
 }
 
 /// The ioctls of an open `stream` or `buffer`. The argument is a cookie, unless said otherwise.
@@ -168,6 +175,8 @@ pub mod ioctl {
     /// Gives a cookie its unwind table. The argument points at words: the cookie, the number of
     /// rows, and two for each row.
     pub const LOAD_TABLE: u32 = request(4);
+    /// Returns an `O_PATH` descriptor of the cookie's file, without asking its file system.
+    pub const LOCATE_COOKIE: u32 = request(5);
 }
 
 /// The words of the classic stream, version 1.
@@ -364,11 +373,13 @@ pub struct Task {
     pub thread_name: [u8; 16],
     /// The name of the process's first thread.
     pub process_name: [u8; 16],
+    /// The user and group as whom the thread used files when the record was made.
+    pub user: User,
 }
 
 impl Task {
     /// The length of the body.
-    pub const WORDS: usize = 8;
+    pub const WORDS: usize = 9;
 
     /// The body as it stands in the stream.
     pub const fn words(&self) -> [u64; Self::WORDS] {
@@ -383,6 +394,7 @@ impl Task {
             (thread >> 64) as u64,
             process as u64,
             (process >> 64) as u64,
+            self.user.word(),
         ]
     }
 
@@ -400,6 +412,7 @@ impl Task {
             executable: Cookie((words[3] >> 32) as u32),
             thread_name: name(words[4], words[5]),
             process_name: name(words[6], words[7]),
+            user: User::of(words[8]),
         }
     }
 }

@@ -46,7 +46,7 @@ use avr32_model::Native;
 use core::marker::PhantomData;
 use kernel::prelude::*;
 use sources::{timer::Timer, Architecture};
-use sys::fs::FileSystem;
+use sys::{fs::FileSystem, notify::UnloadBarrier};
 
 module! {
     type: Oprofile,
@@ -66,6 +66,8 @@ module! {
 /// The loaded module. Its file system holds the driver, so unloading drops everything.
 struct Oprofile {
     _file_system: FileSystem,
+    /// This is dropped after the driver.
+    _marks: UnloadBarrier,
 }
 
 impl kernel::Module for Oprofile {
@@ -82,6 +84,7 @@ impl kernel::Module for Oprofile {
         Ok(Self {
             // SAFETY: This is the last step of initialisation, and the module keeps the result.
             _file_system: unsafe { FileSystem::register(c"oprofilefs", abi::FS_MAGIC, root) }?,
+            _marks: UnloadBarrier,
         })
     }
 }

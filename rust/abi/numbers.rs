@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The numbers that locate code. Each has a type of its own, so that one cannot be passed for
-//! another.
+//! The numbers that locate code or stand for a user. Each has a type of its own, so that one cannot
+//! be passed for another.
 
 /// The number by which a stream refers to one version of one file.
 ///
@@ -37,3 +37,27 @@ pub struct FileOffset(pub u64);
 /// It identifies code only together with a process and a time, because mappings come and go.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RuntimeAddress(pub u64);
+
+/// A user and a group, by their IDs in the initial user namespace.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct User {
+    /// The user's ID.
+    pub uid: u32,
+    /// The group's ID.
+    pub gid: u32,
+}
+
+impl User {
+    /// The word `uid:gid`.
+    pub const fn word(self) -> u64 {
+        super::pair(self.uid, self.gid)
+    }
+
+    /// The inverse of [`Self::word`].
+    pub const fn of(word: u64) -> Self {
+        Self {
+            uid: word as u32,
+            gid: (word >> 32) as u32,
+        }
+    }
+}

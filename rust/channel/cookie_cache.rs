@@ -69,6 +69,14 @@ impl<const N: usize> CookieCache<N> {
                 .then_some(Cookie(cookie))
         })
     }
+
+    /// Removes `cookie`, which was inserted with `key`, if it is still there. Any context may call
+    /// this: it changes one word, and never one that the writer has given to another cookie.
+    pub(crate) fn forget(&self, key: &[u64; N], cookie: Cookie) {
+        for slot in self.set(key) {
+            slot[1].update(|now| if now == u64::from(cookie.0) { 0 } else { now });
+        }
+    }
 }
 
 impl<const N: usize> CacheWriter<N> {

@@ -8,7 +8,8 @@
 //! 1. [`Driver::state`]
 //! 2. the CPU hotplug lock, or the module notifier's lock
 //! 3. the list of running sources, or the session's lock
-//! 4. the reader's `mmap_lock`, as a read copies out
+//! 4. the reader's `mmap_lock`, as a read copies out; the lock of the held files; or that of an
+//!    fsnotify group
 //!
 //! The worker takes only the session's lock, and the sampler takes none of these.
 

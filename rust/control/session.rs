@@ -12,7 +12,7 @@ use crate::sys::interrupt::Context;
 use crate::sys::machine;
 use crate::sys::work::Job;
 use crate::unwind::Tables;
-use crate::worker::{cookies::Cookies, NewEncoder, Worker};
+use crate::worker::{cookies::Cookies, held_files::HeldFiles, NewEncoder, Worker};
 use kernel::fs::file::File;
 use kernel::prelude::*;
 use kernel::sync::poll::{PollCondVarBox, PollTable};
@@ -34,6 +34,8 @@ pub(super) struct Session {
     pub(super) content: Content,
     pub(super) ring_words: usize,
     pub(super) stats: Arc<Stats>,
+    /// The files of the live cookies.
+    pub(super) files: Arc<HeldFiles>,
     /// There are tables only if user stacks are unwound by them.
     pub(super) tables: Option<Arc<Tables>>,
     /// The reader is woken when no more than this many words of the event buffer are free.
@@ -78,6 +80,7 @@ impl Session {
             content,
             ring_words: ring_words as usize,
             stats: stats.clone(),
+            files: worker.cookies.files().clone(),
             tables,
             watershed: watershed as usize,
             state <- new_mutex!(State { worker, rings: KVVec::new() }),

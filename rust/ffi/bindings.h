@@ -7,6 +7,7 @@
 #include <linux/device.h>
 #include <linux/fs.h>
 #include <linux/fs_context.h>
+#include <linux/fsnotify_backend.h>
 #include <linux/irq_work.h>
 #include <linux/iversion.h>
 #include <linux/kallsyms.h>
@@ -27,6 +28,9 @@
 #if !defined(CONFIG_TRACEPOINTS) || !defined(CONFIG_KALLSYMS) || !defined(CONFIG_PERF_EVENTS)
 #error "oprofile.ko needs CONFIG_TRACEPOINTS, CONFIG_KALLSYMS and CONFIG_PERF_EVENTS"
 #endif
+#ifndef CONFIG_FSNOTIFY
+#error "oprofile.ko needs CONFIG_FSNOTIFY, which CONFIG_INOTIFY_USER selects"
+#endif
 
 enum {
 	OPROFILE_ELF_MACHINE = ELF_ARCH,
@@ -38,6 +42,7 @@ enum {
 	OPROFILE_REQUEST_CHECK_COOKIE = OPROFILE_IOC_CHECK_COOKIE,
 	OPROFILE_REQUEST_RELEASE_COOKIE = OPROFILE_IOC_RELEASE_COOKIE,
 	OPROFILE_REQUEST_LOAD_TABLE = OPROFILE_IOC_LOAD_TABLE,
+	OPROFILE_REQUEST_LOCATE_COOKIE = OPROFILE_IOC_LOCATE_COOKIE,
 	OPROFILE_TICK_NSEC = TICK_NSEC,
 	OPROFILE_UTS_LEN = __NEW_UTS_LEN,
 };

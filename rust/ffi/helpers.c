@@ -89,11 +89,13 @@ const struct path *oprofile_file_user_path(struct file *file) { return file_user
 bool oprofile_d_unlinked(struct dentry *dentry) { return d_unlinked(dentry); }
 unsigned int oprofile_inode_nlink(struct inode *inode) { return READ_ONCE(inode->i_nlink); }
 bool oprofile_inode_has_version(struct inode *inode) { return IS_I_VERSION(inode); }
+bool oprofile_inode_writably_mapped(struct inode *inode) { return mapping_writably_mapped(&inode->i_data); }
 u32 oprofile_inode_ctime_nsec(struct inode *inode) { return inode_get_ctime_nsec(inode); }
 u32 oprofile_inode_dev(struct inode *inode) { return new_encode_dev(inode->i_sb->s_dev); }
 u64 oprofile_sb_diskseq(struct super_block *sb) { return READ_ONCE(sb->s_bdev->bd_disk->diskseq); }
 bool oprofile_sb_owns_bdi(struct super_block *sb) { return READ_ONCE(sb->s_iflags) & SB_I_PERSB_BDI; }
 u64 oprofile_sb_bdi_id(struct super_block *sb) { return READ_ONCE(sb->s_bdi)->id; }
+struct vfsmount *oprofile_internal_mount(struct dentry *root) { return vfs_create_mount(&(struct fs_context){ .root = root, .sb_flags = SB_KERNMOUNT }); }
 struct mnt_idmap *oprofile_mnt_idmap(struct vfsmount *mnt) { return mnt_idmap(mnt); }
 const struct cred *oprofile_current_cred(void) { return current_cred(); }
 

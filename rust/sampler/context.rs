@@ -182,6 +182,7 @@ fn write_task(
         executable: executable.unwrap_or(Cookie::NONE),
         thread_name: identity.thread_name.to_le_bytes(),
         process_name: identity.process_name.to_le_bytes(),
+        user: task.user(),
     };
     out.record(kind::TASK, 0, |out| out.words(&record.words()));
     *latest = Some(*identity);

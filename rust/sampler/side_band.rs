@@ -83,4 +83,13 @@ impl ProcessWatcher for Sampler {
             out.words(&[process.pid.into(), process.start_time])
         });
     }
+
+    /// A ring may still hold a reference to a file that the process has mapped. If that outlived the
+    /// process, an unmount right after its exit would fail. The worker has been woken for each such
+    /// reference, so there is seldom anything to wait for.
+    fn before_unmapping(&self, pid: u32) {
+        if self.follows(pid) {
+            self.shared.worker.wait();
+        }
+    }
 }

@@ -9,14 +9,14 @@
 //!   An interrupt reads both without a lock or a reference.
 //! - [`Reference`] carries a reference from the interrupt that took it to process context, where it
 //!   can be used and dropped.
-//! - [`Path`] keeps the file reachable for longer, so that user space can open it.
+//! - A [`Path`](super::path::Path) keeps the file reachable for longer, so that user space can open
+//!   it.
 
 use super::{machine, read_once};
 use crate::ffi;
 use core::mem::ManuallyDrop;
 use core::ptr::NonNull;
-use kernel::error::{from_err_ptr, to_result};
-use kernel::fs::file::{File, FileDescriptorReservation};
+use kernel::fs::file::File;
 use kernel::prelude::*;
 use kernel::sync::aref::ARef;
 use zerocopy_derive::Immutable;
@@ -47,7 +47,9 @@ pub(crate) struct Version {
     pub(crate) links: u16,
     /// Nonzero if the file was modified so recently that another write could get the same
     /// modification time.
-    pub(crate) fresh: u16,
+    pub(crate) fresh: u8,
+    /// Nonzero if a shared mapping could write the file. Such a write need change no other field.
+    pub(crate) writable: u8,
 }
 
 impl Version {
@@ -57,7 +59,7 @@ impl Version {
     ///
     /// `inode` must point at an initialised inode, and neither the inode nor its superblock may be
     /// freed during the call.
-    unsafe fn of(inode: *mut ffi::inode) -> Self {
+    pub(super) unsafe fn of(inode: *mut ffi::inode) -> Self {
         // SAFETY: The caller keeps the inode and its superblock allocated. These are loads of
         // integers, for which a racing write can only make the version differ from later ones.
         let (counted, granularity) = unsafe {
@@ -90,7 +92,9 @@ impl Version {
             modified_nanoseconds,
             links: links as u16,
             // File times advance with the tick, and the file system may round them further.
-            fresh: u16::from(age < 2 * machine::TICK + u64::from(granularity)),
+            fresh: u8::from(age < 2 * machine::TICK + u64::from(granularity)),
+            // SAFETY: The caller keeps the inode allocated, and the helper loads a counter in it.
+            writable: unsafe { ffi::oprofile_inode_writably_mapped(inode) }.into(),
         }
     }
 
@@ -108,7 +112,7 @@ impl Version {
             // does. Any other change may be a write whose modification time was set back.
             times_tell && self.links != now.links
         };
-        written(self) == written(now) && no_hidden_write
+        written(self) == written(now) && no_hidden_write && (self.writable | now.writable) == 0
     }
 }
 
@@ -312,159 +316,14 @@ pub(super) unsafe fn own_file(file: *mut ffi::file) -> ARef<File> {
     unsafe { ARef::from_raw(NonNull::new_unchecked(file.cast())) }
 }
 
-/// The size of the buffer that [`name`] needs, in bytes.
-pub(crate) const MAX_PATH: usize = ffi::PATH_MAX as usize;
-
-/// Returns the path under which the user opened `file`, and whether the file has been deleted.
-///
-/// The path is relative to the root directory of the calling task. It is empty if it does not fit
-/// into `buffer`, or if the calling task is exiting and has no root directory any more. Must be
-/// called in process context.
-pub(crate) fn name<'a>(file: &File, buffer: &'a mut [u8; MAX_PATH]) -> (&'a [u8], bool) {
-    // SAFETY: `file` is an open file, which holds references to its inode and to the path that the
-    // user opened. They stay valid for as long as `file` is borrowed.
-    let (path, deleted) = unsafe {
-        let path = ffi::oprofile_file_user_path(file.as_ptr());
-        let links = ffi::oprofile_inode_nlink((*file.as_ptr()).f_inode);
-        (path, ffi::oprofile_d_unlinked((*path).dentry) || links == 0)
-    };
-    // An exiting task closes its files after `exit_fs()`, and a last close drains the rings.
-    // SAFETY: The current task is alive, and no other task changes its `fs` pointer.
-    if unsafe { (*current!().as_ptr()).fs }.is_null() {
-        return (&[], deleted);
-    }
-    // SAFETY: `file` keeps `path` valid, `buffer` is writable for `MAX_PATH` bytes, and
-    // `current->fs`, from which `d_path()` takes the root directory, is not null.
-    let text = from_err_ptr(unsafe { ffi::d_path(path, buffer.as_mut_ptr(), MAX_PATH as c_int) });
-    // SAFETY: On success `d_path()` returns a NUL-terminated string inside `buffer`, which stays
-    // borrowed for `'a`.
-    let text = text.map_or(c"", |text| unsafe { CStr::from_char_ptr(text) });
-    // `d_path()` adds this suffix to a deleted file, but a file that exists may really be so named.
-    match text.to_bytes().strip_suffix(b" (deleted)") {
-        Some(text) if deleted => (text, true),
-        _ => (text.to_bytes(), deleted),
-    }
-}
-
-/// A reference to a `struct path`, which keeps a file reachable without keeping it open.
-///
-/// Holding on to a program's own `struct file` would keep its `flock` locks held, and could make an
-/// exec of the file fail with `ETXTBSY`. A path has neither effect, and can still be
-/// [opened](Self::open) after the file has been deleted, or from another mount namespace. It does
-/// keep the mount busy. Dropping a `Path` may sleep.
-///
-/// # Invariants
-///
-/// The value owns a reference to the mount and to the dentry of the path. The dentry has an inode.
-pub(crate) struct Path(ffi::path);
-
-// SAFETY: The reference counts of mounts and dentries are not tied to a thread, so any thread may
-// use the path and drop its references.
-unsafe impl Send for Path {}
-
-impl Path {
-    /// Returns the path of the file that holds the contents of `file`.
-    ///
-    /// For a mapping on overlayfs this is the file in the underlying layer, which keeps the mapped
-    /// contents even after a copy-up.
-    pub(crate) fn of(file: &File) -> Self {
-        // SAFETY: An open file holds a reference to its `f_path`, which does not change and whose
-        // dentry has an inode. The borrow keeps the file open during the call.
-        unsafe { Self::get(*ffi::oprofile_file_path(file.as_ptr())) }
-    }
-
-    /// Takes a new reference to `path`.
-    ///
-    /// # Safety
-    ///
-    /// The mount and the dentry of `path` must stay referenced during the call, and the dentry must
-    /// have an inode.
-    unsafe fn get(path: ffi::path) -> Self {
-        // SAFETY: `path_get()` needs both reference counts to be nonzero, which the caller ensures.
-        unsafe { ffi::path_get(&path) };
-        // INVARIANT: `path_get()` took our references, and the caller promises the inode.
-        Self(path)
-    }
-
-    /// Returns the file's inode, which stays valid for as long as `self` lives.
-    fn inode(&self) -> *mut ffi::inode {
-        // SAFETY: By the type invariant we hold a reference to the dentry. The VFS does not take
-        // the inode from a dentry that others refer to, even if the file is deleted.
-        unsafe { (*self.0.dentry).d_inode }
-    }
-
-    /// Reads the file's current version.
-    pub(crate) fn version(&self) -> Version {
-        // SAFETY: By the type invariant, our dentry keeps the inode allocated, and our mount keeps
-        // the superblock allocated.
-        unsafe { Version::of(self.inode()) }
-    }
-
-    /// Opens the file for reading with the credentials of the calling task, and returns the new
-    /// file descriptor.
-    ///
-    /// This can block for a long time on a remote file system, so the caller should hold no lock.
-    pub(crate) fn open(&self) -> Result<u32> {
-        let flags = (ffi::O_RDONLY | ffi::O_LARGEFILE | ffi::O_NOATIME | ffi::O_NONBLOCK) as c_int;
-        let descriptor = FileDescriptorReservation::get_unused_fd_flags(ffi::O_CLOEXEC)?;
-        // SAFETY: By the type invariant, we hold a reference to the mount.
-        let map = unsafe { ffi::oprofile_mnt_idmap(self.0.mnt) };
-        // `dentry_open()` does not check the file's permissions itself.
-        // SAFETY: Our mount keeps its ID map valid, and our dentry keeps the inode valid.
-        to_result(unsafe { ffi::inode_permission(map, self.inode(), ffi::MAY_READ as c_int) })?;
-        // SAFETY: By the type invariant the path is referenced and has an inode. The credentials
-        // stay valid during the call, because only the current task can replace them.
-        let file = unsafe { ffi::dentry_open(&self.0, flags, ffi::oprofile_current_cred()) };
-        let (file, number) = (from_err_ptr(file)?, descriptor.reserved_fd());
-        // SAFETY: On success `dentry_open()` returns a new file, whose only reference is ours.
-        descriptor.fd_install(unsafe { own_file(file) });
-        Ok(number)
-    }
-}
-
-impl Clone for Path {
-    fn clone(&self) -> Self {
-        // SAFETY: By the type invariant, `self` keeps the path referenced and its dentry has an
-        // inode.
-        unsafe { Self::get(self.0) }
-    }
-}
-
-impl Drop for Path {
-    fn drop(&mut self) {
-        // SAFETY: By the type invariant we own the two references, and the path is not used again.
-        unsafe { ffi::path_put(&self.0) };
-    }
-}
-
 /// Creates a shmem file of 4,096 bytes for a test, and returns it with its ID.
 #[cfg(CONFIG_KUNIT = "y")]
 pub(crate) fn scratch_file(name: &CStr) -> Result<(ARef<File>, FileId)> {
     // SAFETY: `name` is NUL-terminated and valid during the call, and the kernel copies it.
-    let file = from_err_ptr(unsafe { ffi::oprofile_shmem_file(name.as_char_ptr(), 4096) })?;
+    let file = unsafe { ffi::oprofile_shmem_file(name.as_char_ptr(), 4096) };
+    let file = kernel::error::from_err_ptr(file)?;
     // SAFETY: We own the only reference to the new file, which keeps its inode and superblock
     // allocated for `FileId::of`. `own_file` then takes that reference over.
     let (id, file) = unsafe { (FileId::of(file, (*file).f_inode), own_file(file)) };
     Ok((file, id.ok_or(EINVAL)?))
-}
-
-#[kernel::macros::kunit_tests(oprofile_file)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_task_without_a_root_directory_gets_an_empty_name() -> Result {
-        let (file, _) = scratch_file(c"a")?;
-        let mut buffer: KBox<[u8; MAX_PATH]> = KBox::zeroed(GFP_KERNEL)?;
-        assert_eq!(name(&file, &mut buffer).0, b"/a");
-        let task = current!().as_ptr();
-        // SAFETY: The task is current, so it is alive, and only it changes its `fs`. Readers in
-        // other tasks allow for null, which is what `exit_fs()` leaves.
-        let fs = unsafe { (&raw mut (*task).fs).replace(core::ptr::null_mut()) };
-        let length = name(&file, &mut buffer).0.len();
-        // SAFETY: The task is still current, and gets back the pointer whose reference it owns.
-        unsafe { (*task).fs = fs };
-        assert_eq!(length, 0);
-        Ok(())
-    }
 }

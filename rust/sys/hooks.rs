@@ -19,7 +19,8 @@ use kernel::types::Opaque;
 
 /// Is told when a process forks, executes a program or exits.
 ///
-/// Each method is called by the task that does so, with interrupts disabled, and must not sleep.
+/// Each method is called by the task that does so. One that is given an [`Interrupt`] is called with
+/// interrupts disabled, and must not sleep.
 /// The type is `'static` because the calls never stop if the [`ProcessHooks`] are leaked.
 pub(crate) trait ProcessWatcher: Send + Sync + 'static {
     /// The current task has created the process `child`, which has not run yet. New threads are not
@@ -29,6 +30,9 @@ pub(crate) trait ProcessWatcher: Send + Sync + 'static {
     fn executed(&self, irq: &Interrupt);
     /// The current task is exiting, and is the last thread of its process to do so.
     fn exited(&self, irq: &Interrupt);
+    /// Follows [`Self::exited`] for the process `pid`, while that still has its mappings. This may
+    /// sleep.
+    fn before_unmapping(&self, pid: u32);
 }
 
 /// A function that is attached to a tracepoint until this value is dropped.
@@ -199,6 +203,11 @@ impl<T: ProcessWatcher> ProcessHooks<T> {
         if group_dead {
             // SAFETY: Our caller guarantees that `data` points at a `T` that outlives this call.
             unsafe { Self::call_watcher(data, T::exited) };
+            // `do_exit()` holds no lock here, and a tracepoint is an SRCU reader, which may sleep.
+            // SAFETY: Our caller keeps the `T` alive, which is `Sync`. The current task is alive, and
+            // its `tgid` never changes.
+            let (watcher, pid) = unsafe { (&*data.cast::<T>(), (*current!().as_ptr()).tgid) };
+            watcher.before_unmapping(pid as u32);
         }
     }
 }

@@ -18,6 +18,8 @@ pub(crate) mod machine;
 pub(crate) mod mapping_cache;
 pub(crate) mod mm;
 pub(crate) mod node;
+pub(crate) mod notify;
+pub(crate) mod path;
 pub(crate) mod perf;
 pub(crate) mod shared;
 pub(crate) mod task;

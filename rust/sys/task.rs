@@ -6,6 +6,7 @@
 
 use super::mm::AddressSpace;
 use super::read_once;
+use crate::abi::User;
 use crate::ffi;
 use core::marker::PhantomData;
 use core::ops::Deref;
@@ -116,6 +117,19 @@ impl<'a> Task<'a> {
     /// The ID of its process in its own PID namespace.
     pub(crate) fn inner_pid(self) -> u32 {
         current!().tgid_nr_ns(None) as u32
+    }
+
+    /// The user and group as whom it uses files.
+    pub(crate) fn user(self) -> User {
+        // SAFETY: Only the current task replaces its credentials. It does so with one store, and the
+        // old ones are freed after that store, which cannot go on while we have interrupted it.
+        unsafe {
+            let cred = read_once!((*self.0).cred);
+            User {
+                uid: (*cred).fsuid.val,
+                gid: (*cred).fsgid.val,
+            }
+        }
     }
 
     /// The ID of its parent.

@@ -117,6 +117,12 @@ impl JobQueue {
         }
     }
 
+    /// Waits for the run that [`Self::run_now`] has asked for, if there is one. This may sleep.
+    pub(crate) fn wait(&self) {
+        // SAFETY: By the invariant `now` is initialised.
+        unsafe { ffi::flush_work(self.now.get()) };
+    }
+
     fn relay(item: &Opaque<ffi::irq_work>) {
         // SAFETY: `item` is one of the relays, so it is initialised, and `drop` waits for it.
         unsafe { ffi::irq_work_queue(item.get()) };

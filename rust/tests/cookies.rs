@@ -2,11 +2,12 @@
 
 //! Cookies, and the versions of files that they stand for.
 
-use crate::abi::{Cookie, Loss};
+use crate::abi::{Cookie, Loss, Task, User};
 use crate::channel::cookie_cache::CacheWriter;
 use crate::control::files::cookies::line;
 use crate::sys::file::{scratch_file, Version};
 use crate::worker::cookies::Cookies;
+use crate::worker::quota::{Quota, Refusal};
 use kernel::prelude::*;
 
 #[kunit_tests(oprofile_cookies)]
@@ -56,6 +57,29 @@ mod tests {
         assert_eq!(cookies.of(&file, id, |_, _| Ok(())), Ok(Cookie(16)));
         let line = line(Cookie(16), cookies.get(Cookie(16)).ok_or(ENOENT)?)?;
         assert_eq!(line, *b"16 /a\\040b\\012\\134\\040(deleted)\n");
+        Ok(())
+    }
+
+    #[test]
+    fn a_process_and_then_its_user_run_out_and_others_do_not() -> Result {
+        const SECOND: u64 = 1_000_000_000;
+        let mut quota = Quota::new()?;
+        let task = |pid, uid| Task {
+            pid,
+            user: User { uid, gid: 0 },
+            ..Task::default()
+        };
+        let mut count = |task: Task, now| (0..).find(|_| quota.take(&task, now).is_err());
+        assert_eq!(count(task(1, 1000), SECOND), Some(4096));
+        assert_eq!(count(task(1, 1000), 2 * SECOND), Some(10));
+        let all: Option<u32> = (2..20).map(|pid| count(task(pid, 1000), 2 * SECOND)).sum();
+        assert_eq!(all, Some(32_768 + 200 - 4096 - 10));
+        assert_eq!(count(task(20, 1001), 2 * SECOND), Some(4096));
+        let refusals = [(); 2].map(|()| quota.take(&task(21, 1000), 2 * SECOND));
+        assert_eq!(
+            refusals,
+            [true, false].map(|is_first| Err(Refusal { is_first }))
+        );
         Ok(())
     }
 

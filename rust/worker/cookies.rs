@@ -7,57 +7,78 @@
 //! lies in another mount namespace. It holds a path rather than the program's open file, which
 //! would keep that program's locks held.
 
+use super::held_files::{HeldFiles, Holder};
 use crate::abi::{Cookie, Loss};
 use crate::channel::{cookie_cache::CacheWriter, FileCookies};
-use crate::sys::file::{self, FileId, Path, Version, MAX_PATH};
+use crate::sys::file::{FileId, Version};
+use crate::sys::notify::{Group, Mark, Observer};
+use crate::sys::path::{self, Access, MAX_PATH};
+use crate::sys::shared::{large, Word};
 use kernel::fs::file::File;
 use kernel::prelude::*;
 use kernel::rbtree::{RBTree, RBTreeNodeReservation};
 use kernel::sync::Arc;
 
 /// The size of the cache in which interrupts look up cookies.
-const CACHED_FILES: usize = 4096;
+const CACHED_FILES: usize = 16_384;
 
-/// The file behind a cookie that has not been released.
+/// Takes a cookie out of the cache when its file is written or its inode leaves memory.
+///
+/// Afterwards another file could have the same [`FileId`]: some writes change none of its fields, and
+/// a device can be given new contents between two mounts.
+struct FileObserver {
+    cache: Arc<FileCookies>,
+    id: FileId,
+    cookie: Cookie,
+    /// Not 0 once the file has been written.
+    written: Word,
+}
+
+impl Observer for FileObserver {
+    fn written(&self) {
+        if self.written.load() == 0 {
+            self.written.store(1);
+            self.gone();
+        }
+    }
+
+    fn gone(&self) {
+        self.cache.forget(&self.id.words(), self.cookie);
+    }
+}
+
+/// What is known of the file behind a cookie that has not been released.
 pub(crate) struct LiveCookie {
-    path: Path,
-    pub(super) id: FileId,
+    observer: Arc<FileObserver>,
+    pub(super) access: Access,
     /// The file's path as text, and whether it had been deleted, when the cookie was made.
     pub(crate) name: KVec<u8>,
     pub(crate) deleted: bool,
 }
 
 impl LiveCookie {
-    /// Another reference to the file, which can be used after the session's lock is dropped.
-    pub(crate) fn contents(&self) -> Contents {
-        Contents(self.path.clone(), self.id.version)
-    }
-}
-
-/// A file, and the version of it that was sampled.
-pub(crate) struct Contents(Path, Version);
-
-impl Contents {
-    /// Fails with `ESTALE` unless the file still has the contents that were sampled.
-    pub(crate) fn check(&self) -> Result {
-        let unchanged = self.1.same_contents(&self.0.version());
-        unchanged.then_some(()).ok_or(ESTALE)
+    pub(super) fn id(&self) -> &FileId {
+        &self.observer.id
     }
 
-    /// Opens the file, if it is unchanged, and returns a new descriptor of the calling task.
-    pub(crate) fn open(&self) -> Result<u32> {
-        self.check()?;
-        self.0.open()
+    /// The version that was sampled, or `None` if the file is known to have been written since.
+    pub(crate) fn version(&self) -> Option<Version> {
+        (self.observer.written.load() == 0).then_some(self.id().version)
     }
 }
 
 /// The cookies of one open stream.
 pub(crate) struct Cookies {
     live: RBTree<Cookie, LiveCookie>,
+    holder: Holder,
     /// How many more cookies may be live.
     room: usize,
     next: Cookie,
     cache: CacheWriter<{ FileId::WORDS }>,
+    group: Group<FileObserver>,
+    /// The marks of the latest [`CACHED_FILES`] cookies. An older cookie loses its mark, and with
+    /// that its place in the cache.
+    marks: KVVec<Option<Mark>>,
     path_buffer: KBox<[u8; MAX_PATH]>,
 }
 
@@ -66,11 +87,19 @@ impl Cookies {
     pub(crate) fn new(limit: usize) -> Result<Self> {
         Ok(Self {
             live: RBTree::new(),
+            holder: Holder::new()?,
             room: limit,
             next: Cookie::FIRST,
             cache: CacheWriter::new(CACHED_FILES)?,
+            group: Group::for_files()?,
+            marks: KVVec::with_capacity(CACHED_FILES, large())?,
             path_buffer: KBox::zeroed(GFP_KERNEL)?,
         })
+    }
+
+    /// The files of the live cookies, which can be used without the session's lock.
+    pub(crate) fn files(&self) -> &Arc<HeldFiles> {
+        &self.holder.held
     }
 
     /// The cache through which interrupts find these cookies.
@@ -96,23 +125,42 @@ impl Cookies {
             return Err(Loss::CookiesFull);
         }
         let node = RBTreeNodeReservation::new(GFP_KERNEL).map_err(|_| Loss::NoMemory)?;
-        let (path, deleted) = file::name(file, &mut self.path_buffer);
-        let mut name = KVec::new();
-        name.extend_from_slice(path, GFP_KERNEL)
-            .map_err(|_| Loss::NoMemory)?;
-        let live = LiveCookie {
-            path: Path::of(file),
-            id,
-            name,
-            deleted,
-        };
         let number = self.next;
-        announce(number, &live)?;
+        let live = self.describe(file, id).map_err(|_| Loss::NoMemory)?;
+        self.holder.hold(number, file).map_err(|_| Loss::NoMemory)?;
+        // The sampled file keeps its own mount, so releasing ours cannot block.
+        announce(number, &live).inspect_err(|_| self.files().release(number))?;
         self.next.0 += 1;
         self.room -= 1;
-        self.live.insert(node.into_node(number, live));
+        // The cookie enters the cache first, so that no event can come too early to remove it.
         self.cache.insert(&key, number);
+        let mark = self.group.watch_file(file, &live.observer);
+        let mark = mark.inspect_err(|_| live.observer.gone()).ok().flatten();
+        if let Err(full) = self.marks.push_within_capacity(mark) {
+            let oldest = (number.0 - Cookie::FIRST.0) as usize % self.marks.len();
+            self.marks[oldest] = full.0;
+        }
+        self.live.insert(node.into_node(number, live));
         Ok(number)
+    }
+
+    /// Describes `file` for the next cookie.
+    fn describe(&mut self, file: &File, id: FileId) -> Result<LiveCookie> {
+        let (path, deleted) = path::name(file, &mut self.path_buffer);
+        let mut name = KVec::new();
+        name.extend_from_slice(path, GFP_KERNEL)?;
+        let observer = FileObserver {
+            cache: self.cache().clone(),
+            id,
+            cookie: self.next,
+            written: Word::new(0),
+        };
+        Ok(LiveCookie {
+            observer: Arc::new(observer, GFP_KERNEL)?,
+            access: Access::of(file),
+            name,
+            deleted,
+        })
     }
 
     pub(crate) fn get(&self, number: Cookie) -> Option<&LiveCookie> {
@@ -125,8 +173,8 @@ impl Cookies {
         Some((number, self.get(number)?))
     }
 
-    /// Ends the life of a cookie, and returns its file for the caller to drop. Samples in that file
-    /// go on using the same number.
+    /// Ends the life of a cookie, whose file the caller must then release from [`Self::files`].
+    /// Samples in that file go on using the same number.
     pub(crate) fn release(&mut self, number: Cookie) -> Option<LiveCookie> {
         self.live.remove(&number).inspect(|_| self.room += 1)
     }

@@ -55,6 +55,11 @@ pub(crate) trait Encoder: Send {
         Ok(())
     }
 
+    /// The process of `task` has been refused a cookie for the first time.
+    fn over_quota(&mut self, _task: &Task) -> Result<(), Full> {
+        Ok(())
+    }
+
     /// Writes `sample`, whole or not at all. It may also take samples from `rest`, the items that
     /// follow in the ring, if it is sure that they fit.
     fn sample(&mut self, sample: &Sample<'_>, rest: &mut Items<'_>) -> Result<(), Full>;

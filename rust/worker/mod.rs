@@ -15,6 +15,8 @@ pub(crate) mod classic;
 pub(crate) mod cookies;
 mod encoder;
 pub(crate) mod event_buffer;
+pub(crate) mod held_files;
+pub(crate) mod quota;
 mod sample_notes;
 pub(crate) mod stream;
 mod symbols;
@@ -22,11 +24,14 @@ mod symbols;
 pub(crate) use encoder::{ArchLayout, Encoder, NewEncoder};
 
 use crate::abi::{self, Cookie, Loss};
-use crate::channel::{stats::Stats, Item, Items, Receiver};
+use crate::channel::{stats::Stats, Item, Items, Notes, Receiver};
+use crate::sys::{file::FileId, machine};
 use cookies::Cookies;
 use event_buffer::Full;
+use kernel::fs::file::File;
 use kernel::prelude::*;
-use kernel::sync::Arc;
+use kernel::sync::{aref::ARef, Arc};
+use quota::Quota;
 use sample_notes::SampleNotes;
 
 /// The state that the worker keeps for one open stream.
@@ -36,6 +41,10 @@ use sample_notes::SampleNotes;
 pub(crate) struct Worker {
     pub(crate) encoder: KBox<dyn Encoder>,
     pub(crate) cookies: Cookies,
+    quota: Quota,
+    /// The new files of the next sample, with their provisional cookies. They come before its task
+    /// record, and get their cookies once it is known whom to charge for those.
+    new_files: KVec<(Cookie, ARef<File>, FileId)>,
     notes: SampleNotes,
     stats: Arc<Stats>,
 }
@@ -50,6 +59,8 @@ impl Worker {
         Ok(Self {
             encoder,
             cookies: Cookies::new(cookie_limit)?,
+            quota: Quota::new()?,
+            new_files: KVec::with_capacity(Notes::MAX_FILES, GFP_KERNEL)?,
             notes: SampleNotes::new()?,
             stats,
         })
@@ -67,42 +78,70 @@ impl Worker {
     }
 
     fn deliver(&mut self, mut items: Items<'_>, task: &mut abi::Task) {
-        let stats = &self.stats.worker;
-        let refused = |Full(words)| {
-            stats.refused_words.count(words as u64);
-            Loss::BufferFull
-        };
         while let Some(item) = items.next() {
             match item {
                 Item::NewFile(provisional, file, id) => {
-                    let cookie = self.cookies.of(&file, id, |cookie, file| {
-                        self.encoder.cookie(cookie, file).map_err(refused)
-                    });
-                    self.notes.file(provisional, cookie);
+                    // A file for which there is no room gets no cookie, which loses its sample.
+                    let _ = self.new_files.push_within_capacity((provisional, file, id));
                 }
                 Item::Symbol(record) => {
                     let pushed = self.encoder.buffer().push(record);
-                    self.notes.symbol(record, pushed.map_err(refused));
+                    self.notes
+                        .symbol(record, pushed.map_err(refused(&self.stats)));
                 }
                 Item::Task(record) => {
                     *task = record;
+                    self.make_cookies(task);
                     task.executable = self.notes.cookie(task.executable).unwrap_or(Cookie::NONE);
                     self.encoder.task(task);
                 }
                 Item::Sample(record) => {
+                    if !self.new_files.is_empty() {
+                        self.make_cookies(task);
+                    }
                     let delivered = self.notes.apply(record).and_then(|sample| {
-                        self.encoder.sample(&sample, &mut items).map_err(refused)
+                        let written = self.encoder.sample(&sample, &mut items);
+                        written.map_err(refused(&self.stats))
                     });
                     self.notes.clear();
                     if let Err(cause) = delivered {
-                        stats.lost.of(cause).count(1);
+                        self.stats.worker.lost.of(cause).count(1);
                     }
                 }
                 Item::SideBand(record) => {
-                    let pushed = self.encoder.buffer().push(record);
-                    stats.lost_side_band.count(pushed.is_err().into());
+                    let is_lost = self.encoder.buffer().push(record).is_err();
+                    self.stats.worker.lost_side_band.count(is_lost.into());
                 }
             }
         }
+    }
+
+    /// Gives the new files of a sample of `task` their cookies, and drops the references to them.
+    #[inline(never)]
+    fn make_cookies(&mut self, task: &abi::Task) {
+        for (provisional, file, id) in self.new_files.drain_all() {
+            let is_known = self.cookies.cache().get(&id.words()).is_some();
+            let charged = (!is_known).then(|| self.quota.take(task, machine::now()));
+            let cookie = match charged {
+                Some(Err(refusal)) => {
+                    let is_lost = refusal.is_first && self.encoder.over_quota(task).is_err();
+                    self.stats.worker.lost_side_band.count(is_lost.into());
+                    Ok(Cookie::NONE)
+                }
+                _ => self.cookies.of(&file, id, |cookie, file| {
+                    let announced = self.encoder.cookie(cookie, file);
+                    announced.map_err(refused(&self.stats))
+                }),
+            };
+            self.notes.file(provisional, cookie);
+        }
+    }
+}
+
+/// Counts the words that did not fit in the event buffer, and gives the cause of that loss.
+fn refused(stats: &Stats) -> impl FnOnce(Full) -> Loss + '_ {
+    |Full(words)| {
+        stats.worker.refused_words.count(words as u64);
+        Loss::BufferFull
     }
 }

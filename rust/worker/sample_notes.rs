@@ -2,7 +2,7 @@
 
 //! Applies the [`Notes`] that precede a sample in its ring to that sample.
 
-use crate::abi::{self, attachment, Cookie, Frame, Head, Loss};
+use crate::abi::{self, attachment, Cookie, Frame, Head, Loss, RuntimeAddress};
 use crate::channel::{record, Notes};
 use core::ops::Range;
 use kernel::prelude::*;
@@ -10,7 +10,8 @@ use kernel::prelude::*;
 /// What the notes of the next sample have come to: a real cookie for each provisional one, and the
 /// ranges of kernel code that the interrupt has named already.
 pub(super) struct SampleNotes {
-    /// Indexed by provisional cookie. An error is the reason why a file got no cookie.
+    /// Indexed by provisional cookie. An error is the reason why the sample is lost, and
+    /// [`Cookie::NONE`] stands for a file whose frames become unknown.
     cookies: KVec<Result<Cookie, Loss>>,
     named: KVec<Range<u64>>,
     /// Why the sample cannot be delivered, whatever its frames are.
@@ -125,8 +126,10 @@ impl SampleNotes {
 
     fn replace(&self, word: &mut u64) -> Result<(), Loss> {
         if let Frame::File { cookie, offset } = Frame::of(*word) {
-            let cookie = self.cookie(cookie)?;
-            *word = Frame::File { cookie, offset }.word();
+            *word = match self.cookie(cookie)? {
+                Cookie::NONE => Frame::Unknown(RuntimeAddress(0)).word(),
+                cookie => Frame::File { cookie, offset }.word(),
+            };
         }
         Ok(())
     }

@@ -130,15 +130,29 @@ impl Encoder for Stream {
     }
 
     fn cookie(&mut self, number: Cookie, file: &LiveCookie) -> Result<(), Full> {
-        let version = &file.id.version;
+        let (id, access) = (file.id(), &file.access);
+        let version = &id.version;
         let flags = (u64::from(file.deleted) * cookie::DELETED)
-            | (u64::from(version.fresh) * cookie::FRESH);
+            | (u64::from(version.fresh) * cookie::FRESH)
+            | (u64::from(access.is_fuse) * cookie::FUSE)
+            | (u64::from(version.writable) * cookie::WRITABLE);
         self.buffer.compose(|out| {
             out.record(kind::COOKIE, number.0.into(), |out| {
-                out.words(&[flags, file.id.device.into(), file.id.inode, version.size]);
+                out.words(&[flags, id.device.into(), id.inode, version.size]);
                 out.word(version.modified_seconds as u64);
                 out.word(version.modified_nanoseconds.into());
                 out.text(&file.name);
+                out.words(&[access.opener.word(), access.owner.word()]);
+            });
+        })
+    }
+
+    fn over_quota(&mut self, task: &Task) -> Result<(), Full> {
+        let mut name = task.process_name.split(|&byte| byte == 0);
+        self.buffer.compose(|out| {
+            out.record(kind::OVER_QUOTA, 0, |out| {
+                out.word(task.pid.into());
+                out.text(name.next().unwrap_or_default());
             });
         })
     }

@@ -24,6 +24,8 @@
  * size, so the request number encodes none.
  */
 #define OPROFILE_IOC_LOAD_TABLE		_IO(OPROFILE_IOC_MAGIC, 4)
+/* The argument is a cookie. Returns an O_PATH descriptor of its file. */
+#define OPROFILE_IOC_LOCATE_COOKIE	_IO(OPROFILE_IOC_MAGIC, 5)
 
 /**
  * struct oprofile_unwind_row - how to find the caller of a range of code

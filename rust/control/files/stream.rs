@@ -10,7 +10,8 @@ use crate::control::driver::{Driver, Open};
 use crate::ffi;
 use crate::sys::machine;
 use crate::sys::node::Node;
-use crate::worker::{cookies::LiveCookie, NewEncoder};
+use crate::worker::cookies::{Cookies, LiveCookie};
+use crate::worker::NewEncoder;
 use kernel::fs::file::{flags::O_NONBLOCK, File, LocalFile, Offset};
 use kernel::prelude::*;
 use kernel::sync::poll::PollTable;
@@ -22,6 +23,7 @@ static_assert!(ioctl::OPEN_COOKIE == ffi::OPROFILE_REQUEST_OPEN_COOKIE);
 static_assert!(ioctl::CHECK_COOKIE == ffi::OPROFILE_REQUEST_CHECK_COOKIE);
 static_assert!(ioctl::RELEASE_COOKIE == ffi::OPROFILE_REQUEST_RELEASE_COOKIE);
 static_assert!(ioctl::LOAD_TABLE == ffi::OPROFILE_REQUEST_LOAD_TABLE);
+static_assert!(ioctl::LOCATE_COOKIE == ffi::OPROFILE_REQUEST_LOCATE_COOKIE);
 
 pub(super) struct Stream(pub(super) Arc<Driver>, pub(super) NewEncoder);
 
@@ -53,19 +55,25 @@ impl Node for Stream {
     fn ioctl(&self, open: &Open, request: u32, argument: usize) -> Result<isize> {
         // Opening a file and dropping a path can block, so both happen outside the session's lock.
         let number = u32::try_from(argument).map(Cookie).map_err(|_| ENOENT);
-        let contents = || {
-            let number = number?;
-            open.session
-                .with_cookies(|cookies| cookies.get(number).map(LiveCookie::contents))
-                .ok_or(ENOENT)
+        let files = &open.session.files;
+        let path = || files.get(number?).ok_or(ENOENT);
+        let unchanged_path = || -> Result<_> {
+            let (number, path) = (number?, path()?);
+            let sampled = |cookies: &mut Cookies| cookies.get(number).map(LiveCookie::version);
+            let sampled = open.session.with_cookies(sampled).ok_or(ENOENT)?;
+            let is_same = sampled.is_some_and(|sampled| sampled.same_contents(&path.version()));
+            is_same.then_some(path).ok_or(ESTALE)
         };
         match request {
-            ioctl::OPEN_COOKIE => Ok(contents()?.open()? as isize),
-            ioctl::CHECK_COOKIE => contents()?.check().map(|()| 0),
+            ioctl::OPEN_COOKIE => Ok(unchanged_path()?.open()? as isize),
+            ioctl::LOCATE_COOKIE => Ok(path()?.locate()? as isize),
+            ioctl::CHECK_COOKIE => unchanged_path().map(|_| 0),
             ioctl::RELEASE_COOKIE => {
                 let number = number?;
                 let cookie = open.session.with_cookies(|cookies| cookies.release(number));
-                cookie.map(|_| 0).ok_or(ENOENT)
+                cookie.ok_or(ENOENT)?;
+                files.release(number);
+                Ok(0)
             }
             ioctl::LOAD_TABLE => {
                 let tables = open.session.tables.as_ref().ok_or(EINVAL)?;

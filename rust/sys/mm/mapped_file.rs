@@ -77,13 +77,18 @@ impl MappedFile<'_> {
         })
     }
 
-    /// Takes a reference to the file. Returns `None` if the file has been closed meanwhile.
+    /// Takes a reference to the file. Returns `None` if the file has been closed meanwhile, or if the
+    /// task is exiting: the reference could outlive the task, and keep the file's mount busy.
     ///
     /// If the file was closed and its memory reused, the reference is to another file. The result
     /// is then a [`Reference::WrongFile`], and the caller must still have the reference
     /// dropped outside an NMI. This is the protocol of `get_file_rcu()`, which an NMI cannot call
     /// because it drops a wrong reference itself.
     pub(crate) fn reference(&self) -> Option<Reference> {
+        // SAFETY: The current task is alive, and only it changes its flags.
+        if unsafe { (*kernel::current!().as_ptr()).flags } & ffi::PF_EXITING != 0 {
+            return None;
+        }
         // SAFETY: By the type invariant the memory is that of a `struct file`. `file_ref_get()` is
         // made for files that may have been freed, and fails for those.
         if !unsafe { ffi::oprofile_file_ref_get(self.file) } {

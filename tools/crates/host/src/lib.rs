@@ -9,6 +9,7 @@
 //! - [`process`] reads a process's directory in `/proc`, [`maps`] parses its list of mappings, and
 //!   [`machine`] reads what `/proc` and `/sys` say about the machine as a whole.
 //! - [`path`] follows paths that an untrusted process controls.
+//! - [`ending`] limits each wait once the user has asked for the end of a run.
 //! - [`clock`] reads the clock that samples are stamped with.
 //! - [`sudo`] finds the user who ran `sudo`, and [`Output`] writes a file on that user's behalf.
 //!   [`user`] runs a command as an ordinary user.
@@ -31,10 +32,12 @@
 
 mod child;
 pub mod clock;
+pub mod ending;
 pub mod machine;
 pub mod maps;
 mod output;
 pub mod path;
+mod patient_file;
 pub mod process;
 pub mod signals;
 pub mod sudo;

@@ -2,6 +2,7 @@
 
 //! What `/proc` and `/sys` say about the machine as a whole.
 
+use bstr::ByteSlice;
 use oxprof_abi::RuntimeAddress;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
@@ -52,6 +53,19 @@ pub fn number(path: &str) -> Option<u64> {
 pub fn cpus() -> u64 {
     // SAFETY: `sysconf` takes a number and has no preconditions.
     unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as u64
+}
+
+/// The devices of the file systems that are mounted in this process's namespace.
+pub fn mounted_devices() -> Vec<u64> {
+    let table = fs::read("/proc/self/mountinfo").unwrap_or_default();
+    let device = |line: &[u8]| {
+        let (major, minor) = line.split_str(" ").nth(2)?.to_str().ok()?.split_once(':')?;
+        Some(rustix::fs::makedev(
+            major.parse().ok()?,
+            minor.parse().ok()?,
+        ))
+    };
+    ByteSlice::lines(&table[..]).filter_map(device).collect()
 }
 
 /// The machine's name.

@@ -2,6 +2,7 @@
 
 //! Writes an output file without destroying an earlier file if the run fails.
 
+use crate::patient_file::PatientFile;
 use anyhow::{Context, Result, anyhow, bail};
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Seek, SeekFrom, Write};
@@ -18,6 +19,8 @@ use tempfile::TempPath;
 /// A pipe or a character device cannot be renamed into place, and so is written directly.
 pub struct Output {
     file: File,
+    /// Makes the writes instead of `file`, after [`Self::yield_to_ending`].
+    patient: Option<PatientFile>,
     path: PathBuf,
     temporary: Option<TempPath>,
     keep_old: bool,
@@ -58,10 +61,19 @@ impl Output {
         };
         Ok(Self {
             file,
+            patient: None,
             path: path.to_owned(),
             temporary,
             keep_old,
         })
+    }
+
+    /// From now on, a write that hangs fails soon after the [end of the run](crate::ending) has been
+    /// asked for. This starts a thread.
+    pub fn yield_to_ending(&mut self) -> Result<()> {
+        let patient = self.file.try_clone().and_then(PatientFile::new);
+        self.patient = Some(patient.map_err(|error| self.explain(error))?);
+        Ok(())
     }
 
     /// The name that the file has once it is published.
@@ -103,7 +115,10 @@ impl Output {
 
 impl Write for Output {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.file.write(bytes)
+        match &mut self.patient {
+            Some(patient) => patient.write(bytes),
+            None => self.file.write(bytes),
+        }
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -32,9 +32,19 @@ pub fn locate(directory: impl AsFd, path: impl AsRef<Path>) -> io::Result<File> 
 /// Locates `path` as a process whose root directory is `root` would. No link leads out of `root`,
 /// and a link at the end of the path is not followed at all.
 pub fn locate_inside(root: impl AsFd, path: impl AsRef<Path>) -> io::Result<File> {
+    resolve_inside(root, path.as_ref(), ResolveFlags::empty())
+}
+
+/// Like [`locate_inside`], but fails rather than ask a file system, which might not answer. A local
+/// file that some process has open is always found.
+pub fn locate_cached(root: impl AsFd, path: impl AsRef<Path>) -> io::Result<File> {
+    resolve_inside(root, path.as_ref(), ResolveFlags::CACHED)
+}
+
+fn resolve_inside(root: impl AsFd, path: &Path, more: ResolveFlags) -> io::Result<File> {
     let flags = OFlags::PATH | OFlags::CLOEXEC | OFlags::NOFOLLOW;
-    let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
-    Ok(openat2(root, path.as_ref(), flags, Mode::empty(), resolve)?.into())
+    let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS | more;
+    Ok(openat2(root, path, flags, Mode::empty(), resolve)?.into())
 }
 
 /// A path that leads to `file` and to nothing else, whatever is renamed meanwhile.

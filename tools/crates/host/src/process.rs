@@ -6,12 +6,14 @@ use crate::clock::{self, SECOND};
 use crate::path::locate;
 use anyhow::{Context, Result};
 use bstr::{BString, ByteSlice};
+use oxprof_abi::User;
 use rustix::fs::{CWD, Mode, OFlags, openat};
 use rustix::process::{Pid, PidfdFlags, Resource, getrlimit, pidfd_open, setrlimit};
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
+use std::time::Duration;
 
 /// The kernel's task flag `PF_FORKNOEXEC`.
 const FORKED_WITHOUT_EXEC: u64 = 0x40;
@@ -21,6 +23,9 @@ const FORKED_WITHOUT_EXEC: u64 = 0x40;
 /// The directory belongs to one process for good. If that process exits and its ID is given to
 /// another, reads fail instead of describing the newcomer. So several reads through one `ProcDir`
 /// are always about the same process.
+///
+/// Most entries can hang for as long as a file system that the process waits for. [`Self::status`]
+/// cannot, and is the only read that the recorder's main thread may make.
 pub struct ProcDir(OwnedFd);
 
 /// Some fields of `/proc/PID/stat`.
@@ -49,6 +54,16 @@ pub struct Status {
     pub gids: Vec<u32>,
     /// Bit `n - 1` is set if the process has a handler for signal `n`.
     pub caught: u64,
+}
+
+impl Status {
+    /// The user and group as whom the process acts.
+    pub fn user(&self) -> User {
+        User {
+            uid: self.uids[1],
+            gid: self.gids[1],
+        }
+    }
 }
 
 /// The unit of the times in `/proc/PID/stat`, in nanoseconds.
@@ -146,6 +161,12 @@ impl ProcDir {
 pub fn of_thread(tid: u32) -> Result<u32> {
     let status = ProcDir::open(tid).ok().and_then(|thread| thread.status());
     Ok(status.with_context(|| not_found(tid))?.pid)
+}
+
+/// Whether some process has the ID `pid`, and has not exited.
+pub fn is_running(pid: u32) -> bool {
+    let has_exited = |exit: OwnedFd| crate::wait_readable(&[exit.as_fd()], Some(Duration::ZERO));
+    watch_exit(pid).is_ok_and(|exit| has_exited(exit).is_ok_and(|ready| !ready[0]))
 }
 
 /// A descriptor that becomes readable when the process `pid` has exited.

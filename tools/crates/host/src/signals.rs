@@ -59,6 +59,16 @@ impl AsFd for Signals {
     }
 }
 
+/// Whether one of `signals` has been sent, and has not been delivered because it is blocked.
+pub fn is_pending(signals: &[Signal]) -> bool {
+    let mut set = *SigSet::empty().as_ref();
+    // SAFETY: The call writes one set of signals, for which `set` has room.
+    unsafe { libc::sigpending(&mut set) };
+    // SAFETY: `set` was initialised as an empty set, and `sigpending` has left it a valid one.
+    let set = unsafe { SigSet::from_sigset_t_unchecked(set) };
+    signals.iter().any(|&signal| set.contains(signal))
+}
+
 /// Whether this process was started with the signal ignored, as `nohup` does with `SIGHUP`.
 pub fn is_ignored(signal: Signal) -> bool {
     // SAFETY: An action is made of integers and an optional function, for which zeros are valid.

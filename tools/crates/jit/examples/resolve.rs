@@ -18,6 +18,7 @@ fn main() -> Result<()> {
     let task = Task {
         pid: pid.try_into()?,
         inner_pid: pid.try_into()?,
+        user: oxprof_helper::own_user(),
         ..Task::default()
     };
     let (mut jit, mut profile, mut named) = (JitNames::default(), Profile::default(), 0);

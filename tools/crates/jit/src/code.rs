@@ -6,6 +6,7 @@
 
 use oxprof_profile::{ByteSlice, SourceFrame};
 use rustc_hash::{FxBuildHasher, FxHashSet};
+use serde::{Deserialize, Serialize};
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
@@ -56,7 +57,7 @@ impl Texts {
 }
 
 /// A piece of compiled code, usually one compilation of one function.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Code {
     /// The function's name. It is empty if the JIT's record was cut off before the name, or if the
     /// JIT moved code that it had never reported.
@@ -74,7 +75,7 @@ pub struct Code {
 /// The pointers in both sections are relative to their own position. To resolve them, take
 /// `.eh_frame` to begin at the code's address plus the code's size rounded up to 8, with
 /// `.eh_frame_hdr` right after it.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Unwind {
     /// An `.eh_frame` section. Empty if the code keeps a frame pointer instead.
     pub eh_frame: Box<[u8]>,
@@ -83,7 +84,7 @@ pub struct Unwind {
 }
 
 /// A source line in a function, with a link to the call at which that function was inlined.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Frame {
     /// An index in [`Lines::functions`].
     pub function: u32,
@@ -98,7 +99,7 @@ pub struct Frame {
 ///
 /// Every index is in range, a caller comes before its callees in `frames`, and `rows` is sorted by
 /// offset.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Lines {
     /// The name and the source path of each function. An empty name stands for [`Code::name`].
     pub functions: Vec<(Text, Text)>,
@@ -115,6 +116,16 @@ impl Code {
     /// The same goes for an instruction whose frames have more bytes of names and paths than this,
     /// because each location holds its own copy of them.
     const MAX_SOURCE_BYTES: usize = 32 << 10;
+
+    /// Makes the code share its names and paths with other code again, after it has been sent from
+    /// one process to another.
+    pub(crate) fn share_texts(&mut self, texts: &mut Texts) {
+        let functions = self.lines.iter_mut().flat_map(|it| &mut it.functions);
+        let others = functions.flat_map(|(name, path)| [name, path]);
+        for text in others.chain([&mut self.name]) {
+            *text = texts.intern(text);
+        }
+    }
 
     /// Estimates the memory that this value takes, for the limit on the size of a history.
     pub(crate) fn bytes(&self) -> usize {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Parses a jitdump, and applies its loads, moves and unloads to a [`History`].
+//! Parses a jitdump, and applies its loads, moves and unloads to a [`Journal`].
 //!
 //! Records have no marker between them, so after damage the parser must *resynchronise*. It
 //! advances one byte at a time until it finds a plausible load record.
@@ -11,7 +11,8 @@ mod lines;
 use crate::clock::{self, SECOND};
 use crate::code::{Code, Lines, Texts, Unwind};
 use crate::format::{self, HEAD_BYTES, HEADER_BYTES};
-use crate::history::{Arrival, History};
+use crate::history::Arrival;
+use crate::journal::Journal;
 use crate::tail::{Batch, Format};
 use fields::Fields;
 
@@ -152,7 +153,12 @@ impl Dump {
 
     /// Applies one record to `history`, or keeps it for the next load. Returns `None` if the record
     /// is too short for its kind.
-    fn record(&mut self, head: &Head, mut body: Fields<'_>, history: &mut History) -> Option<()> {
+    fn record(
+        &mut self,
+        head: &Head,
+        mut body: Fields<'_>,
+        history: &mut dyn Journal,
+    ) -> Option<()> {
         match head.kind {
             format::LOAD => {
                 let (lines, unwind) = (self.lines.take(), self.unwind.take());
@@ -244,7 +250,12 @@ fn unwind(mut body: Fields<'_>) -> Option<Unwind> {
 }
 
 impl Format for Dump {
-    fn read(&mut self, bytes: &[u8], batch: Batch, history: &mut History) -> Result<usize, String> {
+    fn read(
+        &mut self,
+        bytes: &[u8],
+        batch: Batch,
+        history: &mut dyn Journal,
+    ) -> Result<usize, String> {
         let max_time = clock::now() + SECOND;
         let mut rest = bytes;
         let needed = |in_resync| if in_resync { LOAD_BYTES } else { HEAD_BYTES };
@@ -292,7 +303,7 @@ impl Format for Dump {
         Ok(bytes.len() - rest.len())
     }
 
-    fn restart(&mut self, time: u64, history: &mut History) {
+    fn restart(&mut self, time: u64, history: &mut dyn Journal) {
         history.invalidate(time.max(self.newest));
         *self = Self::new(self.owner);
     }

@@ -7,7 +7,7 @@
 
 use crate::clock;
 use oxprof_host::maps::{self, Mapping};
-use oxprof_host::path::{Identity, identity, locate, locate_inside, path_of};
+use oxprof_host::path::{Identity, identity, locate, locate_cached, locate_inside, path_of};
 use oxprof_host::process::ProcDir;
 use oxprof_profile::{ByteSlice, Runtime};
 use rustix::fs::{CWD, OFlags};
@@ -82,14 +82,15 @@ pub struct Finder {
     /// The process is in our PID namespace. A file under our own root that is named after its ID is
     /// then really its file.
     is_local: bool,
-    /// The user IDs that the process has been seen with, or our own if it was never seen alive.
+    /// The user IDs that the process has been seen with.
     users: Vec<u32>,
 }
 
 impl Finder {
     /// Makes a finder for the process `pid` that was created at `start_time`. For a parent that was
-    /// never sampled itself, `inner_pid` is `None` and `name` is empty.
-    pub fn new(pid: u32, start_time: u64, inner_pid: Option<u32>, name: &[u8]) -> Self {
+    /// never sampled itself, `inner_pid` is `None` and `name` is empty. `user` is the ID with which
+    /// the process was sampled.
+    pub fn new(pid: u32, start_time: u64, inner_pid: Option<u32>, name: &[u8], user: u32) -> Self {
         let process = ProcDir::open_exactly(pid, start_time);
         let status = process.as_ref().and_then(ProcDir::status);
         let inner_pid = inner_pid.or(status.as_ref().map(|status| status.inner_pid));
@@ -103,22 +104,22 @@ impl Finder {
             dump_directory: None,
             start_time,
             is_local,
-            users: status.map_or(vec![rustix::process::geteuid().as_raw()], |it| it.uids),
+            users: status.map_or(vec![user], |it| it.uids),
         }
     }
 
-    /// Locates the process's `root` or `cwd`, as `link` says. If that fails, as after an exit, our
-    /// own directory `ours` stands in, provided that the process was in our PID namespace.
-    fn directory(&self, link: &str, ours: &str) -> Option<File> {
-        let theirs = self.process.as_ref().and_then(|it| it.locate(link).ok());
-        theirs.or_else(|| self.is_local.then(|| locate(CWD, ours).ok())?)
+    /// Locates the process's root directory. If that fails, as after an exit, our own stands in,
+    /// provided that the process was in our PID namespace.
+    fn root(&self) -> Option<File> {
+        let theirs = self.process.as_ref().and_then(|it| it.locate("root").ok());
+        theirs.or_else(|| self.is_local.then(|| locate(CWD, "/").ok())?)
     }
 
     /// Opens the process's perf map. The map may have been left by an earlier process with the same
     /// ID; see [`Self::stale_bytes`].
     pub fn map(&mut self) -> Option<Opened> {
         let path = format!("/tmp/perf-{}.map", self.inner_pid);
-        let file = locate_inside(self.directory("root", "/")?, &path).ok()?;
+        let file = locate_inside(self.root()?, &path).ok()?;
         self.open(&file, path.as_ref())
     }
 
@@ -142,7 +143,12 @@ impl Finder {
         let modified = clock::modified(&stat);
         let spans_exec =
             (clock::created(&map.file) + clock::STAMP_ERROR..modified).contains(&exec_time);
-        if !(is_older || spans_exec) || self.written_from_start(&map.file) >= Some(stat.len()) {
+        // A position does not show that the writer began at 0, as it may have sought the end. Node is
+        // known to empty its map.
+        let is_rewritten = || {
+            self.runtime == Runtime::Node && self.written_from_start(&map.file) >= Some(stat.len())
+        };
+        if !(is_older || spans_exec) || is_rewritten() {
             return 0;
         }
         if stat.len() > 0 && modified >= self.start_time {
@@ -190,7 +196,7 @@ impl Finder {
         let maps = maps.unwrap_or_default();
         let paths = maps::parse(&maps).map(|mapping| mapping.path);
         self.runtime = Runtime::of_paths(paths).unwrap_or(self.runtime);
-        let root = self.directory("root", "/");
+        let root = self.root();
         self.is_out_of_reach |= root.is_none();
         let root = root?;
         let mapped = mapped_dumps(&maps);
@@ -211,17 +217,25 @@ impl Finder {
         }
 
         let name = PathBuf::from(format!("jit-{}.dump", self.inner_pid));
-        let cwd = self.directory("cwd", ".");
+        let cwd = self.process.as_ref().and_then(|it| it.locate("cwd").ok());
+        // After an exit our own directory stands in for the process's.
+        let ours = std::env::current_dir()
+            .ok()
+            .filter(|_| cwd.is_none() && self.is_local);
         let dump_directory = self.dump_directory.clone();
         let places = [
-            (Some(&root), dump_directory.as_deref()),
-            (Some(&root), elsewhere),
-            (Some(&root), Some(Path::new("/tmp"))),
-            (cwd.as_ref(), Some(Path::new(""))),
+            dump_directory.as_deref(),
+            elsewhere,
+            Some(Path::new("/tmp")),
+            ours.as_deref(),
         ];
-        places.into_iter().find_map(|(base, directory)| {
+        let elsewhere = places.into_iter().filter_map(|directory| {
             let path = directory?.join(&name);
-            let file = locate_inside(base?, &path).ok()?;
+            Some((locate_inside(&root, &path).ok()?, path))
+        });
+        // Any process has a current directory, and it may be on a mount that no longer answers.
+        let here = std::iter::once_with(|| Some((locate_cached(cwd?, &name).ok()?, name.clone())));
+        elsewhere.chain(here.flatten()).find_map(|(file, path)| {
             let written = clock::modified(&file.metadata().ok()?) + clock::STAMP_ERROR;
             (written >= self.start_time).then(|| self.open(&file, &path))?
         })

@@ -13,6 +13,7 @@
 use crate::code::Code;
 use oxprof_abi::RuntimeAddress;
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use std::ops::Range;
 
@@ -24,7 +25,7 @@ const ADDRESS_END: u64 = 1 << 62;
 ///
 /// A jitdump usually gives the exact time. A perf map has no times, and a JVM reports its loads
 /// late, so for them only an interval is known. The fields obey `if_vacant <= earliest <= certain`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Arrival {
     /// From this time the code may have been there, but only if no other code was at the address
     /// and no other load came first.
@@ -129,12 +130,9 @@ fn block(address: u64, bits: u32) -> u64 {
 }
 
 impl History {
-    /// A file is not read further once its history takes about this much memory, which is enough
-    /// for millions of loads.
-    pub const MAX_BYTES: usize = 2 << 30;
-
-    pub fn is_full(&self) -> bool {
-        self.bytes >= Self::MAX_BYTES
+    /// An estimate of the memory in use.
+    pub fn bytes(&self) -> usize {
+        self.bytes
     }
 
     /// Records that `code` was placed at `start`. It replaces older code only in the bytes that it

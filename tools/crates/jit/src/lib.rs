@@ -13,6 +13,9 @@
 //! profile. Where several functions remain possible, the frame is named [`AMBIGUOUS`]. Where none
 //! is known, the frame stays an address in `[anon]`.
 //!
+//! The files belong to the profiled users, so the resolver does not read them itself. Each user has
+//! a helper process that does, and that sends back the changes that it finds.
+//!
 //! This crate keeps no samples. The live pipeline holds each sample back until
 //! [`Resolver::may_learn`] says that the JIT's files have reached the sample's time. All times are
 //! `CLOCK_MONOTONIC` nanoseconds. `Documentation/jit.rst` gives the user's view.
@@ -42,7 +45,8 @@
 //! load(200, 0x5000, "render");
 //! std::fs::write(folder.path().join(format!("jit-{pid}.dump")), jitdump)?;
 //!
-//! let task = Task { pid, inner_pid: pid, ..Task::default() };
+//! let user = oxprof_helper::own_user();
+//! let task = Task { pid, inner_pid: pid, user, ..Task::default() };
 //! let (mut jit, mut profile) = (JitNames::default(), Profile::default());
 //! jit.resolver.agent_directory = Some(folder.path().into());
 //! jit.resolver.want(&task, 250);
@@ -62,8 +66,11 @@ mod clock;
 mod code;
 mod dump;
 mod find;
+mod follow;
 mod format;
+mod helper;
 mod history;
+mod journal;
 mod locations;
 mod map;
 mod resolver;

@@ -3,7 +3,8 @@
 //! Reads a perf map: lines of `START SIZE NAME`, with the numbers in hexadecimal.
 
 use crate::code::{Code, Texts};
-use crate::history::{Arrival, History};
+use crate::history::Arrival;
+use crate::journal::Journal;
 use crate::tail::{Batch, Format};
 use oxprof_profile::ByteSlice;
 
@@ -12,7 +13,7 @@ const MAX_LINE_BYTES: usize = 1 << 20;
 
 /// The parser of one perf map.
 ///
-/// Each line becomes a load in the [`History`]. A line has no timestamp, so it is dated by the
+/// Each line becomes a load in the [`Journal`]. A line has no timestamp, so it is dated by the
 /// [`Batch`] in which it was read.
 #[derive(Default)]
 pub struct Map {
@@ -60,7 +61,12 @@ pub fn fields(line: &[u8]) -> Option<(u64, u64, &[u8])> {
 }
 
 impl Format for Map {
-    fn read(&mut self, bytes: &[u8], batch: Batch, history: &mut History) -> Result<usize, String> {
+    fn read(
+        &mut self,
+        bytes: &[u8],
+        batch: Batch,
+        history: &mut dyn Journal,
+    ) -> Result<usize, String> {
         let mut used = 0;
         for line in bytes.lines_with_terminator() {
             let is_whole = line.ends_with(b"\n") || batch.is_final;
@@ -95,7 +101,7 @@ impl Format for Map {
     }
 
     /// A rewritten map lists all the code afresh, so the old entries are invalidated.
-    fn restart(&mut self, time: u64, history: &mut History) {
+    fn restart(&mut self, time: u64, history: &mut dyn Journal) {
         history.invalidate(time);
         (self.is_skipping, self.stale_bytes) = (false, 0);
     }

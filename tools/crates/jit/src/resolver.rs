@@ -4,15 +4,17 @@
 //!
 //! Each process's own files are handled by a [`Watch`]. This module adds what involves several
 //! processes or programs: a fork passes code on to the child, and an exec discards all code.
+//! [`polling`] keeps the watches up to date.
 
-use crate::clock::{self, SECOND};
-use crate::find::Finder;
+mod polling;
+
+use crate::clock::SECOND;
+use crate::follow::Subject;
 use crate::history::Owner;
 use crate::watch::Watch;
 use oxprof_abi::Task;
-use oxprof_host::path::identity;
-use oxprof_host::process::ProcDir;
-use oxprof_profile::{ByteSlice, ProcessKey, ProgramKey, Runtime, RuntimeAddress};
+use oxprof_profile::{ByteSlice, ProcessKey, ProgramKey, RuntimeAddress};
+use polling::Helpers;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::path::PathBuf;
 
@@ -57,6 +59,7 @@ pub struct Answer<'a> {
 pub struct Resolver {
     lifecycles: FxHashMap<ProcessKey, Lifecycle>,
     watches: FxHashMap<ProcessKey, Watch>,
+    helpers: Helpers,
     /// The directory in which our JVMTI agent writes its jitdumps. It is searched when a process
     /// has no jitdump mapped, as after its exit.
     pub agent_directory: Option<PathBuf>,
@@ -80,7 +83,7 @@ impl Resolver {
     /// agent.
     pub fn search_again(&mut self, process: ProcessKey) {
         if let Some(watch) = self.watches.get_mut(&process) {
-            watch.search_requested = clock::now();
+            watch.must_search = true;
         }
     }
 
@@ -93,11 +96,15 @@ impl Resolver {
     /// poll on, the files of its process are followed.
     pub fn want(&mut self, task: &Task, time: u64) {
         let key = ProgramKey::of(task);
-        let ProcessKey { pid, start_time } = key.process;
         let watch = self.watches.entry(key.process).or_insert_with(|| {
             let name = task.process_name.split_str("\0").next().unwrap_or_default();
-            let finder = Finder::new(pid, start_time, Some(task.inner_pid), name);
-            Watch::new(finder, start_time)
+            let subject = Subject {
+                process: key.process,
+                inner_pid: Some(task.inner_pid),
+                name: name.into(),
+                user: task.user.uid,
+            };
+            Watch::new(subject, self.helpers.assign(task.user))
         });
         let previous = watch.wanted;
         watch.wanted = previous.max(time);
@@ -107,9 +114,6 @@ impl Resolver {
             return;
         }
         let is_first = lifecycle.sampled.replace(key.exec_count).is_none();
-        if is_first && lifecycle.fork.is_none() {
-            lifecycle.fork = earlier_fork(watch, key);
-        }
         // The exec count has risen, but the exec's side-band record is lost or still to come. The
         // exec is dated at the previous sample, which is the earliest that it can have happened.
         if !is_first && !lifecycle.execs.iter().any(|exec| exec.0 == key.exec_count) {
@@ -125,87 +129,6 @@ impl Resolver {
             (fork.0.exec_count == key.exec_count).then_some(fork)
         };
         std::iter::successors(Some((key, time)), parent).take(MAX_GENERATIONS)
-    }
-
-    /// Searches for files where a search is due, and reads a bounded amount of new data from each
-    /// file.
-    pub fn poll(&mut self) {
-        self.poll_all(false);
-    }
-
-    /// Polls like [`Self::poll`], but ignores the pauses between searches and reads each file to
-    /// its end.
-    pub fn poll_to_end(&mut self) {
-        self.poll_all(true);
-    }
-
-    fn poll_all(&mut self, is_last: bool) {
-        let forks = self.watches.keys().filter_map(|&process| {
-            let exec_count = self.lifecycles.get(&process)?.sampled?;
-            Some(self.ancestry(process.program(exec_count), 0).skip(1))
-        });
-        for (parent, time) in forks.flatten().collect::<Vec<_>>() {
-            let ProcessKey { pid, start_time } = parent.process;
-            let new = || Watch::new(Finder::new(pid, start_time, None, b""), start_time);
-            let watch = self.watches.entry(parent.process).or_insert_with(new);
-            watch.wanted = watch.wanted.max(time);
-        }
-
-        let mut with_new_file = Vec::new();
-        let unfinished = self.watches.iter().filter(|(_, watch)| !watch.is_finished);
-        let mut processes: Vec<_> = unfinished.map(|(&process, _)| process).collect();
-        // Parents are polled first, because the jitdump of a child that has exited is searched for
-        // in the directory of its parent's jitdump.
-        processes.sort_unstable_by_key(|process| (process.start_time, process.pid));
-        for process in processes {
-            let lifecycle = self.lifecycles.get(&process);
-            let has_exited = self.exit_time(process).is_some();
-            let directory_of = |process| self.watches.get(&process)?.finder.dump_directory.as_ref();
-            let without_directory = lifecycle.filter(|_| directory_of(process).is_none());
-            let inherited = without_directory
-                .and_then(|lifecycle| directory_of(lifecycle.fork?.0.process).cloned());
-            let Some(watch) = self.watches.get_mut(&process) else {
-                continue;
-            };
-            watch.finder.dump_directory = watch.finder.dump_directory.take().or(inherited);
-            let execs = lifecycle.iter().flat_map(|lifecycle| &lifecycle.execs);
-            watch.exec_time = execs.map(|exec| exec.1).max().unwrap_or(0);
-            if watch.poll(has_exited, is_last, self.agent_directory.as_deref()) {
-                with_new_file.push(process);
-            }
-        }
-        for process in with_new_file {
-            self.check_sharing(process);
-        }
-    }
-
-    /// Stops trusting `process` and any other process that has one of the same files and ran at the
-    /// same time. That happens when containers share `/tmp` and their processes have the same inner
-    /// ID.
-    fn check_sharing(&mut self, process: ProcessKey) {
-        let outlives = |one: &ProcessKey, other: &ProcessKey| {
-            let exit = self.exit_time(*one);
-            exit.map_or_else(
-                || self.watches[one].is_alive(),
-                |exit| exit > other.start_time,
-            )
-        };
-        let mut shared = Vec::new();
-        for (file, path) in self.watches[&process].own_files() {
-            for (other, watch) in self
-                .watches
-                .iter()
-                .filter(|(other, _)| other.pid != process.pid)
-            {
-                let is_same = watch.own_files().any(|theirs| theirs.0 == *file);
-                if is_same && outlives(other, &process) && outlives(&process, other) {
-                    shared.extend([(process, path.clone()), (*other, path.clone())]);
-                }
-            }
-        }
-        for (process, path) in shared {
-            (self.watches.entry(process)).and_modify(|watch| watch.mark_shared(&path));
-        }
     }
 
     /// Returns whether a later poll could change an answer about the program `key` at `time`. A
@@ -274,7 +197,7 @@ impl Resolver {
 
     /// Returns whether any process is still followed, so that a poll can find something.
     pub fn is_active(&self) -> bool {
-        self.watches.values().any(|watch| !watch.is_finished)
+        self.watches.values().any(|watch| !watch.state.is_finished)
     }
 
     /// Returns whether any perf map is followed. A map's lines are dated by the polls that find
@@ -285,9 +208,7 @@ impl Resolver {
 
     /// Lists the followed JVMs that are still running and have no jitdump, and so need the agent.
     pub fn jvms_without_agent(&self) -> impl Iterator<Item = ProcessKey> {
-        let watches = self.watches.iter().filter(|(_, watch)| {
-            watch.finder.runtime == Runtime::Java && watch.lacks_dump() && !watch.is_finished
-        });
+        let watches = self.watches.iter().filter(|(_, watch)| watch.needs_agent());
         watches.map(|(&process, _)| process)
     }
 
@@ -321,28 +242,6 @@ impl Resolver {
         }
         self.lifecycles.retain(|process, _| keep.contains(process));
         self.watches.retain(|process, _| keep.contains(process));
+        self.dismiss_idle_helpers();
     }
-}
-
-/// Works out from `/proc` which program `key` was forked from, for a fork that was not reported. A
-/// server's worker, for example, may have been forked before the recording began.
-fn earlier_fork(watch: &Watch, key: ProgramKey) -> Option<(ProgramKey, u64)> {
-    let child = watch.finder.process.as_ref()?;
-    let pid = child.stat().filter(|stat| stat.is_fork)?.parent;
-    let parent = ProcDir::open(pid).ok()?;
-    // The present parent may not be the program that forked: the child may be an orphan, or the
-    // parent may have called exec since. In both cases the auxiliary vectors differ, because they
-    // hold randomised addresses.
-    let program = |process: &ProcDir| {
-        Some((
-            identity(&process.locate("exe").ok()?)?,
-            process.read("auxv"),
-        ))
-    };
-    if program(child)? != program(&parent)? {
-        return None;
-    }
-    let start_time = parent.stat()?.start.saturating_sub(clock::suspended());
-    let parent = ProcessKey::new(pid, start_time).program(key.exec_count);
-    Some((parent, key.process.start_time))
 }

@@ -8,7 +8,7 @@
 //! always inside a record. A file that is written promptly ends with a whole record, at any length.
 
 use crate::clock;
-use crate::history::History;
+use crate::journal::Journal;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -16,13 +16,18 @@ use std::time::SystemTime;
 
 /// Until a stream is flushed, stdio writes it only in multiples of this size.
 const BLOCK_BYTES: u64 = 4096;
-/// The most that one call of [`Tail::read_new`] reads, so that the recorder soon gets back to its
-/// samples.
+/// The most that one call of [`Tail::read_new`] reads, so that the other processes soon get
+/// their turn.
 const READ_BYTES: u64 = 4 << 20;
 /// How many of the bytes last read are kept. If they change in the file, the file was rewritten.
 const LAST_BYTES: usize = 64;
 /// A file is given up once it has held more invalid bytes than this.
 const MAX_JUNK_BYTES: u64 = 16 << 20;
+
+/// Beyond this length, a file must be stored in no less than one part in [`MAX_COMPRESSION`] of its
+/// length. Holes cost their writer nothing, and would take any amount of time and memory to read.
+const MAX_SPARSE_BYTES: u64 = 32 << 20;
+const MAX_COMPRESSION: u64 = 64;
 
 /// When the bytes that a [`Format`] is given were written. This dates the lines of a perf map.
 #[derive(Clone, Copy, Debug)]
@@ -43,11 +48,16 @@ pub trait Format {
     /// Applies the whole records at the front of `bytes` to `history`, and returns how many bytes
     /// it used. The next call is given the remaining bytes again. An error says why the file is
     /// unusable, in words that follow its path.
-    fn read(&mut self, bytes: &[u8], batch: Batch, history: &mut History) -> Result<usize, String>;
+    fn read(
+        &mut self,
+        bytes: &[u8],
+        batch: Batch,
+        history: &mut dyn Journal,
+    ) -> Result<usize, String>;
 
     /// Prepares to parse the file from its beginning, because it was rewritten at some point after
     /// `time`.
-    fn restart(&mut self, time: u64, history: &mut History);
+    fn restart(&mut self, time: u64, history: &mut dyn Journal);
 
     /// Returns how many bytes have been skipped as invalid.
     fn junk(&self) -> u64;
@@ -115,7 +125,7 @@ impl<F: Format> Tail<F> {
     /// Reads up to [`READ_BYTES`] of new data into `history`, and returns whether that reached the
     /// end of the file. `is_dead` says that the writer has exited. An error says why the file must
     /// be given up, in words that follow its path.
-    pub fn read_new(&mut self, is_dead: bool, history: &mut History) -> Result<bool, String> {
+    pub fn read_new(&mut self, is_dead: bool, history: &mut dyn Journal) -> Result<bool, String> {
         let explain = |error: io::Error| format!("cannot be read: {error}");
         let began = clock::now();
         let stat = self.file.metadata().map_err(explain)?;
@@ -164,11 +174,8 @@ impl<F: Format> Tail<F> {
         if self.format.junk() > MAX_JUNK_BYTES {
             return Err(format!("has over {} MiB of junk", MAX_JUNK_BYTES >> 20));
         }
-        if history.is_full() {
-            let limit = History::MAX_BYTES >> 30;
-            return Err(format!(
-                "takes more than {limit} GiB to follow; record for less long"
-            ));
+        if self.offset > MAX_SPARSE_BYTES && stat.blocks() * 512 < self.offset / MAX_COMPRESSION {
+            return Err("is almost all holes".into());
         }
 
         self.is_unbuffered |= ends_mid_block;
@@ -199,11 +206,11 @@ mod tests {
     struct Bytes;
 
     impl Format for Bytes {
-        fn read(&mut self, bytes: &[u8], _: Batch, _: &mut History) -> Result<usize, String> {
+        fn read(&mut self, bytes: &[u8], _: Batch, _: &mut dyn Journal) -> Result<usize, String> {
             Ok(bytes.len())
         }
 
-        fn restart(&mut self, _: u64, _: &mut History) {}
+        fn restart(&mut self, _: u64, _: &mut dyn Journal) {}
 
         fn junk(&self) -> u64 {
             0
@@ -220,7 +227,7 @@ mod tests {
             let file = tempfile::tempfile().unwrap();
             file.set_len(length).unwrap();
             let mut tail = Tail::new(file, Bytes, 7);
-            assert_eq!(tail.read_new(true, &mut History::default()), Ok(true));
+            assert_eq!(tail.read_new(true, &mut Vec::new()), Ok(true));
             assert_eq!(tail.known_until(), known_until);
         }
     }

@@ -18,7 +18,7 @@ use std::sync::Arc;
 struct Paths(HashMap<Cookie, String>);
 
 impl CookieFiles for Paths {
-    fn open(&self, cookie: Cookie) -> io::Result<File> {
+    fn locate(&self, cookie: Cookie) -> io::Result<File> {
         File::open(self.0.get(&cookie).ok_or(ErrorKind::NotFound)?)
     }
 }

@@ -19,6 +19,9 @@
 //! [`record`] runs a session for a command, a process or the whole machine. [`Agents`] gets the
 //! JVMTI agent into JVMs, so that they report their compiled code.
 //!
+//! The thread that drains the producer touches no file of a profiled program. That is the work of
+//! helpers, which are processes of their own while a [`HelperServer`] lives.
+//!
 //! # Examples
 //!
 //! A pipeline accepts records from anywhere. This producer took three samples and delivered one:
@@ -38,7 +41,7 @@
 //! }
 //! struct NoFiles;
 //! impl CookieFiles for NoFiles {
-//!     fn open(&self, _: Cookie) -> io::Result<File> {
+//!     fn locate(&self, _: Cookie) -> io::Result<File> {
 //!         Err(io::ErrorKind::NotFound.into())
 //!     }
 //! }
@@ -71,6 +74,7 @@ mod session;
 mod store;
 
 pub use java::{AGENT, Agents};
+pub use oxprof_helper::Server as HelperServer;
 pub use pipeline::{Pipeline, PipelineOptions};
 pub use producer::{CookieFiles, Filled, Producer};
 pub use recorder::{Outcome, Request, Scope, record};

@@ -47,12 +47,12 @@ pub enum Filled {
 /// Gives access to the very files that were sampled, even if they have since been deleted or
 /// replaced.
 ///
-/// The pipeline calls these methods from background threads, so they may block. For each cookie it
-/// opens the file, reads it, checks that the file has not changed meanwhile, and releases it.
+/// The pipeline calls these methods from background threads. For each cookie it locates the file,
+/// has a helper open and read it, checks that the file has not changed, and releases it.
 pub trait CookieFiles: Send + Sync {
-    /// Opens the cookie's file. Fails with `ESTALE` if its contents have changed since it was
-    /// sampled.
-    fn open(&self, cookie: Cookie) -> io::Result<File>;
+    /// Returns a descriptor of the cookie's file. It should be an `O_PATH` descriptor, because
+    /// opening or closing any other can hang.
+    fn locate(&self, cookie: Cookie) -> io::Result<File>;
 
     /// Fails with `ESTALE` if the file's contents have changed since it was sampled.
     fn check(&self, _: Cookie) -> io::Result<()> {

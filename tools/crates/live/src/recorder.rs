@@ -5,6 +5,7 @@
 
 use crate::{Agents, LiveSession, PipelineOptions, SamplingConfig, Store, driver};
 use anyhow::Result;
+use oxprof_host::ending::{self, Stage, Wait};
 use oxprof_host::signals::Signal::{SIGHUP, SIGINT, SIGTERM, SIGUSR2, SIGXFSZ};
 use oxprof_host::signals::{self, Received, Signals};
 use oxprof_host::{Child, clock, process, sudo, user, wait_readable};
@@ -20,8 +21,6 @@ use std::time::{Duration, Instant};
 /// for a quarter of the run so far. Rare flushes make a smaller file, because each flush adds a set
 /// of compression tables, but a recorder that is killed loses what it has not flushed.
 const FLUSH_DELAY: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(4)];
-/// How long a command that has been told to end is waited for.
-const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Whose samples are wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -143,9 +142,7 @@ pub fn record(request: &Request, mut agents: Agents, tell: &dyn Fn(&str)) -> Res
         session.drain(&mut store)?;
         let survivors = Vec::from_iter(session.pipeline().survivors());
         // A daemon forks twice, so the survivor may have handed over to a child that was not seen.
-        let alive = survivors.iter().find(|it| {
-            process::ProcDir::open_exactly(it.pid, it.start_time).is_some_and(|it| it.is_alive())
-        });
+        let alive = survivors.iter().find(|it| process::is_running(it.pid));
         if !survivors.is_empty() {
             let option = alive.map_or("-a".into(), |it| format!("-p {}", it.pid));
             tell(&format!(
@@ -158,10 +155,7 @@ pub fn record(request: &Request, mut agents: Agents, tell: &dyn Fn(&str)) -> Res
     let profile = session.finish(&mut store)?;
     let (profile, bytes) = store.finish(profile)?;
 
-    let status = child
-        .as_mut()
-        .map(|child| child.wait(EXIT_TIMEOUT))
-        .transpose()?;
+    let status = child.as_mut().map(wait_for_exit).transpose()?;
     if status == Some(None) {
         tell("the command has been asked to end, and is still running");
     }
@@ -228,6 +222,18 @@ fn end_command(child: &mut Child, end: &End) -> Result<bool> {
     Ok(!matches!(end, End::Signal(_)))
 }
 
+/// The exit status of a command that has ended or has been told to, if it does so in time.
+fn wait_for_exit(child: &mut Child) -> Result<Option<ExitStatus>> {
+    let wait = Wait::new(Stage::Command);
+    loop {
+        let slice = wait.slice();
+        let status = child.wait(slice.unwrap_or_default())?;
+        if status.is_some() || slice.is_none() {
+            return Ok(status);
+        }
+    }
+}
+
 /// The recorder's event loop. Stores samples until one of `ends` becomes readable, the time is up,
 /// or a signal ends the run.
 fn run(
@@ -240,6 +246,7 @@ fn run(
 ) -> Result<End> {
     let began = Instant::now();
     let deadline = request.duration.and_then(|it| began.checked_add(it));
+    deadline.into_iter().for_each(ending::ask_at);
     let mut flush_at = None;
     loop {
         if store.is_behind() {
@@ -263,7 +270,10 @@ fn run(
 
         match signalled.then(|| signals.next()).flatten() {
             Some(received) if received.signal == SIGUSR2 => snapshot(session, store, tell)?,
-            Some(received) if received.signal != SIGXFSZ => return Ok(End::Signal(received)),
+            Some(received) if received.signal != SIGXFSZ => {
+                ending::ask_at(Instant::now());
+                return Ok(End::Signal(received));
+            }
             _ => {}
         }
         let now = Instant::now();
@@ -289,7 +299,7 @@ fn snapshot(session: &mut LiveSession, store: &mut Store, tell: &dyn Fn(&str)) -
     let now = clock::now();
     session.flush()?;
     session.pump(store)?;
-    session.pipeline().release_all(store)?;
+    session.pipeline().release_all(false, store)?;
     // The samples are still in memory, so a failure here need not end the run.
     match store.snapshot(session.pipeline(), now) {
         Ok(Some(path)) => tell(&format!("wrote the latest samples to {}", path.display())),

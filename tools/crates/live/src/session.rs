@@ -44,8 +44,8 @@ impl LiveSession {
         pid: Option<u32>,
         options: PipelineOptions,
     ) -> Result<Self> {
-        // Each live JIT takes two descriptors. A command has been forked by now, and keeps its
-        // limit.
+        // Each helper, and each file that waits for one, takes a descriptor. A command has been
+        // forked by now, and keeps its limit.
         oxprof_host::process::raise_descriptor_limit();
         // This read can be slow, so it is done before it could show in the profile.
         let processor = Processor::first().identity();

@@ -53,7 +53,11 @@ impl Store {
     /// killed leaves behind what it has flushed.
     pub fn begin(&mut self, profile: &Profile) -> Result<()> {
         match &mut self.0 {
-            Kind::Growing(writer) => writer.flush(profile).and_then(|()| writer.publish()),
+            Kind::Growing(writer) => {
+                writer.yield_to_ending()?;
+                writer.flush(profile).and_then(|()| writer.publish())
+            }
+            Kind::FlightRecorder(_, _, Some(writer)) => writer.yield_to_ending(),
             Kind::FlightRecorder(..) => Ok(()),
         }
     }

@@ -8,6 +8,7 @@
 
 use crate::{FileId, FunctionId};
 use bstr::BString;
+use serde::{Deserialize, Serialize};
 
 /// One version of a program or library, or another container of code such as the kernel.
 ///
@@ -68,7 +69,7 @@ impl FileKind {
 }
 
 /// A file's size and modification time when it was sampled.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct FileStamp {
     /// The file's size in bytes.
     pub size: u64,

@@ -6,9 +6,10 @@
 //! code without changing its ID.
 
 use oxprof_abi::Task;
+use serde::{Deserialize, Serialize};
 
 /// Identifies a process from its fork to its exit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ProcessKey {
     /// The process's ID in the initial PID namespace. Other processes may have had the same ID.
     pub pid: u32,
@@ -32,7 +33,7 @@ impl ProcessKey {
 }
 
 /// Identifies a process while it runs one program: from a fork or exec to the next exec.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ProgramKey {
     /// The process that runs the program.
     pub process: ProcessKey,

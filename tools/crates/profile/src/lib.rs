@@ -109,8 +109,11 @@ impl Profile {
     /// Adds a warning, unless the profile already has the same one.
     pub fn warn(&mut self, warning: impl Into<String>) {
         let warning = warning.into();
-        if !self.warnings.contains(&warning) {
-            self.warnings.push(warning);
+        const MAX_WARNINGS: usize = 1000;
+        match self.warnings.len() {
+            ..MAX_WARNINGS if !self.warnings.contains(&warning) => self.warnings.push(warning),
+            MAX_WARNINGS => self.warnings.push("further warnings are left out".into()),
+            _ => {}
         }
     }
 

@@ -4,9 +4,10 @@
 //! runtime report the names of its code.
 
 use crate::Process;
+use serde::{Deserialize, Serialize};
 
 /// The language runtime that generates a process's anonymous code.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Runtime {
     /// A JVM.
     Java,

@@ -127,6 +127,11 @@ impl Writer {
         self.output.publish()
     }
 
+    /// See [`Output::yield_to_ending`].
+    pub fn yield_to_ending(&mut self) -> Result<()> {
+        self.output.yield_to_ending()
+    }
+
     /// Returns whether the output is [written in place](Output::is_in_place).
     pub fn is_in_place(&self) -> bool {
         self.output.is_in_place()

@@ -2,7 +2,7 @@
 
 //! The typed records, and the parser that makes one from its words.
 
-use oxprof_abi::{Cookie, Head, RuntimeAddress, Sample, Task, Totals, kind};
+use oxprof_abi::{Cookie, Head, RuntimeAddress, Sample, Task, Totals, User, kind};
 use oxprof_profile::{BStr, BString, FileStamp, ProcessKey, ProgramKey};
 use std::fmt;
 
@@ -85,6 +85,10 @@ pub enum Record<'a> {
         running: u64,
     },
     End(Totals),
+    OverQuota {
+        pid: u32,
+        name: &'a BStr,
+    },
     /// A kind that this release does not know.
     Other(Head),
 }
@@ -104,6 +108,10 @@ pub struct CookieRecord<'a> {
     pub stamp: FileStamp,
     /// The file's path when the cookie was made.
     pub path: &'a BStr,
+    /// The user who opened the file in order to map it.
+    pub opener: User,
+    /// The file's owner.
+    pub owner: User,
 }
 
 /// A sample as its producer reports it, before any frame has been looked up.
@@ -176,6 +184,14 @@ impl<'a> Body<'a> {
         Ok(words)
     }
 
+    /// Like [`Self::words`], for words that earlier releases did not write. Those read as 0.
+    fn words_or_zeros<const N: usize>(&mut self, least: usize) -> Result<[u64; N], Malformed> {
+        let present = self.0.len().clamp(least, N);
+        let (words, rest) = self.0.split_at_checked(present).ok_or(SHORT)?;
+        self.0 = rest;
+        Ok(std::array::from_fn(|at| words.get(at).map_or(0, |&it| it)))
+    }
+
     fn word(&mut self) -> Result<u64, Malformed> {
         Ok(self.words::<1>()?[0])
     }
@@ -221,7 +237,7 @@ impl<'a> Record<'a> {
                 name: body.text()?,
             },
             kind::CPU => Self::Cpu(detail as u32),
-            kind::TASK => Self::Task(Task::of(body.words()?)),
+            kind::TASK => Self::Task(Task::of(&body.words_or_zeros(8)?)),
             kind::COOKIE => Self::Cookie(CookieRecord {
                 cookie: Cookie(detail as u32),
                 flags: body.word()?,
@@ -233,6 +249,8 @@ impl<'a> Record<'a> {
                     nanoseconds: body.word()? as u32,
                 },
                 path: body.text()?,
+                opener: User::of(body.words_or_zeros::<1>(0)?[0]),
+                owner: User::of(body.words_or_zeros::<1>(0)?[0]),
             }),
             kind::SYMBOL => Self::Symbol {
                 address: RuntimeAddress(body.word()?),
@@ -278,6 +296,10 @@ impl<'a> Record<'a> {
                 running: body.word()?,
             },
             kind::END => Self::End(Totals::of(body.words()?)),
+            kind::OVER_QUOTA => Self::OverQuota {
+                pid: body.word()? as u32,
+                name: body.text()?,
+            },
             _ => Self::Other(head),
         })
     }

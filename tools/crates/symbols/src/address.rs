@@ -3,22 +3,31 @@
 //! The two ways to point into an ELF file, and the segment table that links them.
 
 use oxprof_abi::FileOffset;
+use serde::{Deserialize, Serialize};
 
 /// An address as the linker assigned it, before the loader moves the file.
 ///
 /// Symbols, DWARF and disassemblers use these, while mappings and profiles use a [`FileOffset`].
 /// [`Segments`] converts between the two.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct ElfAddress(pub u64);
 
 impl ElfAddress {
     pub(crate) const MAX: Self = Self(u64::MAX);
 }
 
+/// Serialises a [`FileOffset`], whose own crate the driver compiles too.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "FileOffset")]
+struct FileOffsetForm(u64);
+
 /// The part of a `PT_LOAD` segment that comes from the file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Segment {
     /// Where the segment begins in the file.
+    #[serde(with = "FileOffsetForm")]
     pub offset: FileOffset,
     /// The address of the segment's first byte.
     pub address: ElfAddress,
@@ -32,7 +41,7 @@ pub struct Segment {
 ///
 /// The difference between address and offset is not the same throughout a file. lld and mold change
 /// it from one segment to the next, and a file may have several segments of code.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Segments(Vec<Segment>);
 
 impl Segments {

@@ -5,17 +5,17 @@
 //! A hard link would cost less than a copy, but `cp` and mold write a new build into the old inode.
 
 use crate::{Image, by_build_id, search, stamp, store};
+use oxprof_host::path::{identity, path_of};
 use oxprof_host::sudo;
 use oxprof_profile::FileStamp;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use rustix::process::geteuid;
-use std::fs::{self, File, FileTimes, Metadata};
+use serde::{Deserialize, Serialize};
+use std::fs::{self, File, FileTimes};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
-use std::sync::mpsc::{self, SyncSender};
-use std::thread::{self, JoinHandle};
 use std::time::SystemTime;
 
 /// The largest file that is copied, in bytes.
@@ -24,86 +24,84 @@ const MAX_FILE: u64 = 512 << 20;
 const MAX_ADDED: u64 = 1 << 30;
 /// How many bytes the whole cache may hold.
 const MAX_CACHE: u64 = 2 << 30;
-/// How many open files may wait to be copied.
-const MAX_WAITING: usize = 64;
 
 /// Files in these directories are not copied, because a package manager can provide them again.
 const PACKAGED: [&str; 7] = ["/usr", "/lib", "/lib64", "/bin", "/sbin", "/nix", "/snap"];
 
-/// A file that waits to be copied to `place`, provided that it still has this `stamp`.
-struct Job {
-    file: File,
+/// A sampled file that is worth a copy.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Original {
     /// The path by which the profiled process knew the file.
-    path: PathBuf,
+    path: Vec<u8>,
+    build_id: Vec<u8>,
     stamp: FileStamp,
-    place: PathBuf,
+    /// Whether the cache may follow the path. That keeps each mount on the way busy for a moment.
+    pub may_follow_path: bool,
 }
 
-/// Fills the cache of binaries while a recording is made.
-///
-/// The recorder calls [`Cache::keep`] for each file that it has sampled. A thread, which starts
-/// with the first such file, makes the copies, and dropping the cache waits for that thread. A
-/// [`Search`](crate::Search) finds the copies later.
-///
-/// The cache belongs to the user who ran `sudo`, or else to the current user. It takes only files
-/// that this owner can read, although the recorder can read all files.
-///
-/// The cache is only a convenience. If anything goes wrong, the file is left out without a message.
-pub struct Cache {
-    root: Option<PathBuf>,
-    worker: Option<(SyncSender<Job>, JoinHandle<()>)>,
-}
-
-impl Default for Cache {
-    /// The cache in which a [`Search`](crate::Search) looks.
-    fn default() -> Self {
-        Self {
-            root: directory(),
-            worker: None,
-        }
+impl Original {
+    /// Describes the file at `path` from which `image` was read, unless the cache does not want it.
+    pub fn of(path: &[u8], image: &Image) -> Option<Self> {
+        let stamp = image.stamp().filter(|it| it.size <= MAX_FILE)?;
+        (!is_packaged(path)).then(|| Self {
+            path: path.into(),
+            build_id: image.build_id().into(),
+            stamp,
+            may_follow_path: true,
+        })
     }
+}
+
+/// Fills the cache of binaries while a recording is made. A [`Search`](crate::Search) finds the
+/// copies later.
+///
+/// The cache belongs to the user who ran `sudo`, or else to the current user. It must be used by a
+/// process that runs as this owner, and then takes only the files that the owner can read. Dropping
+/// it removes old copies if the cache has become too large.
+pub struct Cache {
+    root: PathBuf,
+    /// How many bytes have been copied.
+    added: u64,
 }
 
 impl Cache {
-    /// A cache in `root`.
-    pub fn at(root: &Path) -> Self {
-        Self {
-            root: Some(root.to_owned()),
-            worker: None,
-        }
+    /// The directory of the cache in which a [`Search`](crate::Search) looks.
+    pub fn directory() -> Option<PathBuf> {
+        directory()
     }
 
-    /// Queues a copy of `file`, which the profiled process knew as `path` and from which `image`
-    /// was read. This never blocks. The copying may move the position of `file`.
-    pub fn keep(&mut self, path: &[u8], file: &File, image: &Image) {
-        let (Some(root), Some(stamp), Ok(file)) = (&self.root, image.stamp(), file.try_clone())
-        else {
-            return;
-        };
-        if is_packaged(path) || stamp.size > MAX_FILE {
-            return;
+    /// A cache in `root`.
+    pub fn at(root: &Path) -> Self {
+        let root = root.to_owned();
+        Self { root, added: 0 }
+    }
+
+    /// Copies `file`, which need only be located, unless the cache has a copy or may not have one.
+    pub fn keep(&mut self, original: &Original, file: &File) -> io::Result<()> {
+        let Original { path, build_id, .. } = original;
+        let place = store::by_stamp(&self.root, path, build_id, original.stamp);
+        // The access time of a copy records when a recording last needed it, for `trim`.
+        if let Ok(known) = crate::open_regular(&place) {
+            return known.set_times(FileTimes::new().set_accessed(SystemTime::now()));
         }
-        let place = store::by_stamp(root, path, image.build_id(), stamp);
-        let path = search::path(path).to_owned();
-        if self.worker.is_none() {
-            self.worker = start(root.clone()).ok();
+        let is_unchanged = stamp(&file.metadata()?) == original.stamp;
+        if is_unchanged
+            && self.added + original.stamp.size <= MAX_ADDED
+            && can_reach(original, file)?
+        {
+            let file = File::open(path_of(file))?;
+            let mut private = fs::DirBuilder::new();
+            private.recursive(true).mode(0o700).create(&self.root)?;
+            self.added += store::copy(&file, &place)?;
         }
-        if let Some((jobs, _)) = &self.worker {
-            let _ = jobs.try_send(Job {
-                file,
-                path,
-                stamp,
-                place,
-            });
-        }
+        Ok(())
     }
 }
 
 impl Drop for Cache {
     fn drop(&mut self) {
-        if let Some((jobs, thread)) = self.worker.take() {
-            drop(jobs);
-            let _ = thread.join();
+        if self.added > 0 {
+            trim(&self.root, MAX_CACHE);
         }
     }
 }
@@ -124,59 +122,22 @@ pub(crate) fn old_copy(file: &oxprof_profile::File) -> Option<PathBuf> {
     (same && !is_packaged(&file.path)).then_some(place)
 }
 
-fn start(root: PathBuf) -> io::Result<(SyncSender<Job>, JoinHandle<()>)> {
-    let (jobs, waiting) = mpsc::sync_channel(MAX_WAITING);
-    let thread = thread::Builder::new().spawn(move || {
-        let mut private = fs::DirBuilder::new();
-        private.recursive(true).mode(0o700);
-        if become_sudo_caller().is_err() || private.create(&root).is_err() {
-            return;
-        }
-        let mut added = 0;
-        for job in waiting {
-            added += add(&job, MAX_ADDED.saturating_sub(added)).unwrap_or(0);
-        }
-        if added > 0 {
-            trim(&root, MAX_CACHE);
-        }
-    })?;
-    Ok((jobs, thread))
-}
-
-/// Makes one copy unless the cache has it or it exceeds `room`, and returns the bytes added.
+/// Whether this process, which is the cache's owner, reaches `file` by the path of `original`.
 ///
-/// The access time of a copy records when a recording last needed it, for [`trim`].
-fn add(job: &Job, room: u64) -> io::Result<u64> {
-    if let Ok(known) = crate::open_regular(&job.place) {
-        known.set_times(FileTimes::new().set_accessed(SystemTime::now()))?;
-        return Ok(0);
-    }
-    let sampled = job.file.metadata()?;
-    if job.stamp.size > room || stamp(&sampled) != job.stamp || !may_copy(&job.path, &sampled)? {
-        return Ok(0);
-    }
-    store::copy(&job.file, &job.place)
-}
-
-/// Whether the calling thread, which acts as the cache's owner, can read the `sampled` file by
-/// opening `path`.
-///
-/// Opening lets the kernel judge the directories on the way, access lists and security modules. It
-/// also shows that the path is true: in a mount namespace, a user can give a file any path.
-fn may_copy(path: &Path, sampled: &Metadata) -> io::Result<bool> {
+/// Following the path lets the kernel judge the directories on the way. It also shows that the path
+/// is true: in a mount namespace, a user can give a file any path.
+fn can_reach(original: &Original, file: &File) -> io::Result<bool> {
     // Root's own files need neither proof, so root can keep those of a container too.
-    if geteuid().is_root() && sampled.uid() == 0 {
+    if geteuid().is_root() && file.metadata()?.uid() == 0 {
         return Ok(true);
     }
-    let is_sampled = |it: Metadata| (it.dev(), it.ino()) == (sampled.dev(), sampled.ino());
-    // Opening anything else, such as a device, could have side effects.
-    if !is_sampled(path.metadata()?) {
+    if !original.may_follow_path {
         return Ok(false);
     }
-    // A link to `/proc/self/fd` would reach the recorder's descriptor past all directories.
-    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let opened = openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS)?;
-    Ok(is_sampled(File::from(opened).metadata()?))
+    // A link to `/proc/self/fd` would reach our own descriptor past all directories.
+    let (path, flags) = (search::path(&original.path), OFlags::PATH | OFlags::CLOEXEC);
+    let reached = openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS)?;
+    Ok(identity(&reached.into()).is_some_and(|it| Some(it) == identity(file)))
 }
 
 /// Removes the copies that were needed longest ago, until the rest fit in `limit`.
@@ -219,24 +180,13 @@ pub(crate) fn variable(name: &str) -> Option<PathBuf> {
     value.map(PathBuf::from)
 }
 
-/// Under `sudo`, makes the calling thread act as the user who ran `sudo`.
-///
-/// The cache is in that user's directory, where root must not follow the user's links.
-fn become_sudo_caller() -> io::Result<()> {
-    if let Some((user, group)) = sudo::caller() {
-        rustix::thread::set_thread_groups(&[])?;
-        rustix::thread::set_thread_res_gid(None, group, None)?;
-        rustix::thread::set_thread_res_uid(None, user, None)?;
-    }
-    Ok(())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use rustix::process::Uid;
     use std::os::fd::AsRawFd;
     use std::os::unix::fs::{PermissionsExt, symlink};
+    use std::thread;
     use std::time::Duration;
 
     #[test]
@@ -255,14 +205,14 @@ mod tests {
             chmod(name, mode).unwrap();
         }
         let is_copied = |(file, name): (&File, &str)| {
-            let job = Job {
-                file: file.try_clone().unwrap(),
-                path: at(name),
+            let original = Original {
+                path: at(name).as_os_str().as_encoded_bytes().into(),
+                build_id: Vec::new(),
                 stamp: stamp(&file.metadata().unwrap()),
-                place: at("copy"),
+                may_follow_path: true,
             };
-            let _ = add(&job, MAX_ADDED);
-            fs::remove_file(job.place).is_ok()
+            let _ = Cache::at(&at("cache")).keep(&original, file);
+            fs::remove_dir_all(at("cache/.stamp")).is_ok()
         };
         let as_user = || {
             if geteuid().is_root() {

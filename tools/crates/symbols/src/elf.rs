@@ -10,21 +10,25 @@ use anyhow::{Context, Result, bail, ensure};
 use object::read::elf::{FileHeader, NoteIterator, ProgramHeader, SectionHeader};
 use object::{Endian, Endianness, elf, pod};
 use oxprof_profile::ByteSlice;
+use serde::{Deserialize, Serialize};
 use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
 
 /// The largest part that is read into memory. A web browser's symbols are about a fifth of this.
 const MAX_PART: u64 = 2 << 30;
+/// A part that is larger than this must not be mostly holes, which cost the file's owner nothing.
+const MAX_SPARSE_PART: u64 = 8 << 20;
 /// Notes are looked for in this many segments or sections, of at most this size.
 const MAX_NOTES: (usize, u64) = (32, 1 << 20);
 
 /// Some bytes of an ELF file, and the address at which they are linked.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Blob {
     /// The address of the first byte.
     pub address: ElfAddress,
     /// The bytes.
+    #[serde(with = "serde_bytes")]
     pub bytes: Vec<u8>,
 }
 
@@ -60,12 +64,20 @@ impl Section {
 }
 
 /// How a file encodes its numbers, and the machine that it is for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Format {
     /// The file's class is 64-bit.
     pub wide: bool,
+    #[serde(with = "EndiannessForm")]
     pub endian: Endianness,
     pub machine: u16,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Endianness")]
+enum EndiannessForm {
+    Little,
+    Big,
 }
 
 impl Format {
@@ -116,7 +128,7 @@ pub struct Elf {
 }
 
 impl Elf {
-    /// Reads the headers of `file`. No read depends on the file's position or moves it.
+    /// Reads the headers of `file`. No read depends on the file's position.
     pub fn new(file: File) -> Result<Self> {
         let metadata = file.metadata()?;
         ensure!(metadata.is_file(), "not a regular file");
@@ -248,6 +260,10 @@ impl Elf {
             Contents::Memory(bytes) => return Ok(bytes[offset.0 as usize..end as usize].to_vec()),
             Contents::File(file) => file,
         };
+        ensure!(
+            size <= MAX_SPARSE_PART || !crate::host::is_mostly_holes(file, offset.0..end),
+            "an ELF section lies in a hole of the file"
+        );
         // Reading into spare capacity saves filling the buffer with zeros first.
         let mut bytes = Vec::new();
         bytes.try_reserve_exact(size as usize)?;

@@ -7,10 +7,11 @@ use crate::elf::Format;
 use crate::{Blob, Elf, ElfAddress};
 use anyhow::Result;
 use gimli::{BaseAddresses, CieOrFde, EhFrame, EhFrameHdr, UnwindSection};
+use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
 /// A copy of a file's unwind tables. Either table may be empty.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct UnwindTables {
     /// `.eh_frame`. In a file without section headers its end is unknown, so the rest of its
     /// segment is included.

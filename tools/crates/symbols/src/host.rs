@@ -7,9 +7,10 @@ use object::NativeEndian;
 use object::elf::FileHeader64;
 use oxprof_host::maps;
 use oxprof_profile::FileStamp;
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{Mode, OFlags, SeekFrom, seek};
 use std::fs::{self, File, Metadata};
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
@@ -28,6 +29,21 @@ pub fn open_regular(path: &Path) -> io::Result<File> {
     let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
     check(file.metadata()?)?;
     Ok(file)
+}
+
+/// Whether less than half of the bytes in `range` are stored. This moves the file's position.
+pub(crate) fn is_mostly_holes(file: &File, range: Range<u64>) -> bool {
+    let (mut at, mut stored) = (range.start, 0);
+    while at < range.end {
+        let start = match seek(file, SeekFrom::Data(at)) {
+            Ok(start) => start.min(range.end),
+            Err(rustix::io::Errno::NXIO) => break,
+            Err(_) => return false,
+        };
+        at = seek(file, SeekFrom::Hole(start)).map_or(range.end, |end| end.max(start + 1));
+        stored += at.min(range.end) - start;
+    }
+    stored < (range.end - range.start) / 2
 }
 
 /// A file's size and modification time, by which a file without a build ID is recognised.

@@ -10,6 +10,7 @@ use crate::{Elf, ElfAddress, FileOffset, Segments, UnwindTables, stamp};
 use anyhow::{Result, ensure};
 use object::elf;
 use oxprof_profile::{BString, FileStamp};
+use serde::{Deserialize, Serialize};
 use std::cell::LazyCell;
 use std::fs::File;
 use std::ops::Range;
@@ -31,7 +32,7 @@ pub struct Symbol {
 /// An image holds neither a descriptor nor a mapping, so the file may change or go away after the
 /// image is taken. [`Image::lookup`] turns file offsets into functions. Where symbols are missing,
 /// the unwind tables still give each function's bounds, so that its samples stay together.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Image {
     format: Format,
     build_id: Vec<u8>,
@@ -47,6 +48,9 @@ pub struct Image {
 }
 
 impl Image {
+    /// [`Self::lookup`] finds no further function once the names that it has found are this long.
+    pub const MAX_NAME_BYTES: usize = 64 << 20;
+
     /// Takes a snapshot of `file`. This fails if the file is written meanwhile.
     pub fn read(file: &File) -> Result<Self> {
         let before = stamp(&file.metadata()?);
@@ -170,7 +174,7 @@ impl Image {
 
         let frames = LazyCell::new(|| self.unwind.index());
         let (mut symbols, mut indices) = (Vec::new(), vec![None; offsets.len()]);
-        let mut last = Range::default();
+        let (mut last, mut room) = (Range::default(), Self::MAX_NAME_BYTES);
         for ((address, at), found) in wanted.into_iter().zip(self.symbols.matches(&addresses)) {
             let known = match found.within {
                 Some(entry) => entry.range() == last,
@@ -183,6 +187,11 @@ impl Image {
                 let Some(start) = self.segments.offset(range.start) else {
                     continue;
                 };
+                // Symbols can share their bytes, so a small table can hold a vast amount of names.
+                room = room.saturating_sub(name.len());
+                if room == 0 {
+                    break;
+                }
                 let size = range.end.0 - range.start.0;
                 symbols.push(Symbol { name, start, size });
                 last = range;

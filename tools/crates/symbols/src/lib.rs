@@ -58,7 +58,7 @@ mod table;
 
 pub use address::{ElfAddress, Segment, Segments};
 pub use bundle::{BUNDLED_SOURCES, Bundle};
-pub use cache::Cache;
+pub use cache::{Cache, Original};
 pub use demangle::demangle;
 pub use dwarf::with_dwarf;
 pub use elf::{Blob, Elf, Section};

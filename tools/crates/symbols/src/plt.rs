@@ -13,6 +13,7 @@ use crate::table::SymbolTable;
 use crate::{Blob, Elf, ElfAddress, FileOffset};
 use anyhow::Result;
 use object::elf;
+use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
 /// The sections of stubs, with the size of an x86 stub where the header gives none.
@@ -35,7 +36,7 @@ const RELOCATIONS: [(&str, Option<u32>); 5] = [
 const ENDBR: [[u8; 4]; 2] = [[0xf3, 0x0f, 0x1e, 0xfa], [0xf3, 0x0f, 0x1e, 0xfb]];
 
 /// What a stub jumps to.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Target {
     /// A symbol of another file.
     Name(Vec<u8>),
@@ -44,7 +45,7 @@ pub(crate) enum Target {
 }
 
 /// The named stubs of one file, and the sections that hold stubs.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Plt {
     /// Sorted by address.
     stubs: Vec<(Range<ElfAddress>, Target)>,

@@ -12,6 +12,7 @@ use crate::{Elf, ElfAddress};
 use anyhow::{Context, Result};
 use object::read::elf::Sym;
 use object::{Endian, Endianness, elf};
+use serde::{Deserialize, Serialize};
 use std::ops::Range;
 use std::sync::OnceLock;
 
@@ -40,17 +41,21 @@ pub(crate) struct Match {
 }
 
 /// A copy of a file's `.symtab` or `.dynsym`, with its strings.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct SymbolTable {
     format: Format,
+    #[serde(with = "serde_bytes")]
     symbols: Vec<u8>,
+    #[serde(with = "serde_bytes")]
     strings: Vec<u8>,
     /// Whether each section holds code. Empty if the file has no section headers.
     code: Vec<bool>,
     /// Set by the first search.
+    #[serde(skip)]
     searched: OnceLock<()>,
     /// The entries in the order of their starts, each with the furthest end of it and those before
     /// it. The second search builds this index.
+    #[serde(skip)]
     sorted: OnceLock<Vec<(Entry, ElfAddress)>>,
 }
 

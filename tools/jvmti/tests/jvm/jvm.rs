@@ -54,6 +54,7 @@ pub fn task(pid: u32, start_time: u64) -> Task {
         pid,
         inner_pid: pid,
         start_time,
+        user: oxprof_helper::own_user(),
         ..Task::default()
     }
 }

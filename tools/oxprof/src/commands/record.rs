@@ -6,9 +6,9 @@ pub mod library;
 pub mod sampling;
 
 use crate::{input, shell, tell};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use indicatif::HumanBytes;
-use oxprof_live::{AGENT, Agents, Outcome, Request, SamplingConfig, Scope};
+use oxprof_live::{AGENT, Agents, HelperServer, Outcome, Request, SamplingConfig, Scope};
 use oxprof_profile::CallGraph;
 use sampling::Sampling;
 use std::ffi::OsString;
@@ -72,10 +72,16 @@ pub fn run(args: Args) -> Result<ExitCode> {
         keep_last: args.keep_last,
         output: args.output,
     };
+    let _helpers = start_helpers()?;
     let agents = java_agents(&request.sampling, args.no_java_agent);
     let outcome = oxprof_live::record(&request, agents, &|line| tell(line))?;
     summarise(&request, &outcome);
     Ok(outcome.status.map_or(ExitCode::SUCCESS, shell::exit_code))
+}
+
+/// Starts the server of the helper processes. Call this before any thread is started.
+pub fn start_helpers() -> Result<HelperServer> {
+    HelperServer::start().context("cannot start the helper processes")
 }
 
 /// What loads the JVMTI agent into JVMs during a run, unless `no_java_agent` forbids that.

@@ -3,7 +3,7 @@
 //! Tests how binaries, debug files and sources are found after they were rebuilt, moved or removed.
 
 use crate::support::{PROGRAM, Work, rows};
-use oxprof_symbols::{Cache, Image};
+use oxprof_symbols::{Cache, Image, Original};
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::sync::mpsc::{Receiver, channel};
@@ -28,7 +28,9 @@ fn after_a_rebuild_the_old_code_is_shown_or_none() {
             path.as_os_str().as_encoded_bytes(),
             Image::read(&file).unwrap(),
         );
-        Cache::at(&work.path(".cache/oxprof/binaries")).keep(path, &file, &image);
+        let original = Original::of(path, &image).unwrap();
+        let kept = Cache::at(&work.path(".cache/oxprof/binaries")).keep(&original, &file);
+        kept.unwrap();
         rebuild(&work, flags);
 
         let (text, errors) = work.run("oxprof annotate", true);

@@ -48,6 +48,10 @@ pub(crate) mod shared {
             self.0.store(value, Release);
         }
 
+        pub(crate) fn update(&self, change: impl Fn(u64) -> u64) {
+            let _ = (self.0).fetch_update(Relaxed, Relaxed, |old| Some(change(old)));
+        }
+
         pub(crate) fn count(&self, more: u64) {
             self.store(self.load() + more);
         }

@@ -24,8 +24,8 @@ impl StreamFile {
 }
 
 impl CookieFiles for StreamFile {
-    fn open(&self, cookie: Cookie) -> io::Result<File> {
-        let fd = self.request(ioctl::OPEN_COOKIE, cookie)?;
+    fn locate(&self, cookie: Cookie) -> io::Result<File> {
+        let fd = self.request(ioctl::LOCATE_COOKIE, cookie)?;
         // SAFETY: This request returns a new descriptor, which nothing else owns.
         Ok(unsafe { File::from_raw_fd(fd) })
     }

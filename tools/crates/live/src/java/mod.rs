@@ -9,32 +9,34 @@
 
 mod attach;
 mod hotspot;
+mod job;
 mod scratch;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use job::{ATTACH, Request};
+use oxprof_helper::{Lane, Lanes, Link};
+use oxprof_host::ending::{Stage, Wait};
 use oxprof_host::path::locate;
 use oxprof_host::process::ProcDir;
-use oxprof_jit::{Resolver, mapped_dumps};
+use oxprof_jit::Resolver;
 use oxprof_profile::{ByteSlice, ProcessKey};
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::fs::CWD;
 use scratch::Scratch;
 use std::ffi::OsString;
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::thread::{self, JoinHandle};
+use std::sync::mpsc::{self, Receiver, Sender};
 
 /// The agent's file name.
 pub const AGENT: &str = "liboxprof_jvmti.so";
 
 const FRAME_POINTERS: &str = "-XX:+PreserveFramePointer";
 
-/// What came of an attempt to attach.
-#[derive(Default)]
-struct Outcome {
-    scratch: Option<Scratch>,
-    warnings: Vec<String>,
-}
+/// The ID of a process, and what came of the attempt to attach to it: the warnings, and the link to
+/// the helper if that keeps a directory for the agent.
+type Outcome = (u32, io::Result<(Vec<String>, Option<Link>)>);
 
 /// The agents that one run has loaded into JVMs.
 ///
@@ -55,20 +57,32 @@ pub struct Agents {
     scratch: Option<Scratch>,
     /// The IDs of the sampled JVMs that an attach has been tried on.
     tried: FxHashSet<u32>,
-    /// The attaches that are under way, each on a thread of its own.
-    attaching: Vec<(ProcessKey, JoinHandle<Outcome>)>,
-    outcomes: Vec<Outcome>,
+    /// The attaches that are under way, by their process IDs, each with the process's start time.
+    attaching: FxHashMap<u32, Option<u64>>,
+    lanes: Lanes,
+    outcomes: Outcomes,
+    /// The helpers that keep a directory for an agent.
+    helpers: Vec<Link>,
+    warnings: Vec<String>,
+}
+
+struct Outcomes(Sender<Outcome>, Receiver<Outcome>);
+
+impl Default for Outcomes {
+    fn default() -> Self {
+        let (sender, receiver) = mpsc::channel();
+        Self(sender, receiver)
+    }
 }
 
 impl Agents {
     /// `library` is the path of the agent, or the reason why it is missing. `wants_callers` says
     /// whether stacks are recorded, for which a JVM must keep frame pointers.
     pub fn new(library: Result<PathBuf>, wants_callers: bool) -> Self {
-        Self {
-            library: Some(library.map_err(|error| format!("{error:#}"))),
-            wants_callers,
-            ..Self::default()
-        }
+        let mut agents = Self::default();
+        agents.library = Some(library.map_err(|error| format!("{error:#}")));
+        agents.wants_callers = wants_callers;
+        agents
     }
 
     /// If `command` is `java`, adds the options for the agent and, if callers are wanted, for frame
@@ -88,10 +102,9 @@ impl Agents {
                     command.insert(1, option);
                     self.scratch = Some(scratch);
                 }
-                Err(error) => self.outcomes.push(Outcome {
-                    scratch: None,
-                    warnings: vec![format!("cannot add the agent to java: {error:#}")],
-                }),
+                Err(error) => {
+                    (self.warnings).push(format!("cannot add the agent to java: {error:#}"))
+                }
             }
         }
         if self.wants_callers {
@@ -101,9 +114,54 @@ impl Agents {
 
     /// If `pid` is a JVM, loads the agent and waits until it has reported the code so far.
     pub fn attach(&mut self, pid: u32) {
-        if let (Some(library), Ok(process)) = (&self.library, ProcDir::open(pid)) {
-            self.outcomes
-                .push(attach(pid, &process, library, self.wants_callers));
+        self.begin(pid, None);
+        self.wait(&Wait::new(Stage::Attach));
+    }
+
+    /// Has a helper attach to `pid`, without waiting for it.
+    fn begin(&mut self, pid: u32, start_time: Option<u64>) {
+        let status = || ProcDir::open(pid).ok()?.status();
+        let Some((library, status)) = self.library.clone().and_then(|it| Some((it, status()?)))
+        else {
+            return;
+        };
+        let request = Request {
+            pid,
+            start_time,
+            library: library.map(Into::into),
+            wants_callers: self.wants_callers,
+        };
+        let (user, sender) = (status.user(), self.outcomes.0.clone());
+        let exchange = move || {
+            let mut link = ATTACH.start(user)?;
+            link.send(&request)?;
+            let (warnings, has_directory): (_, bool) = link.receive()?;
+            Ok((warnings, has_directory.then_some(link)))
+        };
+        let (account, resource) = (user.uid, pid.into());
+        let task = move || drop(sender.send((pid, exchange())));
+        self.lanes.run(Lane { account, resource }, task);
+        self.attaching.insert(pid, start_time);
+    }
+
+    /// Takes in an outcome. Returns the JVM, if it is one that was found by sampling.
+    fn accept(&mut self, (pid, outcome): Outcome) -> Option<ProcessKey> {
+        let (warnings, link) = outcome.unwrap_or_else(|error| {
+            let warning = format!("cannot attach the agent to the process {pid}: {error}");
+            (vec![warning], None)
+        });
+        self.warnings.extend(warnings);
+        self.helpers.extend(link);
+        Some(ProcessKey::new(pid, self.attaching.remove(&pid)??))
+    }
+
+    /// Waits for the attaches that are under way.
+    fn wait(&mut self, wait: &Wait) {
+        while !self.attaching.is_empty() {
+            let Some(outcome) = wait.receive(&self.outcomes.1) else {
+                return;
+            };
+            self.accept(outcome);
         }
     }
 
@@ -121,36 +179,39 @@ impl Agents {
     /// Begins to attach to each sampled JVM that has no agent, such as one that a script has
     /// started, and collects the attaches that have finished. This does not wait.
     pub(crate) fn poll(&mut self, resolver: &mut Resolver) {
-        let (Some(library), true) = (&self.library, self.attaches_when_sampled) else {
-            return;
-        };
-        for jvm in resolver
-            .jvms_without_agent()
-            .filter(|jvm| self.only.is_none_or(|pid| pid == jvm.pid) && self.tried.insert(jvm.pid))
-        {
-            let (library, wants_callers) = (library.clone(), self.wants_callers);
-            let work = move || match ProcDir::open_exactly(jvm.pid, jvm.start_time) {
-                Some(process) => attach(jvm.pid, &process, &library, wants_callers),
-                None => Outcome::default(),
-            };
-            let thread = thread::Builder::new().name("attach".into()).spawn(work);
-            self.attaching.extend(thread.map(|thread| (jvm, thread)));
+        for jvm in resolver.jvms_without_agent() {
+            let is_wanted = self.attaches_when_sampled && self.only.is_none_or(|it| it == jvm.pid);
+            if is_wanted && self.tried.insert(jvm.pid) {
+                self.begin(jvm.pid, Some(jvm.start_time));
+            }
         }
-        while let Some(done) = self.attaching.iter().position(|it| it.1.is_finished()) {
-            let (jvm, thread) = self.attaching.swap_remove(done);
-            self.outcomes.extend(thread.join());
-            resolver.search_again(jvm);
+        while let Ok(outcome) = self.outcomes.1.try_recv() {
+            if let Some(jvm) = self.accept(outcome) {
+                resolver.search_again(jvm);
+            }
         }
     }
 
     /// Stops the agents, and returns what the user should know.
     pub fn finish(mut self) -> Vec<String> {
-        let late = self
-            .attaching
-            .drain(..)
-            .flat_map(|(_, thread)| thread.join());
-        let outcomes = self.outcomes.drain(..).chain(late);
-        outcomes.flat_map(|outcome| outcome.warnings).collect()
+        self.wait(&Wait::new(Stage::Agents));
+        std::mem::take(&mut self.warnings)
+    }
+}
+
+impl Drop for Agents {
+    /// Waits for the helpers to remove their directories, so that none outlasts the command.
+    fn drop(&mut self) {
+        let (sender, done) = mpsc::channel();
+        for (account, mut link) in (0..).zip(self.helpers.drain(..)) {
+            let (sender, resource) = (sender.clone(), u64::MAX);
+            self.lanes.run(Lane { account, resource }, move || {
+                let _ = sender.send(link.send(&()).and_then(|()| link.receive::<()>()));
+            });
+        }
+        drop(sender);
+        let wait = Wait::new(Stage::Agents);
+        while wait.receive(&done).is_some() {}
     }
 }
 
@@ -167,45 +228,4 @@ fn launch_option(library: &Path) -> Result<(OsString, Scratch)> {
     }
     option.push(format!("={}", scratch.agent_options()));
     Ok((option, scratch))
-}
-
-/// Loads the agent into `process` if that is a JVM which writes no jitdump file yet.
-fn attach(
-    pid: u32,
-    process: &ProcDir,
-    library: &Result<PathBuf, String>,
-    wants_callers: bool,
-) -> Outcome {
-    let mut outcome = Outcome::default();
-    let maps = process.read("maps");
-    // A program may link the JVM's library without starting a JVM. A launcher is about to start one.
-    let is_started =
-        || hotspot::is_launcher(process, &maps) || hotspot::has_thread(process, "VM Thread");
-    if !maps.contains_str("/libjvm.so") || !is_started() {
-        return outcome;
-    }
-    let options = [process.read("environ"), process.read("cmdline")].concat();
-    if wants_callers && !options.contains_str(FRAME_POINTERS) {
-        outcome.warnings.push(format!(
-            "Java stacks may be cut short or lack callers; start the JVM with {FRAME_POINTERS}, \
-             which JAVA_TOOL_OPTIONS can carry through a script"
-        ));
-    }
-    if mapped_dumps(&maps).any(|(dump, _)| !dump.is_deleted) {
-        return outcome;
-    }
-    let library = library.clone().map_err(anyhow::Error::msg);
-    let attached = library.and_then(|library| {
-        hotspot::check(&maps, &options)?;
-        let root = process.locate("root").context("cannot see its files")?;
-        let scratch = outcome.scratch.insert(Scratch::create(&root)?);
-        attach::load(pid, process, &root, &library, scratch)
-    });
-    // If the JVM has exited meanwhile, the failure is not worth a warning.
-    if let (Err(error), true) = (attached, process.is_alive()) {
-        outcome.warnings.push(format!(
-            "cannot attach the agent to the JVM {pid}: {error:#}; start it with -agentpath:{AGENT}"
-        ));
-    }
-    outcome
 }

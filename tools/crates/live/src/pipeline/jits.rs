@@ -8,7 +8,8 @@
 use super::queue::{Queue, Reason, Waiting};
 use crate::Agents;
 use oxprof_host::clock::{self, MILLISECOND, SECOND};
-use oxprof_jit::{JitNames, WAKE_TIME};
+use oxprof_host::ending::{Stage, Wait};
+use oxprof_jit::{JitNames, Resolver, WAKE_TIME};
 use oxprof_profile::{Profile, ProgramKey};
 use oxprof_stream::Record;
 use std::time::Duration;
@@ -86,7 +87,7 @@ impl Jits {
             self.names.forget_exited(profile, &waiting);
         }
         // Samples that are about to be forced out of the queue should get the latest names.
-        let is_urgent = queue.overflow_cutoff().is_some();
+        let is_urgent = queue.is_over_limit();
         let is_due = |interval| is_urgent || now >= self.polled + interval / 2;
         if self.poll_interval(queue).is_some_and(is_due) {
             self.polled = now;
@@ -97,9 +98,18 @@ impl Jits {
 
     /// Reads the JITs' files to their ends. If a JIT that still runs may yet report the code of the
     /// newest samples in `queue`, this waits for up to a tenth of a second and reads again.
-    pub fn catch_up(&mut self, queue: &Queue) {
+    /// With `is_end`, files that hang are given up for good.
+    pub fn catch_up(&mut self, queue: &Queue, is_end: bool) {
         let resolver = &mut self.names.resolver;
-        resolver.poll_to_end();
+        let snapshot = Wait::new(Stage::Snapshot);
+        let read = |resolver: &mut Resolver| {
+            if is_end {
+                resolver.poll_to_end();
+            } else {
+                resolver.catch_up(&snapshot);
+            }
+        };
+        read(resolver);
         let newest = queue.programs().filter_map(|program| {
             let samples = queue.waiting_for(Reason::Jit(program));
             let time = samples.map(|waiting| waiting.sample.time).max()?;
@@ -108,7 +118,7 @@ impl Jits {
         let wait = (newest.max()).and_then(|time| (time + WAKE_TIME).checked_sub(clock::now()));
         if let Some(wait) = wait {
             std::thread::sleep(Duration::from_nanos(wait.min(WAKE_TIME)));
-            resolver.poll_to_end();
+            read(resolver);
         }
     }
 

@@ -12,30 +12,32 @@
 //!                                                       +-------> sink <---+
 //! ```
 //!
-//! [`queue`] holds the samples that wait. [`files`] knows which sampled files have been read, which
-//! [`file_reader`] does in the background. [`unwinding`] completes stacks with the rules from
-//! [`tables`], and [`jits`] follows the files in which JITs report their code.
+//! [`queue`] holds the samples that wait. [`files`] has helpers read the sampled files, and names
+//! their code. [`unwinding`] completes stacks with the rules from [`tables`], and [`jits`] follows
+//! the files in which JITs report their code. [`preexisting`] describes older processes, and
+//! [`quota`] keeps any one process from filling the profile.
 
-mod file_reader;
 mod files;
 mod jits;
+mod preexisting;
 mod queue;
+mod quota;
 mod tables;
 mod unwinding;
 
 use crate::{Agents, CookieFiles, SamplingConfig};
 use anyhow::Result;
-use file_reader::FileReader;
-use files::Files;
+use files::{FileReader, Files};
 use jits::Jits;
 use oxprof_abi::Frame;
-use oxprof_abi::limit::MAX_ARGUMENT_BYTES;
 use oxprof_host::clock;
-use oxprof_host::process::ProcDir;
+use oxprof_host::ending::{Stage, Wait};
 use oxprof_profile::{BString, ProcessId, ProcessKey, Profile, ProgramKey, Sink, Stacks};
-use oxprof_stream::{Decoded, Decoder, IncompleteSample, Preexisting, Record, Records};
+use oxprof_stream::{Decoded, Decoder, IncompleteSample, Record, Records};
 use oxprof_symbols::Cache;
+use preexisting::Describer;
 use queue::{Queue, Reason, Waiting};
+use quota::Quota;
 use rustc_hash::FxHashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -78,10 +80,8 @@ pub struct Pipeline {
     /// The processes for which either a fork or an exit has been recorded, but not both, each with
     /// whether it was the fork. The two can come from different CPUs, and so in either order.
     unpaired: FxHashMap<ProcessKey, bool>,
-    /// Whether to look up the arguments of processes that were already running.
-    arguments: bool,
-    /// When the pipeline was made, on the clock of the start times in `/proc`.
-    created: u64,
+    describer: Describer,
+    quota: Quota,
 }
 
 impl Pipeline {
@@ -95,7 +95,7 @@ impl Pipeline {
         let mut decoder = Decoder::live();
         let about = &mut decoder.profile.about;
         (about.call_graph, about.command) = (config.call_graph, options.command);
-        let cache = config.cache.then(Cache::default);
+        let cache = config.cache.then(Cache::directory).flatten();
         Self {
             decoder,
             queue: Queue::default(),
@@ -103,8 +103,8 @@ impl Pipeline {
             unwinder: Unwinder::new(Arc::downgrade(&files), config.unwind_route),
             files: Files::new(FileReader::new(files, cache, options.symbol_dirs)),
             unpaired: FxHashMap::default(),
-            arguments: config.arguments,
-            created: clock::since_boot(),
+            describer: Describer::new(config.arguments),
+            quota: Quota::default(),
         }
     }
 
@@ -112,8 +112,12 @@ impl Pipeline {
     /// [`Malformed`](oxprof_stream::Malformed) if the records are at fault.
     pub fn feed(&mut self, records: &mut impl Records, sink: &mut dyn Sink) -> Result<()> {
         self.files.collect(&mut self.decoder);
-        while let Some(record) = records.next_record()? {
+        while let Some(mut record) = records.next_record()? {
+            if let (true, Record::Sample(sample)) = (self.quota.is_spent, &mut record) {
+                Quota::withhold(sample);
+            }
             match self.decoder.decode(&record, sink)? {
+                Decoded::Sample(..) if self.quota.is_spent => {}
                 Decoded::Sample(model, event) => {
                     if let Some(run) = records.sample_run() {
                         self.decoder.decode_run(&model, event, run, sink)?;
@@ -121,10 +125,15 @@ impl Pipeline {
                 }
                 Decoded::Incomplete(sample) => self.admit(sample, sink)?,
                 Decoded::Done => match &record {
+                    Record::Task(task) => self.quota.switch(&mut self.decoder.profile, Some(task)),
                     Record::Cookie(cookie) => self.files.open(&self.decoder, cookie),
                     Record::Fork { child: process, .. } | Record::Exit { process, .. } => {
+                        let is_fork = matches!(record, Record::Fork { .. });
+                        if !is_fork {
+                            self.quota.switch(&mut self.decoder.profile, None);
+                            self.quota.forget(process);
+                        }
                         if self.unpaired.remove(process).is_none() {
-                            let is_fork = matches!(record, Record::Fork { .. });
                             self.unpaired.insert(*process, is_fork);
                         }
                         self.jits.observe(&record);
@@ -133,15 +142,16 @@ impl Pipeline {
                 },
             }
         }
+        self.quota.switch(&mut self.decoder.profile, None);
         Ok(())
     }
 
     /// Unwinds a sample if the files that it needs have been read, and else makes it wait for them.
     fn admit(&mut self, sample: IncompleteSample<'_>, sink: &mut dyn Sink) -> Result<()> {
-        if unwinding::is_ready(&sample, &mut self.decoder, &mut self.files) {
-            return self.unwind(sample, sink);
+        match unwinding::awaited(&sample, &mut self.decoder, &mut self.files) {
+            Some(cookie) => self.queue.push(Reason::File(cookie), sample),
+            None => self.unwind(sample, sink)?,
         }
-        self.queue.push(Reason::File, sample);
         Ok(())
     }
 
@@ -160,14 +170,14 @@ impl Pipeline {
     /// Takes in what has become known about files and JITs, and hands `sink` the samples whose wait
     /// is over. Call this after feeding, and at least as often as [`Self::poll_interval`] says.
     pub fn poll(&mut self, sink: &mut dyn Sink) -> Result<()> {
-        self.describe_preexisting();
+        self.describer.poll(&mut self.decoder, None);
         self.files.collect(&mut self.decoder);
-        self.release_file_waits(0, sink)?;
         self.jits.poll(&self.queue, &mut self.decoder.profile);
-        self.release_jit_waits(0, sink)?;
-        while let Some(cutoff) = self.queue.overflow_cutoff() {
-            self.release_file_waits(cutoff, sink)?;
-            self.release_jit_waits(cutoff, sink)?;
+        for reason in self.queue.reasons() {
+            self.release(reason, 0, sink)?;
+        }
+        while let Some((reason, cutoff)) = self.queue.overflow() {
+            self.release(reason, cutoff, sink)?;
         }
         Ok(())
     }
@@ -175,9 +185,8 @@ impl Pipeline {
     /// How soon [`Self::poll`] should be called again, even if there are no new records. While this
     /// is `None`, the caller can sleep until the producer has something.
     pub fn poll_interval(&self) -> Option<Duration> {
-        let for_files = self.queue.waiting_for(Reason::File).next();
         let intervals = [
-            for_files.map(|_| FILE_POLL_INTERVAL),
+            self.queue.waits_for_files().then_some(FILE_POLL_INTERVAL),
             self.jits.poll_interval(&self.queue),
         ];
         intervals
@@ -188,58 +197,43 @@ impl Pipeline {
     }
 
     /// Ends every wait: hands `sink` all queued samples, with what can be known of them at present.
-    pub fn release_all(&mut self, sink: &mut dyn Sink) -> Result<()> {
-        self.release_file_waits(u64::MAX, sink)?;
-        self.jits.catch_up(&self.queue);
-        self.release_jit_waits(u64::MAX, sink)
-    }
-
-    /// Unwinds the samples whose files have been read, or that began to wait by the time `cutoff`.
-    fn release_file_waits(&mut self, cutoff: u64, sink: &mut dyn Sink) -> Result<()> {
-        while let Some(sample) = self.queue.pop_if(Reason::File, |waiting| {
-            unwinding::is_ready(&waiting.sample, &mut self.decoder, &mut self.files)
-                || waiting.since <= cutoff
-        }) {
-            self.unwind(sample, sink)?;
-        }
-        Ok(())
-    }
-
-    /// Records the samples whose JITs have caught up, or that began to wait by the time `cutoff`.
-    fn release_jit_waits(&mut self, cutoff: u64, sink: &mut dyn Sink) -> Result<()> {
-        for program in Vec::from_iter(self.queue.programs()) {
-            let is_due = |jits: &Jits, it: &Waiting| it.since <= cutoff || jits.is_due(program, it);
-            let reason = Reason::Jit(program);
-            while let Some(mut sample) = self.queue.pop_if(reason, |it| is_due(&self.jits, it)) {
-                let mut namer = self.jits.names.namer(&sample.task, sample.time);
-                (self.unwinder).unwind(&mut sample, &self.decoder, &self.files, Some(&namer));
-                let name = |profile: &mut Profile, address| Some(namer.locate(profile, address));
-                self.decoder.complete(&sample, name, sink)?;
+    /// `is_end` says that the run is over, so that slow files are worth a longer wait.
+    pub(crate) fn release_all(&mut self, is_end: bool, sink: &mut dyn Sink) -> Result<()> {
+        for reason in self.queue.reasons() {
+            if let Reason::File(_) = reason {
+                self.release(reason, u64::MAX, sink)?;
             }
         }
-        Ok(())
+        self.jits.catch_up(&self.queue, is_end);
+        let mut reasons = self.queue.reasons().into_iter();
+        reasons.try_for_each(|reason| self.release(reason, u64::MAX, sink))
     }
 
-    /// Looks up in `/proc` the processes that were running before sampling began.
-    fn describe_preexisting(&mut self) {
-        for Preexisting { key, name } in self.decoder.take_preexisting() {
-            let Ok(process) = ProcDir::open(key.process.pid) else {
-                continue;
+    /// Passes on the samples that wait for `reason`, if that is over or if they began to wait by
+    /// the time `cutoff`.
+    fn release(&mut self, reason: Reason, cutoff: u64, sink: &mut dyn Sink) -> Result<()> {
+        loop {
+            let is_due = |waiting: &Waiting| match reason {
+                _ if waiting.since <= cutoff => true,
+                Reason::File(cookie) => !self.files.is_opening(&self.decoder, cookie),
+                Reason::Jit(program) => self.jits.is_due(program, waiting),
             };
-            let limit = if self.arguments {
-                MAX_ARGUMENT_BYTES
-            } else {
-                0
+            let Some(mut sample) = self.queue.pop_if(reason, is_due) else {
+                return Ok(());
             };
-            let arguments = process.read_at_most("cmdline", limit as u64);
-            // `stat` is read second, so it shows whether the ID had passed to another process or
-            // program by the time that the arguments were read.
-            let stat = process.stat().filter(|stat| {
-                stat.start <= self.created && name.is_none_or(|name| stat.name.starts_with(&name))
-            });
-            if let Some(stat) = stat {
-                (self.decoder).describe_preexisting(key, stat.parent, &arguments);
+            let task = sample.task;
+            match reason {
+                // The sample may need another file as well.
+                Reason::File(_) if cutoff == 0 => self.admit(sample, sink)?,
+                Reason::File(_) => self.unwind(sample, sink)?,
+                Reason::Jit(_) => {
+                    let mut namer = self.jits.names.namer(&task, sample.time);
+                    (self.unwinder).unwind(&mut sample, &self.decoder, &self.files, Some(&namer));
+                    let name = |it: &mut Profile, address| Some(namer.locate(it, address));
+                    self.decoder.complete(&sample, name, sink)?;
+                }
             }
+            self.quota.charge(&mut self.decoder.profile, &task);
         }
     }
 
@@ -284,9 +278,11 @@ impl Pipeline {
     /// For use after the last record. Waits for the files that are still being read, hands `sink`
     /// every sample that is left, and compares the counts with the producer's.
     pub fn drain(&mut self, sink: &mut dyn Sink) -> Result<()> {
-        self.describe_preexisting();
+        self.describer.poll(&mut self.decoder, None);
+        // The JITs' helpers read on while the files are waited for.
+        self.jits.names.resolver.poll();
         self.files.wait(&mut self.decoder);
-        self.release_all(sink)?;
+        self.release_all(true, sink)?;
         self.decoder.profile.check_counts("the recorder");
         Ok(())
     }
@@ -294,7 +290,10 @@ impl Pipeline {
     /// [Drains](Self::drain) the pipeline, names all that can be named, and returns the profile.
     pub fn finish(mut self, sink: &mut dyn Sink) -> Result<Profile> {
         self.drain(sink)?;
+        let wait = Wait::new(Stage::Extras);
+        self.describer.poll(&mut self.decoder, Some(&wait));
         self.name();
+        self.files.wait_for_copies(&wait);
         self.decoder.profile.counts.cut = !self.has_ended();
         let mut profile = self.decoder.profile;
         self.unwinder.finish(&mut profile);

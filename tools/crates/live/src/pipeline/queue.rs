@@ -3,19 +3,19 @@
 //! The one place where a live sample can wait.
 
 use oxprof_host::clock;
-use oxprof_profile::ProgramKey;
+use oxprof_profile::{Cookie, ProgramKey};
 use oxprof_stream::IncompleteSample;
 use std::collections::{BTreeMap, VecDeque};
 
-/// The most memory that waiting samples may take. Beyond it the oldest stop waiting, and are
+/// The most memory that waiting samples may take. Beyond it some stop waiting, and are
 /// recorded with what is known of them. They are not dropped.
 const MAX_BYTES: usize = 128 << 20;
 
 /// What a sample waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reason {
-    /// A file whose unwind rules the sample may need is still being read.
-    File,
+    /// This file, whose unwind rules the sample may need, is still being read.
+    File(Cookie),
     /// The sample has an anonymous frame, and this program's JIT may not have reported it yet.
     Jit(ProgramKey),
 }
@@ -79,18 +79,30 @@ impl Queue {
     pub fn programs(&self) -> impl Iterator<Item = ProgramKey> {
         self.by_reason.keys().filter_map(|reason| match reason {
             Reason::Jit(program) => Some(*program),
-            Reason::File => None,
+            Reason::File(_) => None,
         })
     }
 
-    /// If the queue is over its memory limit, the time halfway between its oldest sample's arrival
-    /// and the present. The samples that came up to that time should stop waiting.
-    pub fn overflow_cutoff(&self) -> Option<u64> {
-        if self.bytes <= MAX_BYTES {
-            return None;
-        }
-        let fronts = self.by_reason.values().filter_map(VecDeque::front);
-        let oldest = fronts.map(|waiting| waiting.since).min()?;
-        Some(oldest + (clock::now() - oldest) / 2)
+    /// Everything that is waited for: first the files, and then the JITs.
+    pub fn reasons(&self) -> Vec<Reason> {
+        self.by_reason.keys().copied().collect()
+    }
+
+    pub fn waits_for_files(&self) -> bool {
+        matches!(self.by_reason.keys().next(), Some(Reason::File(_)))
+    }
+
+    pub fn is_over_limit(&self) -> bool {
+        self.bytes > MAX_BYTES
+    }
+
+    /// If the queue is over its memory limit, the reason that takes the most memory, and the time up
+    /// to which its samples should stop waiting. That is the older half of them. So a file or a JIT
+    /// that hangs does not cut short the waits for others.
+    pub fn overflow(&self) -> Option<(Reason, u64)> {
+        let lists = self.by_reason.iter().take_while(|_| self.is_over_limit());
+        let bytes = |list: &VecDeque<Waiting>| list.iter().map(Waiting::bytes).sum::<usize>();
+        let (&reason, list) = lists.max_by_key(|(_, list)| bytes(list))?;
+        Some((reason, list[list.len() / 2].since))
     }
 }

@@ -86,8 +86,12 @@ fn link(sample: &IncompleteSample<'_>) -> Option<(Cookie, FileOffset, u64)> {
     }
 }
 
-/// Whether every file that unwinding `sample` may need has been read, or has proved unreadable.
-pub fn is_ready(sample: &IncompleteSample<'_>, decoder: &mut Decoder, files: &mut Files) -> bool {
+/// A file that unwinding `sample` may need, and that is still being read.
+pub fn awaited(
+    sample: &IncompleteSample<'_>,
+    decoder: &mut Decoder,
+    files: &mut Files,
+) -> Option<Cookie> {
     let copy = machine(decoder).and_then(|it| StackCopy::of(it, attachments(&sample.attachments)));
     let last = sample.user.last().and_then(|&last| match Frame::of(last) {
         Frame::File { cookie, .. } if copy.is_some() => Some(cookie),
@@ -95,12 +99,12 @@ pub fn is_ready(sample: &IncompleteSample<'_>, decoder: &mut Decoder, files: &mu
     });
     let cookies = copy.iter().flat_map(StackCopy::cookies).chain(last);
     let mut cookies = cookies.chain(link(sample).map(|link| link.0));
-    cookies.all(|cookie| {
+    cookies.find(|&cookie| {
         if cookie == Cookie::VDSO {
             decoder.add_vdso();
             files.read_vdso(decoder);
         }
-        !files.is_opening(decoder, cookie)
+        files.is_opening(decoder, cookie)
     })
 }
 

@@ -232,7 +232,7 @@ fn nothing_is_said_about_a_time_that_the_files_have_not_reached() {
             .resolve(ProgramKey::of(&task), RuntimeAddress(toy::CODE), time)
             .is_none()
     );
-    resolver.poll();
+    resolver.poll_to_end();
     assert!(
         resolver
             .resolve(ProgramKey::of(&task), RuntimeAddress(toy::CODE), time)

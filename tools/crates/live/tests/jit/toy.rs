@@ -115,6 +115,7 @@ impl Toy {
             inner_pid: pid,
             start_time: start_time(pid).unwrap(),
             process_name: *b"toy-jit\0\0\0\0\0\0\0\0\0",
+            user: oxprof_helper::own_user(),
             ..Task::default()
         };
         Self {
@@ -291,7 +292,7 @@ impl Records for One<'_> {
 struct NoFiles;
 
 impl CookieFiles for NoFiles {
-    fn open(&self, _: Cookie) -> std::io::Result<fs::File> {
+    fn locate(&self, _: Cookie) -> std::io::Result<fs::File> {
         unreachable!("no record defines a cookie")
     }
 }

@@ -83,6 +83,10 @@ impl Decoder {
                 }
             }
             Record::End(totals) => self.end(&totals),
+            Record::OverQuota { pid, name } => profile.warn(format!(
+                "some frames of {name} ({pid}) are unknown, because it or its user ran code from \
+                 thousands of new or changed files"
+            )),
             Record::Sample(_) | Record::Module { .. } | Record::Other(_) => {}
         }
         Ok(())

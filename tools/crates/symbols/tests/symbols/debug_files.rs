@@ -4,7 +4,7 @@
 
 use crate::support::{Work, labels, named};
 use oxprof_profile::{FileId, Profile};
-use oxprof_symbols::{Bundle, Cache, Search, by_build_id, name_profile};
+use oxprof_symbols::{Bundle, Cache, Original, Search, by_build_id, name_profile};
 use std::fs;
 
 /// Builds `program`, stripped, and `stash/program.debug`; and from other source, `stash/other.debug`.
@@ -74,6 +74,12 @@ fn a_recording_gets_names_from_a_debug_file_that_turns_up_without_its_binary() {
     }
 }
 
+fn keep(work: &Work, path: &[u8], file: &fs::File, name: &str) {
+    let original = Original::of(path, &work.image(name)).unwrap();
+    let kept = Cache::at(&work.path("cache")).keep(&original, file);
+    kept.unwrap();
+}
+
 #[test]
 fn a_rebuilt_binary_gives_no_names_but_its_copies_do() {
     for flags in ["", "-Wl,--build-id=none"] {
@@ -83,7 +89,7 @@ fn a_rebuilt_binary_gives_no_names_but_its_copies_do() {
         let profile = work.profile("program", &code);
         let file = fs::File::open(work.path("program")).unwrap();
         let path = &profile.files[FileId(0)].path;
-        Cache::at(&work.path("cache")).keep(path, &file, &work.image("program"));
+        keep(&work, path, &file, "program");
         let (root, search) = (work.path("bundle"), Search::default());
         let mut bundle = Bundle::new(&root, &search);
         bundle.add_binary(&profile.files[FileId(0)]).unwrap();
@@ -124,13 +130,11 @@ fn files_of_one_size_and_time_are_cached_apart() {
     );
     let code = work.own_instructions("one");
     let profiles = ["one", "two"].map(|name| work.profile(name, &code));
-    let mut cache = Cache::at(&work.path("cache"));
     for name in ["one", "two"] {
-        let (path, image) = (work.path(name), work.image(name));
+        let path = work.path(name);
         let file = std::fs::File::open(&path).unwrap();
-        cache.keep(path.as_os_str().as_encoded_bytes(), &file, &image);
+        keep(&work, path.as_os_str().as_encoded_bytes(), &file, name);
     }
-    drop(cache);
     work.run("rm one two");
     for (profile, prefix) in profiles.iter().zip(["own_", "OWN_"]) {
         let (names, _) = named(profile, &work.search("cache"));
@@ -147,7 +151,7 @@ fn files_of_one_build_id_are_cached_and_bundled_apart() {
     let (root, search) = (work.path("bundle"), Search::default());
     for (name, profile) in ["one", "two"].into_iter().zip(&profiles) {
         let (row, file) = (&profile.files[FileId(0)], fs::File::open(work.path(name)));
-        Cache::at(&work.path("cache")).keep(&row.path, &file.unwrap(), &work.image(name));
+        keep(&work, &row.path, &file.unwrap(), name);
         Bundle::new(&root, &search).add_binary(row).unwrap();
     }
     work.run("rm one two");
@@ -169,7 +173,7 @@ fn a_cached_copy_is_the_debug_file_only_of_its_original() {
         &whole.files[FileId(0)].path,
         fs::File::open(work.path("whole")),
     );
-    Cache::at(&work.path("cache")).keep(path, &file.unwrap(), &work.image("whole"));
+    keep(&work, path, &file.unwrap(), "whole");
     work.run("strip whole");
     assert_eq!(named(&whole, &work.search("cache")).0, labels(&code));
     assert!(has_no_names(&named(&other, &work.search("cache")).0));
@@ -177,11 +181,10 @@ fn a_cached_copy_is_the_debug_file_only_of_its_original() {
 
 #[test]
 fn packaged_files_are_not_cached() {
-    let work = Work::new();
     let file = fs::File::open("/usr/bin/env").unwrap();
     let image = oxprof_symbols::Image::read(&file).unwrap();
-    Cache::at(&work.path("cache")).keep(b"/usr/bin/env", &file, &image);
-    assert!(!work.path("cache").exists());
+    assert!(Original::of(b"/usr/bin/env", &image).is_none());
+    assert!(Original::of(b"/usr/local/bin/env", &image).is_some());
 }
 
 #[test]

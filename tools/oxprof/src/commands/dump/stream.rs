@@ -62,6 +62,9 @@ fn object(record: &Record<'_>) -> Value {
         Record::Exit { time, process } => json!({
             "type": "exit", "time": time, "pid": process.pid, "start_time": process.start_time,
         }),
+        Record::OverQuota { pid, name } => json!({
+            "type": "over_quota", "pid": pid, "name": name.to_string(),
+        }),
         Record::Module { time, loaded, name } => json!({
             "type": "module", "time": time, "loaded": loaded, "name": name.to_string(),
         }),

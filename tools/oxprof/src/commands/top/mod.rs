@@ -61,6 +61,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         return browse(&analysis);
     }
     let dirs = args.search.symbol_dirs;
+    let _helpers = super::record::start_helpers()?;
     let mut feed = live::start(args.sampling, args.pid, args.no_java_agent, dirs)?;
     watch(&mut feed, args.pace)
 }

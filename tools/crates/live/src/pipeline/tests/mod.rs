@@ -38,7 +38,7 @@ fn stale(cookie: Cookie, stale: u64) -> io::Result<()> {
 }
 
 impl CookieFiles for FakeFiles {
-    fn open(&self, cookie: Cookie) -> io::Result<File> {
+    fn locate(&self, cookie: Cookie) -> io::Result<File> {
         drop(self.gate.lock());
         stale(cookie, STALE_AT_OPEN)?;
         if let Some((_, path)) = self.others.iter().find(|other| other.0 == cookie.0) {

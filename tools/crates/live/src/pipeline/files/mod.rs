@@ -2,28 +2,44 @@
 
 //! Keeps track of the sampled files, and names their code once they have been read.
 
-use super::file_reader::{FileReader, FileRequest, Finding, Reply};
+mod budget;
+mod jobs;
+mod reader;
+
+pub use reader::FileReader;
+
+use budget::Budget;
+use oxprof_host::ending::{Stage, Wait};
 use oxprof_profile::{Cookie, File, FileId, FileKind, Id, LocationId, Profile};
 use oxprof_stream::{CookieRecord, Decoder, UNVERIFIABLE};
 use oxprof_symbols::{Image, Namer, own_vdso};
+use reader::{FileRequest, Finding, Reply, STALLED};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// How long the end of a run waits for a file system that does not answer.
-const FINAL_TIMEOUT: Duration = Duration::from_secs(10);
+/// The most memory that the names of the functions in one user's files may take.
+const MAX_NAME_BYTES: usize = 256 << 20;
 /// How many unreadable files get a warning of their own.
 const NAMED_FAILURES: usize = 10;
 
 /// How far the reading of a file has come.
 enum State {
-    /// A background thread is reading the file.
+    /// A helper is reading the file.
     Opening,
-    /// The file's symbols and unwind rules are in this image.
-    Read(Arc<Image>),
+    /// The file has been read, and a helper is searching for its debug file.
+    Searching(Arc<Image>, u32),
+    /// The file's symbols and unwind rules are in this image. Its names count against this user.
+    Read(Arc<Image>, u32),
     /// The file is the same as the one in this earlier row.
     Same(FileId),
+}
+
+impl State {
+    fn is_pending(&self) -> bool {
+        matches!(self, Self::Opening | Self::Searching(..))
+    }
 }
 
 /// The files that cookies have named so far.
@@ -43,6 +59,7 @@ pub struct Files {
     failures: usize,
     kernel_identified: bool,
     namer: Namer,
+    name_budget: Budget,
 }
 
 impl Files {
@@ -55,6 +72,7 @@ impl Files {
             failures: 0,
             kernel_identified: false,
             namer: Namer::default(),
+            name_budget: Budget::new(MAX_NAME_BYTES),
         }
     }
 
@@ -62,49 +80,68 @@ impl Files {
     pub fn open(&mut self, decoder: &Decoder, record: &CookieRecord<'_>) {
         if let Some(file) = decoder.file(record.cookie) {
             self.states.insert(file, State::Opening);
-            self.reader.request(FileRequest {
-                cookie: record.cookie,
-                file,
-                path: record.path.into(),
-            });
+            self.reader.request(FileRequest::new(record, file));
         }
     }
 
     /// Takes in the files that have been read so far, without waiting for the others.
     pub fn collect(&mut self, decoder: &mut Decoder) {
-        while let Some(reply) = self.reader.reply(Duration::ZERO) {
+        while let Ok(reply) = self.reader.replies.try_recv() {
             self.accept(decoder, reply);
         }
     }
 
     /// Waits for the files that are still being read, and gives up on those that hang.
     pub fn wait(&mut self, decoder: &mut Decoder) {
-        // A second call must not wait again for the files that the first has given up on.
-        if !self.states.values().any(|it| matches!(it, State::Opening)) {
-            return;
-        }
-        while let Some(reply) = self.reader.reply(FINAL_TIMEOUT) {
+        // A second call does not wait, because the first leaves no file pending.
+        let wait = Wait::new(Stage::Files);
+        let mut pending = self.states.values().filter(|it| it.is_pending()).count();
+        while pending > 0 {
+            let Some(reply) = wait.receive(&self.reader.replies) else {
+                break;
+            };
+            pending -= usize::from(!matches!(reply.1, Ok(Finding::Stripped(_))));
             self.accept(decoder, reply);
         }
-        let states = self.states.iter();
-        let stuck = states.filter(|(_, state)| matches!(state, State::Opening));
-        for file in stuck.map(|(&file, _)| file).collect::<Vec<_>>() {
-            self.give_up(
-                &mut decoder.profile,
-                file,
-                "its file system does not answer",
-            );
+        let late = self.states.iter().filter(|(_, state)| state.is_pending());
+        for file in Vec::from_iter(late.map(|(&file, _)| file)) {
+            match self.states.remove(&file) {
+                // A report searches for the debug file again.
+                Some(State::Searching(image, user)) => {
+                    self.states.insert(file, State::Read(image, user));
+                }
+                _ => self.give_up(&mut decoder.profile, file, STALLED),
+            }
+        }
+    }
+
+    /// Waits for the copies for the cache, for as long as `wait` allows.
+    pub fn wait_for_copies(&self, wait: &Wait) {
+        while self.reader.is_copying() && wait.slice().is_some() {
+            std::thread::sleep(Duration::from_millis(1));
         }
     }
 
     fn accept(&mut self, decoder: &mut Decoder, (request, finding): Reply) {
+        if !self
+            .states
+            .get(&request.file)
+            .is_some_and(State::is_pending)
+        {
+            return;
+        }
         let profile = &mut decoder.profile;
+        if let Ok(Finding::New(image, _) | Finding::Stripped(image)) = &finding {
+            let file = &mut profile.files[request.file];
+            (file.build_id, file.stamp) = (image.build_id().to_vec(), image.stamp());
+        }
         match finding {
             Ok(Finding::New(image, warnings)) => {
-                let file = &mut profile.files[request.file];
-                (file.build_id, file.stamp) = (image.build_id().to_vec(), image.stamp());
                 warnings.into_iter().for_each(|it| profile.warn(it));
-                self.states.insert(request.file, State::Read(image));
+                (self.states).insert(request.file, State::Read(image, request.account));
+            }
+            Ok(Finding::Stripped(image)) => {
+                (self.states).insert(request.file, State::Searching(image, request.account));
             }
             Ok(Finding::Same(first)) => {
                 decoder.redirect(request.cookie, first);
@@ -126,11 +163,7 @@ impl Files {
         file.stamp = Some(UNVERIFIABLE);
         self.failures += 1;
         let warning = match self.failures {
-            ..=NAMED_FAILURES => format!(
-                "the code of {} stays unnamed: {why}; to name it, keep the file readable and \
-                 unchanged for a moment after it has run",
-                file.path
-            ),
+            ..=NAMED_FAILURES => format!("the code of {} stays unnamed: {why}", file.path),
             _ => "more files could not be read, and their code stays unnamed too".into(),
         };
         profile.warn(warning);
@@ -139,9 +172,9 @@ impl Files {
     /// The image of `file`, if it has been read.
     pub fn image(&self, file: FileId) -> Option<&Arc<Image>> {
         match self.states.get(&file)? {
-            State::Read(image) => Some(image),
+            State::Read(image, _) => Some(image),
             State::Same(first) => self.image(*first),
-            State::Opening => None,
+            State::Opening | State::Searching(..) => None,
         }
     }
 
@@ -151,7 +184,7 @@ impl Files {
         if let Some(State::Same(first)) = state {
             state = self.states.get(first);
         }
-        matches!(state, Some(State::Opening))
+        state.is_some_and(State::is_pending)
     }
 
     /// Whether the file of `cookie` has turned out to be no ELF file.
@@ -187,7 +220,23 @@ impl Files {
         }
         for (file, locations) in batches {
             match self.states.get(&file) {
-                Some(State::Read(image)) => self.namer.name(profile, image, &locations),
+                Some(&State::Read(ref image, user)) if self.name_budget.allows(user, 0) => {
+                    let known = profile.functions.len();
+                    self.namer.name(profile, image, &locations);
+                    let new = profile.functions.rows()[known..].iter();
+                    let bytes = new.map(|function| function.name.len()).sum();
+                    self.name_budget.charge(user, bytes);
+                    if bytes > Image::MAX_NAME_BYTES / 2 {
+                        self.give_up(profile, file, "its functions have vast names");
+                    }
+                }
+                Some(State::Read(..)) => {
+                    self.give_up(
+                        profile,
+                        file,
+                        "the names in its owner's files exceed 256 MiB",
+                    );
+                }
                 Some(_) => drop(self.unnamed.insert(file, locations)),
                 None => {}
             }
@@ -216,7 +265,7 @@ impl Files {
         };
         if let Ok(image) = own_vdso().and_then(|bytes| Image::from_bytes(&bytes)) {
             decoder.profile.files[vdso].build_id = image.build_id().to_vec();
-            self.states.insert(vdso, State::Read(Arc::new(image)));
+            self.states.insert(vdso, State::Read(Arc::new(image), 0));
         }
     }
 }
