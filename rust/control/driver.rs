@@ -18,6 +18,7 @@ use super::session::Session;
 use super::settings::TARGET_PID;
 use crate::channel::stats::Stats;
 use crate::sources::{Setting, Sources};
+use crate::sys::work::Disposer;
 use crate::worker::NewEncoder;
 use kernel::prelude::*;
 use kernel::sync::{new_mutex, Arc, Mutex};
@@ -30,6 +31,8 @@ use kernel::sync::{new_mutex, Arc, Mutex};
 pub(crate) struct Driver {
     pub(super) sources: Arc<Sources>,
     pub(super) stats: Arc<Stats>,
+    /// This outlives the sessions, so that closing a stream need not wait for it.
+    disposer: Arc<Disposer>,
     #[pin]
     state: Mutex<State>,
 }
@@ -51,7 +54,13 @@ impl Driver {
     pub(crate) fn new(sources: Sources) -> Result<Arc<Self>> {
         let sources = Arc::new(sources, GFP_KERNEL)?;
         let stats = Arc::new(Stats::new()?, GFP_KERNEL)?;
-        let init = pin_init!(Self { sources, stats, state <- new_mutex!(State::default()) });
+        let disposer = Disposer::new(c"oprofile_put")?;
+        let init = pin_init!(Self {
+            sources,
+            stats,
+            disposer,
+            state <- new_mutex!(State::default()),
+        });
         Arc::pin_init(init, GFP_KERNEL)
     }
 
@@ -61,7 +70,7 @@ impl Driver {
         if state.session.is_some() {
             return Err(EBUSY);
         }
-        let session = Session::new(encoder, &this.stats, &this.sources)?;
+        let session = Session::new(encoder, &this.stats, &this.sources, &this.disposer)?;
         for (index, ops) in this.sources.iter().enumerate() {
             ops.setup().inspect_err(|_| this.shut_down(index))?;
         }

@@ -10,7 +10,7 @@ use crate::sources::Sources;
 use crate::sys::hooks::ModuleStep;
 use crate::sys::interrupt::Context;
 use crate::sys::machine;
-use crate::sys::work::Job;
+use crate::sys::work::{Disposer, Job};
 use crate::unwind::Tables;
 use crate::worker::{cookies::Cookies, held_files::HeldFiles, NewEncoder, Worker};
 use kernel::fs::file::File;
@@ -57,6 +57,7 @@ impl Session {
         encoder: NewEncoder,
         stats: &Arc<Stats>,
         sources: &Arc<Sources>,
+        disposer: &Arc<Disposer>,
     ) -> Result<Arc<Self>> {
         let (words, watershed) = (BUFFER_SIZE.get(), BUFFER_WATERSHED.get());
         if watershed >= words {
@@ -72,7 +73,8 @@ impl Session {
 
         let encoder = encoder(words as usize, stats.clone(), sources.clone())?;
         let content = encoder.content();
-        let worker = Worker::new(encoder, COOKIE_LIMIT.get() as usize, stats.clone())?;
+        let cookies = Cookies::new(COOKIE_LIMIT.get() as usize, disposer.clone())?;
+        let worker = Worker::new(encoder, cookies, stats.clone())?;
         let by_tables = USER_UNWIND.is_set() && content.stack_copies;
         let tables = by_tables.then(Tables::new).transpose()?;
         let readable = PollCondVarBox::new(c"oprofile_readable", static_lock_class!())?;

@@ -12,6 +12,7 @@
 #include <linux/iversion.h>
 #include <linux/kallsyms.h>
 #include <linux/mm.h>
+#include <linux/oom.h>
 #include <linux/oprofile.h>
 #include <linux/pagemap.h>
 #include <linux/perf_event.h>

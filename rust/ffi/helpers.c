@@ -13,6 +13,7 @@ struct pt_regs *oprofile_get_irq_regs(void) { return get_irq_regs(); }
 /* Tasks */
 bool oprofile_is_user_task(struct task_struct *task) { return is_user_task(task); }
 bool oprofile_in_execve(struct task_struct *task) { return task->in_execve; }
+bool oprofile_is_oom_victim(struct task_struct *task) { return tsk_is_oom_victim(task); }
 pid_t oprofile_task_ppid_nr(struct task_struct *task) { return task_ppid_nr(task); }
 struct task_struct *oprofile_tgid_task(struct task_struct *task) { guard(rcu)(); return pid_task(task_tgid(task), PIDTYPE_TGID); }
 struct pt_regs *oprofile_task_pt_regs(struct task_struct *task) { return task_pt_regs(task); }

@@ -13,7 +13,9 @@ use crate::sys::hooks::ProcessWatcher;
 use crate::sys::interrupt::Interrupt;
 use crate::sys::task::Process;
 use crate::sys::uaccess::UserMemory;
+use crate::sys::work::wait_until;
 use kernel::prelude::*;
+use kernel::time::Delta;
 
 /// The length of the longest side-band record, which is that of an exec.
 const RECORD_WORDS: usize = 5 + text_words(MAX_ARGUMENT_BYTES);
@@ -89,7 +91,7 @@ impl ProcessWatcher for Sampler {
     /// reference, so there is seldom anything to wait for.
     fn before_unmapping(&self, pid: u32) {
         if self.follows(pid) {
-            self.shared.worker.wait();
+            wait_until(Delta::from_secs(1), || !self.shared.worker.is_busy());
         }
     }
 }

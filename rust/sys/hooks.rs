@@ -31,7 +31,7 @@ pub(crate) trait ProcessWatcher: Send + Sync + 'static {
     /// The current task is exiting, and is the last thread of its process to do so.
     fn exited(&self, irq: &Interrupt);
     /// Follows [`Self::exited`] for the process `pid`, while that still has its mappings. This may
-    /// sleep.
+    /// sleep. It is not called for a kernel thread, or for a process that is killed for its memory.
     fn before_unmapping(&self, pid: u32);
 }
 
@@ -203,11 +203,17 @@ impl<T: ProcessWatcher> ProcessHooks<T> {
         if group_dead {
             // SAFETY: Our caller guarantees that `data` points at a `T` that outlives this call.
             unsafe { Self::call_watcher(data, T::exited) };
+            let task = current!().as_ptr();
+            // SAFETY: The current task is alive. Only it changes its `mm`, and its `tgid` is constant.
+            let (pid, may_wait) = unsafe {
+                let is_user = !(*task).mm.is_null();
+                ((*task).tgid, is_user && !ffi::oprofile_is_oom_victim(task))
+            };
             // `do_exit()` holds no lock here, and a tracepoint is an SRCU reader, which may sleep.
-            // SAFETY: Our caller keeps the `T` alive, which is `Sync`. The current task is alive, and
-            // its `tgid` never changes.
-            let (watcher, pid) = unsafe { (&*data.cast::<T>(), (*current!().as_ptr()).tgid) };
-            watcher.before_unmapping(pid as u32);
+            if may_wait {
+                // SAFETY: Our caller keeps the `T` alive, and `T` is `Sync`.
+                unsafe { &*data.cast::<T>() }.before_unmapping(pid as u32);
+            }
         }
     }
 }

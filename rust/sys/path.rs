@@ -126,6 +126,24 @@ impl Path {
         FileSystemId(unsafe { (*self.0.mnt).mnt_sb } as usize)
     }
 
+    /// Whether the file system is on a device.
+    pub(crate) fn needs_device(&self) -> bool {
+        // SAFETY: By the type invariant our mount keeps its superblock, and that keeps its type.
+        unsafe { (*(*(*self.0.mnt).mnt_sb).s_type).fs_flags as u32 & ffi::FS_REQUIRES_DEV != 0 }
+    }
+
+    /// Writes the file system's dirty data to its device, and waits for that.
+    pub(crate) fn sync_file_system(&self) {
+        // SAFETY: By the type invariant our mount keeps the superblock active. `sync_filesystem()`
+        // needs `s_umount`, which is held around it.
+        unsafe {
+            let sb = (*self.0.mnt).mnt_sb;
+            ffi::down_read(&raw mut (*sb).s_umount);
+            ffi::sync_filesystem(sb);
+            ffi::up_read(&raw mut (*sb).s_umount);
+        }
+    }
+
     /// Counts the mounts of the file system, those of paths included. The count can be too high,
     /// because a few operations keep a file system active as a mount does.
     pub(crate) fn mounts(&self) -> usize {

@@ -10,7 +10,7 @@ use core::ptr::NonNull;
 use kernel::container_of;
 use kernel::prelude::*;
 use kernel::sync::Arc;
-use kernel::time::{msecs_to_jiffies, Jiffies};
+use kernel::time::{delay::fsleep, msecs_to_jiffies, Delta, Instant, Jiffies, Monotonic};
 use kernel::types::Opaque;
 
 /// What a [`JobQueue`] runs.
@@ -39,9 +39,40 @@ impl Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        // SAFETY: By the invariant we own the queue. Nothing is queued on it any more, because
-        // `JobQueue` cancels its items before its fields are dropped.
+        // SAFETY: By the invariant we own the queue. The function first runs what is queued, and
+        // no timer queues more, because `JobQueue` cancels its items before its fields are dropped.
         unsafe { ffi::destroy_workqueue(self.0.as_ptr()) };
+    }
+}
+
+/// Drops values in the background, where that may hang without holding up a user's task. Dropping the
+/// disposer itself waits for them.
+pub(crate) struct Disposer(Queue);
+
+// SAFETY: A workqueue may be destroyed from any thread.
+unsafe impl Send for Disposer {}
+// SAFETY: Shared references only queue work, which the kernel synchronises.
+unsafe impl Sync for Disposer {}
+
+impl Disposer {
+    pub(crate) fn new(name: &CStr) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self(Queue::new(name)?), GFP_KERNEL)?)
+    }
+
+    /// Has `value` dropped. Without memory for that, it is dropped here.
+    pub(crate) fn dispose(&self, value: impl Send + 'static) {
+        // SAFETY: We own the queue, which outlives this borrow of it.
+        let queue = unsafe { kernel::workqueue::Queue::from_raw(self.0 .0.as_ptr()) };
+        let _ = queue.try_spawn(GFP_KERNEL, move || drop(value));
+    }
+}
+
+/// Sleeps until `is_done` returns true, or for about `limit`. No signal cuts the wait short.
+pub(crate) fn wait_until(limit: Delta, mut is_done: impl FnMut() -> bool) {
+    let (began, mut pause) = (Instant::<Monotonic>::now(), 50);
+    while !is_done() && began.elapsed() < limit {
+        fsleep(Delta::from_micros(pause));
+        pause = (2 * pause).min(5000);
     }
 }
 
@@ -117,10 +148,10 @@ impl JobQueue {
         }
     }
 
-    /// Waits for the run that [`Self::run_now`] has asked for, if there is one. This may sleep.
-    pub(crate) fn wait(&self) {
+    /// Whether a run that [`Self::run_now`] has asked for has yet to end.
+    pub(crate) fn is_busy(&self) -> bool {
         // SAFETY: By the invariant `now` is initialised.
-        unsafe { ffi::flush_work(self.now.get()) };
+        unsafe { ffi::work_busy(self.now.get()) != 0 }
     }
 
     fn relay(item: &Opaque<ffi::irq_work>) {

@@ -6,6 +6,7 @@ use crate::abi::{Cookie, Loss, Task, User};
 use crate::channel::cookie_cache::CacheWriter;
 use crate::control::files::cookies::line;
 use crate::sys::file::{scratch_file, Version};
+use crate::sys::work::Disposer;
 use crate::worker::cookies::Cookies;
 use crate::worker::quota::{Quota, Refusal};
 use kernel::prelude::*;
@@ -16,7 +17,7 @@ mod tests {
 
     #[test]
     fn each_version_has_its_own_and_none_is_reused() -> Result {
-        let mut cookies = Cookies::new(2)?;
+        let mut cookies = Cookies::new(2, Disposer::new(c"test")?)?;
         let (file, first) = scratch_file(c"a")?;
         let [mut second, mut third] = [first; 2];
         second.version.counter += 2;
@@ -38,7 +39,7 @@ mod tests {
 
     #[test]
     fn one_that_the_reader_cannot_be_told_of_is_not_made() -> Result {
-        let mut cookies = Cookies::new(2)?;
+        let mut cookies = Cookies::new(2, Disposer::new(c"test")?)?;
         let (file, id) = scratch_file(c"a")?;
         assert_eq!(
             cookies.of(&file, id, |_, _| Err(Loss::BufferFull)),
@@ -52,7 +53,7 @@ mod tests {
 
     #[test]
     fn the_listing_escapes_paths() -> Result {
-        let mut cookies = Cookies::new(1)?;
+        let mut cookies = Cookies::new(1, Disposer::new(c"test")?)?;
         let (file, id) = scratch_file(c"a b\n\\")?;
         assert_eq!(cookies.of(&file, id, |_, _| Ok(())), Ok(Cookie(16)));
         let line = line(Cookie(16), cookies.get(Cookie(16)).ok_or(ENOENT)?)?;

@@ -8,7 +8,8 @@ use crate::channel::{self, stats::Stats, Notes, Receiver, Sender};
 use crate::sources::Sources;
 use crate::sys::file::{scratch_file, Reference};
 use crate::sys::hooks::ModuleStep;
-use crate::worker::{classic, stream, NewEncoder, Worker};
+use crate::sys::work::Disposer;
+use crate::worker::{classic, cookies::Cookies, stream, NewEncoder, Worker};
 use kernel::prelude::*;
 use kernel::sync::Arc;
 
@@ -33,7 +34,9 @@ impl Rig {
         let (sender, receiver) = channel::new(3, 256)?;
         let stats = Arc::new(Stats::new()?, GFP_KERNEL)?;
         let sources = Arc::new(Sources::new(), GFP_KERNEL)?;
-        let mut worker = Worker::new(encoder(words, stats.clone(), sources)?, 1, stats.clone())?;
+        let cookies = Cookies::new(1, Disposer::new(c"test")?)?;
+        let encoder = encoder(words, stats.clone(), sources)?;
+        let mut worker = Worker::new(encoder, cookies, stats.clone())?;
         contents(worker.encoder.buffer())?;
         let rig = Self {
             sender,

@@ -14,6 +14,7 @@ use crate::sys::file::{FileId, Version};
 use crate::sys::notify::{Group, Mark, Observer};
 use crate::sys::path::{self, Access, MAX_PATH};
 use crate::sys::shared::{large, Word};
+use crate::sys::work::Disposer;
 use kernel::fs::file::File;
 use kernel::prelude::*;
 use kernel::rbtree::{RBTree, RBTreeNodeReservation};
@@ -84,10 +85,10 @@ pub(crate) struct Cookies {
 
 impl Cookies {
     /// A table in which `limit` cookies may be live.
-    pub(crate) fn new(limit: usize) -> Result<Self> {
+    pub(crate) fn new(limit: usize, disposer: Arc<Disposer>) -> Result<Self> {
         Ok(Self {
             live: RBTree::new(),
-            holder: Holder::new()?,
+            holder: Holder::new(disposer)?,
             room: limit,
             next: Cookie::FIRST,
             cache: CacheWriter::new(CACHED_FILES)?,

@@ -10,16 +10,17 @@
 use crate::abi::Cookie;
 use crate::sys::notify::{Group, Mark, Observer};
 use crate::sys::path::{FileSystemId, Path};
+use crate::sys::work::{wait_until, Disposer};
 use kernel::fs::file::File;
 use kernel::prelude::*;
 use kernel::rbtree::RBTree;
-use kernel::sync::{new_condvar, new_mutex, Arc, CondVar, CondVarTimeoutResult, Mutex};
-use kernel::time::msecs_to_jiffies;
+use kernel::sync::{new_mutex, Arc, Mutex};
+use kernel::time::Delta;
 
-/// How long the last unmount of a file system waits for the reader, in milliseconds.
-const LAST_UNMOUNT_WAIT: u32 = 2000;
+/// How long the last unmount of a file system waits for the reader.
+const LAST_UNMOUNT_WAIT: Delta = Delta::from_secs(2);
 /// The same for any other unmount. The last one may come next, of a mount that is not watched.
-const OTHER_UNMOUNT_WAIT: u32 = 100;
+const OTHER_UNMOUNT_WAIT: Delta = Delta::from_millis(100);
 /// The most mounts that are watched at once.
 const MAX_MOUNTS: usize = 4096;
 
@@ -34,8 +35,7 @@ type Held = (FileSystemId, Option<Path>);
 pub(crate) struct HeldFiles {
     #[pin]
     files: Mutex<RBTree<Cookie, Held>>,
-    #[pin]
-    released: CondVar,
+    disposer: Arc<Disposer>,
 }
 
 impl HeldFiles {
@@ -44,7 +44,7 @@ impl HeldFiles {
         self.files.lock().get(&cookie)?.1.clone()
     }
 
-    /// Lets go of the file of `cookie`. This can block for as long as its file system does.
+    /// Lets go of the file of `cookie`. This can wait for a device, but not for a server.
     pub(crate) fn release(&self, cookie: Cookie) {
         let path = self
             .files
@@ -53,9 +53,14 @@ impl HeldFiles {
             .and_then(|it| it.1.take());
         // The entry stays until the file has been dropped, or an unmount would go on too early.
         if let Some(path) = path {
-            drop(path);
+            if path.needs_device() {
+                drop(path);
+            } else {
+                // If this is the last mount, dropping it shuts the file system down. That waits for
+                // a FUSE or NFS server, which may never answer.
+                self.disposer.dispose(path);
+            }
             self.files.lock().remove(&cookie);
-            self.released.notify_all();
         }
     }
 
@@ -83,7 +88,7 @@ struct MountObserver(Arc<HeldFiles>, FileSystemId);
 impl Observer for MountObserver {
     fn gone(&self) {
         let Self(held, id) = self;
-        let mut files = held.files.lock();
+        let files = held.files.lock();
         let ours = || files.values().filter(|file| file.0 == *id);
         // Each held file has a mount of its own, and one more is the mount that is going.
         let path = ours().find_map(|file| file.1.as_ref());
@@ -93,17 +98,19 @@ impl Observer for MountObserver {
         } else {
             OTHER_UNMOUNT_WAIT
         };
-        let mut left = msecs_to_jiffies(wait);
-        while files.values().any(|file| file.0 == *id) {
-            match held.released.wait_interruptible_timeout(&mut files, left) {
-                CondVarTimeoutResult::Woken { jiffies } => left = jiffies,
-                _ => break,
-            }
-        }
         drop(files);
-        if is_last {
-            held.release_all(|other| other == *id);
+        wait_until(wait, || {
+            held.files.lock().values().all(|file| file.0 != *id)
+        });
+        if !is_last {
+            return;
         }
+        // A descriptor that the reader has of one of the files keeps the file system active even
+        // after this, so its data is written here.
+        let path = |file: &Held| file.1.as_ref().filter(|_| file.0 == *id).cloned();
+        let left = held.files.lock().values().find_map(path);
+        left.inspect(Path::sync_file_system);
+        held.release_all(|other| other == *id);
     }
 }
 
@@ -115,10 +122,10 @@ pub(super) struct Holder {
 }
 
 impl Holder {
-    pub(super) fn new() -> Result<Self> {
+    pub(super) fn new(disposer: Arc<Disposer>) -> Result<Self> {
         let held = pin_init!(HeldFiles {
             files <- new_mutex!(RBTree::new()),
-            released <- new_condvar!(),
+            disposer,
         });
         Ok(Self {
             held: Arc::pin_init(held, GFP_KERNEL)?,

@@ -50,15 +50,14 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    /// A worker whose stream may have `cookie_limit` live cookies.
     pub(crate) fn new(
         encoder: KBox<dyn Encoder>,
-        cookie_limit: usize,
+        cookies: Cookies,
         stats: Arc<Stats>,
     ) -> Result<Self> {
         Ok(Self {
             encoder,
-            cookies: Cookies::new(cookie_limit)?,
+            cookies,
             quota: Quota::new()?,
             new_files: KVec::with_capacity(Notes::MAX_FILES, GFP_KERNEL)?,
             notes: SampleNotes::new()?,
@@ -133,6 +132,9 @@ impl Worker {
                     announced.map_err(refused(&self.stats))
                 }),
             };
+            if charged == Some(Ok(())) && cookie.is_err() {
+                self.quota.refund(task);
+            }
             self.notes.file(provisional, cookie);
         }
     }

@@ -70,6 +70,23 @@ impl Quota {
 
     /// Charges a new cookie to the process and the user of `task`.
     pub(crate) fn take(&mut self, task: &Task, now: u64) -> Result<(), Refusal> {
+        let (bucket, user) = self.buckets(task);
+        let Some(full) = PROCESS.take(bucket.full, now).zip(USER.take(*user, now)) else {
+            let is_first = !core::mem::replace(&mut bucket.was_refused, true);
+            return Err(Refusal { is_first });
+        };
+        (bucket.full, *user) = full;
+        Ok(())
+    }
+
+    /// Undoes the latest [`Self::take`], whose cookie could not be made.
+    pub(crate) fn refund(&mut self, task: &Task) {
+        let (bucket, user) = self.buckets(task);
+        bucket.full = bucket.full.saturating_sub(SECOND / PROCESS.per_second);
+        *user = user.saturating_sub(SECOND / USER.per_second);
+    }
+
+    fn buckets(&mut self, task: &Task) -> (&mut ProcessBucket, &mut u64) {
         let bucket = &mut self.processes[task.pid as usize % BUCKETS];
         let process = (task.pid, task.start_time);
         if bucket.process != process {
@@ -80,12 +97,7 @@ impl Quota {
         }
         // Root has the first bucket to itself.
         let user = (task.user.uid as usize).checked_sub(1);
-        let user = &mut self.users[user.map_or(0, |user| 1 + user % (BUCKETS - 1))];
-        let Some(full) = PROCESS.take(bucket.full, now).zip(USER.take(*user, now)) else {
-            let is_first = !core::mem::replace(&mut bucket.was_refused, true);
-            return Err(Refusal { is_first });
-        };
-        (bucket.full, *user) = full;
-        Ok(())
+        let user = user.map_or(0, |user| 1 + user % (BUCKETS - 1));
+        (bucket, &mut self.users[user])
     }
 }

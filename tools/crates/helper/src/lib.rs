@@ -11,7 +11,7 @@
 //! - The [`Server`] forks the helpers. A program that has not started it, such as a test, gets
 //!   threads instead, which do the same work without the protection.
 //! - A [`Pool`] keeps idle helpers for the next request.
-//! - [`Lanes`] are threads that wait for helpers, so that the recorder's main thread need not.
+//! - [`Strands`] are threads that wait for helpers, so that the recorder's main thread need not.
 //!
 //! # Examples
 //!
@@ -37,16 +37,16 @@
 //! ```
 
 mod confine;
-mod lanes;
 mod link;
 mod pool;
 mod server;
+mod strands;
 
-pub use lanes::{Lane, Lanes};
 pub use link::{Link, MAX_MESSAGE_BYTES, message_bytes};
 pub use oxprof_abi::User;
 pub use pool::Pool;
 pub use server::Server;
+pub use strands::{Strand, Strands};
 
 use std::ffi::CStr;
 use std::io;

@@ -10,7 +10,7 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg}
 use serde::{Serialize, de::DeserializeOwned};
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
@@ -75,6 +75,12 @@ impl Link {
         let body = postcard::to_io(value, io::BufWriter::with_capacity(1 << 16, &self.socket));
         let mut body = body.map_err(|_| explain(ErrorKind::BrokenPipe.into()))?;
         body.flush().map_err(explain)
+    }
+
+    /// Whether the other end is still there, and has nothing to say.
+    pub(crate) fn is_idle(&self) -> bool {
+        let ready = oxprof_host::wait_readable(&[self.socket.as_fd()], Some(Duration::ZERO));
+        ready.is_ok_and(|ready| !ready[0])
     }
 
     /// Waits for the next message.

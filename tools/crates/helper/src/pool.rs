@@ -33,6 +33,8 @@ impl Pool {
         let found = idle.iter().rposition(|helper| helper.0 == user);
         let link = found.map(|index| idle.remove(index).1);
         drop(idle);
+        // The helper's user may have killed it meanwhile.
+        let link = link.filter(Link::is_idle);
         let mut link = link.map_or_else(|| self.job.start(user), Ok)?;
         let reply = exchange(&mut link)?;
         let mut idle = lock(&self.idle);

@@ -10,7 +10,9 @@ use oxprof_helper::{Job, Link, Rights, lock};
 use oxprof_profile::ProcessKey;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
+use std::ffi::OsString;
 use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -47,47 +49,62 @@ pub struct Reply {
 
 type Task = (Option<Follower>, Order);
 
-/// The work of a worker thread.
-fn work(tasks: &Mutex<Receiver<Task>>, results: &Sender<(Follower, Update)>) {
-    let next = || lock(tasks).recv();
-    // The jitdump of a child that has exited is searched for beside its parent's, which may have
-    // been found only in this round.
-    let mut directories = FxHashMap::default();
-    while let Ok((follower, mut order)) = next() {
-        if let Some(directory) = order.parent.and_then(|it| directories.get(&it)) {
-            order.parents_directory = Some(Clone::clone(directory));
-        }
+/// What the main thread shares with the workers.
+struct Shared {
+    tasks: Mutex<Receiver<Task>>,
+    /// How many tasks no worker has taken yet.
+    queued: AtomicUsize,
+    results: Sender<(Follower, Update)>,
+    /// The number of the newest worker. Any other ends after its present poll.
+    newest: AtomicUsize,
+    /// The directories of the jitdumps in this round. That of a child that has exited is searched for
+    /// beside its parent's, which may have been found only just before.
+    directories: Mutex<FxHashMap<ProcessKey, OsString>>,
+}
+
+impl Shared {
+    fn add_worker(self: &Arc<Self>) -> io::Result<()> {
+        let (shared, number) = (Arc::clone(self), self.newest.fetch_add(1, Relaxed) + 1);
+        let work =
+            move || while shared.newest.load(Relaxed) == number && shared.poll().is_some() {};
+        std::thread::Builder::new().spawn(work).map(drop)
+    }
+
+    fn poll(&self) -> Option<()> {
+        let (follower, mut order) = lock(&self.tasks).recv().ok()?;
+        self.queued.fetch_sub(1, Relaxed);
+        let found = (order.parent).and_then(|it| lock(&self.directories).get(&it).cloned());
+        order.parents_directory = found.or(order.parents_directory);
         let mut follower = follower.unwrap_or_else(|| Follower::new(&order.subject));
         let update = follower.poll(&order);
-        if directories.len() > 1 << 16 {
-            directories.clear();
-        }
-        directories.extend((update.state.dump_directory.clone()).map(|it| (update.process, it)));
-        if results.send((follower, update)).is_err() {
-            return;
-        }
+        let directory = update.state.dump_directory.clone();
+        lock(&self.directories).extend(directory.map(|it| (update.process, it)));
+        self.results.send((follower, update)).ok()
     }
 }
 
 fn serve(link: &mut Link) -> io::Result<()> {
     let ((tasks, queue), (done, results)) = (mpsc::channel(), mpsc::channel());
-    let queue = Arc::new(Mutex::new(queue));
-    let add_worker = || {
-        let (queue, done) = (Arc::clone(&queue), done.clone());
-        std::thread::Builder::new().spawn(move || work(&queue, &done))
-    };
-    add_worker()?;
-    let mut workers = 1;
+    let shared = Arc::new(Shared {
+        tasks: Mutex::new(queue),
+        queued: AtomicUsize::new(0),
+        results: done,
+        newest: AtomicUsize::new(0),
+        directories: Mutex::default(),
+    });
+    shared.add_worker()?;
     let (mut idle, mut busy) = (FxHashMap::default(), FxHashSet::default());
     loop {
         let round: Round = link.receive()?;
         let listed = FxHashSet::from_iter(round.orders.iter().map(|it| it.subject.process));
         idle.retain(|process, _| !round.is_complete || listed.contains(process));
+        lock(&shared.directories).clear();
         let mut awaited = FxHashSet::default();
         for order in round.orders {
             let process = order.subject.process;
             if busy.insert(process) {
                 awaited.insert(process);
+                shared.queued.fetch_add(1, Relaxed);
                 let _ = tasks.send((idle.remove(&process), order));
             }
         }
@@ -99,11 +116,14 @@ fn serve(link: &mut Link) -> io::Result<()> {
         loop {
             let timeout = STALL * u32::from(!awaited.is_empty());
             let Ok((follower, update)) = results.recv_timeout(timeout) else {
-                if awaited.is_empty() || busy.len() <= workers || workers == MAX_WORKERS {
-                    break;
+                let queued = shared.queued.load(Relaxed);
+                // If no poll is under way, the worker has only had no CPU.
+                match busy.len().saturating_sub(queued) {
+                    _ if awaited.is_empty() || queued == 0 => break,
+                    0 => {}
+                    ..MAX_WORKERS => shared.add_worker()?,
+                    _ => break,
                 }
-                add_worker()?;
-                workers += 1;
                 continue;
             };
             busy.remove(&update.process);

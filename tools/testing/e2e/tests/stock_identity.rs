@@ -18,9 +18,26 @@ names::cases! {
         done
         mkdir m
         taskset -c 0 sh -ec 'for v in $(yes alpha omega | head -n 15); do
-            mount -t squashfs -o loop,ro $v.img m; m/x 50
-            until umount m 2>/dev/null; do sleep 0.05; done
+            mount -t squashfs -o loop,ro $v.img m; m/x 50; umount m
         done'"#;
+
+    // Here even the medium stays the same.
+    a_device_that_is_rewritten_between_mounts: User, r#"modprobe -d "$OXPROF_KERNEL" -a loop squashfs
+        for v in alpha omega; do
+            mkdir $v; cp no-id/$v $v/x; truncate -s 100K $v/x
+            mksquashfs $v $v.img -all-time 1 -mkfs-time 1 -quiet -no-progress
+        done
+        mkdir m; truncate -s 1M disk; export device=$(losetup -f --show disk)
+        taskset -c 0 sh -ec 'for v in $(yes alpha omega | head -n 8); do
+            cat $v.img >$device; mount -t squashfs -o ro $device m; m/x 50; umount m
+        done'
+        losetup -d $device"#;
+
+    // These writes change neither the file's times nor its change counter.
+    writes_through_a_mapping_on_tmpfs: User, r#"cp no-id/alpha x; truncate -s 100K x no-id/*
+        for v in alpha omega alpha omega; do
+            $W/unruly overwrite no-id/$v x; ./x 300; sleep 0.3
+        done"#;
 }
 
 #[test]

@@ -6,7 +6,7 @@ use super::Resolver;
 use crate::follow::{Order, Subject, Update};
 use crate::helper::{FOLLOW, Reply, Round};
 use crate::watch::{STALLED, Watch};
-use oxprof_helper::{Lane, Lanes, Link, UNUSED_USER, User};
+use oxprof_helper::{Link, Strand, Strands, UNUSED_USER, User};
 use oxprof_host::ending::{Stage, Wait};
 use oxprof_host::process::{self, ProcDir};
 use oxprof_profile::ProcessKey;
@@ -38,7 +38,7 @@ enum Message {
 /// The helper of each user who has a process that is followed.
 pub struct Helpers {
     by_user: FxHashMap<User, Helper>,
-    lanes: Lanes,
+    strands: Strands,
     sender: SyncSender<Message>,
     messages: Receiver<Message>,
 }
@@ -48,7 +48,7 @@ impl Default for Helpers {
         let (sender, messages) = mpsc::sync_channel(MAX_WAITING);
         Self {
             by_user: FxHashMap::default(),
-            lanes: Lanes::default(),
+            strands: Strands::default(),
             sender,
             messages,
         }
@@ -86,7 +86,7 @@ impl Helpers {
             }
         };
         let (account, resource) = (user.uid, user.gid.into());
-        self.lanes.run(Lane { account, resource }, move || {
+        self.strands.run(Strand { account, resource }, move || {
             let _ = sender.send(Message::Over(user, exchange(&sender)));
         });
     }

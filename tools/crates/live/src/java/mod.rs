@@ -14,7 +14,7 @@ mod scratch;
 
 use anyhow::Result;
 use job::{ATTACH, Request};
-use oxprof_helper::{Lane, Lanes, Link};
+use oxprof_helper::{Link, Strand, Strands};
 use oxprof_host::ending::{Stage, Wait};
 use oxprof_host::path::locate;
 use oxprof_host::process::ProcDir;
@@ -59,7 +59,7 @@ pub struct Agents {
     tried: FxHashSet<u32>,
     /// The attaches that are under way, by their process IDs, each with the process's start time.
     attaching: FxHashMap<u32, Option<u64>>,
-    lanes: Lanes,
+    strands: Strands,
     outcomes: Outcomes,
     /// The helpers that keep a directory for an agent.
     helpers: Vec<Link>,
@@ -140,7 +140,7 @@ impl Agents {
         };
         let (account, resource) = (user.uid, pid.into());
         let task = move || drop(sender.send((pid, exchange())));
-        self.lanes.run(Lane { account, resource }, task);
+        self.strands.run(Strand { account, resource }, task);
         self.attaching.insert(pid, start_time);
     }
 
@@ -205,7 +205,7 @@ impl Drop for Agents {
         let (sender, done) = mpsc::channel();
         for (account, mut link) in (0..).zip(self.helpers.drain(..)) {
             let (sender, resource) = (sender.clone(), u64::MAX);
-            self.lanes.run(Lane { account, resource }, move || {
+            self.strands.run(Strand { account, resource }, move || {
                 let _ = sender.send(link.send(&()).and_then(|()| link.receive::<()>()));
             });
         }

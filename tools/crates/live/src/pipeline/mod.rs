@@ -198,7 +198,7 @@ impl Pipeline {
 
     /// Ends every wait: hands `sink` all queued samples, with what can be known of them at present.
     /// `is_end` says that the run is over, so that slow files are worth a longer wait.
-    pub(crate) fn release_all(&mut self, is_end: bool, sink: &mut dyn Sink) -> Result<()> {
+    pub fn release_all(&mut self, is_end: bool, sink: &mut dyn Sink) -> Result<()> {
         for reason in self.queue.reasons() {
             if let Reason::File(_) = reason {
                 self.release(reason, u64::MAX, sink)?;

@@ -6,7 +6,7 @@
 //! system hangs, so background threads do it. Unlike a read of a file, that wait can be killed.
 
 use oxprof_abi::limit::MAX_ARGUMENT_BYTES;
-use oxprof_helper::{Lane, Lanes};
+use oxprof_helper::{Strand, Strands};
 use oxprof_host::clock;
 use oxprof_host::ending::Wait;
 use oxprof_host::process::ProcDir;
@@ -14,8 +14,8 @@ use oxprof_profile::ProgramKey;
 use oxprof_stream::{Decoder, Preexisting};
 use std::sync::mpsc::{self, Receiver, Sender};
 
-/// The processes are spread over this many lanes, so that one that hangs holds up only some.
-const LANES: u32 = 4;
+/// The processes are spread over this many strands, so that one that hangs holds up only some.
+const STRANDS: u32 = 4;
 
 /// A program, the ID of its parent, and its arguments. `None` if the program has gone.
 type Description = Option<(ProgramKey, u32, Vec<u8>)>;
@@ -25,7 +25,7 @@ pub struct Describer {
     limit: u64,
     /// When sampling began, on the clock of the start times in `/proc`.
     created: u64,
-    lanes: Lanes,
+    strands: Strands,
     sender: Sender<Description>,
     descriptions: Receiver<Description>,
     pending: usize,
@@ -37,7 +37,7 @@ impl Describer {
         Self {
             limit: u64::from(wants_arguments) * MAX_ARGUMENT_BYTES as u64,
             created: clock::since_boot(),
-            lanes: Lanes::default(),
+            strands: Strands::default(),
             sender,
             descriptions,
             pending: 0,
@@ -48,10 +48,10 @@ impl Describer {
     /// been looked up. With `wait`, this waits for all of them.
     pub fn poll(&mut self, decoder: &mut Decoder, wait: Option<&Wait>) {
         for process in decoder.take_preexisting() {
-            let (account, resource) = (0, (process.key.process.pid % LANES).into());
+            let (account, resource) = (0, (process.key.process.pid % STRANDS).into());
             let (sender, limit, created) = (self.sender.clone(), self.limit, self.created);
             let task = move || drop(sender.send(describe(process, limit, created)));
-            self.lanes.run(Lane { account, resource }, task);
+            self.strands.run(Strand { account, resource }, task);
             self.pending += 1;
         }
         while self.pending > 0 {

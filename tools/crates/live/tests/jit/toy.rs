@@ -179,7 +179,7 @@ impl Toy {
             if self.is_released_early {
                 recorder
                     .pipeline
-                    .release_all(&mut recorder.samples)
+                    .release_all(false, &mut recorder.samples)
                     .unwrap();
             }
             if self.is_in_lockstep {

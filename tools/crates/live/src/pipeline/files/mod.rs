@@ -103,6 +103,7 @@ impl Files {
             pending -= usize::from(!matches!(reply.1, Ok(Finding::Stripped(_))));
             self.accept(decoder, reply);
         }
+        self.collect(decoder);
         let late = self.states.iter().filter(|(_, state)| state.is_pending());
         for file in Vec::from_iter(late.map(|(&file, _)| file)) {
             match self.states.remove(&file) {

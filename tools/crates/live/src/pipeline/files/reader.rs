@@ -3,7 +3,7 @@
 //! Has helpers read the symbols and unwind rules of sampled files, and copy the files to the cache.
 //!
 //! A file takes up to three steps: it is read, its debug file is searched for, and it is copied.
-//! Each step has lanes of its own, for each device and user, so a step that hangs holds up only the
+//! Each step has strands of its own, for each device and user, so a step that hangs holds up only the
 //! same step of the same user's files on the same device.
 
 use super::budget::Budget;
@@ -11,7 +11,7 @@ use super::jobs::{COPY, Contents, READ, Request, Stripped, Verdict};
 use crate::CookieFiles;
 use anyhow::{Result, anyhow, bail, ensure};
 use oxprof_abi::cookie;
-use oxprof_helper::{Lane, Lanes, Link, MAX_MESSAGE_BYTES, Pool, UNUSED_USER, User};
+use oxprof_helper::{Link, MAX_MESSAGE_BYTES, Pool, Strand, Strands, UNUSED_USER, User};
 use oxprof_helper::{lock, message_bytes, own_user};
 use oxprof_host::{machine, sudo};
 use oxprof_profile::{BString, ByteSlice, Cookie, FileId};
@@ -31,7 +31,7 @@ use std::time::{Duration, Instant};
 const MAX_IMAGE_BYTES: usize = 1 << 30;
 /// How many files may wait to be copied, each of which takes a descriptor.
 const MAX_WAITING_COPIES: usize = 64;
-/// For how long after a time-out the other files of the same lane fail at once.
+/// For how long after a time-out the other files of the same strand fail at once.
 const PAUSE: Duration = Duration::from_secs(30);
 
 /// The reason for a file that has not been read in time.
@@ -67,11 +67,25 @@ impl FileRequest {
         }
     }
 
-    fn lane(&self, step: Step) -> Lane {
-        Lane {
-            account: self.account,
+    /// The strand in which a helper of `user` takes `step`. A user can stop a helper of their own, so
+    /// such a step counts against that user.
+    fn strand(&self, step: Step, user: User) -> Strand {
+        Strand {
+            account: if user == UNUSED_USER {
+                self.account
+            } else {
+                user.uid
+            },
             resource: (self.device << 1) | step as u64,
         }
+    }
+
+    /// Who tries to read the file, from the least privileged on. A user's FUSE mount, for example, is
+    /// closed to everybody else, and even to root.
+    fn readers(&self) -> Vec<User> {
+        let mut readers = vec![UNUSED_USER, self.opener, self.owner];
+        readers.dedup();
+        readers
     }
 }
 
@@ -96,23 +110,26 @@ pub enum Finding {
 /// A request with its result.
 pub type Reply = (Arc<FileRequest>, Result<Finding>);
 
-/// The producer's hold on a cookie's file, and our descriptor of it. Dropping this ends both.
+/// The producer's hold on a cookie's file. Dropping this releases the cookie.
 struct Hold {
     /// The reference is weak, so that a thread that hangs does not keep the producer busy.
     files: Weak<dyn CookieFiles>,
     cookie: Cookie,
-    located: Option<File>,
 }
 
 impl Hold {
     fn files(&self) -> io::Result<Arc<dyn CookieFiles>> {
         Ok(self.files.upgrade().ok_or(ErrorKind::NotConnected)?)
     }
+
+    /// The descriptor keeps the file system active, so it is kept only while a helper uses it.
+    fn locate(&self) -> Result<File> {
+        self.files()?.locate(self.cookie).map_err(explain)
+    }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        self.located = None;
         let _ = self.files().map(|files| files.release(self.cookie));
     }
 }
@@ -120,7 +137,7 @@ impl Drop for Hold {
 /// What the threads share.
 struct Shared {
     files: Weak<dyn CookieFiles>,
-    lanes: Weak<Lanes>,
+    strands: Weak<Strands>,
     replies: Sender<Reply>,
     readers: Pool,
     copiers: Pool,
@@ -134,8 +151,8 @@ struct Shared {
     /// The row of each version of each file that has been read, by its account and path.
     known: Mutex<FxHashMap<(u32, BString, Contents), FileId>>,
     budget: Mutex<Budget>,
-    /// When each lane last timed out.
-    timeouts: Mutex<std::collections::BTreeMap<Lane, Instant>>,
+    /// When each strand last timed out.
+    timeouts: Mutex<std::collections::BTreeMap<Strand, Instant>>,
     waiting_copies: AtomicUsize,
 }
 
@@ -144,7 +161,8 @@ struct Shared {
 /// The thread that drains the producer only sends requests, and picks up the replies later.
 pub struct FileReader {
     shared: Arc<Shared>,
-    lanes: Arc<Lanes>,
+    /// The tasks refer to this weakly, so that dropping the reader discards them.
+    _strands: Arc<Strands>,
     pub replies: Receiver<Reply>,
     /// Keeps the files within reach for as long as the reader lives.
     _files: Arc<dyn CookieFiles>,
@@ -157,11 +175,11 @@ impl FileReader {
         cache: Option<PathBuf>,
         symbol_dirs: Vec<PathBuf>,
     ) -> Self {
-        let (lanes, (sender, replies)) = (Arc::default(), mpsc::channel());
+        let (strands, (sender, replies)) = (Arc::default(), mpsc::channel());
         let caller = sudo::caller().map(|(uid, gid)| (uid.as_raw(), gid.as_raw()));
         let shared = Arc::new(Shared {
             files: Arc::downgrade(&files),
-            lanes: Arc::downgrade(&lanes),
+            strands: Arc::downgrade(&strands),
             replies: sender,
             readers: Pool::new(&READ),
             copiers: Pool::new(&COPY),
@@ -176,16 +194,18 @@ impl FileReader {
         });
         Self {
             shared,
-            lanes,
+            _strands: strands,
             replies,
             _files: files,
         }
     }
 
     pub fn request(&self, request: FileRequest) {
-        let (shared, request) = (Arc::clone(&self.shared), Arc::new(request));
-        let lane = request.lane(Step::Read);
-        self.lanes.run(lane, move || shared.serve(request));
+        let hold = Hold {
+            files: self.shared.files.clone(),
+            cookie: request.cookie,
+        };
+        Arc::clone(&self.shared).begin(Arc::new(request), hold, 0);
     }
 
     /// Whether any file has yet to be copied to the cache.
@@ -195,14 +215,32 @@ impl FileReader {
 }
 
 impl Shared {
-    /// Reads a file, and begins its further steps.
-    fn serve(self: Arc<Self>, request: Arc<FileRequest>) {
-        let mut hold = Hold {
-            files: self.files.clone(),
-            cookie: request.cookie,
-            located: None,
-        };
-        let finding = self.read(&request, &mut hold);
+    fn run(&self, strand: Strand, task: impl FnOnce() + Send + 'static) {
+        if let Some(strands) = self.strands.upgrade() {
+            strands.run(strand, task);
+        }
+    }
+
+    /// Has a file read by the reader with the index `attempt`, or else by a later one.
+    fn begin(self: Arc<Self>, request: Arc<FileRequest>, hold: Hold, attempt: usize) {
+        let readers = request.readers();
+        let (user, is_last) = (readers[attempt], attempt + 1 == readers.len());
+        Arc::clone(&self).run(request.strand(Step::Read, user), move || {
+            let finding = match self.read(&request, &hold, user) {
+                Ok(Some(finding)) => Ok(finding),
+                Ok(None) if is_last => Err(anyhow!(
+                    "neither its owner nor the user who ran it may read it; make it readable"
+                )),
+                // Whatever a user does to their own helper must not spoil the file for others.
+                Err(error) if is_last || user == UNUSED_USER => Err(error),
+                _ => return self.begin(request, hold, attempt + 1),
+            };
+            self.go_on(request, hold, finding);
+        });
+    }
+
+    /// Reports what a file has turned out to be, and begins its further steps.
+    fn go_on(self: Arc<Self>, request: Arc<FileRequest>, hold: Hold, finding: Result<Finding>) {
         let Ok(Finding::New(image, _)) = &finding else {
             drop(hold);
             return drop(self.replies.send((request, finding)));
@@ -214,82 +252,75 @@ impl Shared {
         let image = Arc::clone(image);
         let interim = Finding::Stripped(Arc::clone(&image));
         let _ = self.replies.send((Arc::clone(&request), Ok(interim)));
-        if let Some(lanes) = self.lanes.upgrade() {
-            lanes.run(request.lane(Step::Search), move || {
-                let finding = self.add_debug_file(&request, image);
-                let _ = self.replies.send((request, Ok(finding)));
-            });
-        }
+        let user = match request.account {
+            _ if !self.symbol_dirs.is_empty() => own_user(),
+            // Everybody runs root's files, so their names must not depend on one user's helper.
+            0 if request.opener.uid != 0 => UNUSED_USER,
+            _ => request.opener,
+        };
+        Arc::clone(&self).run(request.strand(Step::Search, user), move || {
+            let finding = self.add_debug_file(&request, image, user);
+            let _ = self.replies.send((request, Ok(finding)));
+        });
     }
 
-    /// Runs `exchange` with a helper of `user`, unless `lane` has just timed out.
+    /// Runs `exchange` with a helper of `user`, unless `strand` has just timed out.
     fn ask<T>(
         &self,
-        lane: Lane,
+        strand: Strand,
         user: User,
         exchange: impl FnOnce(&mut Link) -> io::Result<T>,
     ) -> Result<T> {
-        let timeout = lock(&self.timeouts).get(&lane).copied();
+        let timeout = lock(&self.timeouts).get(&strand).copied();
         ensure!(timeout.is_none_or(|it| it.elapsed() > PAUSE), STALLED);
         match self.readers.ask(user, exchange) {
             Err(error) if error.kind() == ErrorKind::TimedOut => {
-                lock(&self.timeouts).insert(lane, Instant::now());
+                lock(&self.timeouts).insert(strand, Instant::now());
                 bail!(STALLED)
             }
             result => Ok(result?),
         }
     }
 
-    /// Has the file read by the least privileged user who may open it. A user's FUSE mount, for
-    /// example, is closed to everybody else, and even to root.
-    fn read(&self, request: &FileRequest, hold: &mut Hold) -> Result<Finding> {
-        hold.located = Some(hold.files()?.locate(request.cookie).map_err(explain)?);
-        for user in [UNUSED_USER, request.opener, request.owner] {
-            let finding = self.ask(request.lane(Step::Read), user, |link| {
-                link.send_with(&Request::Read, hold.located.as_ref().map(File::as_fd))?;
-                let verdict = link.receive()?;
-                // What was read counts only if the file is unchanged. A change would also explain
-                // a failure to read it.
-                let unchanged = hold.files()?.check(request.cookie).map_err(explain);
-                Ok(Some(match verdict {
-                    Verdict::Denied => return Ok(None),
-                    Verdict::Failed(why) => unchanged.and(Err(anyhow!(why))),
-                    // A JIT writes its code cache all the time.
-                    Verdict::NotElf if request.flags & cookie::WRITABLE != 0 => Ok(Finding::NotElf),
-                    Verdict::NotElf => unchanged.map(|()| Finding::NotElf),
-                    Verdict::Elf(contents, bytes) => {
-                        let first = unchanged.and_then(|()| self.admit(request, contents, bytes));
-                        link.send(&matches!(first, Ok(None)))?;
-                        match first {
-                            Ok(None) => Ok(Finding::New(Arc::new(link.receive()?), Vec::new())),
-                            Ok(Some(first)) => Ok(Finding::Same(first)),
-                            Err(error) => Err(error),
+    /// Has a helper of `user` read the file. Returns `None` if that user may not.
+    fn read(&self, request: &FileRequest, hold: &Hold, user: User) -> Result<Option<Finding>> {
+        let located = hold.locate()?;
+        self.ask(request.strand(Step::Read, user), user, |link| {
+            link.send_with(&Request::Read, Some(located.as_fd()))?;
+            drop(located);
+            let verdict = link.receive()?;
+            // What was read counts only if the file is unchanged. A change would also explain a
+            // failure to read it.
+            let unchanged = hold.files()?.check(request.cookie).map_err(explain);
+            let finding = match verdict {
+                Verdict::Denied => return Ok(Ok(None)),
+                Verdict::Failed(why) => unchanged.and(Err(anyhow!(why))),
+                // A JIT writes its code cache all the time.
+                Verdict::NotElf if request.flags & cookie::WRITABLE != 0 => Ok(Finding::NotElf),
+                Verdict::NotElf => unchanged.map(|()| Finding::NotElf),
+                Verdict::Elf(contents, bytes) => {
+                    let key = contents.map(|it| (request.account, request.path.clone(), it));
+                    let first = key
+                        .as_ref()
+                        .and_then(|it| lock(&self.known).get(it).copied());
+                    let first = unchanged.and_then(|()| match first {
+                        Some(_) => Ok(first),
+                        None => self.charge(request, bytes).map(|()| None),
+                    });
+                    link.send(&matches!(first, Ok(None)))?;
+                    match first {
+                        Ok(None) => {
+                            let image = Arc::new(link.receive()?);
+                            lock(&self.known).extend(key.map(|key| (key, request.file)));
+                            Ok(Finding::New(image, Vec::new()))
                         }
+                        Ok(Some(first)) => Ok(Finding::Same(first)),
+                        Err(error) => Err(error),
                     }
-                }))
-            })?;
-            if let Some(finding) = finding {
-                return finding;
-            }
-        }
-        bail!("neither its owner nor the user who ran it may read it; make it readable")
-    }
-
-    /// Returns the row of an earlier file with these `contents`, or else makes room for a new image.
-    fn admit(
-        &self,
-        request: &FileRequest,
-        contents: Option<Contents>,
-        bytes: usize,
-    ) -> Result<Option<FileId>> {
-        let key = contents.map(|it| (request.account, request.path.clone(), it));
-        let mut known = lock(&self.known);
-        if let Some(&first) = key.as_ref().and_then(|key| known.get(key)) {
-            return Ok(Some(first));
-        }
-        self.charge(request, bytes)?;
-        known.extend(key.map(|key| (key, request.file)));
-        Ok(None)
+                }
+            };
+            Ok(finding.map(Some))
+        })?
     }
 
     fn charge(&self, request: &FileRequest, bytes: usize) -> Result<()> {
@@ -307,9 +338,8 @@ impl Shared {
         Ok(())
     }
 
-    /// Completes a stripped image with its debug file, if there is one. The search is made by the
-    /// user who ran the file, unless our own user has named directories for it.
-    fn add_debug_file(&self, request: &FileRequest, image: Arc<Image>) -> Finding {
+    /// Has a helper of `user` complete a stripped image with its debug file, if there is one.
+    fn add_debug_file(&self, request: &FileRequest, image: Arc<Image>, user: User) -> Finding {
         let name = request.path.rsplit_str("/").next().unwrap_or_default();
         let is_old = self.old_devices.contains(&request.device);
         let wanted = Request::AddDebugFile(Stripped {
@@ -319,10 +349,8 @@ impl Shared {
             symbol_dirs: self.symbol_dirs.iter().map(Into::into).collect(),
             trusted: [0, request.account, self.caller.uid],
         });
-        let is_ours = !self.symbol_dirs.is_empty();
-        let user = if is_ours { own_user() } else { request.opener };
         let mut warnings = Vec::new();
-        let completed = self.ask(request.lane(Step::Search), user, |link| {
+        let completed = self.ask(request.strand(Step::Search, user), user, |link| {
             link.send(&wanted)?;
             let is_found: bool;
             (warnings, is_found) = link.receive()?;
@@ -349,9 +377,7 @@ impl Shared {
     /// Queues a copy for the cache, which keeps `hold` until it is made.
     fn copy(self: &Arc<Self>, request: &FileRequest, image: &Image, hold: Hold) {
         let original = Original::of(&request.path, image);
-        let (Some(mut original), Some(root), Some(lanes)) =
-            (original, self.cache.clone(), self.lanes.upgrade())
-        else {
+        let (Some(mut original), Some(root)) = (original, self.cache.clone()) else {
             return;
         };
         if self.waiting_copies.load(Relaxed) >= MAX_WAITING_COPIES {
@@ -361,12 +387,14 @@ impl Shared {
         original.may_follow_path = self.old_devices.contains(&request.device);
         // Copies have an account of their own, because names must not wait for them.
         let (account, resource, shared) = (UNUSED_USER.uid, request.device, Arc::clone(self));
-        lanes.run(Lane { account, resource }, move || {
-            let _ = shared.copiers.ask(shared.caller, |link| {
-                let file = hold.located.as_ref().map(File::as_fd);
-                link.send_with(&(root.as_os_str(), original), file)?;
-                link.receive::<()>()
-            });
+        self.run(Strand { account, resource }, move || {
+            if let Ok(located) = hold.locate() {
+                let _ = shared.copiers.ask(shared.caller, |link| {
+                    link.send_with(&(root.as_os_str(), original), Some(located.as_fd()))?;
+                    drop(located);
+                    link.receive::<()>()
+                });
+            }
             drop(hold);
             shared.waiting_copies.fetch_sub(1, Relaxed);
         });

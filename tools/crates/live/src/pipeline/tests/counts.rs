@@ -95,7 +95,8 @@ fn record(stage: Stage, window: Option<Duration>) -> [Profile; 2] {
         pipeline.feed(&mut records, &mut sink).unwrap();
     }
     let jit = Reason::Jit(pipeline.queue.programs().next().unwrap());
-    for (reason, its_stage) in [(Reason::File, Stage::FileQueue), (jit, Stage::JitQueue)] {
+    let file = Reason::File(oxprof_profile::Cookie(16));
+    for (reason, its_stage) in [(file, Stage::FileQueue), (jit, Stage::JitQueue)] {
         assert_eq!(pipeline.queue.waiting_for(reason).count(), 2);
         pipeline.queue.pop_if(reason, |_| stage == its_stage);
     }
@@ -220,7 +221,7 @@ fn a_full_queue_records_its_oldest_samples_early_and_loses_none() {
     for time in 0..SAMPLES {
         attached(&mut stream, time, &attachments);
         recorder.pump(&mut stream);
-        assert_eq!(recorder.pipeline.queue.overflow_cutoff(), None);
+        assert!(!recorder.pipeline.queue.is_over_limit());
     }
     assert!(recorder.pipeline.profile().counts.recorded > 0);
     drop(closed);

@@ -256,3 +256,21 @@ fn the_flight_recorder_keeps_only_its_window() {
         (90 * SECOND, 100 * SECOND)
     );
 }
+
+#[test]
+fn a_process_with_millions_of_addresses_loses_only_its_own_frames() {
+    let mut recorder = Recorder::new(Arc::default(), None, true);
+    let mut stream = Stream::new();
+    stream.task(1, 2000, 0, "greedy");
+    for sample in 0..3000 {
+        let frames = Vec::from_iter((0..1000).map(|it| UNKNOWN | (1000 * sample + it + 9)));
+        recorder.pump(stream.sample(sample, &[], &frames));
+    }
+    stream.task(2, 2000, 0, "modest");
+    recorder.pump(stream.sample(3000, &[], &[UNKNOWN | 1]).end(0, 3001));
+    let profile = recorder.pipeline.finish(&mut recorder.store).unwrap();
+    assert_eq!(profile.counts.recorded, 3001);
+    assert!(profile.locations.len() < (2 << 20) + 2000);
+    assert_eq!(profile.locations.rows().last().unwrap().offset, 1);
+    assert!(matches!(&profile.warnings[..], [only] if only.contains("frames of greedy")));
+}

@@ -13,7 +13,7 @@ const MAX_PER_ACCOUNT: usize = 8;
 
 /// A queue of tasks that run one after the other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Lane {
+pub struct Strand {
     /// The ID of the user who is to blame if the tasks are many or slow.
     pub account: u32,
     /// What the tasks wait for, such as a device.
@@ -24,68 +24,71 @@ type Task = Box<dyn FnOnce() + Send>;
 
 #[derive(Default)]
 struct State {
-    /// The tasks that have not begun. A lane is listed while it has any, or while it is running one.
-    tasks: BTreeMap<Lane, VecDeque<Task>>,
-    /// The lanes that have tasks and are running none, in the order of their turns.
-    ready: VecDeque<Lane>,
-    running: Vec<Lane>,
+    /// The tasks that have not begun. A strand is listed while it has any, or while it is running one.
+    tasks: BTreeMap<Strand, VecDeque<Task>>,
+    /// The strands that have tasks and are running none, in the order of their turns.
+    ready: VecDeque<Strand>,
+    running: Vec<Strand>,
     threads: usize,
     is_closed: bool,
 }
 
 impl State {
-    fn may_run(&self, lane: &Lane) -> bool {
-        let others = self.running.iter().filter(|it| it.account == lane.account);
+    fn may_run(&self, strand: &Strand) -> bool {
+        let others = self
+            .running
+            .iter()
+            .filter(|it| it.account == strand.account);
         others.count() < MAX_PER_ACCOUNT
     }
 
-    fn begin_next(&mut self) -> Option<(Lane, Task)> {
-        let index = self.ready.iter().position(|lane| self.may_run(lane))?;
-        let lane = self.ready.remove(index)?;
-        let task = self.tasks.get_mut(&lane)?.pop_front()?;
-        self.running.push(lane);
-        Some((lane, task))
+    fn begin_next(&mut self) -> Option<(Strand, Task)> {
+        let index = self.ready.iter().position(|strand| self.may_run(strand))?;
+        let strand = self.ready.remove(index)?;
+        let task = self.tasks.get_mut(&strand)?.pop_front()?;
+        self.running.push(strand);
+        Some((strand, task))
     }
 
-    fn end(&mut self, lane: Lane) {
-        self.running.retain(|it| *it != lane);
-        if self.tasks.get(&lane).is_some_and(|it| !it.is_empty()) {
-            self.ready.push_back(lane);
+    fn end(&mut self, strand: Strand) {
+        self.running.retain(|it| *it != strand);
+        if self.tasks.get(&strand).is_some_and(|it| !it.is_empty()) {
+            self.ready.push_back(strand);
         } else {
-            self.tasks.remove(&lane);
+            self.tasks.remove(&strand);
         }
     }
 }
 
-/// Threads that run the tasks of many lanes. The lanes take turns, and threads are started as they
+/// Threads that run the tasks of many strands. The strands take turns, and threads are started as they
 /// are needed.
 ///
 /// Dropping this discards the tasks that have not begun, and does not wait for the others.
 #[derive(Default)]
-pub struct Lanes(Arc<(Mutex<State>, Condvar)>);
+pub struct Strands(Arc<(Mutex<State>, Condvar)>);
 
-impl Lanes {
-    /// Runs `task` after the earlier tasks of `lane`. This does not wait.
-    pub fn run(&self, lane: Lane, task: impl FnOnce() + Send + 'static) {
+impl Strands {
+    /// Runs `task` after the earlier tasks of `strand`. This does not wait.
+    pub fn run(&self, strand: Strand, task: impl FnOnce() + Send + 'static) {
         let mut state = lock(&self.0.0);
-        let is_new = !state.tasks.contains_key(&lane);
-        let tasks = state.tasks.entry(lane).or_default();
+        let is_new = !state.tasks.contains_key(&strand);
+        let tasks = state.tasks.entry(strand).or_default();
         tasks.push_back(Box::new(task));
         if !is_new {
             return;
         }
-        state.ready.push_back(lane);
+        state.ready.push_back(strand);
         let runnable = state.ready.iter().filter(|it| state.may_run(it)).count();
         if state.threads < (state.running.len() + runnable).min(MAX_THREADS) {
             let shared = Arc::clone(&self.0);
-            let thread = std::thread::Builder::new().name("oxprof-lanes".into());
+            let thread = std::thread::Builder::new().name("oxprof-strand".into());
             state.threads += usize::from(thread.spawn(move || work(&shared)).is_ok());
         }
         self.0.1.notify_one();
     }
 }
 
-impl Drop for Lanes {
+impl Drop for Strands {
     fn drop(&mut self) {
         let mut state = lock(&self.0.0);
         state.is_closed = true;
@@ -99,14 +102,14 @@ impl Drop for Lanes {
 fn work((mutex, changed): &(Mutex<State>, Condvar)) {
     let mut state = lock(mutex);
     while !state.is_closed {
-        let Some((lane, task)) = state.begin_next() else {
+        let Some((strand, task)) = state.begin_next() else {
             state = changed.wait(state).unwrap_or_else(PoisonError::into_inner);
             continue;
         };
         drop(state);
         task();
         state = lock(mutex);
-        state.end(lane);
+        state.end(strand);
     }
 }
 
@@ -117,20 +120,20 @@ mod tests {
 
     #[test]
     fn a_user_whose_tasks_all_hang_holds_up_nobody_else() {
-        let (lanes, gate) = (Lanes::default(), Arc::new(Mutex::new(())));
+        let (strands, gate) = (Strands::default(), Arc::new(Mutex::new(())));
         let (done, results) = mpsc::channel();
         let closed = gate.lock();
         for resource in 0..2 * MAX_THREADS as u64 {
             let (gate, done) = (gate.clone(), done.clone());
             let account = 1000;
-            lanes.run(Lane { account, resource }, move || {
+            strands.run(Strand { account, resource }, move || {
                 drop(gate.lock());
                 done.send(-1).unwrap();
             });
         }
         for number in 0..3 {
             let (done, account, resource) = (done.clone(), 0, 0);
-            lanes.run(Lane { account, resource }, move || {
+            strands.run(Strand { account, resource }, move || {
                 done.send(number).unwrap()
             });
         }
