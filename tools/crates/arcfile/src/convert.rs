@@ -6,7 +6,7 @@ use crate::layout::{self, kind, unit};
 use crate::table::{ArcTable, Moment};
 use anyhow::{Context, Result, ensure};
 use oxprof_profile::{
-    About, BString, ByteSlice, CallArc, Event, EventId, File, FileId, FileKind, FileStamp,
+    About, Allowance, BString, ByteSlice, CallArc, Event, EventId, File, FileId, FileKind, FileStamp,
     Function, Location, LocationId, Origin, Process, Profile, Thread, ThreadId, Unit,
 };
 use oxprof_symbols::{FileOffset, Search};
@@ -80,6 +80,8 @@ struct Builder {
     locations: FxHashMap<(FileId, FileOffset), LocationId>,
     /// Indices into the profile's arcs.
     arcs: FxHashMap<(ThreadId, Option<LocationId>, LocationId), usize>,
+    /// Bounds the copies of texts, since any number of records can refer to one text.
+    allowance: Allowance,
 }
 
 impl Builder {
@@ -89,8 +91,10 @@ impl Builder {
         let lanes = self.lanes(table, event, end)?;
         let mut files = FxHashMap::default();
         let mut unreadable = false;
+        self.allowance.earn(table.size());
         for number in table.numbers(kind::ARC) {
             unreadable |= self.arc(table, number, event, &lanes, &mut files).is_none();
+            self.allowance.check(0)?;
         }
         self.warn(table, unreadable);
         let last = end.map_or(table.start(), |end| end.time);
@@ -252,6 +256,7 @@ impl Builder {
         Some(*entry.or_insert_with(|| {
             let mut location = Location::new(file, record.offset);
             if let name @ [_, ..] = table.text(record.name) {
+                self.allowance.owe(name.len());
                 location.function = Some(self.profile.functions.push(Function {
                     file,
                     name: name.into(),
@@ -266,6 +271,9 @@ impl Builder {
     /// The file in cell `number`, which is added to the profile if it is new.
     fn file(&mut self, table: &ArcTable, number: u64) -> Option<FileId> {
         let record = table.record::<layout::File<u64>>(kind::FILE, number)?;
+        for text in [record.path, record.build_id] {
+            self.allowance.owe(table.text(text).len());
+        }
         let file = match table.text(record.path) {
             b"" => File::new(FileKind::Anonymous, "[anon]"),
             path => File {

@@ -78,6 +78,10 @@ impl ArcTable {
         self.header.lost_calls > 0 || self.numbers(kind::ARC).next().is_some()
     }
 
+    pub(crate) fn size(&self) -> u64 {
+        self.bytes.len() as u64
+    }
+
     /// The warning that counting stopped when the process entered a sandbox, if it did.
     pub fn sandbox_warning(&self) -> Option<String> {
         let what = Some(self.text(self.header.forbidden)).filter(|what| !what.is_empty())?;

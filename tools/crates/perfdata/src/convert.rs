@@ -7,7 +7,7 @@ use crate::chain::Chains;
 use crate::{PerfFile, RawRecord, Record, Tasks};
 use anyhow::{Context, Result};
 use oxprof_abi::arch_record::{IBS_FETCH, IBS_OP};
-use oxprof_profile::{ArchRecord, CallGraph, Event, EventId, Profile, Sample, Sink};
+use oxprof_profile::{Allowance, ArchRecord, CallGraph, Event, EventId, Profile, Sample, Sink};
 use oxprof_symbols::Search;
 use perf_event_open_sys::bindings::*;
 use rustc_hash::FxHashMap;
@@ -20,7 +20,13 @@ use std::path::Path;
 pub fn read(path: &Path, search: &Search, sink: &mut dyn Sink) -> Result<Profile> {
     let perf = PerfFile::open(path).with_context(|| path.display().to_string())?;
     let mut reader = Reader::new(&perf, sink);
-    let end = perf.in_order(|record| reader.record(record))?;
+    let mut allowance = Allowance::default();
+    allowance.earn(perf.data.end);
+    let end = perf.in_order(|record| {
+        reader.record(record)?;
+        let kept = allowance.check(reader.bytes_kept());
+        kept.with_context(|| path.display().to_string())
+    })?;
     Ok(reader.finish(path, end, search))
 }
 
@@ -101,6 +107,13 @@ impl<'a> Reader<'a> {
             words: Vec::new(),
             losses: Losses::default(),
         }
+    }
+
+    /// About how many bytes the profile's tables, their indexes and the sink take.
+    fn bytes_kept(&self) -> usize {
+        let profile = &self.profile;
+        let rows = profile.locations.len() + profile.threads.len() + profile.processes.len();
+        64 * profile.stacks.len() + 128 * rows + self.sink.bytes_kept()
     }
 
     fn record(&mut self, raw: &RawRecord<'_>) -> Result<()> {

@@ -5,6 +5,7 @@
 use crate::bytes::Bytes;
 use crate::{Mode, PerfFile};
 use anyhow::{Context, Result, anyhow, bail};
+use oxprof_profile::Allowance;
 use perf_event_open_sys::bindings::*;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -185,12 +186,17 @@ pub struct RawRecords<'a> {
     /// The position in the file of the first byte that has not been read into the window.
     position: u64,
     unpacker: Unpacker,
+    /// Pays for the records that are unpacked.
+    allowance: Allowance,
 }
 
 impl<'a> RawRecords<'a> {
     pub(crate) fn new(file: &'a PerfFile) -> Self {
+        let mut allowance = Allowance::default();
+        allowance.earn(file.data.end);
         Self {
             file,
+            allowance,
             window: Window::default(),
             position: file.data.start,
             unpacker: Unpacker::default(),
@@ -210,6 +216,7 @@ impl<'a> RawRecords<'a> {
             let position = self.position();
             let damaged = |()| anyhow!("the file is damaged at byte {position}");
             if let Some(record) = self.unpacker.take(&self.window.bytes).map_err(damaged)? {
+                self.allowance.spend(record.len())?;
                 return Ok(RawRecord::new(&self.unpacker.window.bytes[record]));
             }
             let Some((kind, record)) = self.window.take().map_err(damaged)? else {

@@ -43,6 +43,7 @@
 
 #![forbid(unsafe_code)]
 
+mod allowance;
 mod code;
 mod keys;
 mod run;
@@ -52,6 +53,7 @@ mod stacks;
 mod table;
 pub mod text;
 
+pub use allowance::{Allowance, TooLarge};
 pub use bstr::{BStr, BString, ByteSlice};
 pub use code::{File, FileKind, FileStamp, Function, Location, SourceFrame};
 pub use keys::{ProcessKey, ProgramKey};

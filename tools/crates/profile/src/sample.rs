@@ -93,6 +93,12 @@ pub trait Sink {
         let mut samples = repeats.iter().map(|repeat| model.with(repeat));
         samples.try_for_each(|sample| self.sample(profile, &sample))
     }
+
+    /// About how many bytes the sink keeps of the samples so far. A reader of compressed input
+    /// counts them against its [`Allowance`](crate::Allowance).
+    fn bytes_kept(&self) -> usize {
+        0
+    }
 }
 
 impl<F: FnMut(&Profile, &Sample<'_>) -> anyhow::Result<()>> Sink for F {

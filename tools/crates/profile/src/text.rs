@@ -33,7 +33,9 @@ pub fn printable(bytes: &[u8]) -> Cow<'_, str> {
     Cow::Owned(text)
 }
 
-fn is_control(c: char) -> bool {
+/// Whether a terminal would obey `c` instead of showing it. All such characters are below U+10000.
+#[inline]
+pub fn is_control(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 

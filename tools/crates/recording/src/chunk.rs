@@ -139,8 +139,11 @@ pub enum Found {
     /// A valid chunk, with its decompressed sections and its [`Head::samples`].
     Chunk { sections: Vec<u8>, samples: u64 },
     /// Bytes that are not a valid chunk. If they began with a valid head, `samples` is from that
-    /// head.
-    Damage { samples: Option<u64> },
+    /// head. `unpacked` is the most that was decompressed in vain.
+    Damage {
+        samples: Option<u64>,
+        unpacked: usize,
+    },
     /// The file ends here, or within the chunk that begins here.
     End,
 }
@@ -170,7 +173,10 @@ impl<R: BufRead> Scanner<R> {
         let start = self.position;
         let head = self.find_head()?;
         if self.position != start {
-            return Ok(Found::Damage { samples: None });
+            return Ok(Found::Damage {
+                samples: None,
+                unpacked: 0,
+            });
         }
         let Some(head) = head else {
             return Ok(Found::End);
@@ -184,13 +190,15 @@ impl<R: BufRead> Scanner<R> {
         self.position += (HEAD_BYTES + stored.len()) as u64;
         let mut sections = Vec::with_capacity(head.plain as usize);
         let samples = head.samples;
-        let is_valid = crc32fast::hash(&stored) == head.checksum
-            && self.zstd.decompress(&mut sections, &stored) == Ok(head.plain as usize);
-        if is_valid {
+        let (is_intact, plain) = (
+            crc32fast::hash(&stored) == head.checksum,
+            head.plain as usize,
+        );
+        if is_intact && self.zstd.decompress(&mut sections, &stored) == Ok(plain) {
             return Ok(Found::Chunk { sections, samples });
         }
-        let samples = Some(samples);
-        Ok(Found::Damage { samples })
+        let (samples, unpacked) = (Some(samples), if is_intact { plain } else { 0 });
+        Ok(Found::Damage { samples, unpacked })
     }
 
     /// Advances until `window` holds a valid head. Returns `None` if the file ends first.

@@ -7,12 +7,15 @@
 //! `[damaged]`, and never the ID of another row.
 
 use anyhow::{Result, ensure};
-use oxprof_profile::{File, FileId, FileKind, FunctionId, Id, Location, LocationId};
+use oxprof_profile::{Allowance, File, FileId, FileKind, FunctionId, Id, Location, LocationId};
 use oxprof_profile::{ProcessId, Profile, StackId, ThreadId};
 use std::marker::PhantomData;
 
 /// The name of the placeholders for lost rows.
 const DAMAGED: &str = "[damaged]";
+
+/// What a stack is reckoned to take, in the profile and in the views that walk through it.
+const STACK_BYTES: usize = 48;
 
 /// `len` consecutive rows of the file, from `row` on, that have consecutive IDs from `index` on.
 struct Span {
@@ -79,6 +82,8 @@ impl<I: Id> Numbering<I> {
 #[derive(Default)]
 pub struct Tables {
     pub profile: Profile,
+    /// Pays for the unpacked chunks and for the rows.
+    pub allowance: Allowance,
     pub files: Numbering<FileId>,
     pub processes: Numbering<ProcessId>,
     pub threads: Numbering<ThreadId>,
@@ -125,6 +130,7 @@ impl Tables {
     pub fn push_stack(&mut self, caller: Option<StackId>, location: LocationId) -> Result<()> {
         let below = caller.map_or(0, |caller| self.depths[caller.index()]);
         ensure!(below < u16::MAX, "a stack has more than 65535 frames");
+        self.allowance.spend(STACK_BYTES)?;
         self.depths.push(below + 1);
         self.stacks.push(self.profile.stacks.push(caller, location));
         Ok(())

@@ -9,7 +9,7 @@ use crate::samples::{self, Stop};
 use crate::wire::Cursor;
 use crate::{MAGIC, rows, section, state};
 use anyhow::{Result, bail, ensure};
-use oxprof_profile::{Profile, Sink};
+use oxprof_profile::{Profile, Sink, TooLarge};
 use std::io::{BufReader, Read};
 use std::ops::Range;
 
@@ -20,7 +20,8 @@ const NAMED_DAMAGE: usize = 5;
 ///
 /// A file that is cut or damaged is not an error; the profile's counts and warnings say what is
 /// missing. Reading fails if the input cannot be read or is not a recording of a known version, if
-/// a chunk with a valid checksum is malformed, or if `sink` fails.
+/// a chunk with a valid checksum is malformed, if the input expands beyond its
+/// [`Allowance`](oxprof_profile::Allowance), or if `sink` fails.
 pub fn read_from(input: impl Read, sink: &mut dyn Sink) -> Result<Profile> {
     let mut input = BufReader::with_capacity(1 << 16, input);
     let mut magic = Vec::new();
@@ -39,15 +40,20 @@ pub fn read_from(input: impl Read, sink: &mut dyn Sink) -> Result<Profile> {
         match scanner.next()? {
             Found::Chunk { sections, samples } => {
                 reader.written = samples;
+                reader.tables.allowance.earn(scanner.position - start);
+                reader.tables.allowance.spend(sections.len())?;
                 match reader.chunk(Cursor(&sections), sink) {
                     Ok(()) => {}
                     Err(Stop::Sink(error)) => return Err(error),
+                    Err(Stop::Malformed(error)) if error.is::<TooLarge>() => return Err(error),
                     Err(Stop::Malformed(error)) => {
                         bail!("the chunk at byte {start} is malformed ({error}); record again")
                     }
                 }
             }
-            Found::Damage { samples } => {
+            Found::Damage { samples, unpacked } => {
+                reader.tables.allowance.earn(scanner.position - start);
+                reader.tables.allowance.spend(unpacked)?;
                 reader.written = samples.unwrap_or(reader.written);
                 reader.damage.push(start..scanner.position);
             }
@@ -84,11 +90,13 @@ impl Reader {
             let (kind, body) = (sections.number()?, Cursor(sections.bytes()?));
             match kind {
                 section::SIZES => get_sizes(body, tables)?,
-                section::ABOUT => state::get_about(body, &mut tables.profile)?,
+                section::ABOUT => state::get_about(body, &mut tables.profile, tables.allowance)?,
                 section::EVENTS => state::get_events(body, &mut tables.profile)?,
                 section::COUNTS => state::get_counts(body, &mut tables.profile)?,
                 section::TAKEN => state::get_taken(body, &mut tables.profile.counts)?,
-                section::WARNINGS => state::get_warnings(body, &mut tables.profile)?,
+                section::WARNINGS => {
+                    state::get_warnings(body, &mut tables.profile, tables.allowance)?
+                }
                 section::FILES => rows::get_files(body, tables)?,
                 section::PROCESSES => rows::get_processes(body, tables)?,
                 section::THREADS => rows::get_threads(body, tables)?,

@@ -7,7 +7,7 @@
 //! stored as the difference from the previous row, which is usually small.
 
 use crate::ids::Tables;
-use crate::wire::{Column, Cursor, MAX_LIST_BYTES, code, text_bytes};
+use crate::wire::{Column, Cursor, MAX_LIST_BYTES, code, cost, text_bytes};
 use anyhow::{Result, ensure};
 use oxprof_profile::{CallArc, EventId, File, FileKind, FileStamp, Function, Id, Location};
 use oxprof_profile::{Process, Profile, SourceFrame, StackId, Stacks, Thread};
@@ -44,6 +44,7 @@ pub fn put_files(files: &[File], rows: &[usize]) -> [Column; 1] {
 pub fn get_files(section: Cursor<'_>, tables: &mut Tables) -> Result<()> {
     let [mut input] = section.columns()?;
     while !input.is_empty() {
+        tables.allowance.spend(cost::<File>())?;
         let row = input.number()?;
         let mut file = File {
             kind: input.choice(FILE_KINDS)?,
@@ -91,11 +92,12 @@ pub fn get_processes(section: Cursor<'_>, tables: &mut Tables) -> Result<()> {
     while !numbers.is_empty() {
         row = row.wrapping_add(numbers.difference()?);
         pid = pid.wrapping_add(numbers.difference()? as u32);
+        tables.allowance.spend(cost::<Process>())?;
         let process = Process {
             pid,
             parent: numbers.optional()?,
             name: texts.text()?,
-            arguments: texts.list(Cursor::text)?,
+            arguments: texts.list(&mut tables.allowance, Cursor::text)?,
         };
         if row == tables.processes.len {
             let id = tables.profile.processes.push(process);
@@ -126,6 +128,7 @@ pub fn get_threads(section: Cursor<'_>, tables: &mut Tables) -> Result<()> {
     while !numbers.is_empty() {
         process = process.wrapping_add(numbers.difference()?);
         tid = tid.wrapping_add(numbers.difference()? as u32);
+        tables.allowance.spend(cost::<Thread>())?;
         let thread = Thread {
             process: tables.process(process)?,
             tid,
@@ -154,6 +157,7 @@ pub fn get_functions(section: Cursor<'_>, tables: &mut Tables) -> Result<()> {
     let mut start = 0u64;
     while !files.is_empty() {
         start = start.wrapping_add(starts.difference()?);
+        tables.allowance.spend(cost::<Function>())?;
         let function = Function {
             file: tables.file(files.number()?)?,
             name: names.text()?,
@@ -248,6 +252,7 @@ fn each_location(
     ] = section.columns()?;
     let (mut next_function, mut last_offset) = (0, 0u64);
     for &form in forms.0 {
+        tables.allowance.spend(cost::<Location>())?;
         let mut function = None;
         if form & form::FUNCTION != 0 {
             let row = match form & form::NEXT {
@@ -268,7 +273,7 @@ fn each_location(
         };
         let source = match form & form::SOURCE {
             0 => Box::default(),
-            _ => sources.list(source_frame)?.into(),
+            _ => sources.list(&mut tables.allowance, source_frame)?.into(),
         };
         let location = place.map(|(file, offset)| Location {
             file,
@@ -376,6 +381,7 @@ pub fn get_arcs(section: Cursor<'_>, tables: &mut Tables) -> Result<()> {
         let event = get_event(&mut input, &tables.profile)?;
         let thread = tables.thread(input.number()?)?;
         let caller = input.number()?.checked_sub(1);
+        tables.allowance.spend(cost::<CallArc>())?;
         let arc = CallArc {
             event,
             thread,

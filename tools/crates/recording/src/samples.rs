@@ -213,7 +213,7 @@ pub fn get(section: Cursor<'_>, tables: &mut Tables, sink: &mut dyn Sink) -> Res
             let mut record = None;
             if has_record {
                 let kind = records.small()?;
-                words = records.list(Cursor::number)?;
+                words = records.list(&mut { tables.allowance }, Cursor::number)?;
                 record = Some(ArchRecord {
                     kind,
                     words: &words,
@@ -234,6 +234,8 @@ pub fn get(section: Cursor<'_>, tables: &mut Tables, sink: &mut dyn Sink) -> Res
             };
             sink.sample(&tables.profile, &sample).map_err(Stop::Sink)?;
             total = total.saturating_add(count);
+            let kept = tables.allowance.check(sink.bytes_kept());
+            kept.map_err(anyhow::Error::from)?;
         }
     }
     Ok(total)

@@ -8,8 +8,13 @@
 //! function that reads its output.
 
 use crate::wire::{Column, Cursor, code};
-use anyhow::Result;
-use oxprof_profile::{About, CallGraph, Counts, Event, EventId, Id, Loss, Origin, Profile, Unit};
+use anyhow::{Result, ensure};
+use oxprof_profile::{
+    About, Allowance, CallGraph, Counts, Event, EventId, Id, Loss, Origin, Profile, Unit,
+};
+
+/// The most events of a recording.
+const MAX_EVENTS: usize = 1 << 16;
 
 const ORIGINS: &[Origin] = &[Origin::Driver, Origin::Perf, Origin::Arcs, Origin::Trace];
 const CALL_GRAPHS: &[CallGraph] = &[CallGraph::None, CallGraph::FramePointers, CallGraph::Table];
@@ -32,12 +37,12 @@ pub fn put_about(about: &About) -> Column {
     out
 }
 
-pub fn get_about(section: Cursor<'_>, profile: &mut Profile) -> Result<()> {
+pub fn get_about(section: Cursor<'_>, profile: &mut Profile, mut left: Allowance) -> Result<()> {
     let [mut input] = section.columns()?;
     profile.about = About {
         origin: input.choice(ORIGINS)?,
         call_graph: input.choice(CALL_GRAPHS)?,
-        command: input.list(Cursor::text)?,
+        command: input.list(&mut left, Cursor::text)?,
         host: input.text()?,
         kernel: input.text()?,
         machine: input.small()?,
@@ -67,6 +72,10 @@ pub fn get_events(section: Cursor<'_>, profile: &mut Profile) -> Result<()> {
     let mut index = 0;
     while !input.is_empty() {
         if index == profile.events.len() {
+            ensure!(
+                index < MAX_EVENTS,
+                "there are more than {MAX_EVENTS} events"
+            );
             profile.events.push(Event::default());
         }
         profile.events[EventId::from_index(index)] = Event {
@@ -140,8 +149,8 @@ pub fn put_warnings(warnings: &[String]) -> Column {
     out
 }
 
-pub fn get_warnings(section: Cursor<'_>, profile: &mut Profile) -> Result<()> {
+pub fn get_warnings(section: Cursor<'_>, profile: &mut Profile, mut left: Allowance) -> Result<()> {
     let [mut input] = section.columns()?;
-    profile.warnings = input.list(Cursor::string)?;
+    profile.warnings = input.list(&mut left, Cursor::string)?;
     Ok(())
 }

@@ -3,8 +3,8 @@
 //! The encoding of numbers, texts and lists within a section. A [`Column`] writes them, and a
 //! [`Cursor`] reads them.
 
-use anyhow::{Context, Result, bail};
-use oxprof_profile::BString;
+use anyhow::{Context, Result, bail, ensure};
+use oxprof_profile::{Allowance, BString};
 
 /// The longest text that is stored whole. Linux has the same limit for one argument of a command.
 const MAX_TEXT_BYTES: usize = 128 << 10;
@@ -160,9 +160,22 @@ impl<'a> Cursor<'a> {
         Ok(String::from_utf8_lossy(self.bytes()?).into_owned())
     }
 
-    /// Reads a count, and then calls `item` to read each element.
-    pub fn list<T>(&mut self, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
-        (0..self.number()?).map(|_| item(self)).collect()
+    /// Reads a count, and then calls `item` to read each element. The list is paid for from
+    /// `allowance`.
+    pub fn list<T>(
+        &mut self,
+        allowance: &mut Allowance,
+        mut item: impl FnMut(&mut Self) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let count: usize = self.small()?;
+        // Each element takes at least a byte.
+        ensure!(count <= self.0.len(), "a list does not end");
+        allowance.spend(count * cost::<T>())?;
+        let mut list = Vec::with_capacity(count);
+        for _ in 0..count {
+            list.push(item(self)?);
+        }
+        Ok(list)
     }
 
     /// Splits a section into its first `N` columns. Any further columns are ignored, so that later
@@ -174,6 +187,12 @@ impl<'a> Cursor<'a> {
         }
         Ok(columns)
     }
+}
+
+/// What a row or an element of type `T` is reckoned to take, apart from the bytes of its texts.
+/// Twice its size covers the spare room of its table, and the heap's overhead for its texts.
+pub const fn cost<T>() -> usize {
+    2 * size_of::<T>()
 }
 
 #[inline]

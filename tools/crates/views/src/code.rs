@@ -14,6 +14,9 @@ use rustc_hash::FxHashMap;
 /// no frames if the location has no debug information.
 pub type SourceLookup<'a> = &'a mut dyn FnMut(&Profile, LocationId) -> Vec<SourceFrame>;
 
+/// The most bytes of a file's name that become part of the name of its unnamed code.
+const MAX_FILE_NAME: usize = 255;
+
 /// How much debug information a view needs. Each level includes the one before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Detail {
@@ -298,7 +301,12 @@ impl<'a> Builder<'a> {
             Identity::Function(..) | Identity::Compiled(_) => readable(),
             Identity::Inlined(..) if symbol.is_empty() => "[unknown] (inlined)".to_owned(),
             Identity::Inlined(..) => readable() + " (inlined)",
-            Identity::Offset(offset) => format!("{file_name}+{offset:#x}"),
+            Identity::Offset(offset) => {
+                // A file can have millions of such routines, so its name must not be long.
+                let excess = file_name.len().saturating_sub(MAX_FILE_NAME);
+                let end = (excess..).find_map(|start| file_name.get(start..));
+                format!("{}+{offset:#x}", end.unwrap_or_default())
+            }
             Identity::Rest => file_name.to_owned(),
         };
         let index = self.code.routines.len() as u32;

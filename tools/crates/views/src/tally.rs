@@ -107,6 +107,14 @@ impl Tally {
 }
 
 impl Sink for Tally {
+    fn bytes_kept(&self) -> usize {
+        // A sum is in a hash table first, and then in a list that is sorted.
+        self.sums.len() * 3 * size_of::<Entry>()
+            + self.contexts.len() * 2 * size_of::<Context>()
+            + self.ibs.len() * size_of::<oxprof_ibs::Sums>()
+            + size_of_val(&self.timeline[..])
+    }
+
     fn sample(&mut self, profile: &Profile, sample: &Sample<'_>) -> anyhow::Result<()> {
         let (stack, cost, count) = (sample.stack, sample.cost, sample.count);
         let weight = Weight { cost, count };

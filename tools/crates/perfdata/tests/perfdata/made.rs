@@ -294,3 +294,14 @@ fn long_runs_of_small_and_huge_records_are_merged_by_time() {
         assert!(samples.is_sorted_by(|a, b| a.frames[0].2 < b.frames[0].2));
     }
 }
+
+#[test]
+fn compressed_records_cannot_expand_without_bound() {
+    // A zstd stream may have many frames. Each of these holds 8 MiB of a record of no known type.
+    let frame = zstd::encode_all(&record(200, 0, &[0; 32760]).repeat(256)[..], 1).unwrap();
+    let mut records = vec![sample(1, 7, 7, &[USER, 1])];
+    records.resize(50, record(81, 0, &frame));
+    let (profile, samples) = read(&file(&records));
+    assert!(profile.counts.cut && samples.len() == 1);
+    assert!(profile.warnings[0].contains("expands to more than"));
+}

@@ -143,3 +143,53 @@ proptest! {
         }
     }
 }
+
+/// A section of any length.
+fn long_section(kind: u8, columns: &[Vec<u8>]) -> Vec<u8> {
+    let body: Vec<u8> = columns
+        .iter()
+        .flat_map(|it| counted(it.len(), it))
+        .collect();
+    [vec![kind], counted(body.len(), &body)].concat()
+}
+
+/// A number below 2^28, and then `bytes`.
+fn counted(number: usize, bytes: &[u8]) -> Vec<u8> {
+    let digit = |at: usize| (number >> (7 * at)) as u8 & 0x7f | if at < 3 { 0x80 } else { 0 };
+    [&[0, 1, 2, 3].map(digit), bytes].concat()
+}
+
+#[test]
+fn a_small_file_cannot_describe_gigabytes() {
+    const ROWS: usize = 8 << 20;
+    let zeros = |each: usize| vec![0; each * ROWS];
+    let list = |before: &[u8], each| [before, &counted(ROWS, &zeros(each))].concat();
+    let none = Vec::new;
+    let chains = counted(65_535, &[]).repeat(128);
+    let bombs = [
+        long_section(2, &[list(&[0, 0], 1)]),
+        long_section(5, &[list(&[], 1)]),
+        long_section(6, &[zeros(5)]),
+        long_section(7, &[zeros(3), zeros(2)]),
+        long_section(7, &[vec![0; 3], list(&[0], 1)]),
+        long_section(8, &[zeros(2), zeros(1)]),
+        long_section(9, &[zeros(1), zeros(1), zeros(1), zeros(1)]),
+        long_section(10, &[zeros(1), none(), none(), zeros(2), none()]),
+        long_section(10, &[vec![8], none(), none(), vec![0; 2], list(&[], 3)]),
+        long_section(12, &[vec![0; 128], chains, vec![1; ROWS]]),
+        long_section(14, &[zeros(7)]),
+    ];
+    let start = sections()
+        .strip_suffix(&section(15, &[])[..])
+        .unwrap()
+        .to_vec();
+    let mut files = Vec::from_iter(bombs.map(|bomb| file(&[&start[..], &bomb].concat(), 2)));
+    let padding = file(&long_section(99, &[zeros(7)]), 0);
+    files.push([&padding[..8], &padding[8..].repeat(6)].concat());
+    for (index, bytes) in files.iter().enumerate() {
+        let error = read(bytes)
+            .err()
+            .unwrap_or_else(|| panic!("{index} was read"));
+        assert!(error.is::<oxprof_profile::TooLarge>(), "{index}: {error}");
+    }
+}

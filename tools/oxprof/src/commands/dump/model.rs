@@ -6,10 +6,38 @@ use super::{add_arch_record, hex};
 use crate::input::Input;
 use anyhow::Result;
 use oxprof_profile::{
-    ArchRecord, CallArc, EventId, LocationId, Process, Profile, Sample, ThreadId,
+    ArchRecord, CallArc, EventId, LocationId, Process, Profile, Sample, Sink, ThreadId,
 };
 use oxprof_symbols::{Search, demangle};
 use serde_json::{Value, json};
+
+/// All samples, which are kept until the input ends. Names may come that late, and the input may be
+/// a pipe, which cannot be read twice.
+#[derive(Default)]
+struct Kept {
+    /// Each sample, with the kind and the length of its architecture record.
+    samples: Vec<(Sample<'static>, Option<(u8, u32)>)>,
+    /// The words of those records, one after the other.
+    words: Vec<u64>,
+}
+
+impl Sink for Kept {
+    fn sample(&mut self, _: &Profile, sample: &Sample<'_>) -> Result<()> {
+        self.words
+            .extend(sample.record.iter().flat_map(|it| it.words));
+        let record = sample.record.map(|it| (it.kind, it.words.len() as u32));
+        let sample = Sample {
+            record: None,
+            ..*sample
+        };
+        self.samples.push((sample, record));
+        Ok(())
+    }
+
+    fn bytes_kept(&self) -> usize {
+        size_of_val(&self.samples[..]) + size_of_val(&self.words[..])
+    }
+}
 
 /// Reads `input`, and calls `print` with a JSON object for each process, sample and arc.
 pub fn dump(
@@ -17,27 +45,19 @@ pub fn dump(
     search: &Search,
     print: &mut dyn FnMut(&Value) -> Result<()>,
 ) -> Result<()> {
-    // All samples are kept until the input ends. Names may come that late, and the input may be a
-    // pipe, which cannot be read twice.
-    let mut samples = Vec::new();
-    let mut keep = |_: &Profile, sample: &Sample<'_>| {
-        let record = sample.record.map(|it| (it.kind, it.words.to_vec()));
-        let sample = Sample {
-            record: None,
-            ..*sample
-        };
-        samples.push((sample, record));
-        Ok(())
-    };
-    let profile = input.read(Some(search), &mut keep)?;
+    let mut kept = Kept::default();
+    let profile = input.read(Some(search), &mut kept)?;
     oxprof_views::losses(&profile).iter().for_each(crate::tell);
     for process in profile.processes.rows() {
         print(&process_object(process))?;
     }
-    for (sample, record) in &samples {
+    let mut words = &kept.words[..];
+    for (sample, record) in &kept.samples {
         let mut object = sample_object(&profile, sample);
-        if let Some((kind, words)) = record {
-            add_arch_record(&mut object, ArchRecord { kind: *kind, words });
+        if let &Some((kind, length)) = record {
+            let (own, rest) = words.split_at(length as usize);
+            add_arch_record(&mut object, ArchRecord { kind, words: own });
+            words = rest;
         }
         print(&object)?;
     }
