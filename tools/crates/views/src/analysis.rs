@@ -6,7 +6,7 @@ use crate::code::{Code, Detail, SourceLookup};
 use crate::filter::Unmatched;
 use crate::tally::Entry;
 use crate::view::Counted;
-use crate::{Tally, View, Weight, text};
+use crate::{Tally, View, Weight, text, walk};
 use anyhow::{Error, Result, anyhow, bail};
 use oxprof_profile::{CallArc, EventId, Id, Profile};
 
@@ -76,9 +76,9 @@ impl<'a> Analysis<'a> {
         }
         for (selection, &weight) in selections.iter_mut().zip(&tally.unfiltered) {
             selection.unfiltered += weight;
-            // Stacks with nearby IDs share callers, so walks in this order stay in the CPU's cache.
-            let entries = &mut selection.entries;
-            entries.sort_unstable_by_key(|entry| (entry.stack, entry.context));
+            if !selection.entries.is_empty() {
+                walk::sort(&profile.stacks, &mut selection.entries);
+            }
         }
         let mut selections: Vec<_> = (0..).map(EventId::from_index).zip(selections).collect();
         selections.retain(|(id, it)| filter.events[id.index()] && !it.unfiltered.is_zero());

@@ -4,6 +4,7 @@
 
 use crate::code::Frame;
 use crate::group::{Grouping, Task};
+use crate::walk::{self, Nesting, Step, walk};
 use crate::{View, Weight};
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
@@ -35,9 +36,21 @@ pub(crate) struct Row {
     pub total: Weight,
 }
 
-/// Returns the flat profile of `view`. Rows with equal figures are sorted by name.
+/// Returns the flat profile of `view`.
 pub(crate) fn rows(view: &View<'_>, grouping: Grouping, order: Order) -> Vec<Row> {
-    let mut rows = unsorted_rows(view, grouping, |frame| grouping.place_of(view, frame));
+    let mut rows = sums(view, grouping);
+    sort(view, grouping, order, &mut rows, usize::MAX);
+    rows
+}
+
+/// Returns the flat profile of `view` in no particular order.
+pub(crate) fn sums(view: &View<'_>, grouping: Grouping) -> Vec<Row> {
+    unsorted_rows(view, grouping, |frame| grouping.place_of(view, frame))
+}
+
+/// Puts the first `count` of `rows` in their places, and leaves the rest unsorted. Rows with equal
+/// figures are sorted by name.
+pub(crate) fn sort(view: &View, grouping: Grouping, order: Order, rows: &mut [Row], count: usize) {
     let name = |row: &Row| {
         let place = grouping.place(view, row.place);
         let routine = place.and_then(|place| place.routine).map(|it| &it.name);
@@ -51,8 +64,13 @@ pub(crate) fn rows(view: &View<'_>, grouping: Grouping, order: Order) -> Vec<Row
         Order::Count => Reverse((row.own.count, row.own, row.total)),
         Order::Name => Reverse(Default::default()),
     };
-    rows.sort_unstable_by(|a, b| (figure(a).cmp(&figure(b))).then_with(|| name(a).cmp(&name(b))));
-    rows
+    let compare =
+        |a: &Row, b: &Row| (figure(a).cmp(&figure(b))).then_with(|| name(a).cmp(&name(b)));
+    if count < rows.len() {
+        rows.select_nth_unstable_by(count, compare);
+    }
+    let count = count.min(rows.len());
+    rows[..count].sort_unstable_by(compare);
 }
 
 /// Sums `view` by the tasks of `grouping` and by the places that `place_of` gives to frames.
@@ -86,38 +104,38 @@ pub(crate) fn unsorted_rows(
     // Samples have far more frames than there are arcs, so they avoid the hash table. The entries
     // are visited one task at a time, and an array finds that task's row for each place.
     let tasks = grouping.context_tasks(view);
-    let task_of = |index: &u32| tasks[view.entries[*index as usize].context as usize];
-    let mut order: Vec<u32> = (0..view.entries.len() as u32).collect();
-    if grouping.has_tasks() {
-        order.sort_by_key(task_of);
-    }
-    // For each place, the index of its newest row and of the last entry that was added to the row.
-    let mut latest: Vec<Option<(usize, u32)>> = Vec::new();
-    let depth = grouping.what.map_or(1, |_| usize::MAX);
-    for run in order.chunk_by(|a, b| task_of(a) == task_of(b)) {
-        let (task, first_row) = (task_of(&run[0]), rows.len());
-        for &index in run {
-            let entry = &view.entries[index as usize];
-            let mut own = entry.weight;
-            view.frames(entry.stack).take(depth).for_each(|frame| {
-                let place = place_of(frame);
-                if latest.len() <= place as usize {
-                    latest.resize(place as usize + 1, None);
-                }
-                let row = match latest[place as usize] {
-                    Some((_, counted)) if counted == index => return,
-                    Some((row, _)) if row >= first_row => row,
-                    _ => {
-                        rows.push(new_row(task, place));
-                        rows.len() - 1
-                    }
-                };
-                latest[place as usize] = Some((row, index));
-                // Only the innermost frame, which comes first, gets the own cost.
-                rows[row].own += std::mem::take(&mut own);
-                rows[row].total += entry.weight;
-            });
+    // For each place, one more than the index of its newest row.
+    let (mut latest, mut nesting) = (Vec::<u32>::new(), Nesting::default());
+    for (task, entries) in walk::split(view, |entry| tasks[entry.context as usize]) {
+        let first_row = rows.len();
+        let mut add = |place: u32, own, total| {
+            if latest.len() <= place as usize {
+                latest.resize(place as usize + 1, 0);
+            }
+            let latest = &mut latest[place as usize];
+            if *latest as usize <= first_row {
+                rows.push(new_row(task, place));
+                *latest = rows.len() as u32;
+            }
+            let row = &mut rows[*latest as usize - 1];
+            row.own += own;
+            row.total += total;
+        };
+        if grouping.what.is_none() {
+            for entry in entries {
+                let leaf = view.frames(entry.stack).take(1);
+                leaf.for_each(|frame| add(place_of(frame), entry.weight, entry.weight));
+            }
+            continue;
         }
+        walk(view, entries, |step, call| {
+            let place = place_of(call.frame);
+            if nesting.ends_outermost(step, place as usize) {
+                add(place, call.own, call.total);
+            } else if step == Step::Leave {
+                add(place, call.own, Weight::default());
+            }
+        });
     }
     rows
 }

@@ -2,7 +2,8 @@
 
 //! The call graph, which says which routines call each other and at what cost.
 
-use crate::{Grouping, Key, Order, View, Weight, flat};
+use crate::walk::{Nesting, walk};
+use crate::{Grouping, IndexSet, Key, Order, View, Weight, flat};
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
 
@@ -19,36 +20,36 @@ pub(crate) struct Edge {
 
 /// Returns the edges for whose caller and callee `wanted` returns true, the heaviest first.
 pub(crate) fn edges(view: &View<'_>, wanted: impl Fn(Option<u32>, u32) -> bool) -> Vec<Edge> {
-    // Each sum is kept with the index of the last entry or arc that was added to it, so that a call
-    // which is on one stack twice is counted once.
-    let mut sums = FxHashMap::<_, (Weight, Option<usize>)>::default();
-    let mut add = |caller, callee, weight, source| {
+    let (mut ends, mut weights) = (IndexSet::default(), Vec::new());
+    let mut add = |caller, callee, weight| {
+        let (index, is_new) = ends.insert_full((caller, callee));
+        weights.extend(is_new.then(Weight::default));
+        weights[index] += weight;
+        index
+    };
+    let mut nesting = Nesting::default();
+    walk(view, view.entries, |step, call| {
+        let (caller, callee) = (call.caller.map(|it| it.routine), call.frame.routine);
         if wanted(caller, callee) {
-            let (sum, latest) = sums.entry((caller, callee)).or_default();
-            if latest.replace(source) != Some(source) {
-                *sum += weight;
+            let index = add(caller, callee, Weight::default());
+            if nesting.ends_outermost(step, index) {
+                add(caller, callee, call.total);
             }
         }
-    };
-    for (index, entry) in view.entries.iter().enumerate() {
-        let mut routines = view.frames(entry.stack).map(|frame| frame.routine);
-        let mut next = routines.next();
-        while let Some(callee) = next {
-            next = routines.next();
-            add(next, callee, entry.weight, index);
-        }
-    }
-    for (index, arc) in view.arcs.iter().enumerate() {
+    });
+    for arc in view.arcs {
         let caller = arc.caller.map(|caller| view.code.outer_routine(caller));
         let callee = view.code.outer_routine(arc.callee);
-        add(caller, callee, Weight::total(arc), index);
+        if wanted(caller, callee) {
+            add(caller, callee, Weight::total(arc));
+        }
     }
-    let edge = |((caller, callee), (weight, _))| Edge {
+    let edge = |((caller, callee), weight)| Edge {
         caller,
         callee,
         weight,
     };
-    let mut edges: Vec<Edge> = sums.into_iter().map(edge).collect();
+    let mut edges: Vec<Edge> = ends.into_iter().zip(weights).map(edge).collect();
     edges.sort_unstable_by_key(|edge| (Reverse(edge.weight), edge.caller, edge.callee));
     edges
 }
@@ -65,9 +66,11 @@ pub(crate) struct Neighbours {
 /// Returns the neighbours of each marked routine that is in the view, the greatest total first.
 pub(crate) fn neighbours(view: &View<'_>, marked: &[bool]) -> Vec<Neighbours> {
     let is_marked = |routine: u32| marked[routine as usize];
-    let rows = flat::rows(view, Grouping::new(&[Key::Function]), Order::Total);
+    let grouping = Grouping::new(&[Key::Function]);
+    let mut rows = flat::sums(view, grouping);
+    rows.retain(|row| is_marked(row.place));
+    flat::sort(view, grouping, Order::Total, &mut rows, usize::MAX);
     let mut found: Vec<Neighbours> = (rows.into_iter())
-        .filter(|row| is_marked(row.place))
         .map(|row| Neighbours {
             row,
             callers: Vec::new(),

@@ -69,6 +69,7 @@ mod tally;
 pub mod text;
 mod tree;
 mod view;
+mod walk;
 mod weight;
 
 pub use analysis::Analysis;

@@ -69,7 +69,7 @@ pub struct View<'a> {
     pub(crate) base: Weight,
     /// The sum of everything before the filter.
     pub(crate) unfiltered: Weight,
-    /// The samples, summed by stack and context.
+    /// The samples, summed by stack and context, in the order that [`crate::walk::sort`] gives.
     pub(crate) entries: &'a [Entry],
     pub(crate) arcs: &'a [CallArc],
 }

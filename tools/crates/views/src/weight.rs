@@ -4,7 +4,7 @@
 
 use oxprof_profile::CallArc;
 use std::iter::Sum;
-use std::ops::{Add, AddAssign};
+use std::ops::{Add, AddAssign, Sub};
 
 /// A number of samples or calls, together with their cost.
 ///
@@ -60,6 +60,18 @@ impl AddAssign for Weight {
     #[inline]
     fn add_assign(&mut self, other: Self) {
         *self = *self + other;
+    }
+}
+
+impl Sub for Weight {
+    type Output = Self;
+
+    #[inline]
+    fn sub(self, other: Self) -> Self {
+        Self {
+            cost: self.cost.saturating_sub(other.cost),
+            count: self.count.saturating_sub(other.count),
+        }
     }
 }
 

@@ -36,7 +36,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     crate::output::print(|out| {
         let mut print = |record: &Value| {
             if args.json {
-                return Ok(writeln!(out, "{record}")?);
+                oxprof_views::text::write_json(out, record)?;
+                return Ok(writeln!(out)?);
             }
             Ok(write_text(out, record)?)
         };

@@ -54,7 +54,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let facts = facts(&profile, &samples, format, bytes);
     crate::output::print(|out| {
         if args.json {
-            return Ok(writeln!(out, "{facts}")?);
+            oxprof_views::text::write_json(out, &facts)?;
+            return Ok(writeln!(out)?);
         }
         Ok(write_text(&profile, &facts, out)?)
     })

@@ -206,3 +206,22 @@ fn programs_that_share_only_their_entry_are_not_one() {
         ["x 1000 0", "y 0 1000"]
     );
 }
+
+#[test]
+fn renamed_programs_find_each_other_among_many_with_a_common_function() {
+    let make = |prefix: &str, builds: &mut dyn Iterator<Item = (u8, u8)>| {
+        let mut maker = Maker::new();
+        for (build, case) in builds {
+            maker.file(FileKind::Elf, &format!("/{prefix}{case}"), build);
+            maker.add(1 + u64::from(case), &format!("helper case{case}"));
+        }
+        maker
+    };
+    let old = make("old", &mut (2..).zip(0..100));
+    let recording = diff(old, make("new", &mut (110..).zip((0..100).rev())));
+    let mut found = changes(&recording, &["--by", "file"]);
+    let mut expected = Vec::from_iter((0..100).map(|it| format!("new{it} {0} {0} ~", it + 1)));
+    found.sort();
+    expected.sort();
+    assert_eq!(found, expected);
+}

@@ -119,6 +119,45 @@ fn awkward_names_are_one_row_of_plain_text() {
 }
 
 #[test]
+fn no_output_has_a_character_that_a_terminal_obeys() {
+    let name = "a\u{9b}2J\u{7f}\u{202e}z";
+    let mut maker = Maker::new();
+    maker.event(name, Unit::Count, 1);
+    maker.process(101, &[name, name]);
+    maker.file(FileKind::Elf, name, 2);
+    maker.add(10, &format!("main {name}"));
+    let about = &mut maker.profile.about;
+    (about.command, about.processor) = (vec![name.into()], name.into());
+    (about.host, about.kernel) = (name.into(), name.into());
+    maker.profile.warn(name);
+    let recording = maker.save();
+    let views = [
+        "info",
+        "dump",
+        "report",
+        "report --by thread,line",
+        "report --tree --by process",
+        "annotate",
+        "diff oxprof.data oxprof.data --threshold 0",
+    ];
+    let views = views.map(|view| [view.to_owned(), format!("{view} --json")]);
+    let formats = ["folded", "flamegraph", "callgrind", "dot", "firefox"];
+    let exports = formats.map(|format| format!("export -f {format}"));
+    for line in views.iter().flatten().chain(&exports) {
+        let mut command = recording.command(OXPROF, &Vec::from_iter(line.split(' ')));
+        let output = command.output().unwrap();
+        let all = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        // `annotate` has no binary to show, and names the file in its error.
+        assert!(
+            output.status.success() || line.starts_with("annotate"),
+            "{line}"
+        );
+        assert!(!all.contains(['\u{9b}', '\u{7f}', '\u{202e}']), "{line}");
+    }
+    assert_eq!(recording.json(&["info"])["host"], name);
+}
+
+#[test]
 fn every_key_groups_and_filters() {
     let mut maker = Maker::new();
     maker.add(10, "main early");

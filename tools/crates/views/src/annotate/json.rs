@@ -16,7 +16,7 @@ const VERSION: u32 = 1;
 
 /// Writes each listing as one JSON object on a line of its own, with every line and instruction.
 pub fn write_json(listings: &[Listing<'_>], printer: &mut Printer) -> io::Result<()> {
-    (listings.iter()).try_for_each(|listing| printer.line(&object(listing).to_string()))
+    (listings.iter()).try_for_each(|listing| printer.json(&object(listing)))
 }
 
 fn object(listing: &Listing<'_>) -> Value {

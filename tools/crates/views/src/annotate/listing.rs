@@ -6,6 +6,7 @@ use super::Settings;
 use super::choice::Target;
 use super::disassembly::{Decoded, disassemble};
 use super::source::{SourceFiles, Texts};
+use crate::walk::{Step, walk};
 use crate::{View, Weight};
 use anyhow::{Context, Result, bail};
 use oxprof_profile::text::printable;
@@ -43,17 +44,20 @@ impl Spent {
 /// on a stack several times, the sample counts only at the innermost of those frames.
 pub(super) fn spent_by_location(view: &View) -> impl Iterator<Item = (LocationId, Spent)> + use<> {
     let mut sums = vec![None::<Spent>; view.profile.locations.len()];
-    // For each routine, the last entry on whose stack it was seen.
-    let mut latest = vec![usize::MAX; view.code.routines.len()];
-    for (index, entry) in view.entries.iter().enumerate() {
-        for (depth, location) in view.profile.stacks.frames(entry.stack).enumerate() {
-            let Spent { own, calls } = sums[location.index()].get_or_insert_default();
-            let function = view.code.outer_routine(location) as usize;
-            if std::mem::replace(&mut latest[function], index) != index {
-                *(if depth == 0 { own } else { calls }) += entry.weight;
-            }
+    // For each routine, the samples in its calls that lie within the innermost one on the path.
+    // `outer` keeps those of the calls further out.
+    let mut nested = vec![Weight::default(); view.code.routines.len()];
+    let mut outer = Vec::new();
+    walk(view, view.entries, |step, call| {
+        let nested = &mut nested[view.code.outer_routine(call.location) as usize];
+        if step == Step::Enter {
+            return outer.push(std::mem::take(nested));
         }
-    }
+        let (own, calls) = (call.own, call.total - call.own - *nested);
+        let sum = sums[call.location.index()].get_or_insert_default();
+        sum.add(Spent { own, calls });
+        *nested = outer.pop().unwrap_or_default() + call.total;
+    });
     let sums = (0..).map(LocationId).zip(sums);
     sums.filter_map(|(id, spent)| Some((id, spent?)))
 }

@@ -9,14 +9,76 @@ use super::change::Scale;
 use super::{Comparison, Settings};
 use crate::Weight;
 use crate::code::Frame;
-use crate::export::flame::{Appearance, GREY, Picture, draw};
+use crate::export::flame::{BASE, Block, GREY, Picture, THRESHOLD, draw};
 use crate::report::summary::subject;
 use crate::text::shorten;
-use crate::tree::Tree;
+use crate::tree::Forest;
+use std::convert::Infallible;
 use std::io::{self, Write};
 
-/// Widths are whole numbers, so shares are multiplied by this to keep their fractions.
-const STEPS_PER_POINT: f64 = 1e9;
+/// A branch of the tree that both profiles share.
+struct Shared {
+    row: usize,
+    /// The index of the matched function, or `None` for the base of the graph.
+    function: Option<u32>,
+    totals: [Weight; 2],
+    /// The sum, over the stacks through this branch, of the larger of each stack's two values.
+    width: f64,
+}
+
+/// Lists the tree of both profiles. A branch that is narrower than `least` may be left out.
+fn shared_tree(comparison: &Comparison<'_>, scale: &Scale, least: f64) -> Vec<Shared> {
+    let Comparison { views, matching } = comparison;
+    let mut forest = Forest::default();
+    let [_, first_new] = [0, 1].map(|side| {
+        let (first, view) = (forest.len(), &views[side]);
+        let label = |frame: Frame| matching.function_of[side][frame.routine as usize];
+        forest.add(view, view.entries, label);
+        first
+    });
+    let mut listed = vec![Shared {
+        row: 0,
+        function: None,
+        totals: views.map(|view| view.whole),
+        width: 0.0,
+    }];
+    // `path` holds the indexes of the branches whose descendants are still being listed. A width is
+    // known when the last of those has been.
+    let mut path = vec![0];
+    let finish = |listed: &mut Vec<Shared>, path: &mut Vec<usize>, row: usize| {
+        while let Some(&[parent, index]) = path.last_chunk().filter(|_| path.len() > row) {
+            path.pop();
+            listed[parent].width += listed[index].width;
+            if listed[index].width < least {
+                listed.truncate(index);
+            }
+        }
+    };
+    let (all, order) = (
+        |_| true,
+        |label: u32, _| &matching.functions[label as usize].name,
+    );
+    let Ok(()) = forest.top_down(all, order, |branch, members| {
+        finish(&mut listed, &mut path, branch.depth + 1);
+        let [mut own, mut totals] = [[Weight::default(); 2]; 2];
+        for member in members {
+            let side = usize::from(member.index >= first_new);
+            own[side] += forest.own(member.index);
+            totals[side] += forest.total(member.index);
+        }
+        let [old, new] = scale.change(own).values;
+        path.push(listed.len());
+        listed.push(Shared {
+            row: branch.depth + 1,
+            function: Some(branch.label),
+            totals,
+            width: old.max(new),
+        });
+        Ok::<_, Infallible>(())
+    });
+    finish(&mut listed, &mut path, 1);
+    listed
+}
 
 pub(super) fn write(
     comparison: &Comparison<'_>,
@@ -24,42 +86,36 @@ pub(super) fn write(
     out: &mut dyn Write,
 ) -> io::Result<()> {
     let Comparison { views, matching } = comparison;
-    // Both profiles share one tree, so that a stack has the same node in each. After a profile is
-    // added, its self weights are moved into `own[side]`, which leaves zeros for the next.
-    let mut tree = Tree::default();
-    let mut own = [0, 1].map(|side| {
-        let label = |_, frame: Frame| matching.function_of[side][frame.routine as usize];
-        tree.add(&views[side], |_| None, label, false);
-        Vec::from_iter(tree.nodes.iter_mut().map(|it| std::mem::take(&mut it.own)))
-    });
-    own[0].resize(tree.nodes.len(), Weight::default());
     let scale = Scale::new(*views, settings.shares);
-    let steps = if scale.shares { STEPS_PER_POINT } else { 1.0 };
-    let width = |(&old, &new)| {
-        let [old, new] = scale.change([old, new]).values;
-        Weight {
-            cost: (old.max(new) * steps) as u64,
-            count: 0,
-        }
-    };
-    let widths = tree.sum_up(own[0].iter().zip(&own[1]).map(width).collect());
-    let [old, new] = own.map(|own| tree.sum_up(own));
-    let item = |index: usize| &matching.functions[tree.nodes[index].label as usize];
-    let appearance = |index: usize| {
-        let change = scale.change([old[index], new[index]]);
+    let least = settings.threshold.unwrap_or(THRESHOLD);
+    // The whole graph is at least as wide as the larger profile.
+    let [old, new] = scale.whole().values;
+    let tree = shared_tree(comparison, &scale, old.max(new) * least / 100.0);
+    let share = |branch: &Shared| 100.0 * branch.width / tree[0].width.max(f64::MIN_POSITIVE);
+    let block = |branch: &Shared| {
+        let item = branch.function.map(|it| &matching.functions[it as usize]);
+        let change = scale.change(branch.totals);
         let [old, new] = change.values;
         let lightness = 88 - (30.0 * change.amount.abs() / old.max(new)) as u32;
         let [old, new] = change.values.map(|value| scale.value(value));
         let mut detail = format!("{old} to {new}: {}", scale.sentence(&change));
-        detail.extend((index > 0).then(|| format!(", in {}", item(index).file)));
+        detail.extend(item.map(|item| format!(", in {}", item.file)));
         let colour = match change.amount {
             _ if change.noise => GREY,
             0.0 => GREY,
             ..0.0 => (215, 90, lightness),
             _ => (0, 90, lightness),
         };
-        Appearance { detail, colour }
+        Block {
+            row: branch.row,
+            share: share(branch),
+            name: item.map_or(BASE, |item| &item.name).into(),
+            detail,
+            colour,
+        }
     };
+    let shown = tree.iter().filter(|it| it.row == 0 || share(it) >= least);
+    let blocks = Vec::from_iter(shown.map(block));
     let [before, after] = views.map(|view| shorten(&subject(view.profile), 42).into_owned());
     let picture = Picture {
         title: format!("{before} → {after}"),
@@ -67,8 +123,6 @@ pub(super) fn write(
             "Change: {}. With its callees, red grew, blue shrank, and grey is within noise.",
             scale.sentence(&scale.whole())
         ),
-        threshold: settings.threshold,
     };
-    let name = |index| &*item(index).name;
-    draw(&picture, &tree, &widths, name, appearance, out)
+    draw(&picture, &blocks, out)
 }

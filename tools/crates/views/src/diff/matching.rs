@@ -3,6 +3,7 @@
 //! Finds out which files and functions of two profiles are the same code, even if the code was
 //! rebuilt, moved or renamed between the runs.
 
+use super::renamed;
 use crate::View;
 use crate::code::Routine;
 use crate::pattern::base_name;
@@ -195,30 +196,16 @@ fn pair_files(views: &[View<'_>; 2]) -> Vec<Pair<FileId>> {
     pairs.extend(pair_by(&mut left, |side, id| {
         Some(base_name(views[side].code.file_name(id)))
     }));
-    // A file counts as renamed if the two have at least half of their sampled functions in common.
-    // The pairs with the most in common are taken first.
-    let [olds, news] = [0, 1].map(|side| {
-        let is_elf = move |id: &&FileId| file(side, **id).kind == FileKind::Elf;
-        left[side].iter().filter(is_elf)
+    let sides = [0, 1].map(|side| {
+        let programs = (left[side].iter()).filter(|&&id| file(side, id).kind == FileKind::Elf);
+        Vec::from_iter(programs.map(|&id| (id, &names[side][&id])))
     });
-    let mut likenesses = Vec::new();
-    for &old in olds {
-        for &new in news.clone() {
-            let (before, after) = (&names[0][&old], &names[1][&new]);
-            let shared = before.intersection(after).count();
-            if shared > 0 && 2 * shared >= before.len().max(after.len()) {
-                likenesses.push((std::cmp::Reverse(shared), old, new));
-            }
-        }
+    let renamed = renamed::pairs(&sides);
+    for (side, files) in left.iter_mut().enumerate() {
+        let taken = FxHashSet::from_iter(renamed.iter().map(|pair| pair[side]));
+        files.retain(|id| !taken.contains(id));
     }
-    likenesses.sort_unstable();
-    for (_, old, new) in likenesses {
-        if left[0].contains(&old) && left[1].contains(&new) {
-            left[0].retain(|&id| id != old);
-            left[1].retain(|&id| id != new);
-            pairs.push([Some(old), Some(new)]);
-        }
-    }
+    pairs.extend(renamed.into_iter().map(|pair| pair.map(Some)));
     pairs.extend(unpaired(left));
     pairs
 }

@@ -11,6 +11,7 @@ mod change;
 mod flame;
 mod matching;
 mod print;
+mod renamed;
 
 use crate::code::Frame;
 use crate::filter::Unmatched;

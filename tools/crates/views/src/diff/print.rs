@@ -150,5 +150,5 @@ pub(super) fn json(
         json!({"old": old, "new": new, "rows": rows})
     };
     let events: Value = all.iter().map(event).collect();
-    printer.line(&json!({"version": JSON_VERSION, "events": events}).to_string())
+    printer.json(&json!({"version": JSON_VERSION, "events": events}))
 }

@@ -11,6 +11,8 @@ use super::labels::Labels;
 use crate::code::Frame;
 use crate::group::name;
 use crate::report::summary;
+use crate::tally::Entry;
+use crate::walk::{self, Nesting, Step, walk};
 use crate::{Grouping, IndexSet, Key, View, Weight};
 use oxprof_profile::text::printable;
 use oxprof_profile::{ProcessId, Unit};
@@ -41,40 +43,36 @@ struct Cost {
 fn costs(view: &View<'_>) -> BTreeMap<Position, Cost> {
     let program_of = Grouping::new(&[Key::Program]).tasks(view);
     let mut costs = FxHashMap::<Position, Cost>::default();
-    let mut add = |thread, at: Option<Frame>, callee, calls: u64, weight| {
+    let mut add = |program, at: Option<Frame>, callee, calls: u64, weight| {
         let position = match at {
             Some(frame) => (Function::Routine(frame.routine), Some(frame.line), callee),
-            None => (
-                Function::Program(program_of(thread, None).process),
-                None,
-                callee,
-            ),
+            None => (Function::Program(program), None, callee),
         };
         let cost = costs.entry(position).or_default();
         cost.calls = cost.calls.saturating_add(calls);
         cost.weight += weight;
     };
-    // For each routine, the last entry on whose stack it was seen.
-    let mut latest = vec![usize::MAX; view.code.routines.len()];
-    let mut frames = Vec::new();
-    for (index, entry) in view.entries.iter().enumerate() {
-        let (thread, mut caller) = (view.context(entry).thread, None);
-        frames.extend(view.frames(entry.stack));
-        while let Some(frame) = frames.pop() {
-            let outermost = std::mem::replace(&mut latest[frame.routine as usize], index) != index;
-            let weight = Some(entry.weight).filter(|_| outermost).unwrap_or_default();
-            let calls = entry.weight.count;
-            add(thread, caller, Some(frame.routine), calls, weight);
-            caller = Some(frame);
-        }
-        add(thread, caller, None, 0, entry.weight);
+    let mut nesting = Nesting::default();
+    let program = |entry: &Entry| program_of(view.context(entry).thread, None).process;
+    for (program, entries) in walk::split(view, program) {
+        walk(view, entries, |step, call| {
+            let (callee, total) = (call.frame.routine, call.total);
+            let outermost = nesting.ends_outermost(step, callee as usize);
+            if step == Step::Leave {
+                let weight = if outermost { total } else { Weight::default() };
+                add(program, call.caller, Some(callee), total.count, weight);
+            }
+            if !call.own.is_zero() {
+                add(program, Some(call.frame), None, 0, call.own);
+            }
+        });
     }
     for arc in view.arcs {
         let frame = |location| view.code.all_frames(location)[0];
         let (caller, callee) = (arc.caller.map(frame), frame(arc.callee));
-        let total = Weight::total(arc);
-        add(arc.thread, caller, Some(callee.routine), arc.calls, total);
-        add(arc.thread, Some(callee), None, 0, Weight::own(arc));
+        let (program, total) = (program_of(arc.thread, None).process, Weight::total(arc));
+        add(program, caller, Some(callee.routine), arc.calls, total);
+        add(program, Some(callee), None, 0, Weight::own(arc));
     }
     costs.into_iter().collect()
 }

@@ -15,10 +15,12 @@ const THRESHOLD: f64 = 0.5;
 const MOST_NODES: usize = 80;
 
 pub(super) fn write(view: &View, threshold: Option<f64>, out: &mut dyn Write) -> io::Result<()> {
-    let mut rows = flat::rows(view, Grouping::new(&[Key::Function]), Order::Total);
+    let grouping = Grouping::new(&[Key::Function]);
+    let mut rows = flat::sums(view, grouping);
     let all = rows.len();
     let least = threshold.unwrap_or(THRESHOLD);
     rows.retain(|row| view.share(row.total) >= least);
+    flat::sort(view, grouping, Order::Total, &mut rows, usize::MAX);
     if threshold.is_none() {
         // Own cost gets extra weight, because the functions in which time is spent matter more than
         // those that it passes through.

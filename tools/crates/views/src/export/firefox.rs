@@ -6,7 +6,7 @@ use super::labels::Labels;
 use crate::group::name;
 use crate::report::summary;
 use crate::tally::TimedEntry;
-use crate::{Grouping, Key, View};
+use crate::{Grouping, Key, View, text};
 use fxprof_processed_profile::{
     CategoryColor, CpuDelta, Frame, FrameFlags, FrameInfo, Profile, ReferenceTimestamp,
     SamplingInterval, Timestamp,
@@ -62,20 +62,31 @@ pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
         };
         // The format numbers stacks and frames separately for each thread.
         let (mut stacks, mut frames) = (FxHashMap::default(), FxHashMap::default());
+        // The callers of a sample's stack, inside out, up to the first that the thread has had.
+        let mut pending = Vec::new();
         for &&TimedEntry { time, entry } in run {
-            let stack = *stacks.entry(entry.stack).or_insert_with(|| {
-                let routines = Vec::from_iter(view.frames(entry.stack).map(|it| it.routine));
-                routines.iter().rev().fold(None, |caller, &routine| {
-                    let add = || add_frame(&mut firefox, routine);
-                    let frame = *frames.entry(routine).or_insert_with(add);
-                    Some(firefox.intern_stack(track, caller, frame))
-                })
-            });
+            let (mut next, mut stack) = (Some(entry.stack), None);
+            while let Some(id) = next {
+                stack = stacks.get(&id).copied();
+                if stack.is_some() {
+                    break;
+                }
+                pending.push(id);
+                next = profile.stacks.caller(id);
+            }
+            while let Some(id) = pending.pop() {
+                for frame in view.code.frames(profile.stacks.location(id)) {
+                    let add = || add_frame(&mut firefox, frame.routine);
+                    let frame = *frames.entry(frame.routine).or_insert_with(add);
+                    stack = Some(firefox.intern_stack(track, stack, frame));
+                }
+                stacks.extend(stack.map(|stack| (id, stack)));
+            }
             let weight = entry.weight;
             let busy = CpuDelta::from_nanos(if is_time { weight.cost } else { 1_000_000 });
             let count = i32::try_from(weight.count).unwrap_or(i32::MAX);
             firefox.add_sample(track, at(time), stack, busy, count);
         }
     }
-    Ok(serde_json::to_writer(out, &firefox)?)
+    text::write_json(out, &firefox)
 }

@@ -6,20 +6,23 @@
 //! library draws it, because the usual ones take folded stacks as input, and those cannot hold
 //! every name.
 
-use super::labels::named_tree;
+use super::labels::{Label, named_tree};
 use crate::quality::run_notes;
 use crate::report::summary;
 use crate::text::{number, percent, shorten, width};
-use crate::tree::Tree;
 use crate::{View, Weight};
 use oxprof_profile::FileKind;
+use std::borrow::Cow;
 use std::fmt::{self, Display};
 use std::hash::{BuildHasher, BuildHasherDefault};
 use std::io::{self, Write};
 
 /// The default for the least share of a frame, in per cent. A narrower frame would be about a pixel
 /// wide at most, even when zoomed ten times.
-const THRESHOLD: f64 = 0.01;
+pub(crate) const THRESHOLD: f64 = 0.01;
+
+/// The name of the block at the base of a graph.
+pub(crate) const BASE: &str = "all";
 
 /// The width of the picture in pixels, until the script fits it to the window.
 const WIDTH: f64 = 1200.0;
@@ -43,9 +46,14 @@ pub(crate) type Colour = (u32, u32, u32);
 
 pub(crate) const GREY: Colour = (0, 0, 84);
 
-/// The parts of a frame's appearance that differ between plain and differential flame graphs.
-pub(crate) struct Appearance {
-    /// The text that follows the name in the frame's tooltip.
+/// One box of a flame graph.
+pub(crate) struct Block<'a> {
+    /// The distance from the base of the graph, which is row 0.
+    pub row: usize,
+    /// The width, in per cent of the picture's.
+    pub share: f64,
+    pub name: Cow<'a, str>,
+    /// The text that follows the name in the tooltip.
     pub detail: String,
     pub colour: Colour,
 }
@@ -54,28 +62,36 @@ pub(crate) struct Appearance {
 pub(crate) struct Picture {
     pub title: String,
     pub subtitle: String,
-    /// The least share of a frame that is drawn, in per cent. `None` means [`THRESHOLD`].
-    pub threshold: Option<f64>,
 }
 
 pub(super) fn write(view: &View, threshold: Option<f64>, out: &mut dyn Write) -> io::Result<()> {
-    let (tree, frames) = named_tree(view);
-    let totals = tree.totals();
-    let frame = |index: usize| &frames[tree.nodes[index].label as usize];
-    let appearance = |index: usize| {
-        let (total, file) = (totals[index], frame(index).file.filter(|_| index > 0));
+    let block = |row, total: Weight, Label { name, file }| {
+        let share = view.share(total);
         let mut detail = format!(
             "{} {}, {}, {}",
             number(total.count),
             view.counted.name(),
             view.cost(total.cost),
-            percent(view.share(total))
+            percent(share)
         );
         detail.extend(file.map(|file| format!(", in {}", view.code.file_name(file))));
         let kind = file.map(|file| view.profile.files[file].kind);
-        let colour = kind.map_or(GREY, |kind| colour(kind, &frame(index).name));
-        Appearance { detail, colour }
+        let colour = kind.map_or(GREY, |kind| colour(kind, &name));
+        Block {
+            row,
+            share,
+            name,
+            detail,
+            colour,
+        }
     };
+    let (name, file) = (BASE.into(), None);
+    let mut blocks = vec![block(0, view.whole, Label { name, file })];
+    let kept = |total| view.share(total) >= threshold.unwrap_or(THRESHOLD);
+    named_tree(view, std::convert::identity, kept, |branch, label| {
+        blocks.push(block(branch.depth + 1, branch.total, label.clone()));
+        Ok(())
+    })?;
     let mut subtitle = summary::total(view);
     for note in run_notes(view.profile) {
         subtitle += &format!(". {}", note.fact);
@@ -83,10 +99,8 @@ pub(super) fn write(view: &View, threshold: Option<f64>, out: &mut dyn Write) ->
     let picture = Picture {
         title: summary::subject(view.profile),
         subtitle: subtitle + ". Orange is user code, blue the kernel, green a JIT's.",
-        threshold,
     };
-    let name = |index| &*frame(index).name;
-    draw(&picture, &tree, &totals, name, appearance, out)
+    draw(&picture, &blocks, out)
 }
 
 /// Chooses a frame's colour. The kind of code gives the hue, and a hash of the name varies it a
@@ -102,20 +116,10 @@ fn colour(kind: FileKind, name: &str) -> Colour {
     }
 }
 
-/// Draws `tree` as a flame graph. `widths`, `name` and `appearance` describe each node by its
-/// index. Node 0 is the base of the graph, and spans the whole picture.
-pub(crate) fn draw<'a>(
-    picture: &Picture,
-    tree: &Tree,
-    widths: &[Weight],
-    name: impl Fn(usize) -> &'a str,
-    appearance: impl Fn(usize) -> Appearance,
-    out: &mut dyn Write,
-) -> io::Result<()> {
-    let share = |index: usize| widths[index].percent_of(widths[0]);
-    let least = picture.threshold.unwrap_or(THRESHOLD);
-    let listed = tree.walk(|index| share(index) >= least, &name);
-    let rows = listed.iter().map(|it| it.0 + 2).max().unwrap_or(1);
+/// Draws a flame graph. The first of `blocks` is the base, which spans the whole picture, and each
+/// block is followed by those that stand on it.
+pub(crate) fn draw(picture: &Picture, blocks: &[Block], out: &mut dyn Write) -> io::Result<()> {
+    let rows = blocks.iter().map(|it| it.row + 1).max().unwrap_or(1);
     let height = HEAD + rows * ROW + 4;
     let (title, subtitle) = (shorten(&picture.title, 88), &picture.subtitle);
     let (title, subtitle, style) = (Xml(&title), Xml(subtitle), include_str!("flame.css"));
@@ -131,14 +135,12 @@ pub(crate) fn draw<'a>(
     )?;
     // For each row, the position at which its next frame begins, in per cent of the width.
     let mut lefts = vec![0.0];
-    let all = std::iter::once((0, 0));
-    for (row, index) in all.chain(listed.iter().map(|&(depth, index)| (depth + 1, index))) {
-        let (left, share) = (lefts[row], share(index));
+    for block in blocks {
+        let (row, share, name) = (block.row, block.share, &*block.name);
+        let left = lefts[row];
         lefts.truncate(row);
         lefts.extend([left + share, left]);
-        let name = if index == 0 { "all" } else { name(index) };
-        let Appearance { detail, colour } = appearance(index);
-        let (hue, saturation, lightness) = colour;
+        let (hue, saturation, lightness) = block.colour;
         let hangs = rows > MOST_RISING;
         let top = HEAD + ROW * if hangs { row } else { rows - 1 - row };
         let brief = Some(shorten(name, BRIEF)).filter(|brief| brief != name);
@@ -150,7 +152,7 @@ pub(crate) fn draw<'a>(
              <text x=\"{left:.5}%\" dx=\"3\" y=\"{}\">{}</text><desc>{}</desc></g>",
             name.encode_utf16().count(),
             Xml(name),
-            Xml(&detail),
+            Xml(&block.detail),
             ROW - 1,
             top + 12,
             Xml(&label(name, share)),

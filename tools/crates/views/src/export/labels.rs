@@ -5,12 +5,12 @@
 
 use crate::code::Frame;
 use crate::group::name;
-use crate::tally::Entry;
-use crate::tree::Tree;
-use crate::{Grouping, Key, Order, View, flat};
+use crate::tree::{Branch, Forest};
+use crate::{Grouping, Key, Order, View, Weight, flat, walk};
 use oxprof_profile::{FileId, FileKind, ProcessId};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::borrow::Cow;
+use std::io;
 
 /// Gives each routine a name that no routine of another file has.
 ///
@@ -34,9 +34,26 @@ impl<'a> Labels<'a> {
     }
 
     fn new(view: &View<'a>, keys: &[Key]) -> Self {
+        // Few routines have a namesake, and only those need rows. The others share one place.
+        let routines = &view.code.routines;
+        let (mut first, mut shared) = (FxHashMap::default(), vec![false; routines.len()]);
+        first.reserve(routines.len());
+        for (index, routine) in routines.iter().enumerate() {
+            let first = *first.entry(&routine.name).or_insert(index as u32) as usize;
+            if first != index {
+                (shared[first], shared[index]) = (true, true);
+            }
+        }
+        drop(first);
+        let (grouping, other) = (Grouping::new(keys), routines.len() as u32);
+        let place = |frame: Frame| Some(frame.routine).filter(|&it| shared[it as usize]);
+        let mut rows = flat::unsorted_rows(view, grouping, |it| place(it).unwrap_or(other));
+        rows.retain(|row| row.place != other);
+        flat::sort(view, grouping, Order::Total, &mut rows, usize::MAX);
+
         let mut owners = FxHashMap::default();
         let mut qualified = FxHashSet::default();
-        for row in flat::rows(view, Grouping::new(keys), Order::Total) {
+        for row in rows {
             let routine = view.code.routine(row.place);
             // Each process of a program compiles the same methods into a JIT file of its own.
             // Within the program, those files count as one.
@@ -68,43 +85,62 @@ impl<'a> Labels<'a> {
     }
 }
 
-/// What a node of a [`named_tree`] shows.
+/// What a branch of [`named_tree`] shows.
+#[derive(Clone)]
 pub(super) struct Label<'a> {
     pub name: Cow<'a, str>,
-    /// The file that holds the function, or `None` if the node is a program.
+    /// The file that holds the function, or `None` if the branch is a program.
     pub file: Option<FileId>,
 }
 
-/// Builds the call tree of `view`, with one root for each program and with frames merged by name.
-/// The label of each node is an index into the list that is returned with the tree.
-pub(super) fn named_tree<'a>(view: &View<'a>) -> (Tree, Vec<Label<'a>>) {
-    let labels = Labels::by_program(view);
+/// Lists the call tree of `view`, with one root for each program, with frames merged by name, and
+/// with siblings in alphabetical order. `spell` adapts a name to the format. A branch is left out
+/// unless `kept` is true of its total.
+pub(super) fn named_tree<'a>(
+    view: &View<'a>,
+    spell: impl Fn(Cow<'a, str>) -> Cow<'a, str>,
+    kept: impl Fn(Weight) -> bool,
+    mut visit: impl FnMut(Branch, &Label<'a>) -> io::Result<()>,
+) -> io::Result<()> {
+    let names = Labels::by_program(view);
     let tasks = Grouping::new(&[Key::Program]).context_tasks(view);
-    // The list begins with the processes, so that a process's ID is also its label.
-    let mut frames: Vec<Label<'a>> = (view.profile.processes.rows().iter())
-        .map(|process| Label {
-            name: name(&process.name).into(),
-            file: None,
-        })
-        .collect();
-    let mut by_name = FxHashMap::default();
+    let parts = walk::split(view, |entry| tasks[entry.context as usize]).into_iter();
+    let mut parts = Vec::from_iter(parts.map(|(task, entries)| {
+        let program = task.process(view).map(|process| name(&process.name));
+        (spell(program.unwrap_or_default().into()), task, entries)
+    }));
+    parts.sort_by(|a, b| a.0.cmp(&b.0));
     // Caches, for each routine, the program for which it was last labelled, and that label.
-    let mut latest = vec![None; view.code.routines.len()];
-    let label = |root: Option<u32>, frame: Frame| match latest[frame.routine as usize] {
-        Some((program, label)) if program == root => label,
-        _ => {
-            let name = labels.of(root.map(ProcessId), frame.routine);
-            let label = *by_name.entry((root, name.clone())).or_insert_with(|| {
-                let file = Some(view.code.routine(frame.routine).file);
-                frames.push(Label { name, file });
-                frames.len() as u32 - 1
-            });
-            latest[frame.routine as usize] = Some((root, label));
-            label
+    let mut latest = vec![(None, 0); view.code.routines.len()];
+    for (name, task, entries) in parts {
+        let total = entries.iter().map(|entry| entry.weight).sum();
+        if !kept(total) {
+            continue;
         }
-    };
-    let root = |entry: &Entry| tasks[entry.context as usize].process.map(|id| id.0);
-    let mut tree = Tree::default();
-    tree.add(view, root, label, false);
-    (tree, frames)
+        let root = Branch {
+            total,
+            ..Branch::default()
+        };
+        visit(root, &Label { name, file: None })?;
+        let (mut forest, mut labels) = (Forest::default(), Vec::new());
+        let mut by_name = FxHashMap::default();
+        forest.add(view, entries, |Frame { routine, .. }| {
+            let (program, label) = &mut latest[routine as usize];
+            if std::mem::replace(program, task.process) != task.process {
+                let name = names.of(task.process, routine);
+                *label = *by_name.entry(name.clone()).or_insert_with(|| {
+                    let (name, file) = (spell(name), Some(view.code.routine(routine).file));
+                    labels.push(Label { name, file });
+                    labels.len() as u32 - 1
+                });
+            }
+            *label
+        });
+        let order = |label: u32, _| &labels[label as usize].name;
+        forest.top_down(&kept, order, |branch, _| {
+            let depth = branch.depth + 1;
+            visit(Branch { depth, ..branch }, &labels[branch.label as usize])
+        })?;
+    }
+    Ok(())
 }

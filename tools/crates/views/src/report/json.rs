@@ -78,8 +78,7 @@ pub(super) fn write(
         "cut": counts.cut,
     });
     let run = with_caveats(run, profile);
-    serde_json::to_writer(&mut *printer.out, &Report { run, events })?;
-    printer.line("")
+    printer.json(&Report { run, events })
 }
 
 /// Adds to `object` the keys that say how far the whole of `profile` can be trusted.

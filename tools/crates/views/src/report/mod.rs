@@ -18,9 +18,11 @@ pub(crate) use json::{VERSION as JSON_VERSION, with_caveats};
 pub use summary::subject;
 
 use crate::text::{Printer, Style, number};
-use crate::tree::{Branch, Tree};
-use crate::{Analysis, Filter, Grouping, Key, Order, Tally, Task, View, Weight, flat, graph};
+use crate::tree::{Branch, Forest};
+use crate::{Analysis, Filter, Grouping, Key, Order, Tally, Task, View, Weight, flat, graph, walk};
 use anyhow::{Result, ensure};
+use std::cmp::Reverse;
+use std::convert::Infallible;
 
 /// The kinds of report.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -110,24 +112,42 @@ impl CallTree {
     fn new(view: &View<'_>, settings: &Settings, kept: impl Fn(Weight) -> bool) -> Self {
         let (grouping, bottom_up) = (settings.grouping(), settings.shape == Shape::BottomUp);
         let context_tasks = grouping.context_tasks(view);
-        let mut tasks = context_tasks.clone();
-        tasks.retain(|_| grouping.has_tasks());
-        tasks.sort_unstable();
-        tasks.dedup();
-        let root = |task| tasks.binary_search(task).ok().map(|index| index as u32);
-        let roots: Vec<Option<u32>> = context_tasks.iter().map(root).collect();
-        let mut tree = Tree::default();
-        tree.add(
-            view,
-            |entry| roots[entry.context as usize],
-            |_, frame| grouping.place_of(view, frame),
-            grouping.what == Some(Key::File),
-        );
-        let branches = if bottom_up {
-            tree.bottom_up(grouping.has_tasks(), kept)
-        } else {
-            tree.top_down(kept)
-        };
+        let parts = walk::split(view, |entry| context_tasks[entry.context as usize]).into_iter();
+        let mut parts = Vec::from_iter(parts.map(|(task, entries)| {
+            let total: Weight = entries.iter().map(|entry| entry.weight).sum();
+            (total, task, entries)
+        }));
+        parts.retain(|&(total, ..)| kept(total));
+        parts.sort_by_key(|&(total, ..)| Reverse(total));
+        let (mut branches, mut tasks) = (Vec::new(), Vec::new());
+        for (total, task, entries) in parts {
+            if grouping.has_tasks() {
+                branches.push(Branch {
+                    label: tasks.len() as u32,
+                    total,
+                    ..Branch::default()
+                });
+                tasks.push(task);
+            }
+            let mut forest = Forest::new(grouping.what == Some(Key::File));
+            forest.add(view, entries, |frame| grouping.place_of(view, frame));
+            let mut add = |branch: Branch| {
+                let depth = branch.depth + usize::from(grouping.has_tasks());
+                branches.push(Branch { depth, ..branch });
+            };
+            if bottom_up {
+                forest.bottom_up(&kept).into_iter().for_each(add);
+            } else {
+                let Ok(()) = forest.top_down(
+                    &kept,
+                    |_, total| Reverse(total),
+                    |branch, _| {
+                        add(branch);
+                        Ok::<_, Infallible>(())
+                    },
+                );
+            }
+        }
         Self {
             branches,
             tasks,
@@ -170,8 +190,10 @@ fn body(view: &View<'_>, settings: &Settings) -> Result<(Body, usize)> {
             (Body::Neighbours(found), hidden)
         }
         Shape::Flat(order) => {
-            let mut rows = flat::rows(view, grouping, *order);
-            let hidden = trim(&mut rows, limit, |row| view.share(row.total) >= least);
+            let mut rows = flat::sums(view, grouping);
+            let mut hidden = trim(&mut rows, usize::MAX, |row| view.share(row.total) >= least);
+            flat::sort(view, grouping, *order, &mut rows, limit);
+            hidden += trim(&mut rows, limit, |_| true);
             (Body::Flat(rows), hidden)
         }
         // Only the two trees are left, because `write` handles the other shapes itself.

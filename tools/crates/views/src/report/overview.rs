@@ -42,7 +42,12 @@ pub(super) fn write(analysis: &Analysis<'_>, printer: &mut Printer) -> io::Resul
 
 /// Writes as many tables and rows of `view` as fit in `room` lines.
 fn write_tables(view: &View<'_>, room: usize, printer: &mut Printer) -> io::Result<()> {
-    let rows_by = |key| flat::rows(view, Grouping::new(&[key]), Order::Own);
+    let rows_by = |key| {
+        let grouping = Grouping::new(&[key]);
+        let mut rows = flat::sums(view, grouping);
+        flat::sort(view, grouping, Order::Own, &mut rows, HEIGHT);
+        rows
+    };
     let mut show = |key, rows: &[Row]| {
         printer.line("")?;
         let width = printer.screen.width.or(Some(120));

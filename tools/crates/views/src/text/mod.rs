@@ -18,12 +18,14 @@
 
 mod command;
 mod fit;
+mod json;
 mod table;
 mod units;
 
 pub(crate) use command::{Commands, command_line};
 pub(crate) use fit::clip;
 pub use fit::{shorten, width};
+pub use json::write_json;
 pub use table::{Cell, Column, TextTable};
 pub use units::duration;
 pub(crate) use units::{magnitude, number, percent};
@@ -140,6 +142,12 @@ impl<'a> Printer<'a> {
     pub(crate) fn line(&mut self, text: &str) -> io::Result<()> {
         self.lines += 1;
         writeln!(self.out, "{text}")
+    }
+
+    /// Writes `value` as one line of JSON.
+    pub(crate) fn json(&mut self, value: &impl serde::Serialize) -> io::Result<()> {
+        write_json(self.out, value)?;
+        self.line("")
     }
 
     /// Begins one of several sections. A blank line precedes all but the one whose `index` is 0.
