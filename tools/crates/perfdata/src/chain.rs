@@ -87,7 +87,10 @@ impl Chains {
             let mapping = space.and_then(|space| space.find(frame.address));
             let mapping = mapping.copied().filter(|mapping| mapping.since <= time);
             let (object, offset) = match mapping {
-                Some(mapping) => (mapping.object, mapping.offset_of(frame.address)),
+                Some(mapping) => (
+                    tasks.object_in(pid, &mapping),
+                    mapping.offset_of(frame.address),
+                ),
                 // In code without frame pointers, the kernel follows whatever the register holds. A
                 // caller outside every mapping shows that, so the stack ends here.
                 None if depth > 0 && frame.mode == Mode::User => {

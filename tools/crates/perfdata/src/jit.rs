@@ -52,8 +52,10 @@ pub(crate) fn name(
             continue;
         };
         let file = *jit.get_or_insert_with(|| {
-            let file = File::new(FileKind::Jit, "[jit]");
-            profile.files.find_or_push(file, |a, b| a.kind == b.kind)
+            // No other file is added while perf maps are read, so this search ends at once.
+            let known = profile.files.iter().rfind(|it| it.1.kind == FileKind::Jit);
+            let known = known.map(|(id, _)| id);
+            known.unwrap_or_else(|| profile.files.push(File::new(FileKind::Jit, "[jit]")))
         });
         let add = || profile.functions.push(Function::compiled(file, name));
         let function = *functions.entry(name).or_insert_with(add);

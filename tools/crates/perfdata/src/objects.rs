@@ -76,9 +76,9 @@ impl Identity {
 #[derive(Default)]
 pub(crate) struct Objects {
     pub all: Vec<Object>,
-    /// The objects that share a name and, for anonymous memory, a process. The one that was mapped
-    /// most recently is last.
-    by_name: FxHashMap<(BString, u32), Vec<ObjectId>>,
+    /// The objects that share a name and, for anonymous memory, a process, or for a BPF program, an
+    /// address. The one that was mapped most recently is last.
+    by_name: FxHashMap<(BString, u64), Vec<ObjectId>>,
     /// The build ID that perf read from each path. It is empty if perf gave different ones for the
     /// path.
     build_ids: FxHashMap<BString, Vec<u8>>,
@@ -116,7 +116,11 @@ impl Objects {
     /// Finds the object that has this name and identity, or adds it as first mapped at the time
     /// `since`.
     pub fn add(&mut self, kind: FileKind, name: &[u8], identity: Identity, since: u64) -> ObjectId {
-        let alike = self.by_name.entry((name.into(), identity.pid)).or_default();
+        let place = match identity.function {
+            Some(_) => identity.start.0,
+            None => identity.pid.into(),
+        };
+        let alike = self.by_name.entry((name.into(), place)).or_default();
         let mut known = alike.iter();
         if let Some(at) = known.rposition(|id| self.all[id.0].identity.is(&identity)) {
             alike[at..].rotate_left(1);

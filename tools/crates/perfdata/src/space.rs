@@ -3,8 +3,8 @@
 //! The address space of a process or of the kernel, at one moment.
 
 use crate::ObjectId;
+use immutable_chunkmap::map::Map;
 use oxprof_abi::{FileOffset, RuntimeAddress};
-use std::collections::BTreeMap;
 
 /// A range of addresses, and the part of a file or other object that is mapped there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +20,8 @@ pub struct Mapping {
     pub object: ObjectId,
     /// The time at which the mapping was made, or 0 if that is not known.
     pub since: u64,
+    /// How many known ancestors the process had that made the mapping.
+    pub(crate) generation: u32,
 }
 
 impl Mapping {
@@ -41,8 +43,11 @@ impl Mapping {
 }
 
 /// The mappings of an address space, by their first address. No two of them overlap.
+///
+/// A clone shares all that neither side changes later, so a fork costs the same however many
+/// mappings the parent has.
 #[derive(Clone, Default)]
-pub(crate) struct Space(BTreeMap<RuntimeAddress, Mapping>);
+pub(crate) struct Space(Map<RuntimeAddress, Mapping, 16>);
 
 impl Space {
     #[inline]
@@ -53,7 +58,7 @@ impl Space {
 
     /// The mappings, in the order of their addresses.
     pub fn mappings(&self) -> impl DoubleEndedIterator<Item = &Mapping> {
-        self.0.values()
+        self.0.into_iter().map(|(_, mapping)| mapping)
     }
 
     /// Adds `new`. As with `mmap`, an older mapping loses the part that `new` overlaps and keeps
@@ -62,16 +67,16 @@ impl Space {
         let overlaps = |old: &Mapping| old.end > new.start;
         let last = |space: &Self| space.0.range(..new.end).next_back().map(|(_, &old)| old);
         while let Some(mut old) = last(self).filter(overlaps) {
-            self.0.remove(&old.start);
+            self.0.remove_cow(&old.start);
             if old.start < new.start {
                 let end = new.start;
-                self.0.insert(old.start, Mapping { end, ..old });
+                self.0.insert_cow(old.start, Mapping { end, ..old });
             }
             if old.end > new.end {
                 (old.start, old.offset) = (new.end, old.offset_of(new.end));
-                self.0.insert(old.start, old);
+                self.0.insert_cow(old.start, old);
             }
         }
-        self.0.insert(new.start, new);
+        self.0.insert_cow(new.start, new);
     }
 }

@@ -2,7 +2,7 @@
 
 //! Follows threads, their names and their mappings through a file's records.
 
-use crate::objects::{Identity, KERNEL, Object, Objects};
+use crate::objects::{Identity, KERNEL, Objects};
 use crate::provenance::Provenance;
 use crate::space::Space;
 use crate::{Fork, Mapping, Mmap, Mode, ObjectId, PerfFile, RawRecord, Record, Task, jit, kernel};
@@ -12,15 +12,23 @@ use oxprof_profile::{
 };
 use oxprof_symbols::Search;
 use rustc_hash::FxHashMap;
-use std::rc::Rc;
+use std::collections::BTreeMap;
 
 /// JIT code is looked up in the perf maps of at most this many ancestors of a process.
 const MAX_ANCESTORS: usize = 16;
 
+/// The name of memory that has no file.
+const ANONYMOUS: &[u8] = b"[anon]";
+
 #[derive(Default)]
 struct ProcessState {
-    /// The mappings, which are shared with the parent until either process maps something.
-    space: Rc<Space>,
+    space: Space,
+    /// How many forks lie between the first known ancestor and this process.
+    generation: u32,
+    /// The nearest of those ancestors, the parent first.
+    ancestors: Vec<u32>,
+    /// The objects for inherited anonymous memory, each with how many ancestors have had it.
+    inherited: Vec<(usize, ObjectId)>,
     parent: Option<u32>,
     /// The time of the fork, if that happened during the recording.
     born: Option<u64>,
@@ -76,7 +84,7 @@ impl<'a> Tasks<'a> {
         match &record {
             Some(Record::Mmap(mmap)) => self.map(mmap, self.time(raw)),
             Some(Record::Comm(task, name)) => _ = self.rename(*task, name),
-            Some(Record::Exec(task, name)) => self.rename(*task, name).space = Rc::default(),
+            Some(Record::Exec(task, name)) => self.rename(*task, name).space = Space::default(),
             Some(Record::Fork(fork)) => self.fork(fork, self.time(raw)),
             &Some(Record::Ksymbol(start, size @ 1.., name)) => {
                 self.kernel_symbol(start, size, name, self.time(raw));
@@ -117,7 +125,7 @@ impl<'a> Tasks<'a> {
             }
             b"[vdso]" => FileKind::Vdso,
             _ if is_anonymous(name) => {
-                (name, identity) = (b"[anon]", Identity::default());
+                (name, identity) = (ANONYMOUS, Identity::default());
                 identity.pid = pid;
                 FileKind::Anonymous
             }
@@ -126,7 +134,8 @@ impl<'a> Tasks<'a> {
         if kind == FileKind::Module {
             identity.start = start;
         }
-        let mapping = Mapping {
+        let mut mapping = Mapping {
+            generation: 0,
             start,
             end: RuntimeAddress(start.0.saturating_add(mmap.size)),
             offset: match kind {
@@ -140,7 +149,9 @@ impl<'a> Tasks<'a> {
         if kind.is_kernel() {
             self.kernel_space.insert(mapping);
         } else {
-            Rc::make_mut(&mut self.processes.entry(pid).or_default().space).insert(mapping);
+            let process = self.processes.entry(pid).or_default();
+            mapping.generation = process.generation;
+            process.space.insert(mapping);
         }
     }
 
@@ -165,6 +176,7 @@ impl<'a> Tasks<'a> {
             offset: FileOffset(start.0),
             object,
             since,
+            generation: 0,
         });
     }
 
@@ -186,9 +198,13 @@ impl<'a> Tasks<'a> {
         if pid == tid {
             let inherited = self.processes.get(&parent.pid);
             let inherited = inherited.filter(|_| !fork.is_synthesized);
-            let space = inherited.map(|it| it.space.clone()).unwrap_or_default();
+            let earlier = inherited.into_iter().flat_map(|it| &it.ancestors).copied();
+            let ancestors = [parent.pid].into_iter().chain(earlier);
             let process = ProcessState {
-                space: self.inherit(space, pid),
+                space: inherited.map(|it| it.space.clone()).unwrap_or_default(),
+                generation: inherited.map_or(0, |it| it.generation.saturating_add(1)),
+                ancestors: ancestors.take(MAX_ANCESTORS).collect(),
+                inherited: Vec::new(),
                 parent: Some(parent.pid),
                 born: Some(time).filter(|&time| time != 0),
                 id: None,
@@ -197,28 +213,35 @@ impl<'a> Tasks<'a> {
         }
     }
 
-    /// Returns a parent's `space` as the process `child` inherits it. The anonymous memory becomes
-    /// an object of the child's own, because a JIT in the child may put other code there.
-    fn inherit(&mut self, mut space: Rc<Space>, child: u32) -> Rc<Space> {
-        let is_own = |it: &&Mapping| self.object(it.object).kind == FileKind::Anonymous;
-        let own: Vec<_> = space.mappings().filter(is_own).copied().collect();
-        for mapping in own {
-            let Object { file, identity, .. } = self.objects.get(mapping.object).clone();
-            let ancestors = [identity.pid].into_iter().chain(identity.ancestors);
-            let identity = Identity {
-                pid: child,
-                ancestors: ancestors.take(MAX_ANCESTORS).collect(),
-                ..Identity::default()
-            };
-            let object = (self.objects).add(file.kind, &file.path, identity, mapping.since);
-            Rc::make_mut(&mut space).insert(Mapping { object, ..mapping });
+    /// The object that `mapping` shows in the process `pid`. Anonymous memory that the process has
+    /// inherited is an object of its own, because a JIT in the child may put other code there.
+    #[inline]
+    pub(crate) fn object_in(&mut self, pid: u32, mapping: &Mapping) -> ObjectId {
+        if self.object(mapping.object).kind != FileKind::Anonymous {
+            return mapping.object;
         }
-        space
+        let process = self.processes.entry(pid).or_default();
+        let forks = process.generation.saturating_sub(mapping.generation) as usize;
+        let forks = forks.min(process.ancestors.len());
+        if forks == 0 {
+            return mapping.object;
+        }
+        if let Some(&(_, object)) = process.inherited.iter().find(|it| it.0 == forks) {
+            return object;
+        }
+        let identity = Identity {
+            pid,
+            ancestors: process.ancestors[..forks].to_vec(),
+            ..Identity::default()
+        };
+        let object = (self.objects).add(FileKind::Anonymous, ANONYMOUS, identity, mapping.since);
+        process.inherited.push((forks, object));
+        object
     }
 
     #[inline]
     pub(crate) fn space(&self, pid: u32) -> Option<&Space> {
-        self.processes.get(&pid).map(|process| &*process.space)
+        self.processes.get(&pid).map(|process| &process.space)
     }
 
     /// The mapping that holds `address` in the process `pid` or, failing that, in the kernel.
@@ -285,22 +308,33 @@ impl<'a> Tasks<'a> {
             }
         }
         addresses.values_mut().for_each(|list| list.sort_unstable());
-        let mut in_kernel = Vec::new();
+        let (mut in_kernel, mut anonymous) = (Vec::new(), Vec::new());
         for object in &self.objects.all {
-            let Some(mut wanted) = object.id.and_then(|id| addresses.remove(&id)) else {
+            let Some(wanted) = object.id.and_then(|id| addresses.remove(&id)) else {
                 continue;
             };
             if object.file.kind.is_kernel() {
                 in_kernel.push((object, wanted));
             } else if object.file.kind == FileKind::Anonymous {
-                let Identity { pid, ancestors, .. } = &object.identity;
-                // Code that the process's own perf map does not name may have been compiled before
-                // a fork, so the maps of its ancestors are tried next.
-                for &pid in [pid].into_iter().chain(ancestors) {
-                    let born = self.processes.get(&pid).and_then(|process| process.born);
-                    jit::name(profile, &origin, (pid, born), &wanted, search);
-                    wanted.retain(|&(_, id)| profile.locations[id].function.is_none());
+                anonymous.push((&object.identity, wanted));
+            }
+        }
+        // Code that the process's own perf map does not name may have been compiled before a fork,
+        // so the maps of its ancestors are tried next. In each round a map is read once, for all
+        // the descendants that need it.
+        for round in 0..=MAX_ANCESTORS {
+            let mut by_pid = BTreeMap::<u32, Vec<_>>::new();
+            for (Identity { pid, ancestors, .. }, wanted) in &anonymous {
+                if let Some(&pid) = [pid].into_iter().chain(ancestors).nth(round) {
+                    let unnamed =
+                        (wanted.iter()).filter(|it| profile.locations[it.1].function.is_none());
+                    by_pid.entry(pid).or_default().extend(unnamed);
                 }
+            }
+            for (pid, mut wanted) in by_pid.into_iter().filter(|it| !it.1.is_empty()) {
+                wanted.sort_unstable();
+                let born = self.processes.get(&pid).and_then(|process| process.born);
+                jit::name(profile, &origin, (pid, born), &wanted, search);
             }
         }
         kernel::name(profile, &self.objects, in_kernel, &self.anchor, search);
