@@ -4,9 +4,10 @@
 
 use crate::code::{Code, Detail, SourceLookup};
 use crate::filter::Unmatched;
-use crate::tally::Entry;
+use crate::tally::{Entry, Sum, merge_equal};
 use crate::view::Counted;
-use crate::{Tally, View, Weight, text, walk};
+use crate::walk::Layout;
+use crate::{Tally, View, Weight, text};
 use anyhow::{Error, Result, anyhow, bail};
 use oxprof_profile::{CallArc, EventId, Id, Profile};
 
@@ -29,6 +30,7 @@ pub struct Analysis<'a> {
     /// The profile as it was read.
     pub profile: &'a Profile,
     code: Code,
+    layout: Layout,
     /// The tally, whose sums have been moved into `selections`.
     tally: Tally,
     /// The chosen events that had any samples or arcs before the filter.
@@ -54,14 +56,20 @@ impl<'a> Analysis<'a> {
         let code = Code::new(profile, detail, lookup);
         let filter = tally.filter.resolve(profile, &code)?;
         let mut selections = vec![Selection::default(); profile.events.len()];
-        let entries = tally.take_entries();
-        let context = |entry: &Entry| tally.contexts[entry.context as usize];
-        let passes = |entry: &Entry| filter.sample(profile, context(entry).thread, entry.stack);
-        for entry in entries.filter(passes) {
-            let selection = &mut selections[context(&entry).event.index()];
-            selection.whole += entry.weight;
-            selection.base += entry.weight;
-            selection.entries.push(entry);
+        let (layout, leaves) = Layout::new(&profile.stacks, &code);
+        let sums = tally.take_sums();
+        let context = |sum: &Sum| tally.contexts[sum.context as usize];
+        let passes = |sum: &Sum| filter.sample(profile, context(sum).thread, sum.stack);
+        for sum in sums.into_iter().filter(passes) {
+            let selection = &mut selections[context(&sum).event.index()];
+            selection.whole += sum.weight;
+            selection.base += sum.weight;
+            selection.entries.push(Entry {
+                context: sum.context,
+                stack: sum.stack,
+                leaf: 0,
+                weight: sum.weight,
+            });
         }
         for arc in &profile.arcs {
             let selection = &mut selections[arc.event.index()];
@@ -76,16 +84,17 @@ impl<'a> Analysis<'a> {
         }
         for (selection, &weight) in selections.iter_mut().zip(&tally.unfiltered) {
             selection.unfiltered += weight;
-            if !selection.entries.is_empty() {
-                walk::sort(&profile.stacks, &mut selection.entries);
-            }
+            let entries = &mut selection.entries;
+            (entries.iter_mut()).for_each(|entry| entry.leaf = leaves[entry.stack.index()]);
+            merge_equal(entries, |it| (it.leaf, it.context), |it| &mut it.weight);
         }
         let mut selections: Vec<_> = (0..).map(EventId::from_index).zip(selections).collect();
         selections.retain(|(id, it)| filter.events[id.index()] && !it.unfiltered.is_zero());
-        tally.timeline.retain(|timed| passes(&timed.entry));
+        tally.timeline.retain(|timed| passes(&timed.sum));
         Ok(Self {
             profile,
             code,
+            layout,
             tally,
             selections,
             unmatched: filter.unmatched,
@@ -102,6 +111,7 @@ impl<'a> Analysis<'a> {
         self.selections.iter().map(|(id, selection)| View {
             profile: self.profile,
             code: &self.code,
+            layout: &self.layout,
             tally: &self.tally,
             event: &self.profile.events[*id],
             event_id: *id,

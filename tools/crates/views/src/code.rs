@@ -68,7 +68,7 @@ pub(crate) struct Line {
 }
 
 /// One frame as views show it, given by indexes into [`Code::routines`] and [`Code::lines`].
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Frame {
     pub routine: u32,
     pub line: u32,

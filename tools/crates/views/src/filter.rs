@@ -137,12 +137,13 @@ impl Filter {
 /// Marks the stacks that have one of the marked `routines` in any frame.
 pub(crate) fn stacks_through(profile: &Profile, code: &Code, routines: &[bool]) -> Vec<bool> {
     let stacks = &profile.stacks;
+    let is_marked = |id| (code.frames(id).iter()).any(|frame| routines[frame.routine as usize]);
+    let locations = Vec::from_iter(profile.locations.iter().map(|(id, _)| is_marked(id)));
     let mut marks: Vec<bool> = Vec::with_capacity(stacks.len());
     // A stack's ID is greater than its caller's, so the caller's mark is always known by then.
     for stack in (0..stacks.len()).map(StackId::from_index) {
-        let mut frames = code.frames(stacks.location(stack)).iter();
         let in_caller = stacks.caller(stack).is_some_and(|it| marks[it.index()]);
-        marks.push(in_caller || frames.any(|frame| routines[frame.routine as usize]));
+        marks.push(in_caller | locations[stacks.location(stack).index()]);
     }
     marks
 }

@@ -45,7 +45,16 @@ pub(crate) fn rows(view: &View<'_>, grouping: Grouping, order: Order) -> Vec<Row
 
 /// Returns the flat profile of `view` in no particular order.
 pub(crate) fn sums(view: &View<'_>, grouping: Grouping) -> Vec<Row> {
-    unsorted_rows(view, grouping, |frame| grouping.place_of(view, frame))
+    sums_where(view, grouping, |_| true)
+}
+
+/// Returns the rows of the flat profile for which `kept` is true, in no particular order.
+pub(crate) fn sums_where(
+    view: &View,
+    grouping: Grouping,
+    kept: impl FnMut(&Row) -> bool,
+) -> Vec<Row> {
+    unsorted_rows(view, grouping, |frame| grouping.place_of(view, frame), kept)
 }
 
 /// Puts the first `count` of `rows` in their places, and leaves the rest unsorted. Rows with equal
@@ -76,11 +85,13 @@ pub(crate) fn sort(view: &View, grouping: Grouping, order: Order, rows: &mut [Ro
 /// Sums `view` by the tasks of `grouping` and by the places that `place_of` gives to frames.
 ///
 /// Places must be small numbers, because they index an array. If `grouping` has no key for places,
-/// callers are not visited, and each row's total equals its own cost.
+/// callers are not visited, and each row's total equals its own cost. `kept` is called once for
+/// each row, and says whether to return it.
 pub(crate) fn unsorted_rows(
     view: &View<'_>,
     grouping: Grouping,
     place_of: impl Fn(Frame) -> u32,
+    mut kept: impl FnMut(&Row) -> bool,
 ) -> Vec<Row> {
     let new_row = |task, place| Row {
         task,
@@ -99,43 +110,47 @@ pub(crate) fn unsorted_rows(
             row.total = row.own;
         }
     }
-    let mut rows: Vec<Row> = arc_rows.into_values().collect();
+    let mut rows: Vec<Row> = arc_rows.into_values().filter(&mut kept).collect();
 
     // Samples have far more frames than there are arcs, so they avoid the hash table. The entries
     // are visited one task at a time, and an array finds that task's row for each place.
     let tasks = grouping.context_tasks(view);
-    // For each place, one more than the index of its newest row.
-    let (mut latest, mut nesting) = (Vec::<u32>::new(), Nesting::default());
-    for (task, entries) in walk::split(view, |entry| tasks[entry.context as usize]) {
-        let first_row = rows.len();
+    // For each place, one more than the index of its row in `own_rows`, or 0.
+    let (mut indexes, mut own_rows) = (Vec::<u32>::new(), Vec::new());
+    let mut nesting = Nesting::default();
+    for (task, entries) in walk::split(view, &tasks) {
         let mut add = |place: u32, own, total| {
-            if latest.len() <= place as usize {
-                latest.resize(place as usize + 1, 0);
+            if indexes.len() <= place as usize {
+                indexes.resize(place as usize + 1, 0);
             }
-            let latest = &mut latest[place as usize];
-            if *latest as usize <= first_row {
-                rows.push(new_row(task, place));
-                *latest = rows.len() as u32;
+            let index = &mut indexes[place as usize];
+            if *index == 0 {
+                own_rows.push(new_row(task, place));
+                *index = own_rows.len() as u32;
             }
-            let row = &mut rows[*latest as usize - 1];
+            let row = &mut own_rows[*index as usize - 1];
             row.own += own;
             row.total += total;
         };
-        if grouping.what.is_none() {
-            for entry in entries {
-                let leaf = view.frames(entry.stack).take(1);
-                leaf.for_each(|frame| add(place_of(frame), entry.weight, entry.weight));
+        if grouping.what.is_some() {
+            walk(view, &entries, |step, call| {
+                let place = place_of(call.frame);
+                if nesting.ends_outermost(step, place as usize) {
+                    add(place, call.own, call.total);
+                } else if step == Step::Leave {
+                    add(place, call.own, Weight::default());
+                }
+            });
+        } else {
+            for entry in entries.iter() {
+                let place = place_of(view.layout.leaf(entry).frame);
+                add(place, entry.weight, entry.weight);
             }
-            continue;
         }
-        walk(view, entries, |step, call| {
-            let place = place_of(call.frame);
-            if nesting.ends_outermost(step, place as usize) {
-                add(place, call.own, call.total);
-            } else if step == Step::Leave {
-                add(place, call.own, Weight::default());
-            }
-        });
+        own_rows
+            .iter()
+            .for_each(|row| indexes[row.place as usize] = 0);
+        rows.extend(own_rows.drain(..).filter(&mut kept));
     }
     rows
 }

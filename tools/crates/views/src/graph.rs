@@ -67,8 +67,7 @@ pub(crate) struct Neighbours {
 pub(crate) fn neighbours(view: &View<'_>, marked: &[bool]) -> Vec<Neighbours> {
     let is_marked = |routine: u32| marked[routine as usize];
     let grouping = Grouping::new(&[Key::Function]);
-    let mut rows = flat::sums(view, grouping);
-    rows.retain(|row| is_marked(row.place));
+    let mut rows = flat::sums_where(view, grouping, |row| is_marked(row.place));
     flat::sort(view, grouping, Order::Total, &mut rows, usize::MAX);
     let mut found: Vec<Neighbours> = (rows.into_iter())
         .map(|row| Neighbours {

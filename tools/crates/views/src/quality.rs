@@ -9,7 +9,7 @@ use crate::text::{duration, number, percent};
 use crate::{View, Weight};
 use oxprof_profile::text::printable;
 use oxprof_profile::{CallGraph, FileId, FileKind, Id, Loss, Origin, Profile, Runtime, StackEnd};
-use oxprof_profile::{Event, Unit};
+use oxprof_profile::{Event, LocationId, Unit};
 use std::collections::BTreeMap;
 
 /// The functions in which programs and threads begin.
@@ -174,7 +174,16 @@ impl Quality {
         let entries: Vec<bool> = code.routines.iter().map(is_entry).collect();
         let reached = stacks_through(profile, code, &entries);
         let mut quality = Self::default();
-        let mut add_leaf = |thread, leaf, weight| {
+        // Most leaves add to nothing, and this small table tells so without a look at the routine.
+        let is_plain = |(id, _)| {
+            let routine = code.routine(code.outer_routine(id));
+            !routine.symbol.is_empty() && !profile.files[routine.file].kind.is_kernel()
+        };
+        let plain: Vec<bool> = profile.locations.iter().map(is_plain).collect();
+        let mut add_leaf = |thread, leaf: LocationId, weight| {
+            if plain[leaf.index()] {
+                return;
+            }
             let routine = code.routine(code.outer_routine(leaf));
             let kind = profile.files[routine.file].kind;
             if kind.is_kernel() {
@@ -193,7 +202,7 @@ impl Quality {
             add_leaf(arc.thread, arc.callee, Weight::own(arc));
         }
         for entry in view.entries {
-            let leaf = profile.stacks.location(entry.stack);
+            let leaf = view.layout.leaf(entry).location;
             add_leaf(view.context(entry).thread, leaf, entry.weight);
         }
         for entry in view.entries {

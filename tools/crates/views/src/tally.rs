@@ -17,21 +17,36 @@ pub(crate) struct Context {
     pub end: StackEnd,
 }
 
-/// The sum of the samples that have the same stack and the same [`Context`].
+/// The most sums that a tally keeps in its hash table. A larger table would not fit in the
+/// processor's cache, and sorting is then quicker.
+const MAX_RECENT: usize = 28_000;
+
+/// The sum of some samples that have the same stack and the same [`Context`].
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Entry {
+pub(crate) struct Sum {
     /// An index into [`Tally::contexts`].
     pub context: u32,
     pub stack: StackId,
     pub weight: Weight,
 }
 
+/// The sum of all the samples that have the same stack and the same [`Context`].
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Entry {
+    /// An index into [`Tally::contexts`].
+    pub context: u32,
+    pub stack: StackId,
+    /// The index of the stack's innermost frame in the [`Layout`](crate::walk::Layout).
+    pub leaf: u32,
+    pub weight: Weight,
+}
+
 /// A single sample with its time, for exports that show a timeline.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct TimedEntry {
+pub(crate) struct Timed {
     /// In nanoseconds since the start of the run.
     pub time: u64,
-    pub entry: Entry,
+    pub sum: Sum,
 }
 
 /// The [`Sink`] that collects samples for every view.
@@ -43,14 +58,18 @@ pub(crate) struct TimedEntry {
 pub struct Tally {
     pub(crate) filter: Filter,
     pub(crate) contexts: IndexSet<Context>,
-    /// The weight of the samples, by the index of their context and by their stack.
-    sums: FxHashMap<(u32, StackId), Weight>,
-    /// The sums of the samples' AMD IBS registers, under the same keys as `sums`.
+    /// The weight of the latest samples, by the index of their context and by their stack.
+    recent: FxHashMap<(u32, StackId), Weight>,
+    /// The sums of the earlier samples. The first `merged` have distinct keys, and the others may
+    /// repeat those or each other.
+    earlier: Vec<Sum>,
+    merged: usize,
+    /// The sums of the samples' AMD IBS registers, under the same keys as `recent`.
     pub(crate) ibs: FxHashMap<(u32, StackId), oxprof_ibs::Sums>,
     /// The weight of all samples before any filter, indexed by event.
     pub(crate) unfiltered: Vec<Weight>,
     /// Every sample, if `keep_times` is set.
-    pub(crate) timeline: Vec<TimedEntry>,
+    pub(crate) timeline: Vec<Timed>,
     /// Whether to keep each sample with its time. Memory then grows with the number of samples.
     pub(crate) keep_times: bool,
     /// Whether to keep the samples of different CPUs apart, which takes more memory.
@@ -71,8 +90,8 @@ impl Tally {
     /// Adds the sums of `other`, which must be a tally of the same profile. Its timeline and its
     /// IBS sums are left out.
     pub fn merge(&mut self, other: &Self) {
-        for (&(context, stack), &weight) in &other.sums {
-            self.add(other.contexts[context as usize], stack, weight);
+        for sum in other.earlier.iter().copied().chain(other.recent_sums()) {
+            self.add(other.contexts[sum.context as usize], sum.stack, sum.weight);
         }
         for (event, &weight) in other.unfiltered.iter().enumerate() {
             self.add_unfiltered(event, weight);
@@ -83,8 +102,36 @@ impl Tally {
     #[inline]
     fn add(&mut self, context: Context, stack: StackId, weight: Weight) -> u32 {
         let context = self.contexts.insert_full(context).0 as u32;
-        *self.sums.entry((context, stack)).or_default() += weight;
+        *self.recent.entry((context, stack)).or_default() += weight;
+        if self.recent.len() == MAX_RECENT {
+            self.spill();
+        }
         context
+    }
+
+    fn recent_sums(&self) -> impl Iterator<Item = Sum> {
+        self.recent.iter().map(|(&(context, stack), &weight)| Sum {
+            context,
+            stack,
+            weight,
+        })
+    }
+
+    /// Empties `recent` into `earlier`, and merges that whenever its length has tripled.
+    #[cold]
+    fn spill(&mut self) {
+        let mut sums = std::mem::take(&mut self.earlier);
+        sums.extend(self.recent_sums());
+        self.recent.clear();
+        if sums.len() > 3 * self.merged {
+            merge_equal(
+                &mut sums,
+                |it| (it.stack.0, it.context),
+                |it| &mut it.weight,
+            );
+            self.merged = sums.len();
+        }
+        self.earlier = sums;
     }
 
     #[inline]
@@ -95,21 +142,38 @@ impl Tally {
         self.unfiltered[event] += weight;
     }
 
-    /// Moves the sums out of the tally, in no particular order.
-    pub(crate) fn take_entries(&mut self) -> impl Iterator<Item = Entry> + use<> {
-        let sums = std::mem::take(&mut self.sums).into_iter();
-        sums.map(|((context, stack), weight)| Entry {
-            context,
-            stack,
-            weight,
-        })
+    /// Moves the sums out of the tally, in no particular order. Several may have the same stack and
+    /// context.
+    pub(crate) fn take_sums(&mut self) -> Vec<Sum> {
+        let mut sums = std::mem::take(&mut self.earlier);
+        sums.extend(self.recent_sums());
+        (self.recent, self.merged) = Default::default();
+        sums
     }
+}
+
+/// Sorts `items` by `key`, and replaces those with equal keys by one that has the sum of their
+/// weights.
+pub(crate) fn merge_equal<T>(
+    items: &mut Vec<T>,
+    key: impl Fn(&T) -> (u32, u32),
+    weight: impl Fn(&mut T) -> &mut Weight,
+) {
+    let word = |(high, low)| (u64::from(high) << 32) | u64::from(low);
+    items.sort_unstable_by_key(|item| word(key(item)));
+    items.dedup_by(|next, first| {
+        let is_equal = key(next) == key(first);
+        if is_equal {
+            *weight(first) += *weight(next);
+        }
+        is_equal
+    });
 }
 
 impl Sink for Tally {
     fn bytes_kept(&self) -> usize {
-        // A sum is in a hash table first, and then in a list that is sorted.
-        self.sums.len() * 3 * size_of::<Entry>()
+        // A sum is later copied into an entry, and that into the list of one task.
+        self.earlier.len() * (size_of::<Sum>() + 2 * size_of::<Entry>())
             + self.contexts.len() * 2 * size_of::<Context>()
             + self.ibs.len() * size_of::<oxprof_ibs::Sums>()
             + size_of_val(&self.timeline[..])
@@ -138,12 +202,12 @@ impl Sink for Tally {
             self.ibs.entry((context, stack)).or_default().add(&record);
         }
         if self.keep_times {
-            let entry = Entry {
+            let sum = Sum {
                 context,
                 stack,
                 weight,
             };
-            self.timeline.push(TimedEntry { time, entry });
+            self.timeline.push(Timed { time, sum });
         }
         Ok(())
     }

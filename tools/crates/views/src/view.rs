@@ -6,11 +6,12 @@
 //! stacks. The methods of [`View`] state each consequence once, so that other modules ask about the
 //! consequence and not about the kind of profile.
 
-use crate::code::{Code, Frame};
+use crate::code::Code;
 use crate::tally::{Context, Entry};
+use crate::walk::Layout;
 use crate::{Grouping, Key, Tally, Weight, text};
 use anyhow::{Result, ensure};
-use oxprof_profile::{CallArc, Event, EventId, Origin, Profile, StackId, Unit};
+use oxprof_profile::{CallArc, Event, EventId, Origin, Profile, Unit};
 
 /// What the [`Weight::count`] of a profile counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +59,7 @@ pub struct View<'a> {
     pub event: &'a Event,
     pub(crate) event_id: EventId,
     pub(crate) code: &'a Code,
+    pub(crate) layout: &'a Layout,
     /// Holds the contexts, the IBS sums and the timeline, which all events share.
     pub(crate) tally: &'a Tally,
     pub(crate) counted: Counted,
@@ -69,7 +71,7 @@ pub struct View<'a> {
     pub(crate) base: Weight,
     /// The sum of everything before the filter.
     pub(crate) unfiltered: Weight,
-    /// The samples, summed by stack and context, in the order that [`crate::walk::sort`] gives.
+    /// The samples, summed by stack and context, in the order of their leaves in `layout`.
     pub(crate) entries: &'a [Entry],
     pub(crate) arcs: &'a [CallArc],
 }
@@ -77,13 +79,6 @@ pub struct View<'a> {
 impl<'a> View<'a> {
     pub(crate) fn context(&self, entry: &Entry) -> Context {
         self.tally.contexts[entry.context as usize]
-    }
-
-    /// Returns the frames of `stack`, innermost first, with inlined frames if those are shown.
-    pub(crate) fn frames(&self, stack: StackId) -> impl Iterator<Item = Frame> + use<'a> {
-        let (profile, code) = (self.profile, self.code);
-        let locations = profile.stacks.frames(stack);
-        locations.flat_map(move |location| code.frames(location).iter().rev().copied())
     }
 
     /// Returns whether the counts are exact, and so free of sampling noise.
@@ -99,7 +94,7 @@ impl<'a> View<'a> {
     /// Returns whether any caller is known, so that a total cost can differ from an own cost.
     pub(crate) fn has_callers(&self) -> bool {
         let mut entries = self.entries.iter();
-        self.counts_calls() || entries.any(|entry| self.frames(entry.stack).nth(1).is_some())
+        self.counts_calls() || entries.any(|entry| self.layout.leaf(entry).has_caller())
     }
 
     /// Returns whether the total cost of each group of `grouping` can be worked out.

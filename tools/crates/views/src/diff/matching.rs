@@ -9,9 +9,9 @@ use crate::code::Routine;
 use crate::pattern::base_name;
 use crate::quality::ENTRIES;
 use oxprof_profile::{File, FileId, FileKind, Id};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
-use std::hash::Hash;
+use std::hash::{BuildHasher, Hash};
 
 /// An item of the old profile and its counterpart in the new one. Either may be missing.
 type Pair<T> = [Option<T>; 2];
@@ -69,15 +69,22 @@ impl Matching {
             matching.files.push(Item::new(name, ""));
         }
         // Only routines that have the same name in the same file can be paired.
-        let mut namesakes = BTreeMap::<_, [Vec<u32>; 2]>::new();
+        let mut all = Vec::new();
         for (side, view) in views.iter().enumerate() {
-            for (index, routine) in view.code.routines.iter().enumerate() {
-                let file = matching.file_of[side][routine.file.index()] as usize;
+            for (index, routine) in (0u32..).zip(&view.code.routines) {
+                let file = matching.file_of[side][routine.file.index()];
                 let name = (!routine.symbol.is_empty()).then(|| routine.plain_name());
-                namesakes.entry((file, name)).or_default()[side].push(index as u32);
+                // The hash spares nearly every comparison of the sort a look at the names.
+                all.push(((file, FxBuildHasher.hash_one(name), name), side, index));
             }
         }
-        for ((file, name), left) in namesakes {
+        all.sort_unstable();
+        for namesakes in all.chunk_by(|a, b| a.0 == b.0) {
+            let ((file, _, name), mut left) = (namesakes[0].0, [Vec::new(), Vec::new()]);
+            let file = file as usize;
+            namesakes
+                .iter()
+                .for_each(|&(_, side, index)| left[side].push(index));
             let routine = |side: usize, index: u32| views[side].code.routine(index);
             // Unnamed code is known only by its offsets, which a rebuild changes, so all of it
             // becomes one item. So do all JIT methods of one name.

@@ -16,6 +16,7 @@ mod renamed;
 use crate::code::Frame;
 use crate::filter::Unmatched;
 use crate::group::name;
+use crate::report::trim;
 use crate::text::Printer;
 use crate::{Analysis, Grouping, Key, Order, View, Weight, flat};
 use anyhow::{Result, bail};
@@ -160,19 +161,20 @@ impl Comparison<'_> {
             Row { item, change }
         };
         let mut rows: Vec<Row> = sums.into_iter().map(row).collect();
+        let json = settings.json;
+        let least = settings.threshold.unwrap_or(if json { 0.0 } else { 0.1 });
+        let limit = settings.limit.unwrap_or(if json { usize::MAX } else { 30 });
+        let mut hidden = trim(&mut rows, usize::MAX, |Row { change, .. }| {
+            // A change in the number of calls is shown however small the change in cost is.
+            let [old, new] = change.weights.map(|weight| weight.count);
+            scale.percent(change) >= least || (self.views[0].counts_calls() && old != new)
+        });
         rows.sort_by(|a, b| {
             (a.change.noise.cmp(&b.change.noise))
                 .then(b.change.amount.abs().total_cmp(&a.change.amount.abs()))
                 .then_with(|| (&a.item.name, &a.item.file).cmp(&(&b.item.name, &b.item.file)))
         });
-        let json = settings.json;
-        let least = settings.threshold.unwrap_or(if json { 0.0 } else { 0.1 });
-        let limit = settings.limit.unwrap_or(if json { usize::MAX } else { 30 });
-        let hidden = crate::report::trim(&mut rows, limit, |Row { change, .. }| {
-            // A change in the number of calls is shown however small the change in cost is.
-            let [old, new] = change.weights.map(|weight| weight.count);
-            scale.percent(change) >= least || (self.views[0].counts_calls() && old != new)
-        });
+        hidden += trim(&mut rows, limit, |_| true);
         (rows, hidden)
     }
 
@@ -205,7 +207,7 @@ impl Comparison<'_> {
                 Key::File => matching.file_of[side][view.code.routine(routine).file.index()],
                 _ => matching.function_of[side][routine as usize],
             };
-            for row in flat::unsorted_rows(view, grouping, item_of) {
+            for row in flat::unsorted_rows(view, grouping, item_of, |_| true) {
                 sums[row.place as usize][side] = row.total;
             }
         }

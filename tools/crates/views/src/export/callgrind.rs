@@ -11,13 +11,11 @@ use super::labels::Labels;
 use crate::code::Frame;
 use crate::group::name;
 use crate::report::summary;
-use crate::tally::Entry;
-use crate::walk::{self, Nesting, Step, walk};
+use crate::walk::{Nesting, Step, walk};
 use crate::{Grouping, IndexSet, Key, View, Weight};
 use oxprof_profile::text::printable;
 use oxprof_profile::{ProcessId, Unit};
 use rustc_hash::FxHashMap;
-use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 /// A function of the exported file.
@@ -39,34 +37,50 @@ struct Cost {
     weight: Weight,
 }
 
-/// Sums `view` by position. The result is sorted by function, as the file must be.
-fn costs(view: &View<'_>) -> BTreeMap<Position, Cost> {
-    let program_of = Grouping::new(&[Key::Program]).tasks(view);
-    let mut costs = FxHashMap::<Position, Cost>::default();
-    let mut add = |program, at: Option<Frame>, callee, calls: u64, weight| {
-        let position = match at {
-            Some(frame) => (Function::Routine(frame.routine), Some(frame.line), callee),
-            None => (Function::Program(program), None, callee),
-        };
-        let cost = costs.entry(position).or_default();
-        cost.calls = cost.calls.saturating_add(calls);
-        cost.weight += weight;
-    };
-    let mut nesting = Nesting::default();
-    let program = |entry: &Entry| program_of(view.context(entry).thread, None).process;
-    for (program, entries) in walk::split(view, program) {
-        walk(view, entries, |step, call| {
-            let (callee, total) = (call.frame.routine, call.total);
-            let outermost = nesting.ends_outermost(step, callee as usize);
-            if step == Step::Leave {
-                let weight = if outermost { total } else { Weight::default() };
-                add(program, call.caller, Some(callee), total.count, weight);
-            }
-            if !call.own.is_zero() {
-                add(program, Some(call.frame), None, 0, call.own);
-            }
-        });
+impl Cost {
+    fn add(&mut self, other: Self) {
+        self.calls = self.calls.saturating_add(other.calls);
+        self.weight += other.weight;
     }
+}
+
+/// Sums `view` by position. The result is sorted by function, as the file must be.
+fn costs(view: &View<'_>) -> Vec<(Position, Cost)> {
+    let program_of = Grouping::new(&[Key::Program]).tasks(view);
+    let (mut costs, mut by_program) = (Vec::new(), FxHashMap::<Position, Cost>::default());
+    let mut add = |program, at: Option<Frame>, callee, calls: u64, weight| {
+        let cost = Cost { calls, weight };
+        match at {
+            Some(at) => costs.push(((Function::Routine(at.routine), Some(at.line), callee), cost)),
+            None => by_program
+                .entry((Function::Program(program), None, callee))
+                .or_default()
+                .add(cost),
+        }
+    };
+    for entry in view.entries {
+        let program = program_of(view.context(entry).thread, None).process;
+        let callee = view.layout.root(entry).frame.routine;
+        add(
+            program,
+            None,
+            Some(callee),
+            entry.weight.count,
+            entry.weight,
+        );
+    }
+    let mut nesting = Nesting::default();
+    walk(view, view.entries, |step, call| {
+        let (callee, total) = (call.frame.routine, call.total);
+        let outermost = nesting.ends_outermost(step, callee as usize);
+        if step == Step::Leave && call.caller.is_some() {
+            let weight = if outermost { total } else { Weight::default() };
+            add(None, call.caller, Some(callee), total.count, weight);
+        }
+        if !call.own.is_zero() {
+            add(None, Some(call.frame), None, 0, call.own);
+        }
+    });
     for arc in view.arcs {
         let frame = |location| view.code.all_frames(location)[0];
         let (caller, callee) = (arc.caller.map(frame), frame(arc.callee));
@@ -74,15 +88,34 @@ fn costs(view: &View<'_>) -> BTreeMap<Position, Cost> {
         add(program, caller, Some(callee.routine), arc.calls, total);
         add(program, Some(callee), None, 0, Weight::own(arc));
     }
-    costs.into_iter().collect()
+    costs.extend(by_program);
+    costs.sort_unstable_by_key(|it| it.0);
+    costs.dedup_by(|next, first| (next.0 == first.0).then(|| first.1.add(next.1)).is_some());
+    costs
 }
 
-/// Spells `name` in the format's compressed way: as `(1) name` the first time, and as `(1)` after
-/// that. `known` holds the names of the same kind that were spelt before.
-fn compress(known: &mut IndexSet<String>, name: &str) -> String {
-    match known.get_index_of(name) {
-        Some(index) => format!("({})", index + 1),
-        None => format!("({}) {name}", known.insert_full(name.to_owned()).0 + 1),
+/// A name in the format's compressed spelling: `(1) name` the first time, and `(1)` after that.
+struct Compressed(u32, Option<String>);
+
+impl Compressed {
+    /// `known` holds the names of the same kind that were spelt before.
+    fn new(known: &mut IndexSet<String>, name: &str) -> Self {
+        match known.get_index_of(name) {
+            Some(index) => Self(index as u32 + 1, None),
+            None => Self(
+                known.insert_full(name.into()).0 as u32 + 1,
+                Some(name.into()),
+            ),
+        }
+    }
+}
+
+impl std::fmt::Display for Compressed {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self(number, None) => write!(out, "({number})"),
+            Self(number, Some(name)) => write!(out, "({number}) {name}"),
+        }
     }
 }
 
@@ -106,7 +139,16 @@ pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
     let (code, labels, definitions) = (view.code, Labels::global(view), definitions(view));
     let source_of = |routine: u32| definitions[routine as usize].0;
     let [mut objects, mut sources, mut names] = Default::default();
+    // The numbers of the object, the source and the name of each routine that has been spelt.
+    let mut numbers = vec![None::<[u32; 3]>; code.routines.len()];
     let mut refer = |function| {
+        let known = match function {
+            Function::Routine(index) => &mut numbers[index as usize],
+            Function::Program(_) => &mut None,
+        };
+        if let Some(numbers) = known {
+            return numbers.map(|number| Compressed(number, None));
+        }
         let (object, source, name) = match function {
             Function::Program(id) => {
                 let program = id.map(|id| name(&view.profile.processes[id].name));
@@ -119,9 +161,13 @@ pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
                 labels.of(None, index),
             ),
         };
-        let source = compress(&mut sources, if source.is_empty() { "???" } else { source });
-        let object = compress(&mut objects, &object);
-        (object, source, compress(&mut names, &name))
+        let spelt = [
+            Compressed::new(&mut objects, &object),
+            Compressed::new(&mut sources, if source.is_empty() { "???" } else { source }),
+            Compressed::new(&mut names, &name),
+        ];
+        *known = Some(spelt.each_ref().map(|it| it.0));
+        spelt
     };
     // The format has its own field for calls, so only a count of samples needs a column.
     let count_column = (!view.counts_calls()).then_some("Samples ");
@@ -142,11 +188,11 @@ pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
     let mut current = None;
     for ((function, line, callee), cost) in costs(view) {
         if current.replace(function) != Some(function) {
-            let (object, source, name) = refer(function);
+            let [object, source, name] = refer(function);
             writeln!(out, "\nob={object}\nfl={source}\nfn={name}")?;
         }
         if let Some(callee) = callee {
-            let (object, source, name) = refer(Function::Routine(callee));
+            let [object, source, name] = refer(Function::Routine(callee));
             writeln!(out, "cob={object}")?;
             // `cfi=` is left out within one file. callgrind_annotate shortens the paths in `fl=`
             // but not those in `cfi=`, and would list the callee under both.

@@ -5,7 +5,7 @@
 use super::labels::Labels;
 use crate::group::name;
 use crate::report::summary;
-use crate::tally::TimedEntry;
+use crate::tally::Timed;
 use crate::{Grouping, Key, View, text};
 use fxprof_processed_profile::{
     CategoryColor, CpuDelta, Frame, FrameFlags, FrameInfo, Profile, ReferenceTimestamp,
@@ -32,9 +32,12 @@ pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
     let program_of = Grouping::new(&[Key::Program]).tasks(view);
 
     let mut samples = Vec::from_iter(&view.tally.timeline);
-    samples.retain(|sample| view.context(&sample.entry).event == view.event_id);
-    let thread_of = |sample: &TimedEntry| view.context(&sample.entry).thread;
-    samples.sort_by_key(|sample| (thread_of(sample), sample.time));
+    let context = |sample: &Timed| view.tally.contexts[sample.sum.context as usize];
+    samples.retain(|sample| context(sample).event == view.event_id);
+    let thread_of = |sample: &Timed| context(sample).thread;
+    samples.sort_by_cached_key(|sample| (thread_of(sample), sample.time));
+    // The name and the category of each routine whose name is the same in every program.
+    let mut described = vec![None; view.code.routines.len()];
     let mut processes = FxHashMap::default();
     for run in samples.chunk_by(|a, b| thread_of(a) == thread_of(b)) {
         let id = thread_of(run[0]);
@@ -47,14 +50,25 @@ pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
         let is_main = thread.tid == process.pid;
         let track = firefox.add_thread(owner, thread.tid, at(run[0].time), is_main);
         firefox.set_thread_name(track, &name(&thread.name));
-        let add_frame = |firefox: &mut Profile, routine| {
-            let category = match profile.files[view.code.routine(routine).file].kind {
-                FileKind::Kernel | FileKind::Module => kernel,
-                FileKind::Jit => jit,
-                _ => user,
+        let mut add_frame = |firefox: &mut Profile, routine| {
+            let mut describe = || {
+                let category = match profile.files[view.code.routine(routine).file].kind {
+                    FileKind::Kernel | FileKind::Module => kernel,
+                    FileKind::Jit => jit,
+                    _ => user,
+                };
+                (
+                    firefox.intern_string(&labels.of(program, routine)),
+                    category,
+                )
+            };
+            let (name, category) = if labels.is_shared(routine) {
+                describe()
+            } else {
+                *described[routine as usize].get_or_insert_with(describe)
             };
             let info = FrameInfo {
-                frame: Frame::Label(firefox.intern_string(&labels.of(program, routine))),
+                frame: Frame::Label(name),
                 category_pair: category.into(),
                 flags: FrameFlags::empty(),
             };
@@ -64,8 +78,8 @@ pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
         let (mut stacks, mut frames) = (FxHashMap::default(), FxHashMap::default());
         // The callers of a sample's stack, inside out, up to the first that the thread has had.
         let mut pending = Vec::new();
-        for &&TimedEntry { time, entry } in run {
-            let (mut next, mut stack) = (Some(entry.stack), None);
+        for &&Timed { time, sum } in run {
+            let (mut next, mut stack) = (Some(sum.stack), None);
             while let Some(id) = next {
                 stack = stacks.get(&id).copied();
                 if stack.is_some() {
@@ -82,7 +96,7 @@ pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
                 }
                 stacks.extend(stack.map(|stack| (id, stack)));
             }
-            let weight = entry.weight;
+            let weight = sum.weight;
             let busy = CpuDelta::from_nanos(if is_time { weight.cost } else { 1_000_000 });
             let count = i32::try_from(weight.count).unwrap_or(i32::MAX);
             firefox.add_sample(track, at(time), stack, busy, count);

@@ -6,12 +6,12 @@
 //! library draws it, because the usual ones take folded stacks as input, and those cannot hold
 //! every name.
 
-use super::labels::{Label, named_tree};
+use super::labels::named_tree;
 use crate::quality::run_notes;
 use crate::report::summary;
 use crate::text::{number, percent, shorten, width};
 use crate::{View, Weight};
-use oxprof_profile::FileKind;
+use oxprof_profile::{FileId, FileKind};
 use std::borrow::Cow;
 use std::fmt::{self, Display};
 use std::hash::{BuildHasher, BuildHasherDefault};
@@ -65,7 +65,7 @@ pub(crate) struct Picture {
 }
 
 pub(super) fn write(view: &View, threshold: Option<f64>, out: &mut dyn Write) -> io::Result<()> {
-    let block = |row, total: Weight, Label { name, file }| {
+    let block = |row, total: Weight, name: &str, file: Option<FileId>| {
         let share = view.share(total);
         let mut detail = format!(
             "{} {}, {}, {}",
@@ -76,22 +76,27 @@ pub(super) fn write(view: &View, threshold: Option<f64>, out: &mut dyn Write) ->
         );
         detail.extend(file.map(|file| format!(", in {}", view.code.file_name(file))));
         let kind = file.map(|file| view.profile.files[file].kind);
-        let colour = kind.map_or(GREY, |kind| colour(kind, &name));
+        let colour = kind.map_or(GREY, |kind| colour(kind, name));
         Block {
             row,
             share,
-            name,
+            name: name.to_owned().into(),
             detail,
             colour,
         }
     };
-    let (name, file) = (BASE.into(), None);
-    let mut blocks = vec![block(0, view.whole, Label { name, file })];
+    let mut blocks = vec![block(0, view.whole, BASE, None)];
     let kept = |total| view.share(total) >= threshold.unwrap_or(THRESHOLD);
-    named_tree(view, std::convert::identity, kept, |branch, label| {
-        blocks.push(block(branch.depth + 1, branch.total, label.clone()));
-        Ok(())
-    })?;
+    named_tree(
+        view,
+        |name| name.into(),
+        kept,
+        |branch, name| {
+            let file = (branch.depth > 0).then(|| view.code.routine(branch.label).file);
+            blocks.push(block(branch.depth + 1, branch.total, name, file));
+            Ok(())
+        },
+    )?;
     let mut subtitle = summary::total(view);
     for note in run_notes(view.profile) {
         subtitle += &format!(". {}", note.fact);

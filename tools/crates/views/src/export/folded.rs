@@ -11,13 +11,13 @@ pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
     // `line` is the path to the current branch, and `ends` holds its length at each depth.
     let (mut line, mut ends) = (String::new(), Vec::new());
     let all = |_| true;
-    named_tree(view, one_frame, all, |branch, label| {
+    named_tree(view, one_frame, all, |branch, name| {
         ends.truncate(branch.depth);
         line.truncate(ends.last().copied().unwrap_or(0));
         if branch.depth > 0 {
             line.push(';');
         }
-        line += &label.name;
+        line += name;
         ends.push(line.len());
         match branch.own.count {
             0 => Ok(()),
@@ -30,7 +30,8 @@ pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
 ///
 /// The format has no escapes. A semicolon would end the frame, and a last word that is a number
 /// would be read as the first of the two counts of a differential line.
-fn one_frame(mut name: Cow<'_, str>) -> Cow<'_, str> {
+fn one_frame(name: &str) -> Cow<'_, str> {
+    let mut name = Cow::from(name);
     if name.contains(';') {
         name = name.replace(';', ":").into();
     }

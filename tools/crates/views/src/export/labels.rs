@@ -7,7 +7,7 @@ use crate::code::Frame;
 use crate::group::name;
 use crate::tree::{Branch, Forest};
 use crate::{Grouping, Key, Order, View, Weight, flat, walk};
-use oxprof_profile::{FileId, FileKind, ProcessId};
+use oxprof_profile::{FileKind, ProcessId};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::borrow::Cow;
 use std::io;
@@ -18,6 +18,8 @@ use std::io;
 /// others get their file's name appended, as in `read [libc.so.6]`.
 pub(super) struct Labels<'a> {
     view: View<'a>,
+    /// For each routine, whether another has the same name.
+    shared: Vec<bool>,
     /// The routines whose file is appended, each with the program in which that is needed.
     qualified: FxHashSet<(Option<ProcessId>, u32)>,
 }
@@ -47,8 +49,11 @@ impl<'a> Labels<'a> {
         drop(first);
         let (grouping, other) = (Grouping::new(keys), routines.len() as u32);
         let place = |frame: Frame| Some(frame.routine).filter(|&it| shared[it as usize]);
-        let mut rows = flat::unsorted_rows(view, grouping, |it| place(it).unwrap_or(other));
-        rows.retain(|row| row.place != other);
+        let (place, kept) = (
+            |it| place(it).unwrap_or(other),
+            |row: &flat::Row| row.place != other,
+        );
+        let mut rows = flat::unsorted_rows(view, grouping, place, kept);
         flat::sort(view, grouping, Order::Total, &mut rows, usize::MAX);
 
         let mut owners = FxHashMap::default();
@@ -66,8 +71,14 @@ impl<'a> Labels<'a> {
         }
         Self {
             view: *view,
+            shared,
             qualified,
         }
+    }
+
+    /// Returns whether another routine has the same name as the one with `index`.
+    pub fn is_shared(&self, index: u32) -> bool {
+        self.shared[index as usize]
     }
 
     /// Returns the name of the routine with `index`. For names made by [`Self::by_program`],
@@ -75,7 +86,7 @@ impl<'a> Labels<'a> {
     /// `None`.
     pub fn of(&self, program: Option<ProcessId>, index: u32) -> Cow<'a, str> {
         let routine = self.view.code.routine(index);
-        if !self.qualified.contains(&(program, index)) {
+        if !self.is_shared(index) || !self.qualified.contains(&(program, index)) {
             return routine.name.as_str().into();
         }
         match self.view.code.file_name(routine.file) {
@@ -85,34 +96,60 @@ impl<'a> Labels<'a> {
     }
 }
 
-/// What a branch of [`named_tree`] shows.
-#[derive(Clone)]
-pub(super) struct Label<'a> {
-    pub name: Cow<'a, str>,
-    /// The file that holds the function, or `None` if the branch is a program.
-    pub file: Option<FileId>,
+/// Names in one piece of memory, each with the routine that it was made for.
+#[derive(Default)]
+struct Names {
+    text: String,
+    /// Where each name ends in `text`.
+    ends: Vec<usize>,
+    routines: Vec<u32>,
+}
+
+impl Names {
+    fn push(&mut self, name: &str, routine: u32) -> u32 {
+        self.text += name;
+        self.ends.push(self.text.len());
+        self.routines.push(routine);
+        self.ends.len() as u32 - 1
+    }
+
+    fn get(&self, index: u32) -> &str {
+        let start = index.checked_sub(1).map_or(0, |it| self.ends[it as usize]);
+        &self.text[start..self.ends[index as usize]]
+    }
 }
 
 /// Lists the call tree of `view`, with one root for each program, with frames merged by name, and
 /// with siblings in alphabetical order. `spell` adapts a name to the format. A branch is left out
 /// unless `kept` is true of its total.
-pub(super) fn named_tree<'a>(
-    view: &View<'a>,
-    spell: impl Fn(Cow<'a, str>) -> Cow<'a, str>,
+///
+/// `visit` is given each branch and its name. The label of a branch is a routine of that name,
+/// unless the branch is a root.
+pub(super) fn named_tree(
+    view: &View<'_>,
+    spell: fn(&str) -> Cow<'_, str>,
     kept: impl Fn(Weight) -> bool,
-    mut visit: impl FnMut(Branch, &Label<'a>) -> io::Result<()>,
+    mut visit: impl FnMut(Branch, &str) -> io::Result<()>,
 ) -> io::Result<()> {
-    let names = Labels::by_program(view);
+    let labels = Labels::by_program(view);
     let tasks = Grouping::new(&[Key::Program]).context_tasks(view);
-    let parts = walk::split(view, |entry| tasks[entry.context as usize]).into_iter();
+    let parts = walk::split(view, &tasks).into_iter();
     let mut parts = Vec::from_iter(parts.map(|(task, entries)| {
         let program = task.process(view).map(|process| name(&process.name));
-        (spell(program.unwrap_or_default().into()), task, entries)
+        (
+            spell(&program.unwrap_or_default()).into_owned(),
+            task,
+            entries,
+        )
     }));
     parts.sort_by(|a, b| a.0.cmp(&b.0));
-    // Caches, for each routine, the program for which it was last labelled, and that label.
-    let mut latest = vec![(None, 0); view.code.routines.len()];
-    for (name, task, entries) in parts {
+    // The names begin with those of the routines. A routine that has a namesake gets a further name
+    // in each program.
+    let mut names = Names::default();
+    for (index, routine) in (0..).zip(&view.code.routines) {
+        names.push(&spell(&routine.name), index);
+    }
+    for (program, task, entries) in parts {
         let total = entries.iter().map(|entry| entry.weight).sum();
         if !kept(total) {
             continue;
@@ -121,25 +158,24 @@ pub(super) fn named_tree<'a>(
             total,
             ..Branch::default()
         };
-        visit(root, &Label { name, file: None })?;
-        let (mut forest, mut labels) = (Forest::default(), Vec::new());
-        let mut by_name = FxHashMap::default();
-        forest.add(view, entries, |Frame { routine, .. }| {
-            let (program, label) = &mut latest[routine as usize];
-            if std::mem::replace(program, task.process) != task.process {
-                let name = names.of(task.process, routine);
-                *label = *by_name.entry(name.clone()).or_insert_with(|| {
-                    let (name, file) = (spell(name), Some(view.code.routine(routine).file));
-                    labels.push(Label { name, file });
-                    labels.len() as u32 - 1
-                });
+        visit(root, &program)?;
+        let (mut by_routine, mut by_name) = (FxHashMap::default(), FxHashMap::default());
+        let mut forest = Forest::default();
+        forest.add(view, &entries, |Frame { routine, .. }| {
+            if !labels.is_shared(routine) {
+                return routine;
             }
-            *label
+            *by_routine.entry(routine).or_insert_with(|| {
+                let entry = by_name.entry(labels.of(task.process, routine));
+                *entry.or_insert_with_key(|name| names.push(&spell(name), routine))
+            })
         });
-        let order = |label: u32, _| &labels[label as usize].name;
-        forest.top_down(&kept, order, |branch, _| {
-            let depth = branch.depth + 1;
-            visit(Branch { depth, ..branch }, &labels[branch.label as usize])
+        let order = |label: u32, _| names.get(label);
+        forest.top_down(&kept, order, |mut branch, _| {
+            let name = names.get(branch.label);
+            branch.depth += 1;
+            branch.label = names.routines[branch.label as usize];
+            visit(branch, name)
         })?;
     }
     Ok(())

@@ -112,7 +112,7 @@ impl CallTree {
     fn new(view: &View<'_>, settings: &Settings, kept: impl Fn(Weight) -> bool) -> Self {
         let (grouping, bottom_up) = (settings.grouping(), settings.shape == Shape::BottomUp);
         let context_tasks = grouping.context_tasks(view);
-        let parts = walk::split(view, |entry| context_tasks[entry.context as usize]).into_iter();
+        let parts = walk::split(view, &context_tasks).into_iter();
         let mut parts = Vec::from_iter(parts.map(|(task, entries)| {
             let total: Weight = entries.iter().map(|entry| entry.weight).sum();
             (total, task, entries)
@@ -130,7 +130,7 @@ impl CallTree {
                 tasks.push(task);
             }
             let mut forest = Forest::new(grouping.what == Some(Key::File));
-            forest.add(view, entries, |frame| grouping.place_of(view, frame));
+            forest.add(view, &entries, |frame| grouping.place_of(view, frame));
             let mut add = |branch: Branch| {
                 let depth = branch.depth + usize::from(grouping.has_tasks());
                 branches.push(Branch { depth, ..branch });
@@ -190,8 +190,12 @@ fn body(view: &View<'_>, settings: &Settings) -> Result<(Body, usize)> {
             (Body::Neighbours(found), hidden)
         }
         Shape::Flat(order) => {
-            let mut rows = flat::sums(view, grouping);
-            let mut hidden = trim(&mut rows, usize::MAX, |row| view.share(row.total) >= least);
+            let mut hidden = 0;
+            let mut rows = flat::sums_where(view, grouping, |row| {
+                let kept = view.share(row.total) >= least;
+                hidden += usize::from(!kept);
+                kept
+            });
             flat::sort(view, grouping, *order, &mut rows, limit);
             hidden += trim(&mut rows, limit, |_| true);
             (Body::Flat(rows), hidden)

@@ -65,12 +65,7 @@ impl Forest {
     }
 
     /// Adds the stacks of `entries`, which are some of the view's in the view's order.
-    pub fn add<'a>(
-        &mut self,
-        view: &View<'_>,
-        entries: impl IntoIterator<Item = &'a Entry>,
-        mut label: impl FnMut(Frame) -> u32,
-    ) {
+    pub fn add(&mut self, view: &View<'_>, entries: &[Entry], mut label: impl FnMut(Frame) -> u32) {
         let mut open = Vec::new();
         walk(view, entries, |step, call| {
             let (end, total) = (self.len(), call.total);
