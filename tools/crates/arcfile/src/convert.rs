@@ -6,8 +6,8 @@ use crate::layout::{self, kind, unit};
 use crate::table::{ArcTable, Moment};
 use anyhow::{Context, Result, ensure};
 use oxprof_profile::{
-    About, Allowance, BString, ByteSlice, CallArc, Event, EventId, File, FileId, FileKind, FileStamp,
-    Function, Location, LocationId, Origin, Process, Profile, Thread, ThreadId, Unit,
+    About, Allowance, BString, ByteSlice, CallArc, Event, EventId, File, FileId, FileKind,
+    FileStamp, Function, Location, LocationId, Origin, Process, Profile, Thread, ThreadId, Unit,
 };
 use oxprof_symbols::{FileOffset, Search};
 use rustc_hash::FxHashMap;
