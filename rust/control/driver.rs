@@ -15,7 +15,7 @@
 
 use super::run::Run;
 use super::session::Session;
-use super::settings::TARGET_PID;
+use super::settings::{TARGET_ON_EXEC, TARGET_PID};
 use crate::channel::stats::Stats;
 use crate::sources::{Setting, Sources};
 use crate::sys::work::Disposer;
@@ -134,5 +134,6 @@ impl Drop for Open {
         self.driver.shut_down(self.driver.sources.len());
         state.session = None;
         TARGET_PID.reset();
+        TARGET_ON_EXEC.reset();
     }
 }

@@ -4,7 +4,7 @@
 
 use super::session::Session;
 use super::settings::{
-    ARGUMENTS, BACKTRACE_DEPTH, KEEP_IDLE, SYNC_INTERVAL, TARGET_PID, USER_UNWIND,
+    ARGUMENTS, BACKTRACE_DEPTH, KEEP_IDLE, SYNC_INTERVAL, TARGET_ON_EXEC, TARGET_PID, USER_UNWIND,
 };
 use crate::abi::user_unwind;
 use crate::sampler::{Config, Sampler};
@@ -49,6 +49,7 @@ impl Run {
             content: session.content,
             depth: BACKTRACE_DEPTH.get() as usize,
             target: TARGET_PID.is_set().then(|| TARGET_PID.get() as u32),
+            target_on_exec: TARGET_ON_EXEC.is_set(),
             keep_idle: KEEP_IDLE.is_set() || session.content.idle_samples,
             arguments: ARGUMENTS.is_set(),
             ring_words: session.ring_words,

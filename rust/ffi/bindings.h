@@ -16,6 +16,7 @@
 #include <linux/oprofile.h>
 #include <linux/pagemap.h>
 #include <linux/perf_event.h>
+#include <linux/random.h>
 #include <linux/sched/task_stack.h>
 #include <linux/shmem_fs.h>
 #include <linux/tracepoint.h>
@@ -46,4 +47,7 @@ enum {
 	OPROFILE_REQUEST_LOCATE_COOKIE = OPROFILE_IOC_LOCATE_COOKIE,
 	OPROFILE_TICK_NSEC = TICK_NSEC,
 	OPROFILE_UTS_LEN = __NEW_UTS_LEN,
+	OPROFILE_VM_EXEC = VM_EXEC,
+	OPROFILE_VM_HUGETLB = VM_HUGETLB,
+	OPROFILE_VM_MAYSHARE = VM_MAYSHARE,
 };

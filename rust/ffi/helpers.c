@@ -23,7 +23,7 @@ unsigned int oprofile_mm_seq(struct mm_struct *mm) { return raw_read_seqcount(&m
 unsigned long oprofile_mm_vdso(struct mm_struct *mm) { return (unsigned long)mm->context.vdso; }
 unsigned long oprofile_vma_start(struct vm_area_struct *vma) { return READ_ONCE(vma->vm_start); }
 unsigned long oprofile_vma_end(struct vm_area_struct *vma) { return READ_ONCE(vma->vm_end); }
-bool oprofile_vma_exec(struct vm_area_struct *vma) { return READ_ONCE(vma->vm_flags) & VM_EXEC; }
+unsigned long oprofile_vma_flags(struct vm_area_struct *vma) { return READ_ONCE(vma->vm_flags); }
 bool oprofile_vma_is_anonymous(struct vm_area_struct *vma) { return vma_is_anonymous(vma); }
 bool oprofile_vma_is_attached(struct vm_area_struct *vma) { return vma_is_attached(vma); }
 
@@ -120,6 +120,7 @@ const void *oprofile_perf_raw(struct perf_sample_data *data) { return data->raw-
 u32 oprofile_perf_raw_size(struct perf_sample_data *data) { return data->raw->frag.size; }
 
 /* Deferred work and hooks */
+void oprofile_hrtimer_set_expires(struct hrtimer *timer, ktime_t time) { hrtimer_set_expires(timer, time); }
 void oprofile_init_irq_work(struct irq_work *work, void (*func)(struct irq_work *)) { init_irq_work(work, func); }
 void oprofile_init_work(struct work_struct *work, work_func_t func) { INIT_WORK(work, func); }
 void oprofile_init_delayed_work(struct delayed_work *work, work_func_t func) { INIT_DELAYED_WORK(work, func); }

@@ -29,6 +29,8 @@ pub(crate) struct Config {
     pub(crate) depth: usize,
     /// The process that is sampled together with its descendants, or `None` for all processes.
     pub(crate) target: Option<u32>,
+    /// Whether the target is sampled only from the end of its next exec.
+    pub(crate) target_on_exec: bool,
     /// Whether the idle task's samples are recorded, rather than only counted.
     pub(crate) keep_idle: bool,
     /// Whether exec records carry the command line.

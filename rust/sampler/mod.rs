@@ -73,9 +73,10 @@ impl Sampler {
             Some(_) => stack::copy::WORDS.min(config.ring_words / 4),
             None => 0,
         };
+        let filter = |target| ProcessFilter::of(target, config.target_on_exec);
         let this = Self {
             contexts,
-            filter: config.target.map(ProcessFilter::of).transpose()?,
+            filter: config.target.map(filter).transpose()?,
             shared: Shared {
                 worker,
                 module_epoch: Word::new(0),

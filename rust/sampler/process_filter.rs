@@ -5,7 +5,7 @@
 //! Samples of other processes are dropped in the interrupt, so they cost almost nothing and never
 //! reach user space.
 
-use crate::sys::shared::{words, Words};
+use crate::sys::shared::{words, Word, Words};
 use crate::sys::task::PID_LIMIT;
 use kernel::prelude::*;
 
@@ -15,29 +15,56 @@ use kernel::prelude::*;
 /// process that had it before.
 ///
 /// The bits need no ordering of their own: the child is woken after its bit has been written.
-pub(super) struct ProcessFilter(Words);
+pub(super) struct ProcessFilter {
+    bits: Words,
+    /// The ID of the process whose bit is to be set at its next exec, or 0.
+    awaited: Word,
+}
 
 impl ProcessFilter {
-    /// A filter that lets only `ancestor` through at first.
-    pub(super) fn of(ancestor: u32) -> Result<Self> {
-        let this = Self(words(PID_LIMIT.div_ceil(64))?);
-        this.set(ancestor, true);
+    /// A filter that lets only `ancestor` through at first: at once, or else `on_exec`.
+    pub(super) fn of(ancestor: u32, on_exec: bool) -> Result<Self> {
+        let this = Self {
+            bits: words(PID_LIMIT.div_ceil(64))?,
+            awaited: Word::new(if on_exec { ancestor.into() } else { 0 }),
+        };
+        this.set(ancestor, !on_exec);
         Ok(this)
+    }
+
+    /// `parent` has created the process `child`, which has not run yet.
+    pub(super) fn forked(&self, parent: u32, child: u32) {
+        // If the awaited process has exited without an exec, its ID may be given to another.
+        self.stop_awaiting(child);
+        self.set(child, self.contains(parent));
+    }
+
+    /// The current process, `pid`, has loaded a new program.
+    pub(super) fn executed(&self, pid: u32) {
+        if self.stop_awaiting(pid) {
+            self.set(pid, true);
+        }
+    }
+
+    /// Returns whether `pid` was awaited. It is not awaited afterwards.
+    fn stop_awaiting(&self, pid: u32) -> bool {
+        let was_awaited = self.awaited.load() == u64::from(pid);
+        if was_awaited {
+            self.awaited.store(0);
+        }
+        was_awaited
     }
 
     #[inline]
     pub(super) fn contains(&self, pid: u32) -> bool {
-        let word = self.0.get(pid as usize / 64);
+        let word = self.bits.get(pid as usize / 64);
         word.is_some_and(|word| (word.load() >> (pid % 64)) & 1 != 0)
     }
 
-    /// Sets or clears the bit of `pid`. Only the fork that creates that process may call it.
-    pub(super) fn set(&self, pid: u32, member: bool) {
-        if let Some(word) = self
-            .0
-            .get(pid as usize / 64)
-            .filter(|_| self.contains(pid) != member)
-        {
+    /// Sets or clears the bit of `pid`. Only that process, or the fork that creates it, may call it.
+    fn set(&self, pid: u32, member: bool) {
+        let word = self.bits.get(pid as usize / 64);
+        if let Some(word) = word.filter(|_| self.contains(pid) != member) {
             word.update(|bits| bits ^ (1 << (pid % 64)));
         }
     }

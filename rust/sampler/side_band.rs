@@ -48,7 +48,7 @@ impl Sampler {
 impl ProcessWatcher for Sampler {
     fn forked(&self, irq: &Interrupt, child: Process) {
         if let Some(filter) = &self.filter {
-            filter.set(child.pid, filter.contains(irq.task().pid()));
+            filter.forked(irq.task().pid(), child.pid);
         }
         self.side_band(irq, kind::FORK, |parent, out| {
             out.words(&[
@@ -61,6 +61,9 @@ impl ProcessWatcher for Sampler {
     }
 
     fn executed(&self, irq: &Interrupt) {
+        if let Some(filter) = &self.filter {
+            filter.executed(irq.task().pid());
+        }
         self.side_band(irq, kind::EXEC, |process, out| {
             let task = irq.task();
             out.words(&[

@@ -1,12 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A periodic timer that expires in hard interrupt context, pinned to its CPU.
+//! A timer that expires once in each period, in hard interrupt context and pinned to its CPU.
+//!
+//! Time is divided into equal periods, and the timer expires at a random moment of each. Every
+//! moment is then equally likely to be sampled, whatever rhythm a program has. The number of calls
+//! is still exactly the number of periods, so each call stands for the same amount of time.
 //!
 //! `kernel::time::hrtimer` is not used because its instants cannot be turned into timestamps. Each
 //! sample would have to read the clock twice: once to move the timer on, and once for its time.
 
 use super::interrupt::Interrupt;
+use super::machine;
 use crate::ffi;
+use core::cell::Cell;
 use kernel::prelude::*;
 use kernel::types::Opaque;
 
@@ -17,16 +23,67 @@ pub(crate) trait Tick: Send + Sync + 'static {
     fn tick(&self, irq: &Interrupt, missed: u64, registers: Option<&ffi::pt_regs>);
 }
 
+/// Chooses the moments at which a [`Timer`] expires. All times are in nanoseconds.
+#[derive(Clone, Copy)]
+struct Schedule {
+    period: u64,
+    /// When the period that holds `due` begins.
+    start: u64,
+    /// When the timer expires next.
+    due: u64,
+    /// The state of a linear congruential generator, whose high bits are used.
+    random: u64,
+}
+
+impl Schedule {
+    /// A schedule whose first period begins `now`.
+    fn new(now: u64, period: u64, seed: u64) -> Self {
+        let mut this = Self {
+            period,
+            start: now,
+            due: now,
+            random: seed,
+        };
+        this.draw();
+        this
+    }
+
+    /// Sets `due` to a random moment of the period that begins at `start`.
+    #[inline(always)]
+    fn draw(&mut self) {
+        /// Steele and Vigna's multiplier for a generator of 64 bits.
+        const MULTIPLIER: u64 = 0xd134_2543_de82_ef95;
+        self.random = self.random.wrapping_mul(MULTIPLIER).wrapping_add(1);
+        let offset = u128::from(self.random).wrapping_mul(self.period.into()) >> 64;
+        self.due = self.start.wrapping_add(offset as u64);
+    }
+
+    /// Moves on from an expiry that is handled `now`. Returns the number of whole periods by which
+    /// it came late, which are skipped.
+    #[inline(always)]
+    fn advance(&mut self, now: u64) -> u64 {
+        // The fast clock can lag the timer's own clock a little, so `now` may be before `due`.
+        let missed = match now.saturating_sub(self.due) {
+            late if late < self.period => 0,
+            late => late.checked_div(self.period).unwrap_or(0),
+        };
+        let passed = missed.wrapping_add(1).wrapping_mul(self.period);
+        self.start = self.start.wrapping_add(passed);
+        self.draw();
+        missed
+    }
+}
+
 /// Calls `T` until it is dropped.
 ///
 /// # Invariants
 ///
-/// `timer` has been set up with [`Self::expired`].
+/// `timer` has been set up with [`Self::expired`], and only that function uses `schedule`.
 #[pin_data(PinnedDrop)]
 pub(crate) struct Timer<T: Tick> {
     #[pin]
     timer: Opaque<ffi::hrtimer>,
-    period: i64,
+    schedule: Cell<Schedule>,
     handler: T,
 }
 
@@ -34,22 +91,25 @@ pub(crate) struct Timer<T: Tick> {
 unsafe impl<T: Tick> Send for Timer<T> {}
 
 impl<T: Tick> Timer<T> {
-    const MODE: ffi::hrtimer_mode = ffi::hrtimer_mode_HRTIMER_MODE_REL_PINNED_HARD;
+    const MODE: ffi::hrtimer_mode = ffi::hrtimer_mode_HRTIMER_MODE_ABS_PINNED_HARD;
 
     /// Starts a timer on the calling CPU, with a period in nanoseconds.
     pub(crate) fn start(period: u64, handler: T) -> Result<Pin<KBox<Self>>> {
-        let period = i64::try_from(period)?;
+        // SAFETY: The function has no precondition.
+        let seed = unsafe { ffi::get_random_u64() };
+        let schedule = Schedule::new(machine::now(), period, seed);
+        let due = i64::try_from(schedule.due)?;
         let timer = Opaque::ffi_init(|timer| {
             let clock = ffi::CLOCK_MONOTONIC as ffi::clockid_t;
             // SAFETY: `ffi_init` passes a pinned slot that is valid for writing an `hrtimer`.
             unsafe { ffi::hrtimer_setup(timer, Some(Self::expired), clock, Self::MODE) }
         });
         let this = KBox::pin_init(
-            pin_init!(Self { timer <- timer, period, handler }),
+            pin_init!(Self { timer <- timer, schedule: Cell::new(schedule), handler }),
             GFP_KERNEL,
         )?;
         // SAFETY: The timer is set up and pinned, and is cancelled before `this` is freed.
-        unsafe { ffi::hrtimer_start_range_ns(this.timer.get(), period, 0, Self::MODE) };
+        unsafe { ffi::hrtimer_start_range_ns(this.timer.get(), due, 0, Self::MODE) };
         Ok(this)
     }
 
@@ -64,13 +124,12 @@ impl<T: Tick> Timer<T> {
         let irq = unsafe { Interrupt::enter() };
         // SAFETY: The registers, if any, are on the stack of the interrupt that we run in.
         let registers = unsafe { ffi::oprofile_get_irq_regs().as_ref() };
-        // SAFETY: A timer may be forwarded from its own callback.
-        let periods = unsafe { ffi::hrtimer_forward(timer, irq.now() as i64, this.period) };
-        // The fast clock can lag the timer's own clock a little. Then no period seems to have
-        // passed, the timer expires again at once, and that call takes the sample.
-        if let Some(missed) = periods.checked_sub(1) {
-            this.handler.tick(&irq, missed, registers);
-        }
+        let mut schedule = this.schedule.get();
+        let missed = schedule.advance(irq.now());
+        this.schedule.set(schedule);
+        // SAFETY: A timer is not queued during its own callback, so its expiry may be changed.
+        unsafe { ffi::oprofile_hrtimer_set_expires(timer, schedule.due as i64) };
+        this.handler.tick(&irq, missed, registers);
         ffi::hrtimer_restart::HRTIMER_RESTART
     }
 }
@@ -81,5 +140,29 @@ impl<T: Tick> PinnedDrop for Timer<T> {
         // SAFETY: By the invariant the timer is set up. The call waits for a running callback, so
         // nothing uses `self` afterwards.
         unsafe { ffi::hrtimer_cancel(self.timer.get()) };
+    }
+}
+
+#[kernel::macros::kunit_tests(oprofile_timer)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_period_has_one_expiry_and_each_part_of_it_gets_its_share() {
+        let (mut schedule, mut tenths) = (Schedule::new(5000, 1000, 0), [0u32; 10]);
+        for period in 5..100_005 {
+            assert_eq!(schedule.due / 1000, period);
+            tenths[(schedule.due % 1000 / 100) as usize] += 1;
+            assert_eq!(schedule.advance(schedule.due + 999), 0);
+        }
+        // 400 is four standard deviations.
+        assert!(tenths.iter().all(|count| count.abs_diff(10_000) < 400));
+    }
+
+    #[test]
+    fn a_late_expiry_skips_the_periods_that_it_counts() {
+        let mut schedule = Schedule::new(0, 1000, 0);
+        assert_eq!(schedule.advance(schedule.due + 3500), 3);
+        assert_eq!(schedule.due / 1000, 4);
     }
 }

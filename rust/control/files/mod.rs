@@ -225,6 +225,7 @@ pub(crate) fn tree(driver: &Arc<Driver>) -> Result<Directory> {
     root.setting("backtrace_depth", &BACKTRACE_DEPTH)?;
     root.setting("user_unwind", &USER_UNWIND)?;
     root.setting("sync_interval", &SYNC_INTERVAL)?;
+    root.setting("target_on_exec", &TARGET_ON_EXEC)?;
     root.setting("keep_idle", &KEEP_IDLE)?;
     root.setting("arguments", &ARGUMENTS)?;
     root.subdirectory(fmt!("stats"), statistics)?;

@@ -77,6 +77,13 @@ impl MappedFile<'_> {
         })
     }
 
+    /// Returns whether the file is in no directory: it has been deleted, or never had a name.
+    pub(super) fn is_unlinked(&self) -> bool {
+        // SAFETY: The inode was in use during this interrupt, and is freed only after an RCU grace
+        // period. The count of links is an integer that is read with a single load.
+        unsafe { ffi::oprofile_inode_nlink(self.inode) == 0 }
+    }
+
     /// Takes a reference to the file. Returns `None` if the file has been closed meanwhile, or if the
     /// task is exiting: the reference could outlive the task, and keep the file's mount busy.
     ///

@@ -79,7 +79,7 @@ pub(crate) struct Region {
 
 /// Where the code in a [`Mapping`] comes from.
 pub(crate) enum Backing<'a> {
-    /// Memory without a regular file behind it, such as the output of a JIT compiler.
+    /// Memory without a regular file behind it, or shared memory without a name, such as the output of a JIT compiler.
     Anonymous,
     /// The vDSO, which the kernel maps into every process.
     Vdso,
@@ -163,7 +163,8 @@ impl<'a> AddressSpace<'a> {
         let mapped = !vma.is_null();
         // SAFETY: The VMA was in the tree during this interrupt, and VMAs are type-stable, so its
         // flags can be read even if it has been freed since.
-        let executable = mapped && unsafe { ffi::oprofile_vma_exec(vma) };
+        let executable =
+            mapped && unsafe { ffi::oprofile_vma_flags(vma) } & ffi::OPROFILE_VM_EXEC as usize != 0;
         Region {
             range: first as u64..(last as u64).saturating_add(1),
             mapped,

@@ -57,9 +57,34 @@ struct Fields {
     range: Range<u64>,
     /// The offset in the file at which the range starts, in pages (`vm_pgoff`).
     page: u64,
-    executable: bool,
+    /// The bits of `vm_flags` that the methods below examine.
+    flags: usize,
     /// Null for anonymous memory.
     file: *mut ffi::file,
+}
+
+impl Fields {
+    const EXECUTABLE: usize = ffi::OPROFILE_VM_EXEC as usize;
+    const SHARED: usize = ffi::OPROFILE_VM_MAYSHARE as usize;
+    const HUGE: usize = ffi::OPROFILE_VM_HUGETLB as usize;
+
+    fn is_executable(&self) -> bool {
+        self.flags & Self::EXECUTABLE != 0
+    }
+
+    /// What the code in this VMA comes from, given its `file` and the `offset` in that file.
+    ///
+    /// A file that has no name, and that is mapped shared or in huge pages, is only a way to get
+    /// memory: a memfd that a JIT maps twice, or the file that the kernel makes for shared
+    /// anonymous memory. Its code is known by its address. A loader maps a program privately, even
+    /// from a memfd.
+    fn backing<'a>(&self, file: Option<MappedFile<'a>>, offset: u64) -> Backing<'a> {
+        let may_be_memory = self.flags & (Self::SHARED | Self::HUGE) != 0;
+        match file {
+            Some(file) if !(may_be_memory && file.is_unlinked()) => Backing::File(file, offset),
+            _ => Backing::Anonymous,
+        }
+    }
 }
 
 /// One attempt to read a VMA, by the protocol in the [module documentation](self).
@@ -121,7 +146,8 @@ impl<'a> Vma<'a> {
             Fields {
                 range: ffi::oprofile_vma_start(vma) as u64..ffi::oprofile_vma_end(vma) as u64,
                 page: read_once!((*vma).vm_pgoff) as u64,
-                executable: ffi::oprofile_vma_exec(vma),
+                flags: ffi::oprofile_vma_flags(vma)
+                    & (Fields::EXECUTABLE | Fields::SHARED | Fields::HUGE),
                 file: read_once!((*vma).vm_file),
             }
         }
@@ -182,7 +208,7 @@ impl<'a> Vma<'a> {
         if !(range.contains(&address) && self.is_confirmed()) {
             return None;
         }
-        if !self.fields.executable {
+        if !self.fields.is_executable() {
             // The writer of a locked VMA may be in the middle of changing its protection.
             return Some(Err(if self.locked {
                 LookupError::Unknown
@@ -216,10 +242,8 @@ impl<'a> Vma<'a> {
             // SAFETY: The second check has shown that the VMA was live and held the file while
             // `inode` was read, so the file was live and the inode in use. By the invariant of
             // `AddressSpace`, we are an RCU reader for `'a`.
-            match unsafe { MappedFile::new(self.file_slot(), *file, inode) } {
-                Some(file) => Backing::File(file, self.fields.page << PAGE_SHIFT),
-                None => Backing::Anonymous,
-            }
+            let file = unsafe { MappedFile::new(self.file_slot(), *file, inode) };
+            self.fields.backing(file, self.fields.page << PAGE_SHIFT)
         };
         Some(Ok(Mapping {
             range: range.clone(),
@@ -244,7 +268,7 @@ impl<'a> Vma<'a> {
         let file = self.fields.file;
         // A VMA drops its file only after it has been detached. So if it is still attached, the
         // file was live during this interrupt.
-        if file.is_null() || !self.fields.executable || !self.is_confirmed() {
+        if file.is_null() || !self.fields.is_executable() || !self.is_confirmed() {
             return None;
         }
         let start = address & !(PAGE_SIZE as u64 - 1);
@@ -278,7 +302,7 @@ impl<'a> Vma<'a> {
         }
         Some(Mapping {
             range: start..start + PAGE_SIZE as u64,
-            backing: Backing::File(found.flatten()?, offset),
+            backing: self.fields.backing(Some(found.flatten()?), offset),
             fingerprint: None,
         })
     }

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: MIT OR Apache-2.0
-x86_64 += toy-jit hot.js classes
+x86_64 += toy-jit shared-jit hot.js classes
 
 $(OUT)/hot.js: hot.js
 	cp $< $@

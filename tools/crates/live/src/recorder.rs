@@ -98,7 +98,12 @@ pub fn record(request: &Request, mut agents: Agents, tell: &dyn Fn(&str)) -> Res
         ..PipelineOptions::default()
     };
     let start = |pid, options| {
-        let session = LiveSession::start(&request.sampling, pid, options)?;
+        // Until its exec, the command's process is a copy of the recorder.
+        let sampling = SamplingConfig {
+            from_exec: request.scope == Scope::Command,
+            ..request.sampling.clone()
+        };
+        let session = LiveSession::start(&sampling, pid, options)?;
         if session.fell_back {
             tell("this machine has no cycle counter to sample, so the timer is used");
         }

@@ -31,6 +31,8 @@ pub struct SamplingConfig {
     pub depth: Option<u64>,
     /// Whether to record the samples of idle CPUs, instead of only counting them.
     pub idle: bool,
+    /// Whether the chosen process has yet to exec its program, and is sampled only from then on.
+    pub from_exec: bool,
     /// The size of each CPU's ring, in bytes.
     pub ring_bytes: Option<u64>,
     /// Whether to record the arguments of commands.

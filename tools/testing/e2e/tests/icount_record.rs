@@ -5,7 +5,7 @@
 //! The guest has one CPU, so these tests also show that the recorder and the driver's worker keep
 //! up while they share a CPU with the program.
 
-use oxprof_e2e::{AWAIT, Scratch, assert_split, number};
+use oxprof_e2e::{AWAIT, Scratch, assert_split, number, percent};
 
 #[test]
 fn a_second_on_one_cpu_gives_a_seconds_samples_and_loses_none() {
@@ -19,6 +19,31 @@ fn a_second_on_one_cpu_gives_a_seconds_samples_and_loses_none() {
         "{info}"
     );
     assert_eq!(info["lost"], 0);
+}
+
+#[test]
+fn the_timer_does_not_keep_step_with_a_loop_of_its_own_period() {
+    let stacks = Scratch::new().record("-e timer -F 1000 -- $W/periodic 1500");
+    let [fifth, rest] = ["one_fifth", "four_fifths"].map(|name| stacks.through(&[name]));
+    // 4 points are about four standard deviations.
+    assert!(
+        fifth + rest > 1400 && (percent(fifth, fifth + rest) - 20.0).abs() < 4.0,
+        "{stacks:?}"
+    );
+}
+
+#[test]
+fn the_way_to_the_commands_exec_is_not_sampled() {
+    // Trying all these folders takes the new process many periods.
+    let scratch = Scratch::new();
+    scratch
+        .sh("PATH=$(seq -s: -f /%g 5000):$PATH:$W oxprof record -e timer -F 10000 -- periodic 50");
+    let stacks = scratch.folded("oxprof.data");
+    assert!(
+        stacks.total() > 400 && stacks.count(|stack| stack[0] != "periodic") == 0,
+        "{stacks:?}"
+    );
+    assert!(number(&scratch.info("oxprof.data"), "unrelated") > 20);
 }
 
 #[test]

@@ -202,3 +202,14 @@ fn a_jvm_that_runs_as_another_user_has_names_in_a_recording_of_the_machine() {
     let stacks = scratch.record(&format!("-a -g -F 250 --user nobody -- {java}"));
     assert!(has_all_three(&stacks), "{stacks:?}");
 }
+
+#[test]
+fn code_in_shared_memory_is_named_from_the_perf_map() {
+    let stacks =
+        Scratch::new().record("-e timer -- $W/run-until sample_received 1500 $W/shared-jit");
+    let kinds = ["memfd", "deleted_file", "shared_memory", "system_v_segment"];
+    for kind in kinds.map(|kind| format!("in_{kind}")) {
+        let named = stacks.count(|stack| stack.last().unwrap().starts_with(&kind));
+        assert!(named > 150, "{kind}: {stacks:?}");
+    }
+}

@@ -93,6 +93,7 @@ impl Settings {
             ("backtrace_depth", depth),
             ("user_unwind", unwind),
             ("keep_idle", config.idle.into()),
+            ("target_on_exec", config.from_exec.into()),
             ("arguments", config.arguments.into()),
         ];
         settings.set("", common);

@@ -82,6 +82,7 @@ impl Sampling {
             call_graph = CallGraph::FramePointers;
         }
         SamplingConfig {
+            from_exec: false,
             events: self.events,
             frequency: self.frequency,
             period: self.period,
