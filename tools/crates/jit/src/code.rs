@@ -7,6 +7,7 @@
 use oxprof_profile::{ByteSlice, SourceFrame};
 use rustc_hash::{FxBuildHasher, FxHashSet};
 use serde::{Deserialize, Serialize};
+use std::borrow::Cow;
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
@@ -42,17 +43,27 @@ impl Texts {
         })
     }
 
-    /// Interns the name of a function. V8 marks the compiler tier in a name, as in `JS:~f` and
-    /// `JS:*f`. The mark is dropped, so that all tiers count as one function.
+    /// Interns the name of a function, [`without_tier`].
     pub fn function(&mut self, name: &[u8]) -> Text {
-        const V8: [&[u8]; 5] = [b"JS", b"Script", b"Eval", b"Function", b"LazyCompile"];
-        match name.split_once_str(":") {
-            Some((kind, [b'~' | b'^' | b'+' | b'*', rest @ ..])) if V8.contains(&kind) => {
-                let rest = rest.strip_prefix(b"'").unwrap_or(rest);
-                self.intern(&[kind, b":", rest].concat())
-            }
-            _ => self.intern(name),
+        self.intern(&without_tier(name))
+    }
+}
+
+/// Drops the mark with which V8 shows the compiler tier in a name, so that all compilations of a
+/// function count as one function.
+///
+/// The tier is one of `~^+*`, as in `JS:*f`. An `o` before it marks code for on-stack replacement,
+/// and a `'` after it marks code that is specialised for one closure.
+pub fn without_tier(name: &[u8]) -> Cow<'_, [u8]> {
+    const V8: [&[u8]; 5] = [b"JS", b"Script", b"Eval", b"Function", b"LazyCompile"];
+    match name.split_once_str(":") {
+        Some((kind, [b'~' | b'^' | b'+' | b'*', rest @ ..] | [b'o', b'+' | b'*', rest @ ..]))
+            if V8.contains(&kind) =>
+        {
+            let rest = rest.strip_prefix(b"'").unwrap_or(rest);
+            [kind, b":", rest].concat().into()
         }
+        _ => name.into(),
     }
 }
 
@@ -181,6 +192,15 @@ impl Code {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn every_tier_of_a_function_has_the_same_name() {
+        for mark in ["", "~", "^", "+", "*", "+'", "*'", "o+", "o*", "o+'", "o*'"] {
+            let name = format!("JS:{mark}open a.js:1:2");
+            assert_eq!(*without_tier(name.as_bytes()), *b"JS:open a.js:1:2");
+        }
+        assert_eq!(*without_tier(b"RegExp:o+k"), *b"RegExp:o+k");
+    }
 
     #[test]
     fn long_names_are_cut_between_characters_and_stay_apart() {

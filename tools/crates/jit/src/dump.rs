@@ -15,6 +15,7 @@ use crate::history::Arrival;
 use crate::journal::Journal;
 use crate::tail::{Batch, Format};
 use fields::Fields;
+use std::path::Path;
 
 /// A record that claims to be longer than this is taken for damage.
 const MAX_RECORD_BYTES: usize = 256 << 20;
@@ -22,8 +23,9 @@ const MAX_RECORD_BYTES: usize = 256 << 20;
 const LOAD_BYTES: usize = HEAD_BYTES + 40;
 /// The value in the header's padding field that marks a file as written by V8.
 const V8: u32 = 0xdead_beef;
-/// The addresses in V8's debug records are too high by this much, the size of an ELF header.
-const V8_LINE_BIAS: u64 = 0x40;
+/// The addresses in the debug records of V8 and LLVM are too high by this much, the size of an ELF
+/// header. They make up for a fault in old versions of `perf inject`.
+const LINE_BIAS: u64 = 0x40;
 
 /// How much longer a sample of a JVM waits, because a busy JVM reports its loads late.
 const LATE_LOAD: u64 = 2 * SECOND;
@@ -49,6 +51,15 @@ pub struct DumpOwner {
     pub start_time: u64,
     /// The nanoseconds that the process's time namespace adds to its timestamps.
     pub clock_offset: i64,
+    /// Whether the process's JIT is LLVM's; see [`is_from_llvm`].
+    pub uses_llvm: bool,
+}
+
+/// Returns whether LLVM wrote the jitdump at `path`. The file has no mark of its writer, but LLVM
+/// always makes a directory for it whose name begins in the same way.
+pub fn is_from_llvm(path: &Path) -> bool {
+    let directory = path.parent().and_then(Path::file_name);
+    directory.is_some_and(|name| name.as_encoded_bytes().starts_with(b"llvm-IR-jit-"))
 }
 
 /// The parser of one jitdump.
@@ -190,7 +201,8 @@ impl Dump {
                     self.earliest = Some(self.time(earliest));
                 } else {
                     let is_v8 = self.header.is_some_and(|header| header.writer == V8);
-                    let base = start.wrapping_add(if is_v8 { V8_LINE_BIAS } else { 0 });
+                    let is_biased = is_v8 || self.owner.uses_llvm;
+                    let base = start.wrapping_add(if is_biased { LINE_BIAS } else { 0 });
                     let lines = lines::read(body, base, count, &mut self.texts);
                     self.lines = lines.map(|lines| (start, Box::new(lines)));
                 }

@@ -6,7 +6,7 @@
 //! [`Update`], which the recorder applies to its [`Watch`](crate::watch::Watch).
 
 use crate::clock::{self, MILLISECOND, SECOND};
-use crate::dump::{Dump, DumpOwner};
+use crate::dump::{Dump, DumpOwner, is_from_llvm};
 use crate::find::{Finder, Opened};
 use crate::journal::{Change, Journal};
 use crate::map::Map;
@@ -252,6 +252,7 @@ impl Follower {
                 order.subject.process.start_time
             },
             clock_offset: process.and_then(ProcDir::clock_offset).unwrap_or(0),
+            uses_llvm: is_from_llvm(&opened.path),
         });
         self.dump.follow(opened, dump, 0);
     }

@@ -77,7 +77,7 @@ mod resolver;
 mod tail;
 mod watch;
 
-pub use code::{Code, Unwind};
+pub use code::{Code, Unwind, without_tier};
 pub use find::{check_owner, mapped_dumps};
 pub use format::WAKE_TIME;
 pub use history::{Found, Owner};

@@ -5,7 +5,7 @@
 //! A perf map has no times, so an address that it gives to two functions is reported as ambiguous.
 
 use crate::provenance::Provenance;
-use oxprof_jit::{AMBIGUOUS, check_owner, map_line};
+use oxprof_jit::{AMBIGUOUS, check_owner, map_line, without_tier};
 use oxprof_profile::{ByteSlice, File, FileKind, Function, LocationId, Profile};
 use oxprof_symbols::{Search, open_regular};
 use rustc_hash::FxHashMap;
@@ -41,14 +41,14 @@ pub(crate) fn name(
         let from = wanted.partition_point(|wanted| wanted.0 < start);
         let count = wanted[from..].partition_point(|wanted| wanted.0 - start < size);
         for known in &mut names[from..from + count] {
-            let agrees = known.is_none_or(|known| known == name);
+            let agrees = known.is_none_or(|known| without_tier(known) == without_tier(name));
             *known = Some(if agrees { name } else { AMBIGUOUS.as_bytes() });
         }
     }
     let mut jit = None;
     let mut functions = FxHashMap::default();
     for (&(_, location), name) in wanted.iter().zip(names) {
-        let Some(name) = name else {
+        let Some(name) = name.map(without_tier) else {
             continue;
         };
         let file = *jit.get_or_insert_with(|| {
@@ -57,8 +57,9 @@ pub(crate) fn name(
             let known = known.map(|(id, _)| id);
             known.unwrap_or_else(|| profile.files.push(File::new(FileKind::Jit, "[jit]")))
         });
-        let add = || profile.functions.push(Function::compiled(file, name));
-        let function = *functions.entry(name).or_insert_with(add);
+        let entry = functions.entry(name);
+        let function = *entry
+            .or_insert_with_key(|name| profile.functions.push(Function::compiled(file, name)));
         let location = &mut profile.locations[location];
         (location.file, location.function) = (file, Some(function));
     }

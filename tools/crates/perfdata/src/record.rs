@@ -111,6 +111,8 @@ pub struct Mmap<'a> {
     pub inode: (u64, u64),
     /// The file's build ID, if the kernel was asked to report that instead of the inode.
     pub build_id: &'a [u8],
+    /// Whether the mapping is known to have been made with `MAP_SHARED`.
+    pub shared: bool,
     /// The file's path, or a name such as `//anon` or `[vdso]`.
     pub path: &'a [u8],
 }
@@ -255,7 +257,9 @@ fn mmap<'a>(raw: &RawRecord<'a>) -> Option<Mmap<'a>> {
     };
     if raw.kind == PERF_RECORD_MMAP2 {
         // 24 bytes identify the file, and 8 more hold the protection and the flags.
+        const MAP_SHARED: u32 = 1;
         let file = body.take(32)?;
+        mmap.shared = Bytes::at(file, 28).u32()? & MAP_SHARED != 0;
         if raw.has(PERF_RECORD_MISC_MMAP_BUILD_ID) {
             mmap.build_id = &file[4..][..file[0].min(20).into()];
         } else {

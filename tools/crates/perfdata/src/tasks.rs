@@ -124,7 +124,8 @@ impl<'a> Tasks<'a> {
                 FileKind::Vdso
             }
             b"[vdso]" => FileKind::Vdso,
-            _ if is_anonymous(name) => {
+            // A JIT that maps its code twice, to write and to run, shares a file without a name.
+            _ if is_anonymous(name) || mmap.shared && name.ends_with(b" (deleted)") => {
                 (name, identity) = (ANONYMOUS, Identity::default());
                 identity.pid = pid;
                 FileKind::Anonymous

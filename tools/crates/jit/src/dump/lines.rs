@@ -14,8 +14,12 @@ use crate::format;
 pub fn read(mut body: Fields<'_>, base: u64, count: u64, texts: &mut Texts) -> Option<Lines> {
     let mut lines = Lines::default();
     let mut last_path = None;
-    for _ in 0..count {
+    for left in (0..count).rev() {
         let ([address], [line, _column], path) = (body.u64s()?, body.u32s()?, body.text()?);
+        // Erlang marks the end of the code with a last entry that has neither line nor path.
+        if left == 0 && line == 0 && path.is_empty() {
+            break;
+        }
         // A path that is the single byte 0xff stands for the path of the previous entry.
         if path != b"\xff" && last_path.replace(path) != Some(path) {
             if path.is_empty() || path.iter().any(|&byte| byte < b'\t') {
@@ -23,7 +27,8 @@ pub fn read(mut body: Fields<'_>, base: u64, count: u64, texts: &mut Texts) -> O
             }
             lines.functions.push((Text::default(), texts.intern(path)));
         }
-        let offset = u32::try_from(address.checked_sub(base)?).ok()?;
+        // Erlang's first line begins in a function's header, which it reports as separate code.
+        let offset = u32::try_from(address.saturating_sub(base)).ok()?;
         // INVARIANT: The row refers to the frame that is pushed next, and that frame refers to the
         // last function.
         lines.rows.push((offset, lines.frames.len() as u32));

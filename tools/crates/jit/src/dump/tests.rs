@@ -160,6 +160,19 @@ fn lines_are_read_as_each_writer_means_them() {
 }
 
 #[test]
+fn lines_may_begin_before_the_code_and_end_with_an_empty_entry() {
+    let entries = [
+        entry(0xd0, 7, b"a.erl"),
+        entry(0x110, 8, b"a.erl"),
+        entry(0x120, 0, b""),
+    ];
+    let lines = record(2, 1, &[&words(&[0x100, 3]), &entries.concat()]);
+    let history = read(&[plain(), lines, load(1, 0x100, "f")]);
+    assert_eq!(source(&history, 0x100), ["f a.erl:7"]);
+    assert_eq!(source(&history, 0x11f), ["f a.erl:8"]);
+}
+
+#[test]
 fn a_cut_record_keeps_earlier_names_and_hides_the_code_that_it_replaces() {
     let last = load(20, 0x100, "second");
     for length in 0..last.len() {

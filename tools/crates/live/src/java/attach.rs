@@ -26,8 +26,9 @@ const LISTEN_TIME: Duration = Duration::from_secs(10);
 const LOAD_TIME: Duration = Duration::from_secs(60);
 /// A JVM that is starting may drop a signal, so another is sent after this long.
 const SIGNAL_PAUSE: Duration = Duration::from_secs(3);
-/// The reply when the agent returns `JNI_EDETACHED`, which it does while the JVM is still starting.
-const STILL_STARTING: &str = "return code: -2";
+/// The replies of a JVM that is still starting. Up to JDK 24 it calls the agent, which returns
+/// `JNI_EDETACHED`. From JDK 25 on it refuses by itself.
+const STILL_STARTING: [&str; 2] = ["return code: -2", "only permitted in the live phase"];
 const MAX_REPLY_BYTES: u64 = 4096;
 
 /// Has the JVM load `library`, or a copy in `scratch` if the JVM cannot reach the original.
@@ -98,7 +99,8 @@ impl Jvm<'_> {
         let deadline = Instant::now() + LISTEN_TIME;
         loop {
             let refusal = request(self.connect()?, library, options)?;
-            if refusal.as_deref() != Some(STILL_STARTING) || deadline < Instant::now() {
+            let is_early = |why: &String| STILL_STARTING.iter().any(|it| why.trim().ends_with(it));
+            if !refusal.as_ref().is_some_and(is_early) || deadline < Instant::now() {
                 return Ok(refusal);
             }
             thread::sleep(Duration::from_millis(100));

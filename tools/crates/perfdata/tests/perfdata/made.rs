@@ -200,6 +200,22 @@ fn a_perf_map_names_what_only_one_function_has_held() {
 }
 
 #[test]
+fn a_perf_map_names_shared_memory_and_all_tiers_alike() {
+    let directory = tempfile::tempdir().unwrap();
+    let lines = "1000 100 JS:~f\n1000 100 JS:o*f\n2000 100 JS:g\n";
+    fs::write(directory.path().join("perf-7.map"), lines).unwrap();
+    // A JIT maps a memfd with MAP_SHARED (1), and a loader with MAP_PRIVATE (2).
+    let mut records = Vec::new();
+    for (start, flags) in [(0x1000, 1), (0x2000, 2)] {
+        let fields = [pair(7, 7), start, 0x1000, 0, 0, 0, 0, pair(5, flags)];
+        records.push(side(10, 2, 1, &fields, Some("/memfd:code (deleted)")));
+    }
+    records.extend([0x1010, 0x2010].map(|at| sample(2, 7, 7, &[USER, at])));
+    let (_, samples) = read_bytes(&file(&records), &in_directory(&directory)).unwrap();
+    assert_eq!(functions(&samples), ["JS:f", ""]);
+}
+
+#[test]
 fn a_forked_process_is_named_from_its_own_map_before_its_parents() {
     let directory = tempfile::tempdir().unwrap();
     let parents = "1000 100 early\n1100 100 parents\n";
