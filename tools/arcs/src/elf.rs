@@ -10,7 +10,6 @@ use crate::{heap, sys};
 use object::NativeEndian;
 use object::elf::{self, FileHeader64, PT_LOAD, ProgramHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
-use rustc_hash::FxHashMap;
 use std::os::fd::OwnedFd;
 
 /// An ELF file of this machine's class and byte order, mapped for reading.
@@ -28,29 +27,26 @@ pub struct BuildId {
     pub offset: u64,
 }
 
-/// The functions of one file, by the file offsets at which they begin.
+/// The functions of one file.
 #[derive(Default)]
 pub struct Symbols {
-    by_offset: FxHashMap<u64, Symbol>,
+    /// Sorted by offset.
+    sorted: Vec<Symbol>,
     /// A copy of the file's string table.
     names: Vec<u8>,
+    /// Whether the file's linker is one that can fold functions.
+    linker_folds: bool,
 }
 
 struct Symbol {
+    /// The file offset at which the function begins.
+    offset: u64,
     /// The offset of the name in [`Symbols::names`].
     name: u32,
     /// In bytes; 0 if unknown.
     size: u32,
     /// The symbol's `st_info`, which holds its type and its binding.
     info: u8,
-}
-
-impl Symbol {
-    /// The name in the string table `names`, including any version after an `@`.
-    fn name<'a>(&self, names: &'a [u8]) -> &'a [u8] {
-        let rest = names.get(self.name as usize..).unwrap_or_default();
-        rest.split(|&byte| byte == 0).next().unwrap_or_default()
-    }
 }
 
 impl Elf {
@@ -110,24 +106,26 @@ impl Elf {
             matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC)
                 && symbol.st_value(NativeEndian) != 0
         });
-        let mut by_offset = FxHashMap::default();
-        by_offset.try_reserve(functions.clone().count()).ok()?;
-        let rank = |it: &Symbol| oxprof_alias::rank(it.name(&names), it.info, it.size.into());
-        for entry in functions {
-            let Some(offset) = file_offset(entry.st_value(NativeEndian)) else {
-                continue;
-            };
-            let symbol = Symbol {
+        let mut sorted = Vec::new();
+        sorted.try_reserve_exact(functions.clone().count()).ok()?;
+        sorted.extend(functions.filter_map(|entry| {
+            Some(Symbol {
+                offset: file_offset(entry.st_value(NativeEndian))?,
                 name: entry.st_name(NativeEndian),
                 size: entry.st_size(NativeEndian).try_into().unwrap_or(0),
                 info: entry.st_info(),
-            };
-            let known = by_offset.get(&offset);
-            if known.is_none_or(|known| rank(known) < rank(&symbol)) {
-                by_offset.insert(offset, symbol);
-            }
-        }
-        Some(Symbols { by_offset, names })
+            })
+        }));
+        sorted.sort_unstable_by_key(|symbol| symbol.offset);
+        let section = |name: &str| Some(sections.section_by_name(NativeEndian, name.as_bytes())?.1);
+        let comment = section(".comment").and_then(|it| it.data(NativeEndian, data).ok());
+        let linker_folds = comment.is_some_and(oxprof_alias::names_folding_linker)
+            || section(oxprof_alias::GOLD_SECTION).is_some();
+        Some(Symbols {
+            sorted,
+            names,
+            linker_folds,
+        })
     }
 }
 
@@ -140,9 +138,21 @@ impl Drop for Elf {
 
 impl Symbols {
     /// The name and size of the function that begins exactly at `offset`.
-    pub fn at(&self, offset: u64) -> Option<(&[u8], u32)> {
-        let symbol = self.by_offset.get(&offset)?;
-        let mut name_and_version = symbol.name(&self.names).split(|&byte| byte == b'@');
-        Some((name_and_version.next()?, symbol.size))
+    pub fn at(&self, offset: u64) -> Option<(Vec<u8>, u32)> {
+        let from = &self.sorted[self.sorted.partition_point(|it| it.offset < offset)..];
+        let here = &from[..from.partition_point(|it| it.offset == offset)];
+        let mut symbols = Vec::new();
+        symbols.try_reserve_exact(here.len()).ok()?;
+        symbols.extend(here.iter().map(|symbol| {
+            let rest = self.names.get(symbol.name as usize..).unwrap_or_default();
+            let name = rest.split(|&byte| byte == 0).next().unwrap_or_default();
+            oxprof_alias::Symbol::new(name, symbol.info, symbol.size.into())
+        }));
+        let chosen = oxprof_alias::choose(&mut symbols, self.linker_folds);
+        let (pieces, mut name) = (oxprof_alias::spell(chosen), Vec::new());
+        name.try_reserve_exact(pieces.clone().map(<[u8]>::len).sum())
+            .ok()?;
+        pieces.for_each(|piece| name.extend_from_slice(piece));
+        Some((name, chosen.first()?.size as u32))
     }
 }

@@ -134,7 +134,7 @@ impl Image {
         function.file.set(self.record);
         function.offset.set(offset);
         function.size.set(size);
-        function.name.set(table.text(name)?);
+        function.name.set(table.text(&name)?);
         function.kind.publish(kind::FUNCTION);
         self.functions.insert(offset, number);
         Some(number)

@@ -98,6 +98,9 @@ impl<'a> Input<'a> {
             ErrorKind::PermissionDenied => {
                 anyhow!("{name} may not be read; read it as its owner, or with sudo")
             }
+            ErrorKind::IsADirectory if path.join("data.0").is_file() => anyhow!(
+                "{name} is the output of `perf record --threads`; record without that option"
+            ),
             ErrorKind::IsADirectory => anyhow!("{name} is a directory; name a recording"),
             _ => anyhow!("cannot read {name}: {error}"),
         })?;

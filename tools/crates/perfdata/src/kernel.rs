@@ -70,9 +70,13 @@ pub(crate) fn is_running(objects: &Objects) -> bool {
 }
 
 /// The build ID of the recorded vDSO, which perf may leave out. The vDSO is part of the kernel, so
-/// if the recorded kernel is running, this process has the same vDSO.
-pub(crate) fn vdso_build_id(objects: &Objects) -> Option<Vec<u8>> {
-    let own = is_running(objects).then(|| own_vdso().and_then(Elf::from_bytes))?;
+/// if the recorded kernel is running, it still gives out the vDSO that is called `label`.
+pub(crate) fn vdso_build_id(objects: &Objects, label: &[u8]) -> Option<Vec<u8>> {
+    let read = match label {
+        b"[vdso32]" => oxprof_symbols::vdso_32,
+        _ => own_vdso,
+    };
+    let own = is_running(objects).then(|| read().and_then(Elf::from_bytes))?;
     Some(own.ok()?.build_id().to_vec())
 }
 

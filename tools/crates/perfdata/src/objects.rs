@@ -162,8 +162,9 @@ impl Objects {
                     continue;
                 };
                 file.build_id.clone_from(&object.file.build_id);
-                if file.path == "[vdso]" && file.build_id.is_empty() {
-                    file.build_id = crate::kernel::vdso_build_id(self).unwrap_or_default();
+                if file.kind == FileKind::Vdso && file.build_id.is_empty() {
+                    file.build_id =
+                        crate::kernel::vdso_build_id(self, &file.path).unwrap_or_default();
                 }
                 let by_inode = file.kind == FileKind::Elf && object.identity.inode != 0;
                 if by_inode && !self.is_trusted(id, alike, origin) {

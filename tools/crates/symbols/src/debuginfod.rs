@@ -13,15 +13,26 @@ use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Mutex;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// How long a file that no server had is not asked for again.
 const MISS_TIME: Duration = Duration::from_secs(600);
+/// The largest download, unless `DEBUGINFOD_MAXSIZE` says otherwise.
 const MAX_SIZE: u64 = 16 << 30;
 
 /// The servers that have failed to answer. They are not asked again, so that a dead server costs
 /// one time-out and not one for each file.
 static FAILED: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
+/// How a server that could be reached has dealt with one request.
+enum Answer {
+    Fetched,
+    NotFound,
+    /// The server has trouble of its own, which may be over by the next try.
+    Busy(String),
+    /// This file cannot be had, although others may be.
+    Refused(String),
+}
 
 /// What a server can give for a build ID.
 #[derive(Clone, Copy)]
@@ -90,9 +101,22 @@ pub(crate) fn fetch(
         let base = server.trim_end_matches('/');
         let url = format!("{base}/buildid/{}/{tail}", hex(build_id));
         let expected = (!matches!(item, Item::Source(_))).then_some(build_id);
-        match download(&url, expected, &directory, &place) {
-            Ok(true) => return Some(place),
-            Ok(false) => {}
+        let mut retries = 0..number("DEBUGINFOD_RETRY_LIMIT").unwrap_or(2);
+        let answer = loop {
+            match download(&url, expected, &directory, &place) {
+                Ok(Answer::Busy(_)) if retries.next().is_some() => {}
+                answer => break answer,
+            }
+        };
+        match answer {
+            Ok(Answer::Fetched) => return Some(place),
+            Ok(Answer::NotFound) => {}
+            Ok(Answer::Busy(why) | Answer::Refused(why)) => {
+                warnings.push(format!(
+                    "the debuginfod server {server} did not give a file: {why}"
+                ));
+                all_answered = false;
+            }
             Err(error) => {
                 warnings.push(format!(
                     "the debuginfod server {server} was given up: {error:#}; \
@@ -109,47 +133,84 @@ pub(crate) fn fetch(
     None
 }
 
-/// Downloads `url` to `place` in `directory`, and returns whether the server had the file. If
-/// `build_id` is given, a file of another build is an error.
-fn download(url: &str, build_id: Option<&[u8]>, directory: &Path, place: &Path) -> Result<bool> {
+/// The number in the environment variable `name`.
+fn number(name: &str) -> Option<u64> {
+    std::env::var(name).ok()?.trim().parse().ok()
+}
+
+/// Downloads `url` to `place` in `directory`. If `build_id` is given, a file of another build is
+/// refused. An error means that the server cannot be reached or has stalled.
+fn download(url: &str, build_id: Option<&[u8]>, directory: &Path, place: &Path) -> Result<Answer> {
     let file = fs::create_dir_all(directory)
         .and_then(|()| tempfile::NamedTempFile::new_in(directory))
         .with_context(|| format!("cannot write to {}", directory.display()))?;
-    let timeout = std::env::var("DEBUGINFOD_TIMEOUT").ok();
-    let timeout = timeout.and_then(|seconds| seconds.trim().parse::<u32>().ok());
-    let timeout = timeout.unwrap_or(90).to_string();
+    let timeout = number("DEBUGINFOD_TIMEOUT").unwrap_or(90).to_string();
+    // For both limits, 0 means that there is none.
+    let limit = |name| number(name).filter(|&limit| limit > 0);
+    let max_size = limit("DEBUGINFOD_MAXSIZE").unwrap_or(MAX_SIZE);
+    let max_time = limit("DEBUGINFOD_MAXTIME");
     let mut curl = Command::new("curl");
     curl.args(["--disable", "--globoff", "--location"])
         .args(["--write-out", "%{http_code}"])
         .args(["--proto", "=http,https,file"])
         .args(["--proto-redir", "=http,https"])
         .args(["--connect-timeout", &timeout, "--speed-time", &timeout])
-        .args(["--max-filesize", &MAX_SIZE.to_string(), "--url", url])
+        .args(["--max-time", &max_time.unwrap_or(0).to_string()])
+        .args(["--max-filesize", &max_size.to_string(), "--url", url])
         .arg("--output")
         .arg(file.path())
         .stdin(Stdio::null());
+    // curl reads the file itself, so that a secret in it does not show in a command line.
+    if let Some(headers) = variable("DEBUGINFOD_HEADERS_FILE") {
+        let name = headers.display();
+        fs::metadata(&headers).with_context(|| format!("cannot read its headers in {name}"))?;
+        let mut argument = std::ffi::OsString::from("@");
+        argument.push(headers);
+        curl.arg("--header").arg(argument);
+    }
     if io::stderr().is_terminal() {
         let _ = writeln!(io::stderr(), "oxprof: asking for {url}");
         curl.arg("--progress-bar").stderr(Stdio::inherit());
     } else {
         curl.args(["--silent", "--show-error"]);
     }
+    let began = Instant::now();
     let output = curl.output();
     let output = output.map_err(|error| anyhow!("curl is needed and cannot be run ({error})"))?;
-    /// curl's status for a `file:` URL that leads nowhere.
+    let message = match String::from_utf8_lossy(&output.stderr).lines().next() {
+        Some(message) => message.to_owned(),
+        None => format!("curl ended with {}", output.status),
+    };
+    let status = output.stdout.escape_ascii();
+    let was_cut = max_time.is_some_and(|limit| began.elapsed().as_secs() >= limit);
+    let refused = |why: &str| Answer::Refused(why.into());
+    // curl's exit statuses.
+    const TIMED_OUT: i32 = 28;
     const NO_FILE: i32 = 37;
-    match (output.status.code(), &output.stdout[..]) {
-        (Some(0), b"200" | b"000") => {}
-        (Some(0), b"404") | (Some(NO_FILE), _) => return Ok(false),
-        (Some(0), status) => bail!("it answered with status {}", status.escape_ascii()),
-        _ => match String::from_utf8_lossy(&output.stderr).lines().next() {
-            Some(message) => bail!("{message}"),
-            None => bail!("curl ended with {}", output.status),
-        },
-    }
-    if build_id.is_some_and(|id| !Elf::open(file.path()).is_ok_and(|elf| elf.is_build(id))) {
-        bail!("it sent a file that does not have the build ID asked for");
-    }
-    file.persist(place)?;
-    Ok(true)
+    const TOO_LARGE: i32 = 63;
+    // Without a stated length, an older curl does not notice that a file is too large.
+    let is_too_large = file.path().metadata()?.len() > max_size;
+    Ok(match (output.status.code(), &output.stdout[..]) {
+        (Some(NO_FILE), _) | (_, b"404") => Answer::NotFound,
+        (_, [b'5', ..] | b"429") => Answer::Busy(format!("it answered with status {status}")),
+        (_, b"401" | b"403") => refused(&format!(
+            "it answered with status {status}; DEBUGINFOD_HEADERS_FILE can hold a key"
+        )),
+        (code, _) if code == Some(TOO_LARGE) || is_too_large => refused(&format!(
+            "it has more than {max_size} bytes; raise DEBUGINFOD_MAXSIZE"
+        )),
+        (Some(0), b"200" | b"000") => {
+            if build_id.is_some_and(|id| !Elf::open(file.path()).is_ok_and(|it| it.is_build(id))) {
+                return Ok(refused("what it sent does not have the build ID asked for"));
+            }
+            file.persist(place)?;
+            Answer::Fetched
+        }
+        (Some(0), _) => refused(&format!("it answered with status {status}")),
+        (Some(TIMED_OUT), b"200") if was_cut => {
+            refused("it takes too long; raise DEBUGINFOD_MAXTIME")
+        }
+        (Some(TIMED_OUT), _) | (_, b"000" | b"") => bail!("{message}"),
+        _ => Answer::Busy(message),
+    })
 }

@@ -6,7 +6,7 @@
 //! it is first looked up.
 
 use crate::dropped::Dropped;
-use crate::search::path;
+use crate::search::{by_name, path};
 use crate::{Elf, ElfAddress, FileOffset, Search, Section, dwz};
 use addr2line::{LookupContinuation, LookupResult, SplitDwarfLoad};
 use anyhow::{Result, bail};
@@ -14,7 +14,8 @@ use gimli::{EndianSlice, RunTimeEndian, SectionId};
 use memmap2::{Mmap, MmapOptions};
 use object::{CompressedData, CompressionFormat, Endian, elf};
 use oxprof_profile::SourceFrame;
-use std::path::Path;
+use std::cell::OnceCell;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use typed_arena::Arena;
 
@@ -36,6 +37,10 @@ struct Parser<'a> {
     dropped: Dropped<'a>,
     /// The `.dwp` file of a program that was built with `-gsplit-dwarf`.
     package: Option<gimli::DwarfPackage<Reader<'a>>>,
+    /// Where a `.dwo` file is looked for, if it is not where the compiler left it.
+    directories: Vec<PathBuf>,
+    /// Says which file was the first to be missed, and what to do.
+    missing: OnceCell<String>,
 }
 
 self_cell::self_cell! {
@@ -47,12 +52,21 @@ self_cell::self_cell! {
 }
 
 impl Dwarf {
-    /// Loads the DWARF in `elf`, which is at `place` and describes the program at `binary`.
+    /// Loads the DWARF in `elf`, which is at `place` and describes the program that ran as `binary`.
     pub fn load(place: &Path, elf: &Elf, binary: &Path, search: &Search) -> Result<Self> {
         Self::try_new(Storage::default(), |storage| {
-            let dwarf = Arc::new(storage.dwarf(place, elf, search)?);
+            // The line tables stay in the file itself, so they serve even without the shared file.
+            let missing = OnceCell::new();
+            let shared = dwz::shared_file(place, elf, search);
+            let shared = shared.map_err(|error| missing.set(error.to_string()));
+            let dwarf = Arc::new(storage.dwarf(elf, shared.ok().flatten().map(|it| it.0))?);
+            let homes = [binary, place].into_iter().filter_map(Path::parent);
+            let mut directories = Vec::from_iter(homes.map(Path::to_owned));
+            directories.extend_from_slice(&search.symbol_dirs);
             let package = oxprof_host::path::with_suffix(binary, ".dwp");
-            let package = Elf::open(&package).ok().and_then(|package| {
+            let mut packages = directories.iter().flat_map(|it| by_name(it, &package));
+            let package = packages.find_map(|package| {
+                let package = Elf::open(&package).ok()?;
                 let empty = Reader::new(&[], elf.format.dwarf_endian());
                 let section = |id| storage.section(&package, id, id.dwo_name());
                 gimli::DwarfPackage::load(section, empty).ok()
@@ -63,8 +77,15 @@ impl Dwarf {
                 context,
                 dropped,
                 package,
+                directories,
+                missing,
             })
         })
+    }
+
+    /// If look-ups have lacked inlined calls because a file is missing, says which one.
+    pub fn missing(&self) -> Option<String> {
+        self.with_dependent(|_, parser| parser.missing.get().cloned())
     }
 
     /// The line at `address` and the calls that were inlined there, innermost first.
@@ -117,13 +138,15 @@ pub fn with_dwarf<T>(
     search: &Search,
     visit: impl FnOnce(&gimli::Dwarf<Reader<'_>>) -> Result<T>,
 ) -> Result<T> {
-    visit(&Storage::default().dwarf(place, elf, search)?)
+    let shared = dwz::shared_file(place, elf, search)?;
+    visit(&Storage::default().dwarf(elf, shared.map(|it| it.0))?)
 }
 
 impl Storage {
-    fn dwarf(&self, place: &Path, elf: &Elf, search: &Search) -> Result<gimli::Dwarf<Reader<'_>>> {
+    /// The DWARF in `elf`, with what `dwz` has moved to the file `shared`.
+    fn dwarf(&self, elf: &Elf, shared: Option<Elf>) -> Result<gimli::Dwarf<Reader<'_>>> {
         let mut dwarf = gimli::Dwarf::load(|id| self.section(elf, id, Some(id.name())))?;
-        if let Some((shared, _)) = dwz::shared_file(place, elf, search)? {
+        if let Some(shared) = shared {
             dwarf.load_sup(|id| self.section(&shared, id, Some(id.name())))?;
         }
         dwarf.populate_abbreviations_cache(gimli::AbbreviationsCacheStrategy::Duplicates);
@@ -180,12 +203,25 @@ impl Storage {
         if packed.is_some() {
             return packed;
         }
-        let directory = path(load.comp_dir.map_or(&[], |directory| directory.slice()));
-        let elf = Elf::open(&directory.join(path(load.path?.slice()))).ok()?;
-        let mut dwarf = gimli::Dwarf::load(|id| self.section(&elf, id, id.dwo_name())).ok()?;
-        dwarf.make_dwo(&load.parent);
-        let unit = dwarf.unit(dwarf.units().next().ok()??).ok()?;
-        (unit.dwo_id == Some(load.dwo_id)).then_some(dwarf)
+        let name = path(load.path?.slice());
+        let built = path(load.comp_dir.map_or(&[], |directory| directory.slice())).join(name);
+        let moved = parser.directories.iter();
+        let moved = moved.flat_map(|it| by_name(it, name).chain(by_name(it, &built).take(1)));
+        let found = [built.clone()].into_iter().chain(moved).find_map(|place| {
+            let elf = Elf::open(&place).ok()?;
+            let mut dwarf = gimli::Dwarf::load(|id| self.section(&elf, id, id.dwo_name())).ok()?;
+            dwarf.make_dwo(&load.parent);
+            let unit = dwarf.unit(dwarf.units().next().ok()??).ok()?;
+            (unit.dwo_id == Some(load.dwo_id)).then_some(dwarf)
+        });
+        if found.is_none() {
+            let built = built.display();
+            let _ = parser.missing.set(format!(
+                "it needs {built}, from -gsplit-dwarf; give --symbol-dir a directory that holds \
+                 the .dwo files of this build"
+            ));
+        }
+        found
     }
 }
 

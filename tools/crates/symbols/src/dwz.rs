@@ -3,8 +3,8 @@
 //! Finds the file into which `dwz` moved what several debug files have in common.
 
 use crate::debuginfod::Item;
-use crate::search::path;
-use crate::{Elf, Search, by_build_id, hex};
+use crate::search::{SYSTEM_DEBUG, by_name, path};
+use crate::{Elf, Search, beneath, by_build_id};
 use anyhow::{Context, Result};
 use gimli::Reader;
 use oxprof_profile::ByteSlice;
@@ -24,6 +24,12 @@ pub(crate) fn shared_file(
     };
     let place = place.canonicalize()?;
     let mut candidates = vec![place.parent().unwrap_or(&place).join(path(&name))];
+    for directory in &search.symbol_dirs {
+        // The link holds a path under /usr/lib/debug, or one that is relative to the debug file.
+        let installed = path(&name).strip_prefix(SYSTEM_DEBUG).ok();
+        candidates.extend(installed.map(|inner| beneath(directory, inner)));
+        candidates.extend(by_name(directory, path(&name)));
+    }
     for directory in search.debug_roots() {
         candidates.extend(by_build_id(directory, &id, &[".debug"]));
     }
@@ -33,8 +39,8 @@ pub(crate) fn shared_file(
     let local = candidates.iter().find_map(|path| open(path));
     let shared = local.or_else(|| open(&search.fetch(&id, Item::DebugInfo, &mut Vec::new())?));
     let shared = shared.with_context(|| {
-        let (name, id) = (name.as_bstr(), hex(&id));
-        format!("it needs {name}, from dwz; give --symbol-dir a directory that has the ID {id}")
+        let name = name.as_bstr();
+        format!("it needs {name}, from dwz; give --symbol-dir a directory that holds that file")
     })?;
     Ok(Some((shared, id)))
 }

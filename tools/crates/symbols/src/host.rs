@@ -1,18 +1,16 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Reads what this machine has of the profiled code: files, the kernel's build IDs and the vDSO.
+//! Reads what this machine has of the profiled code: files, and the kernel's build IDs.
 
-use anyhow::{Context, Result};
 use object::NativeEndian;
 use object::elf::FileHeader64;
-use oxprof_host::maps;
 use oxprof_profile::FileStamp;
 use rustix::fs::{Mode, OFlags, SeekFrom, seek};
 use std::fs::{self, File, Metadata};
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 /// Opens `path` for reading if it is a regular file.
@@ -69,15 +67,4 @@ pub fn loaded_build_id(module: Option<&str>) -> Option<Vec<u8>> {
     let path = module.map(|name| format!("/sys/module/{name}/notes/.note.gnu.build-id"));
     let notes = fs::read(path.as_deref().unwrap_or("/sys/kernel/notes")).ok()?;
     crate::elf::build_id_in::<FileHeader64<_>>(&notes, NativeEndian, 4)
-}
-
-/// The bytes of this process's vDSO, which every process of the same word size on this kernel
-/// shares.
-pub fn own_vdso() -> Result<Vec<u8>> {
-    let text = maps::own();
-    let vdso = maps::parse(&text).find(|mapping| mapping.path == b"[vdso]");
-    let range = vdso.context("this process has no vDSO")?.range;
-    let mut bytes = vec![0; (range.end.0 - range.start.0) as usize];
-    File::open("/proc/self/mem")?.read_exact_at(&mut bytes, range.start.0)?;
-    Ok(bytes)
 }

@@ -5,7 +5,7 @@
 use crate::elf::Format;
 use crate::frames::FunctionBounds;
 use crate::plt::{Plt, Target};
-use crate::table::{Match, SymbolTable};
+use crate::table::{Entry, Match, SymbolTable};
 use crate::{Elf, ElfAddress, FileOffset, Segments, UnwindTables, stamp};
 use anyhow::{Result, ensure};
 use object::elf;
@@ -19,7 +19,8 @@ use std::ops::Range;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Symbol {
     /// The linker's name, not demangled. It is empty if only the function's bounds are known, as in
-    /// a stripped file.
+    /// a stripped file. Functions that were folded into one have all their names here; see
+    /// [`folded_names`](crate::folded_names).
     pub name: BString,
     /// Where the function begins.
     pub start: FileOffset,
@@ -175,6 +176,8 @@ impl Image {
         let frames = LazyCell::new(|| self.unwind.index());
         let (mut symbols, mut indices) = (Vec::new(), vec![None; offsets.len()]);
         let (mut last, mut room) = (Range::default(), Self::MAX_NAME_BYTES);
+        // The functions that have a sized symbol are named together, after the loop.
+        let (mut sized, mut entries) = (Vec::<usize>::new(), Vec::<Entry>::new());
         for ((address, at), found) in wanted.into_iter().zip(self.symbols.matches(&addresses)) {
             let known = match found.within {
                 Some(entry) => entry.range() == last,
@@ -193,10 +196,20 @@ impl Image {
                     break;
                 }
                 let size = range.end.0 - range.start.0;
+                if let Some(entry) = found.within.filter(|&it| name == self.symbols.name(it)) {
+                    sized.push(symbols.len());
+                    entries.push(entry);
+                }
                 symbols.push(Symbol { name, start, size });
                 last = range;
             }
             indices[at] = symbols.len().checked_sub(1);
+        }
+        for (index, name) in sized
+            .into_iter()
+            .zip(self.symbols.shown_names(&entries, room))
+        {
+            symbols[index].name = name.into();
         }
         (symbols, indices)
     }

@@ -103,6 +103,8 @@ pub fn name_profile(profile: &mut Profile, search: &Search) {
 /// all for the same reason.
 pub(crate) fn first_few(mut warnings: Vec<String>) -> Vec<String> {
     const SHOWN: usize = 10;
+    let mut seen = rustc_hash::FxHashSet::default();
+    warnings.retain(|warning| seen.insert(warning.clone()));
     if let Some(more @ 2..) = warnings.len().checked_sub(SHOWN) {
         warnings.truncate(SHOWN);
         warnings.push(format!(

@@ -3,7 +3,9 @@
 //! Finds the binary that was profiled and its debug file, and refuses those of another build.
 
 use crate::debuginfod::{self, Item};
-use crate::{Elf, FileOffset, Image, Segments, by_build_id, cache, hex, own_vdso, stamp, store};
+use crate::{
+    Elf, FileOffset, Image, Segments, by_build_id, cache, hex, own_vdso, stamp, store, vdso_32,
+};
 use anyhow::Result;
 use oxprof_profile::{File, FileId, FileKind, FileStamp, Profile};
 use std::ffi::OsStr;
@@ -234,8 +236,9 @@ impl Search {
             return;
         }
         if file.kind == FileKind::Vdso {
-            let own = own_vdso().and_then(Elf::from_bytes).ok();
-            let own = own.filter(|elf| elf.is_build(&file.build_id));
+            let own = [own_vdso, vdso_32].into_iter();
+            let mut own = own.filter_map(|read| read().and_then(Elf::from_bytes).ok());
+            let own = own.find(|elf| elf.is_build(&file.build_id));
             found.binary = own.map(|elf| (recorded.to_owned(), elf));
         } else if let Some(place) =
             self.fetch(&file.build_id, Item::Executable, &mut found.warnings)
@@ -392,7 +395,7 @@ pub fn beneath(root: &Path, path: &Path) -> PathBuf {
 }
 
 /// Where `root` would have the file at `path`: as a copy of its whole tree, or by its name alone.
-fn by_name(root: &Path, path: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+pub(crate) fn by_name(root: &Path, path: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let name = path.file_name().map(|name| root.join(name));
     [beneath(root, path)].into_iter().chain(name)
 }

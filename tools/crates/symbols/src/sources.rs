@@ -74,13 +74,16 @@ impl Sources {
         let Some(address) = segments.address(offset) else {
             return T::default();
         };
-        question(dwarf, address).unwrap_or_else(|error| {
-            let warning = damaged(file, &error);
-            if !self.warnings.contains(&warning) {
-                self.warnings.push(warning);
-            }
-            T::default()
-        })
+        let answer = question(dwarf, address);
+        let missing = dwarf.missing().map(|why| {
+            let path = &file.path;
+            format!("some inlined calls of {path} are missing or unnamed, as {why}")
+        });
+        let damage = answer.as_ref().err().map(|error| damaged(file, error));
+        if let Some(warning) = missing.or(damage).filter(|it| !self.warnings.contains(it)) {
+            self.warnings.push(warning);
+        }
+        answer.unwrap_or_default()
     }
 }
 
@@ -99,8 +102,7 @@ fn open(
         return None;
     };
     let (place, elf) = found.dwarf()?;
-    let binary = found.binary.as_ref().map_or(place, |(binary, _)| binary);
-    let dwarf = Dwarf::load(place, elf, binary, search);
+    let dwarf = Dwarf::load(place, elf, crate::search::path(&file.path), search);
     let dwarf = dwarf.map_err(|error| warnings.push(damaged(file, &error)));
     Some((segments, dwarf.ok()?))
 }

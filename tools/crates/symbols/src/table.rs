@@ -8,10 +8,11 @@
 //! its symbol is a candidate.
 
 use crate::elf::{Format, entries, string};
-use crate::{Elf, ElfAddress};
+use crate::{Elf, ElfAddress, Section};
 use anyhow::{Context, Result};
 use object::read::elf::Sym;
 use object::{Endian, Endianness, elf};
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
 use std::sync::OnceLock;
@@ -25,6 +26,8 @@ pub(crate) struct Entry {
     name: u32,
     /// The symbol's `st_info`, which holds its type and its binding.
     info: u8,
+    /// The table of versions says that this is not the default version of the name.
+    is_obsolete: bool,
 }
 
 /// What the symbols say about one address.
@@ -48,6 +51,11 @@ pub(crate) struct SymbolTable {
     symbols: Vec<u8>,
     #[serde(with = "serde_bytes")]
     strings: Vec<u8>,
+    /// The version of each of the first symbols. Only `.dynsym` has such a table.
+    #[serde(with = "serde_bytes")]
+    versions: Vec<u8>,
+    /// Whether the file's linker is one that can fold functions.
+    linker_folds: bool,
     /// Whether each section holds code. Empty if the file has no section headers.
     code: Vec<bool>,
     /// Set by the first search.
@@ -71,7 +79,14 @@ impl SymbolTable {
         };
         let strings = sections.get(symbols.link as usize);
         let strings = strings.context("the symbol table has no strings")?;
+        let versions = sections.iter().find(|it| it.kind == elf::SHT_GNU_VERSYM);
+        let versions = versions.filter(|_| kind == elf::SHT_DYNSYM);
+        let contents = |section: Option<&Section>| Some(elf.blob(section?).ok()?.bytes);
+        let comment = contents(elf.section(".comment")).unwrap_or_default();
         Ok(Some(Self {
+            versions: contents(versions).unwrap_or_default(),
+            linker_folds: oxprof_alias::names_folding_linker(&comment)
+                || elf.section(oxprof_alias::GOLD_SECTION).is_some(),
             format: elf.format,
             symbols: elf.blob(symbols)?.bytes,
             strings: elf.blob(strings)?.bytes,
@@ -135,9 +150,48 @@ impl SymbolTable {
 
     /// The name of `entry`, without the `@VERSION` that a linker appends to some names.
     pub fn name(&self, entry: Entry) -> &[u8] {
-        let name = string(&self.strings, entry.name);
-        let version = oxprof_profile::ByteSlice::find_byte(name, b'@');
-        &name[..version.filter(|&at| at > 0).unwrap_or(name.len())]
+        self.alias(entry).name
+    }
+
+    /// The name to show for each of `functions`: its best alias, or the names of all the functions
+    /// that were folded into it. Such lists may take `room` bytes in all, and further ones are empty.
+    pub fn shown_names(&self, functions: &[Entry], mut room: usize) -> Vec<Vec<u8>> {
+        let starts = functions
+            .iter()
+            .map(|function| (function.start, Vec::new()));
+        let mut symbols: FxHashMap<_, _> = starts.collect();
+        if let Some(sorted) = self.sorted.get() {
+            for (start, found) in &mut symbols {
+                let from = &sorted[sorted.partition_point(|(entry, _)| entry.start < *start)..];
+                let here = from.iter().take_while(|(entry, _)| entry.start == *start);
+                found.extend(here.map(|&(entry, _)| self.alias(entry)));
+            }
+        } else if !functions.is_empty() {
+            self.each(|entry| {
+                if let Some(found) = symbols.get_mut(&entry.start) {
+                    found.push(self.alias(entry));
+                }
+            });
+        }
+        let shown = |function: &Entry| {
+            let mut alike = symbols[&function.start].clone();
+            alike.retain(|symbol| symbol.size == function.size);
+            let mut chosen = oxprof_alias::choose(&mut alike, self.linker_folds).to_vec();
+            if chosen.len() > 1 {
+                room = room.saturating_sub(oxprof_alias::spell(&chosen).map(<[u8]>::len).sum());
+                if room == 0 {
+                    return Vec::new();
+                }
+            }
+            // The variants of a constructor, and the instances of a generic Rust function, differ
+            // only in parts of their names that are not shown.
+            if (2..=oxprof_alias::MAX_NAMES).contains(&chosen.len()) {
+                let mut seen = rustc_hash::FxHashSet::default();
+                chosen.retain(|symbol| seen.insert(crate::demangle(symbol.name)));
+            }
+            Vec::from_iter(oxprof_alias::spell(&chosen)).concat()
+        };
+        functions.iter().map(shown).collect()
     }
 
     /// The name of the `index`th symbol.
@@ -164,7 +218,8 @@ impl SymbolTable {
         let endian = self.format.endian;
         // The lowest bit of an Arm function's address says that it is Thumb code.
         let mask = !u64::from(self.format.machine == elf::EM_ARM);
-        for symbol in entries::<S>(&self.symbols) {
+        let versions = entries::<elf::Versym<Endianness>>(&self.versions);
+        for (index, symbol) in entries::<S>(&self.symbols).iter().enumerate() {
             let (section, name) = (symbol.st_shndx(endian), symbol.st_name(endian));
             let wanted = match symbol.st_type() {
                 elf::STT_FUNC | elf::STT_GNU_IFUNC => section != elf::SHN_UNDEF,
@@ -179,6 +234,8 @@ impl SymbolTable {
                     size: symbol.st_size(endian).into(),
                     name,
                     info: symbol.st_info(),
+                    is_obsolete: (versions.get(index))
+                        .is_some_and(|it| it.0.get(endian) & elf::VERSYM_HIDDEN != 0),
                 });
             }
         }
@@ -288,15 +345,18 @@ impl SymbolTable {
     pub fn offer(&self, best: &mut Option<Entry>, entry: Entry) {
         if best.is_none_or(|best| {
             entry.start > best.start
-                || entry.start == best.start && self.rank(entry) > self.rank(best)
+                || entry.start == best.start && self.alias(entry).order() < self.alias(best).order()
         }) {
             *best = Some(entry);
         }
     }
 
     #[inline(never)]
-    fn rank(&self, entry: Entry) -> impl Ord {
-        oxprof_alias::rank(string(&self.strings, entry.name), entry.info, entry.size)
+    fn alias(&self, entry: Entry) -> oxprof_alias::Symbol<'_> {
+        let name = string(&self.strings, entry.name);
+        let mut symbol = oxprof_alias::Symbol::new(name, entry.info, entry.size);
+        symbol.is_obsolete |= entry.is_obsolete;
+        symbol
     }
 }
 

@@ -7,7 +7,7 @@ use crate::pattern::{self, base_name};
 use anyhow::{Result, bail, ensure};
 use oxprof_profile::text::printable;
 use oxprof_profile::{BString, FileId, FileKind, Id, Location, LocationId, Profile, SourceFrame};
-use oxprof_symbols::demangle;
+use oxprof_symbols::{demangle, folded_names};
 use rustc_hash::FxHashMap;
 
 /// A function that finds the source lines of a location, innermost inlined frame first. It returns
@@ -54,6 +54,14 @@ impl Routine {
     /// Returns the name without its suffix. Other routines of the file may share this name.
     pub fn plain_name(&self) -> &str {
         &self.name[..self.plain]
+    }
+
+    /// Returns the names by which a user may ask for the routine. If it stands for several folded
+    /// functions, the name of each will do.
+    fn names(&self) -> impl Iterator<Item = &str> {
+        let folded = folded_names(self.plain_name().as_bytes());
+        let folded = folded.filter_map(|name| std::str::from_utf8(name).ok());
+        [&self.name, self.plain_name()].into_iter().chain(folded)
     }
 }
 
@@ -166,10 +174,12 @@ impl Code {
         );
         let typed = printable(wanted.as_bytes());
         let is_shown = |it: &Routine| self.show_inlined || !it.inlined;
-        let exact =
-            |it: &Routine| it.name == typed || it.plain_name() == typed || it.symbol == wanted;
-        let short = |it: &Routine| pattern::abbreviates(&typed, &it.name);
-        let starred = |it: &Routine| pattern::matches(&typed, &it.name);
+        let exact = |it: &Routine| {
+            let mut symbols = folded_names(&it.symbol).chain([&it.symbol[..]]);
+            it.names().any(|name| name == typed) || symbols.any(|it| it == wanted.as_bytes())
+        };
+        let short = |it: &Routine| it.names().any(|name| pattern::abbreviates(&typed, name));
+        let starred = |it: &Routine| it.names().any(|name| pattern::matches(&typed, name));
         for test in [&exact as &dyn Fn(&Routine) -> bool, &short, &starred] {
             let found = Vec::from_iter(self.routines.iter().map(|it| is_shown(it) && test(it)));
             if found.contains(&true) {

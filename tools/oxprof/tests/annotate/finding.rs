@@ -4,7 +4,7 @@
 
 use crate::support::{PROGRAM, Work, rows};
 use oxprof_symbols::{Cache, Image, Original};
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
 use std::sync::mpsc::{Receiver, channel};
 
@@ -91,6 +91,9 @@ fn the_command_that_a_bundle_suggests_can_be_pasted() {
 /// Starts a debuginfod server on the loopback interface. It answers a request with the file in
 /// `served/` that is named like the last part of the URL. Returns the environment setting that
 /// points to the server, and the URLs that it is asked for.
+///
+/// More files in `served/` change its ways: `busy` makes it fail once, `key` holds a header that it
+/// insists on, and `slow` keeps it from finishing.
 fn serve(work: &Work) -> (String, Receiver<String>) {
     let (listener, served) = (
         TcpListener::bind("127.0.0.1:0").unwrap(),
@@ -104,11 +107,14 @@ fn serve(work: &Work) -> (String, Receiver<String>) {
             let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
             let url = head[0].split(' ').nth(1).unwrap();
             let file = std::fs::read(served.join(url.rsplit('/').next().unwrap()));
-            let status = if file.is_ok() {
-                "200 OK"
-            } else {
-                "404 Not Found"
+            let key = std::fs::read_to_string(served.join("key")).ok();
+            let status = match std::fs::remove_file(served.join("busy")) {
+                Ok(()) => "503 Service Unavailable",
+                _ if key.is_some_and(|key| !head.contains(&key)) => "401 Unauthorized",
+                _ if file.is_ok() => "200 OK",
+                _ => "404 Not Found",
             };
+            let is_slow = served.join("slow").exists();
             let body = file.unwrap_or_default();
             log.send(url.to_owned()).unwrap();
             write!(
@@ -117,7 +123,11 @@ fn serve(work: &Work) -> (String, Receiver<String>) {
                 body.len()
             )
             .unwrap();
-            stream.write_all(&body).unwrap();
+            // The client may hang up early. A slow server waits for that.
+            let _ = stream.write_all(&body[..body.len() - usize::from(is_slow)]);
+            if is_slow {
+                let _ = stream.read(&mut [0]);
+            }
         }
     });
     (setting, requests)
@@ -176,4 +186,57 @@ fn a_server_that_does_not_answer_costs_one_time_out() {
     );
     silent.set_nonblocking(true).unwrap();
     assert_eq!(silent.incoming().map_while(Result::ok).count(), 1);
+}
+
+#[test]
+fn a_server_that_fails_for_one_file_is_asked_for_the_next() {
+    let work = Work::with_program("");
+    work.sh("mkdir served; cp program served/executable; cp program served/debuginfo; rm program");
+    let (setting, requests) = serve(&work);
+    let asked = |variables: &str| {
+        let script =
+            format!("rm -rf .cache; touch served/busy; {setting} {variables} oxprof annotate");
+        work.sh(&script);
+        let tails = requests
+            .try_iter()
+            .map(|url| url.rsplit('/').next().unwrap().to_owned());
+        tails.collect::<Vec<_>>()
+    };
+    assert_eq!(asked(""), ["executable", "executable"]);
+    assert_eq!(
+        asked("DEBUGINFOD_RETRY_LIMIT=0")[..2],
+        ["executable", "debuginfo"]
+    );
+}
+
+#[test]
+fn the_variables_of_elfutils_client_are_honoured() {
+    let work = Work::with_program("; mkdir served; cp program served/debuginfo; strip -g program");
+    let (setting, _requests) = serve(&work);
+    for (preparation, variable, complaint) in [
+        (":", "DEBUGINFOD_MAXSIZE=1000", "raise DEBUGINFOD_MAXSIZE"),
+        (
+            "touch served/slow",
+            "DEBUGINFOD_MAXTIME=1",
+            "raise DEBUGINFOD_MAXTIME",
+        ),
+        (
+            "rm served/slow; printf 'Key: 7' >served/key",
+            "",
+            "status 401",
+        ),
+        (":", "DEBUGINFOD_HEADERS_FILE=served/key", ""),
+    ] {
+        let script = format!("{preparation}; {setting} {variable} oxprof annotate");
+        let (text, errors) = work.run(&script, true);
+        assert!(
+            errors.contains(complaint) && !errors.contains("given up"),
+            "{errors}"
+        );
+        assert_eq!(
+            text.contains("state = 0x111"),
+            complaint.is_empty(),
+            "{variable}"
+        );
+    }
 }

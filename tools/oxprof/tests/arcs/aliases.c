@@ -1,33 +1,32 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
-// Functions with several names. The program prints its arcs under the names that perf chooses.
+// Functions with several names. The program prints its arcs under the names that are to be shown.
 #include <stdio.h>
 
 #define FUNCTION(name) __attribute__((noinline)) void name(void) { __asm__ volatile(""); }
 #define ALIAS(name, of) void name(void) __attribute__((alias(#of)))
 
-// A local name beats a weak one.
+// A weak name beats a local one.
 static FUNCTION(local)
 __attribute__((weak)) ALIAS(weak_and_longer, local);
-
-// A global name beats a local one.
-static FUNCTION(local_and_longer)
-ALIAS(global, local_and_longer);
 
 // Fewer leading underscores win.
 FUNCTION(__two_underscores)
 ALIAS(_one, __two_underscores);
 ALIAS(___three_underscores, __two_underscores);
 
-// The longer name wins.
-FUNCTION(brief)
-ALIAS(the_longest, brief);
-ALIAS(middling, brief);
+// The variant for large files loses.
+FUNCTION(seek64)
+ALIAS(seek, seek64);
+
+// Unrelated names may be those of folded functions, so all are shown.
+FUNCTION(pears)
+ALIAS(figs, pears);
 
 int main(void)
 {
-	weak_and_longer();
-	local_and_longer();
+	local();
 	__two_underscores();
-	brief();
-	puts("- main 1\nmain local 1\nmain global 1\nmain _one 1\nmain the_longest 1");
+	seek64();
+	pears();
+	puts("- main 1\nmain weak_and_longer 1\nmain _one 1\nmain seek 1\nmain figs|pears 1");
 }

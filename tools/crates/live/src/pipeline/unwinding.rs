@@ -100,8 +100,8 @@ pub fn awaited(
     let cookies = copy.iter().flat_map(StackCopy::cookies).chain(last);
     let mut cookies = cookies.chain(link(sample).map(|link| link.0));
     cookies.find(|&cookie| {
-        if cookie == Cookie::VDSO {
-            decoder.add_vdso();
+        if matches!(cookie, Cookie::VDSO | Cookie::VDSO32) {
+            decoder.add_vdso(cookie);
             files.read_vdso(decoder);
         }
         files.is_opening(decoder, cookie)

@@ -99,9 +99,9 @@ impl Decoder {
         self.locations.file(cookie)
     }
 
-    /// Gives the vDSO a row among the files, even if no frame has been in the vDSO yet.
-    pub fn add_vdso(&mut self) {
-        self.locations.undefined(&mut self.profile, Cookie::VDSO);
+    /// Gives the vDSO of `cookie` a row among the files, even if no frame has been in it yet.
+    pub fn add_vdso(&mut self, cookie: Cookie) {
+        self.locations.undefined(&mut self.profile, cookie);
     }
 
     /// Makes `cookie` stand for `file` in later frames. This is for a cookie whose own file has

@@ -209,7 +209,7 @@ fn symbols_packed_into_the_binary_add_to_its_exports() {
     work.run(
         "gcc -O1 -DSEED=1 -shared -fpic program.c -o whole
          objcopy --only-keep-debug whole mini
-         objcopy -S -K own_static -K own_second_static mini; xz mini
+         objcopy -S -K own_static -K own_second_static mini; xz --block-size=512 mini
          objcopy -S --add-section .gnu_debugdata=mini.xz whole program",
     );
     let code = work.own_instructions("whole");

@@ -3,7 +3,7 @@
 //! Source lines and inlined calls, against `addr2line`.
 
 use crate::support::{Instruction, Work};
-use oxprof_profile::{FileId, FileKind, Function, LocationId, Profile};
+use oxprof_profile::{FileId, FileKind, Function, Profile};
 use oxprof_symbols::{Search, Sources};
 
 /// For each instruction, its frames as `function path:line`.
@@ -70,14 +70,49 @@ fn every_form_of_dwarf_gives_the_same_frames() {
 }
 
 #[test]
-fn a_missing_dwz_file_is_named() {
-    let work = Work::new();
-    work.run("gcc -O1 -DSEED=1 -g program.c -o program; cp program twin");
-    work.run("dwz -m common -M common program twin; rm common");
-    let profile = work.profile("program", &work.own_instructions("program"));
-    let mut sources = Sources::new(&Search::default());
-    assert_eq!(sources.frames(&profile, LocationId(0)), []);
-    assert!(sources.take_warnings()[0].contains("it needs common, from dwz"));
+fn a_file_of_dwz_or_split_dwarf_is_missed_aloud_and_found_in_a_symbol_directory() {
+    let shared = "-g; cp program twin; dwz -m part -M /usr/lib/debug/.dwz/part program twin";
+    let split = "-c -g -gsplit-dwarf; mv program obj.o; gcc obj.o -o program";
+    let cases = [
+        (
+            shared,
+            "part",
+            "from dwz",
+            [".", ".dwz", "usr/lib/debug/.dwz"],
+        ),
+        (
+            split,
+            "program.dwo",
+            "from -gsplit-dwarf",
+            [".", "$PWD", "."],
+        ),
+    ];
+    for (build, name, cause, places) in cases {
+        let work = Work::new();
+        work.run("gcc -O1 -DSEED=1 -g program.c -o plain");
+        let code = work.own_instructions("plain");
+        let truth = truth(&work, "plain", &code);
+        work.run(&format!(
+            "gcc -O1 -DSEED=1 program.c -o program {build}; mv {name} stash"
+        ));
+        let (profile, search) = (work.profile("program", &code), work.search("symbols"));
+
+        // Only the inlined calls depend on the missing file.
+        let mut sources = Sources::new(&search);
+        for ((id, _), truth) in profile.locations.iter().zip(&truth) {
+            let line = sources.frames(&profile, id)[0].line;
+            assert!(truth[0].ends_with(&format!(":{line}")), "{cause}");
+        }
+        let warnings = sources.take_warnings();
+        assert!(warnings.len() == 1 && warnings[0].contains(&format!("{name}, {cause}")));
+
+        for place in places {
+            work.run(&format!(
+                "rm -rf symbols; mkdir -p symbols/{place}; cp stash symbols/{place}/{name}"
+            ));
+            assert_eq!(frames(&profile, &search), truth, "{name} in {place}");
+        }
+    }
 }
 
 #[test]

@@ -3,7 +3,10 @@
 //! Functions in files of every layout.
 
 use crate::support::{Work, labels, symbols};
-use oxprof_symbols::{ElfAddress, FileOffset, Image, Namer, demangle, hex, own_vdso};
+use oxprof_profile::{ByteSlice, FileId};
+use oxprof_symbols::{
+    ElfAddress, FileOffset, Image, Namer, Search, demangle, hex, own_vdso, vdso_32,
+};
 use std::collections::BTreeMap;
 
 const LAYOUTS: [&str; 7] = [
@@ -121,17 +124,79 @@ fn aliases_labels_and_gaps() {
     }
 }
 
-#[test]
-fn the_vdso_has_the_names_that_nm_finds() {
-    let (work, vdso) = (Work::new(), own_vdso().unwrap());
-    std::fs::write(work.path("vdso"), &vdso).unwrap();
-    let image = Image::from_bytes(&vdso).unwrap();
-    let list = work.run("nm -D --without-symbol-versions vdso | grep ' T '");
-    for (address, name) in list.lines().filter_map(|line| line.split_once(" T ")) {
+/// The name that `image` gives to the address of each function in a list from `nm`, by the
+/// function's own name.
+fn shown(image: &Image, list: &str) -> BTreeMap<String, String> {
+    let functions = list.lines().filter_map(|line| {
+        let [address, "T" | "t" | "W", name] = line.split(' ').collect::<Vec<_>>()[..] else {
+            return None;
+        };
         let address = ElfAddress(u64::from_str_radix(address, 16).unwrap());
-        let symbol = image.symbol(image.segments().offset(address).unwrap());
-        assert_eq!(symbol.unwrap().name, name);
+        let symbol = image.symbol(image.segments().offset(address)?)?;
+        Some((name.to_owned(), symbol.name.to_string()))
+    });
+    functions.collect()
+}
+
+#[test]
+fn both_vdsos_have_the_names_that_nm_finds() {
+    let work = Work::new();
+    for (vdso, format) in [(own_vdso(), "elf64-x86-64"), (vdso_32(), "elf32-i386")] {
+        std::fs::write(work.path("vdso"), vdso.unwrap()).unwrap();
+        assert!(work.run("objdump -f vdso").contains(format));
+        let list = work.run("nm -D --without-symbol-versions vdso");
+        let names = shown(&work.image("vdso"), &list);
+        assert!(names["__vdso_clock_gettime"].ends_with("clock_gettime"));
+        assert!(names.iter().all(|(own, shown)| own.ends_with(shown)));
     }
+}
+
+#[test]
+fn the_c_library_has_the_names_that_people_write() {
+    let work = Work::new();
+    work.run(
+        "cp $(gcc -print-file-name=libc.so.6) shared
+         gcc -static -DSEED=1 program.c -Wl,-u,puts,-u,fopen,-u,strtol,-u,open -o static",
+    );
+    let search = Search::default();
+    let found = search.find_symbols(&work.profile("shared", &[]).files[FileId(0)]);
+    let with_debug_file = found.image().unwrap().unwrap();
+    assert!(!with_debug_file.is_stripped(), "install libc6-dbg");
+    let exports = "nm -D --without-symbol-versions shared";
+    for (image, list) in [
+        (work.image("shared"), exports),
+        (with_debug_file, exports),
+        (work.image("static"), "nm static"),
+    ] {
+        let names = shown(&image, &work.run(list));
+        for name in "free malloc realloc write read open puts fopen strtol mmap".split(' ') {
+            assert_eq!(names[name], name, "{list}");
+        }
+    }
+}
+
+#[test]
+fn folded_functions_have_all_their_names() {
+    let work = Work::new();
+    let twins = ["pears", "figs", "_hidden_twin", "weak_twin"];
+    for linker in ["lld", "mold", "gold"] {
+        work.run(&format!(
+            "gcc -O1 -ffunction-sections -fuse-ld={linker} -Wl,--icf=all twins.c -o program"
+        ));
+        let names = shown(&work.image("program"), &work.run("nm program"));
+        for twin in twins {
+            assert_eq!(
+                names[twin], "figs | pears | weak_twin | _hidden_twin",
+                "{linker}"
+            );
+        }
+        assert_eq!(names["__libc_pears"], names["pears"]);
+    }
+    // GCC folds static functions by itself.
+    work.run("g++ -O2 -DBY_COMPILER -fuse-ld=bfd -x c++ twins.c -o program");
+    let names = shown(&work.image("program"), &work.run("nm program"));
+    let text = demangle(names["_ZL5pearsv"].as_bytes());
+    assert_eq!(text.as_bstr(), "figs() | pears()");
 }
 
 #[test]
@@ -165,6 +230,10 @@ fn demangled_names_are_those_of_binutils_and_rustc() {
         "_Z1f1AIiJEE",
         "_ZNK2ns3Map3getERKS0_",
         "_Z3maxIlET_S0_S0_",
+        "_ZThn16_N1A1fEv",
+        "_ZN4llvm12hash_combineIJNS_14MachineOperand18MachineOperandTypeEjlEEENS_9hash_codeEDpRKT_",
+        "_ZNSt5dequeIiSaIiEE16_M_push_back_auxIJEEEvDpOT_",
+        "_Z1fIJRA4_KcPFviEiEEvDpOT_",
         "main",
         "_Z",
     ] {
@@ -186,6 +255,13 @@ fn a_name_that_would_explode_is_left_alone() {
         doubling += &format!("S_IS{digit}_S{digit}_E");
     }
     let deep = format!("_Z1f{}i", "P".repeat(100_000));
+    // Each expansion of the pack holds ten of the next.
+    let packs = format!(
+        "_Z1fIJiiiiiiiiiiEEv{}i{}",
+        "Dp1AIT_".repeat(20),
+        "E".repeat(20)
+    );
+    assert!(demangle(packs.as_bytes()).ends_with(b"(...)"));
     let is_left = |name: String| *demangle(name.as_bytes()) == *name.as_bytes();
     // The stack of a main thread, which an unoptimised build needs.
     let thread = std::thread::Builder::new().stack_size(8 << 20);

@@ -138,6 +138,8 @@ fn describe(found: &Found, coverage: &Coverage, search: &Search) -> Result<Vec<F
         for (function, index) in functions.iter_mut().zip(indices) {
             let scope = &mut function.scopes[0];
             let symbol = index.map(|index| &symbols[index].name);
+            // If functions were folded, the symbols do not show which of them this one is.
+            let symbol = symbol.filter(|name| oxprof_symbols::folded_names(name).count() == 1);
             function.is_part = symbol.is_some_and(|name| name.contains_str(".part."));
             let symbol = symbol.and_then(|name| name.split_str(".").next());
             if let Some(symbol) =

@@ -23,6 +23,17 @@ pub fn shorten(name: &str, limit: usize) -> Cow<'_, str> {
     if width(name) <= limit {
         return name.into();
     }
+    // The names of folded functions share the room. If it is scarce, only the first is shown.
+    if let Some((first, others)) = name.split_once(" | ").filter(|_| limit >= 12) {
+        if limit < 48 {
+            return format!("{} | …", shorten(first, limit - 4)).into();
+        }
+        let first = shorten(
+            first,
+            (limit / 2).max((limit - 3).saturating_sub(width(others))),
+        );
+        return format!("{first} | {}", shorten(others, limit - 3 - width(&first))).into();
+    }
     let mut short = String::new();
     for depth in (0..3).rev() {
         short = fold_arguments(name, depth).unwrap_or_else(|| name.to_owned());

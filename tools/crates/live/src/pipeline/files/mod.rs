@@ -12,7 +12,7 @@ use budget::Budget;
 use oxprof_host::ending::{Stage, Wait};
 use oxprof_profile::{Cookie, File, FileId, FileKind, Id, LocationId, Profile};
 use oxprof_stream::{CookieRecord, Decoder, UNVERIFIABLE};
-use oxprof_symbols::{Image, Namer, own_vdso};
+use oxprof_symbols::{Image, Namer, own_vdso, vdso_32};
 use reader::{FileRequest, Finding, Reply, STALLED};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
@@ -58,6 +58,8 @@ pub struct Files {
     /// How many files could not be read.
     failures: usize,
     kernel_identified: bool,
+    /// Whether the 64-bit and the 32-bit vDSO have been read, or have failed to be.
+    tried_vdsos: [bool; 2],
     namer: Namer,
     name_budget: Budget,
 }
@@ -71,6 +73,7 @@ impl Files {
             seen: 0,
             failures: 0,
             kernel_identified: false,
+            tried_vdsos: [false; 2],
             namer: Namer::default(),
             name_budget: Budget::new(MAX_NAME_BYTES),
         }
@@ -257,16 +260,18 @@ impl Files {
         }
     }
 
-    /// Reads the vDSO, if a frame has been in it. The vDSO has no file, but every 64-bit process
-    /// has the same one, so this process's own copy serves.
+    /// Reads each vDSO that has a row among the files, unless that has been tried.
     pub fn read_vdso(&mut self, decoder: &mut Decoder) {
-        let vdso = decoder.file(Cookie::VDSO);
-        let Some(vdso) = vdso.filter(|vdso| !self.states.contains_key(vdso)) else {
-            return;
-        };
-        if let Ok(image) = own_vdso().and_then(|bytes| Image::from_bytes(&bytes)) {
-            decoder.profile.files[vdso].build_id = image.build_id().to_vec();
-            self.states.insert(vdso, State::Read(Arc::new(image), 0));
+        let readers = [own_vdso, vdso_32];
+        for (index, cookie) in [Cookie::VDSO, Cookie::VDSO32].into_iter().enumerate() {
+            let Some(vdso) = decoder.file(cookie).filter(|_| !self.tried_vdsos[index]) else {
+                continue;
+            };
+            self.tried_vdsos[index] = true;
+            if let Ok(image) = readers[index]().and_then(|bytes| Image::from_bytes(&bytes)) {
+                decoder.profile.files[vdso].build_id = image.build_id().to_vec();
+                self.states.insert(vdso, State::Read(Arc::new(image), 0));
+            }
         }
     }
 }

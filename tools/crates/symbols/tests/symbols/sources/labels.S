@@ -8,15 +8,15 @@
 	.type weak_alias, @function
 	.type __prefixed, @function
 	.type plain, @function
-	.type local_alias, @function
-weak_alias: __prefixed: plain: local_alias: sizeless_alias:
+	.type _local_alias, @function
+weak_alias: __prefixed: plain: _local_alias: sizeless_alias:
 	mov $1, %eax
 inner_label:
 	mov $1, %eax
 	.size weak_alias, . - plain
 	.size __prefixed, . - plain
 	.size plain, . - plain
-	.size local_alias, . - plain
+	.size _local_alias, . - plain
 	// No symbol covers this.
 	mov $2, %eax
 
