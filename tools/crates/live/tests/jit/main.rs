@@ -197,12 +197,17 @@ fn appending_to_an_old_map_does_not_revive_its_names() {
 }
 
 #[test]
-fn a_jit_that_truncates_an_old_map_keeps_its_names() {
-    let tmp = with_old_map("10000000 100 old\n");
-    let toy = Toy::contained(Some(tmp.path()), "truncated-map", &["f:50", "wait"]);
-    let run = record(&mut [toy]);
-    assert_eq!(run.pairs(), [("f", "f")]);
-    assert_eq!(run.profile.warnings, [""; 0]);
+fn only_node_is_believed_to_have_emptied_an_old_map() {
+    for (is_node, name) in [(true, "f"), (false, "")] {
+        let tmp = with_old_map("10000000 100 old\n");
+        let mut toy = Toy::contained(Some(tmp.path()), "truncated-map", &["f:50", "wait"]);
+        if is_node {
+            toy.pose_as_node();
+        }
+        let run = record(&mut [toy]);
+        assert_eq!(run.pairs(), [("f", name)]);
+        assert_eq!(run.profile.warnings.is_empty(), is_node);
+    }
 }
 
 #[test]

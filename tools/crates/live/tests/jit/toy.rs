@@ -132,6 +132,11 @@ impl Toy {
         }
     }
 
+    /// Has the toy's samples carry the name of Node's process.
+    pub fn pose_as_node(&mut self) {
+        self.task.process_name = *b"node\0\0\0\0\0\0\0\0\0\0\0\0";
+    }
+
     pub fn task(&self) -> Task {
         self.task
     }
