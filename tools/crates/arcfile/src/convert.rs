@@ -277,6 +277,7 @@ impl Builder {
         let file = match table.text(record.path) {
             b"" => File::new(FileKind::Anonymous, "[anon]"),
             path => File {
+                code_sum: None,
                 kind: FileKind::Elf,
                 path: path.into(),
                 build_id: table.text(record.build_id).to_vec(),

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 ///
 /// A program that is rebuilt during a run gives two files with the same path, so a path does not
 /// identify a file. Before a tool takes symbols or instructions from a file on disk, it can compare
-/// the build ID or the stamp.
+/// the build ID, the stamp and the checksum of the code.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct File {
     /// The kind of container, which also decides what the offsets in it mean.
@@ -25,6 +25,9 @@ pub struct File {
     pub build_id: Vec<u8>,
     /// The size and modification time, by which a file without a build ID is recognised.
     pub stamp: Option<FileStamp>,
+    /// A checksum of the file's code, if the recorder has read the file. Unlike the build ID, it
+    /// cannot be chosen when the file is linked, and unlike the stamp, it survives stripping.
+    pub code_sum: Option<u32>,
     /// The file had been deleted or replaced when it was sampled.
     pub deleted: bool,
 }

@@ -53,7 +53,7 @@ impl Runtime {
             }
             Self::Node => "run node with --perf-basic-prof",
             Self::Python => "run python with -X perf",
-            Self::Dotnet => "set DOTNET_PerfMapEnabled=1 and DOTNET_EnableWriteXorExecute=0",
+            Self::Dotnet => "set DOTNET_PerfMapEnabled=1",
             Self::Other => "if it has a JIT, have that write and flush a jitdump or perf map",
         }
     }

@@ -23,10 +23,11 @@ const FILE_KINDS: &[FileKind] = &[
     FileKind::Unknown,
 ];
 
-pub fn put_files(files: &[File], rows: &[usize]) -> [Column; 1] {
-    let mut out = Column::default();
+pub fn put_files(files: &[File], rows: &[usize]) -> [Column; 2] {
+    let [mut out, mut sums] = <[Column; 2]>::default();
     for &row in rows {
         let file = &files[row];
+        sums.optional(file.code_sum);
         out.count(row);
         out.number(code(FILE_KINDS, file.kind));
         out.text(&file.path);
@@ -38,11 +39,13 @@ pub fn put_files(files: &[File], rows: &[usize]) -> [Column; 1] {
             out.number(stamp.nanoseconds);
         }
     }
-    [out]
+    [out, sums]
 }
 
 pub fn get_files(section: Cursor<'_>, tables: &mut Tables) -> Result<()> {
     let [mut input] = section.columns()?;
+    // Version 0.1.0 wrote only the first column.
+    let mut sums = section.columns().ok().map(|[_, sums]| sums);
     while !input.is_empty() {
         tables.allowance.spend(cost::<File>())?;
         let row = input.number()?;
@@ -50,6 +53,7 @@ pub fn get_files(section: Cursor<'_>, tables: &mut Tables) -> Result<()> {
             kind: input.choice(FILE_KINDS)?,
             path: input.text()?,
             build_id: input.bytes()?.to_vec(),
+            code_sum: sums.as_mut().map_or(Ok(None), Cursor::optional)?,
             ..File::default()
         };
         let flags = input.number()?;

@@ -63,6 +63,12 @@ impl Segments {
         })
     }
 
+    /// Whether the byte at `offset` is in a segment of code.
+    pub fn is_code(&self, offset: FileOffset) -> bool {
+        let mut code = self.iter().filter(|segment| segment.executable);
+        code.any(|segment| rebase(offset.0, segment.offset.0, segment.size, 0).is_some())
+    }
+
     /// The offset of the byte at `address`, if the file holds that byte.
     pub fn offset(&self, address: ElfAddress) -> Option<FileOffset> {
         self.iter().find_map(|segment| {

@@ -106,6 +106,8 @@ impl Format {
 #[derive(Debug)]
 enum Contents {
     File(File),
+    /// The part of a larger file that begins at this offset.
+    Part(File, u64),
     Memory(Vec<u8>),
 }
 
@@ -118,6 +120,8 @@ enum Contents {
 pub struct Elf {
     contents: Contents,
     size: u64,
+    /// Where the last part that the headers describe ends. Other data may have been appended.
+    pub(crate) end: u64,
     pub(crate) format: Format,
     segments: Segments,
     /// The segments that are not `PT_LOAD`, with their types.
@@ -140,6 +144,12 @@ impl Elf {
         Self::new(open_regular(path)?)
     }
 
+    /// Reads the headers of the ELF file that begins at `start` inside `container`.
+    pub(crate) fn inside(container: &File, start: u64) -> Result<Self> {
+        let size = container.metadata()?.len().saturating_sub(start);
+        Self::parse(Contents::Part(container.try_clone()?, start), size)
+    }
+
     /// An ELF file in memory.
     pub fn from_bytes(bytes: Vec<u8>) -> Result<Self> {
         let size = bytes.len() as u64;
@@ -150,6 +160,7 @@ impl Elf {
         let mut this = Self {
             contents,
             size,
+            end: size,
             format: Format::default(),
             segments: Segments::default(),
             others: Vec::new(),
@@ -194,6 +205,17 @@ impl Elf {
         // A program runs without its section headers, so their damage must not hide the rest.
         let sections = self.section_headers(header, &mut notes);
         self.sections = sections.unwrap_or_default();
+
+        let table = (self.sections.len() * size_of::<H::SectionHeader>()) as u64;
+        let stored = self.sections.iter().filter(|it| it.kind != elf::SHT_NOBITS);
+        let parts = stored.map(|it| (it.offset.0, it.size));
+        let parts = parts.chain(self.segments.iter().map(|it| (it.offset.0, it.size)));
+        let parts = parts.chain([(header.e_shoff(endian).into(), table)]);
+        let end = parts.map(|(start, size)| start.saturating_add(size)).max();
+        self.end = end.unwrap_or(0).min(self.size);
+        if let Contents::Part(..) = self.contents {
+            self.size = self.end;
+        }
 
         let notes = notes.into_iter().rev().take(MAX_NOTES.0);
         let mut notes = notes.filter(|&(_, size, _)| size <= MAX_NOTES.1);
@@ -256,19 +278,20 @@ impl Elf {
         let end = offset.0.checked_add(size).filter(|&end| end <= self.size);
         let end = end.context("the ELF file is cut short or damaged")?;
         ensure!(size <= MAX_PART, "an ELF section is larger than 2 GiB");
-        let file = match &self.contents {
+        let (file, start) = match &self.contents {
             Contents::Memory(bytes) => return Ok(bytes[offset.0 as usize..end as usize].to_vec()),
-            Contents::File(file) => file,
+            Contents::File(file) => (file, offset.0),
+            Contents::Part(file, base) => (file, base + offset.0),
         };
         ensure!(
-            size <= MAX_SPARSE_PART || !crate::host::is_mostly_holes(file, offset.0..end),
+            size <= MAX_SPARSE_PART || !crate::host::is_mostly_holes(file, start..start + size),
             "an ELF section lies in a hole of the file"
         );
         // Reading into spare capacity saves filling the buffer with zeros first.
         let mut bytes = Vec::new();
         bytes.try_reserve_exact(size as usize)?;
         while bytes.len() < size as usize {
-            let position = offset.0 + bytes.len() as u64;
+            let position = start + bytes.len() as u64;
             let read = rustix::io::retry_on_intr(|| {
                 rustix::io::pread(file, rustix::buffer::spare_capacity(&mut bytes), position)
             })?;
@@ -298,11 +321,11 @@ impl Elf {
         Ok(Blob { address, bytes })
     }
 
-    /// The open file, unless the contents are in memory.
+    /// The open file, unless the contents are in memory or only a part of a file.
     pub fn file(&self) -> Option<&File> {
         match &self.contents {
             Contents::File(file) => Some(file),
-            Contents::Memory(_) => None,
+            Contents::Part(..) | Contents::Memory(_) => None,
         }
     }
 

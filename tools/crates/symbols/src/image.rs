@@ -6,14 +6,15 @@ use crate::elf::Format;
 use crate::frames::FunctionBounds;
 use crate::plt::{Plt, Target};
 use crate::table::{Entry, Match, SymbolTable};
-use crate::{Elf, ElfAddress, FileOffset, Segments, UnwindTables, stamp};
-use anyhow::{Result, ensure};
+use crate::{Elf, ElfAddress, FileOffset, Segments, UnwindTables, identity, members, stamp};
+use anyhow::{Context, Result, ensure};
 use object::elf;
 use oxprof_profile::{BString, FileStamp};
 use serde::{Deserialize, Serialize};
 use std::cell::LazyCell;
 use std::fs::File;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 
 /// A function of an [`Image`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,6 +39,8 @@ pub struct Image {
     format: Format,
     build_id: Vec<u8>,
     stamp: Option<FileStamp>,
+    code_sum: Option<u32>,
+    members: Vec<(u64, Image)>,
     segments: Segments,
     /// The sections of code.
     code: Vec<Range<ElfAddress>>,
@@ -52,14 +55,42 @@ impl Image {
     /// [`Self::lookup`] finds no further function once the names that it has found are this long.
     pub const MAX_NAME_BYTES: usize = 64 << 20;
 
-    /// Takes a snapshot of `file`. This fails if the file is written meanwhile.
+    /// Takes a snapshot of the ELF file `file`. This fails if the file is written meanwhile.
     pub fn read(file: &File) -> Result<Self> {
+        Self::read_any(file)?.context("not an ELF file")
+    }
+
+    /// Like [`Self::read`], but `file` may be of any kind. The result is `None` if it neither is an
+    /// ELF file nor has any among its [members](Self::members).
+    pub fn read_any(file: &File) -> Result<Option<Self>> {
+        /// A longer tail is probably no code, and searching it would slow the recording.
+        const MAX_TAIL: u64 = 64 << 20;
         let before = stamp(&file.metadata()?);
-        let mut image = Self::of(&Elf::new(file.try_clone()?)?)?;
+        let mut magic = [0; 4];
+        let is_elf = file.read_exact_at(&mut magic, 0).is_ok() && magic == elf::ELFMAG;
+        let (mut image, mut tail) = (Self::default(), 0..before.size);
+        if is_elf {
+            let elf = Elf::new(file.try_clone()?)?;
+            image = Self::of(&elf)?;
+            tail.start = elf.end;
+        }
+        if !is_elf || tail.end.saturating_sub(tail.start) <= MAX_TAIL {
+            image.add_members(file, tail);
+        }
+        if !is_elf && image.members.is_empty() {
+            return Ok(None);
+        }
         let unchanged = stamp(&file.metadata()?) == before;
         ensure!(unchanged, "the file changed while it was read");
         image.stamp = Some(before);
-        Ok(image)
+        Ok(Some(image))
+    }
+
+    /// Adds the members that begin within `range` of `file`. A damaged one is left out.
+    pub(crate) fn add_members(&mut self, file: &File, range: Range<u64>) {
+        let found = members::find(file, range);
+        let read = |(start, elf)| Some((start, Self::of(&elf).ok()?));
+        self.members.extend(found.filter_map(read));
     }
 
     /// The image of an ELF file in memory, such as [`own_vdso`](crate::own_vdso).
@@ -76,6 +107,8 @@ impl Image {
             format: elf.format,
             build_id: elf.build_id().to_vec(),
             stamp: None,
+            code_sum: identity::code_sum(elf).ok(),
+            members: Vec::new(),
             segments: elf.segments().clone(),
             code: code.map(|code| code.range()).collect(),
             plt: Plt::read(elf, &dynamic)?,
@@ -134,6 +167,24 @@ impl Image {
     /// The file's size and modification time, if the image came from [`Self::read`].
     pub fn stamp(&self) -> Option<FileStamp> {
         self.stamp
+    }
+
+    /// The checksum of the file's code, as in [`oxprof_profile::File::code_sum`].
+    pub fn code_sum(&self) -> Option<u32> {
+        self.code_sum
+    }
+
+    /// Writes into `file` all by which the file of this image is recognised later.
+    pub fn identify(&self, file: &mut oxprof_profile::File) {
+        file.build_id.clone_from(&self.build_id);
+        (file.stamp, file.code_sum) = (self.stamp, self.code_sum);
+    }
+
+    /// The ELF files that are stored inside this file, each with the offset at which it begins, in
+    /// the order of those offsets. [`Self::lookup`] does not look into them, but a
+    /// [`Namer`](crate::Namer) does.
+    pub fn members(&self) -> &[(u64, Image)] {
+        &self.members
     }
 
     /// The CRC-32 of the symbol table, which a build ID does not cover.

@@ -3,27 +3,26 @@
 //! Finds the binary that was profiled and its debug file, and refuses those of another build.
 
 use crate::debuginfod::{self, Item};
+use crate::identity::{Check, check_binary, check_code, check_debug, has_stamp};
 use crate::{
-    Elf, FileOffset, Image, Segments, by_build_id, cache, hex, own_vdso, stamp, store, vdso_32,
+    Elf, Image, Segments, by_build_id, cache, hex, members, own_vdso, stamp, store, vdso_32,
 };
 use anyhow::Result;
 use oxprof_profile::{File, FileId, FileKind, FileStamp, Profile};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 /// Where distributions install debug files.
 pub(crate) const SYSTEM_DEBUG: &str = "/usr/lib/debug";
 
-/// The result of checking a candidate. An error says why it is not the file that was profiled.
-type Check = Result<(), &'static str>;
-
 /// Says where binaries and debug files are looked for, and does the looking.
 ///
-/// A binary is looked for at its recorded path, then among the copies of that very file, then by
+/// A binary is looked for at its recorded path and among the copies of that very file, then by
 /// build ID in the [stores](Self::stores), then by name in `symbol_dirs`, and last on debuginfod
-/// servers. Every candidate is checked against the recorded build ID, or else against the recorded
-/// size and modification time. The default search never uses the network.
+/// servers. Every candidate is checked against all that was recorded of the file. The default
+/// search never uses the network.
 #[derive(Clone, Debug, Default)]
 pub struct Search {
     /// More directories to look in: by build ID, by path and by name.
@@ -106,10 +105,14 @@ impl Found {
     /// Takes the file at `place` as the binary if it passes `check` and holds code. Returns whether
     /// it was taken.
     fn try_binary(&mut self, place: &Path, check: impl Fn(&Elf) -> Check) -> bool {
-        if !place.exists() || place.is_dir() {
+        let opened = match place.metadata() {
+            Ok(metadata) if !metadata.is_dir() => Some(Elf::open(place)),
+            _ => members::open(place).map(Ok),
+        };
+        let Some(opened) = opened else {
             return false;
-        }
-        let refusal = match Elf::open(place) {
+        };
+        let refusal = match opened {
             Ok(elf) => match check(&elf) {
                 Ok(()) if elf.has_code() => {
                     self.binary = Some((place.to_owned(), elf));
@@ -215,20 +218,28 @@ impl Search {
             return;
         }
         if file.kind == FileKind::Elf && found.try_binary(recorded, |elf| check_binary(file, elf)) {
-            return;
+            // Another file at the path may be the same build and still have other symbols, so a copy
+            // of the very file is better.
+            let is_original = |(_, elf): &(_, Elf)| file.stamp.is_none() || has_stamp(file, elf);
+            if found.binary.as_ref().is_some_and(is_original) {
+                return;
+            }
         }
         let by_id = |root: PathBuf| by_build_id(&root, &file.build_id, &["/elf", "/vdso", ""]);
-        let mut places = self
-            .copies(file)
-            .into_iter()
-            .chain(self.stores().flat_map(by_id));
         // The modification time is part of a copy's name, where copying cannot lose it. So only the
         // size is left to check.
         let check = |elf: &Elf| match file.stamp {
-            Some(stamp) if file.build_id.is_empty() && stamp.size == elf.size() => Ok(()),
+            Some(stamp) if file.build_id.is_empty() && stamp.size == elf.size() => {
+                check_code(file, elf)
+            }
             _ => check_binary(file, elf),
         };
-        if places.any(|place| found.try_binary(&place, check)) {
+        let copies = self.copies(file);
+        if copies.iter().any(|it| found.try_binary(it, check)) || found.binary.is_some() {
+            return;
+        }
+        let mut filed = self.stores().flat_map(by_id);
+        if filed.any(|place| found.try_binary(&place, check)) {
             return;
         }
         let mut named = self.symbol_dirs.iter().flat_map(|it| by_name(it, recorded));
@@ -281,14 +292,11 @@ impl Search {
         // Each candidate comes with whether its name says that it is the debug file. If such a file
         // is of another build, that is worth a warning.
         let mut places = Vec::new();
-        // A binary that was stripped after it ran has left its symbols in its own copy.
-        if binary.is_some_and(|(_, elf)| file.stamp.is_some_and(|it| it.size != elf.size())) {
-            places.extend(self.copies(file).into_iter().map(|copy| (copy, false)));
-        }
         for root in self.stores().chain([SYSTEM_DEBUG.into()]) {
             let by_id = by_build_id(&root, build_id, &[".debug", "/debug", "", "/elf"]);
             places.extend(by_id.into_iter().map(|place| (place, true)));
         }
+        let filed = places.len();
         if let Some((name, _)) = &link {
             let homes = binary.iter().map(|(place, _)| place.as_path());
             let mut directories: Vec<_> = self.debug_roots().map(Path::to_owned).collect();
@@ -308,12 +316,21 @@ impl Search {
         }
 
         let mut refusal = None;
-        for (place, claims) in places {
+        let check =
+            |debug: &Elf, is_filed| check_debug(file, binary.map(|it| &it.1), debug, is_filed);
+        for (index, (place, claims)) in places.into_iter().enumerate() {
             if binary.is_some_and(|(own, _)| *own == place) || !place.is_file() {
                 continue;
             }
             let opened = Elf::open(&place).map_err(|error| error.to_string());
-            match opened.and_then(|elf| check_debug(build_id, link.as_ref(), elf)) {
+            let checked = opened.and_then(|elf| {
+                if index >= filed && !self.debug_roots().any(|root| place.starts_with(root)) {
+                    check_owner(binary.map(|it| &it.1), &elf)?;
+                }
+                check(&elf, index < filed)?;
+                Ok(elf)
+            });
+            match checked {
                 Ok(elf) if suffices(&elf) => {
                     found.debug = Some((place, elf));
                     return;
@@ -331,7 +348,7 @@ impl Search {
         }
         let fetched = self.fetch(build_id, Item::DebugInfo, &mut found.warnings);
         let fetched = fetched.and_then(|place| Some((Elf::open(&place).ok()?, place)));
-        match fetched.filter(|(elf, _)| elf.is_build(build_id) && suffices(elf)) {
+        match fetched.filter(|(elf, _)| suffices(elf) && check(elf, true).is_ok()) {
             Some((elf, place)) => found.debug = Some((place, elf)),
             None => found.warnings.extend(refusal),
         }
@@ -340,41 +357,22 @@ impl Search {
 
 /// Whether `file` was deleted and has neither a build ID nor a stamp, so that no candidate can be
 /// checked.
-fn is_lost(file: &File) -> bool {
+pub(crate) fn is_lost(file: &File) -> bool {
     file.deleted && file.build_id.is_empty() && file.stamp.is_none()
 }
 
-/// Checks that `elf` is the build that `file` describes. A file with no recorded identity passes.
-fn check_binary(file: &File, elf: &Elf) -> Check {
-    let metadata = || elf.file()?.metadata().ok();
-    match file.stamp {
-        _ if elf.is_build(&file.build_id) => Ok(()),
-        _ if !file.build_id.is_empty() => Err("is not the build that was profiled"),
-        Some(_) if metadata().as_ref().map(stamp) != file.stamp => {
-            Err("has changed since it was profiled")
-        }
-        _ => Ok(()),
-    }
-}
-
-/// Checks that `elf` is the debug file of a binary: by build ID if both have one, and else by the
-/// checksum in the binary's debug `link`.
-fn check_debug(build_id: &[u8], link: Option<&(Vec<u8>, u32)>, elf: Elf) -> Result<Elf, String> {
-    if !build_id.is_empty() && !elf.build_id().is_empty() {
-        let same = elf.is_build(build_id);
-        return same.then_some(elf).ok_or("its build ID differs".into());
-    }
-    let (_, expected) = link.ok_or("it has no build ID")?;
-    const CHUNK: u64 = 1 << 20;
-    let mut crc = crc32fast::Hasher::new();
-    for offset in (0..elf.size()).step_by(CHUNK as usize) {
-        let bytes = elf.read(FileOffset(offset), CHUNK.min(elf.size() - offset));
-        crc.update(&bytes.map_err(|error| error.to_string())?);
-    }
-    if crc.finalize() != *expected {
-        return Err("its checksum differs from the debug link's".into());
-    }
-    Ok(elf)
+/// Checks the owner of a debug file that was found beside the binary. Anyone may be able to put a
+/// file there, as in `/tmp`, and can give it any build ID and checksum.
+fn check_owner(binary: Option<&Elf>, debug: &Elf) -> Check {
+    let owner = |elf: &Elf| Some(elf.file()?.metadata().ok()?.uid());
+    let trusted = [
+        Some(0),
+        Some(rustix::process::geteuid().as_raw()),
+        oxprof_host::sudo::caller().map(|(user, _)| user.as_raw()),
+        binary.and_then(owner),
+    ];
+    let is_trusted = owner(debug).is_some_and(|owner| trusted.contains(&Some(owner)));
+    is_trusted.then_some(()).ok_or("it belongs to another user")
 }
 
 pub(crate) fn path(bytes: &[u8]) -> &Path {

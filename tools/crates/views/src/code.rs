@@ -365,7 +365,8 @@ fn name_files(profile: &Profile) -> (Vec<FileId>, Vec<String>) {
             let known = !file.build_id.is_empty() || file.stamp.is_some();
             let apart = file.kind == FileKind::Jit || (file.kind == FileKind::Elf && !known);
             let stamp = file.stamp.filter(|_| file.build_id.is_empty());
-            let version = (&file.path, &file.build_id, stamp, apart.then_some(id));
+            let identity = (&file.build_id, file.code_sum, stamp);
+            let version = (&file.path, identity, apart.then_some(id));
             *versions.entry(version).or_insert(id)
         })
         .collect();

@@ -61,6 +61,7 @@ mod filter;
 mod flat;
 mod graph;
 mod group;
+mod interpreter;
 pub mod page;
 mod pattern;
 mod quality;

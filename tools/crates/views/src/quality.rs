@@ -4,6 +4,7 @@
 //! and words a remedy for each.
 
 use crate::filter::stacks_through;
+use crate::interpreter::{self, Interpreter};
 use crate::report::summary::wall_time;
 use crate::text::{duration, number, percent};
 use crate::{View, Weight};
@@ -223,7 +224,8 @@ impl Quality {
 
     /// Returns notes on unnamed code, and on the commonest cause of broken stacks.
     pub fn notes(&self, view: &View<'_>) -> Vec<Note> {
-        let mut notes = self.unnamed_notes(view);
+        let mut notes = interpreter_notes(view);
+        notes.append(&mut self.unnamed_notes(view));
         let commonest = self.broken_by_cause.iter().max_by_key(|it| *it.1);
         if let Some((&end, _)) = commonest.filter(|_| view.share(self.broken) >= WORTH_ADVICE) {
             let (what, remedy) = broken_remedy(view.profile, end);
@@ -244,6 +246,9 @@ impl Quality {
                 }
                 FileKind::Kernel | FileKind::Module => "the kernel has no symbol for it",
                 FileKind::Vdso => "the kernel strips it",
+                FileKind::Elf if Interpreter::of_file(&view.profile.files[file].path).is_some() => {
+                    "its debug symbols would name the interpreter's own C functions"
+                }
                 FileKind::Elf => "install debug symbols, or give --symbol-dir or DEBUGINFOD_URLS",
                 _ => "its mapping could not be known, so no name is guessed",
             });
@@ -266,6 +271,22 @@ impl Quality {
         notes.sort_by_key(|&(weight, _)| std::cmp::Reverse(weight));
         notes.into_iter().map(|(_, note)| note).collect()
     }
+}
+
+/// Returns a note for each interpreter that runs much of the view without naming its scripts.
+fn interpreter_notes(view: &View<'_>) -> Vec<Note> {
+    /// An interpreter has no name for some time even where it reports its code, as it starts up.
+    const INTERPRETER_WORTH_ADVICE: f64 = 5.0;
+    let found = interpreter::without_script_names(view).into_iter();
+    let found = found.filter(|&(_, weight)| view.share(weight) >= INTERPRETER_WORTH_ADVICE);
+    let note = |(interpreter, weight): (Interpreter, Weight)| Note {
+        fact: format!(
+            "{} runs in {interpreter}, whose scripts' functions have no names",
+            percent(view.share(weight))
+        ),
+        remedy: interpreter.remedy(view.profile.about.call_graph),
+    };
+    found.map(note).collect()
 }
 
 /// Returns the words that complete "N% of stacks ...", and the remedy.

@@ -319,6 +319,84 @@ fn losses_unnamed_code_and_broken_stacks_come_with_remedies() {
 }
 
 #[test]
+fn an_interpreter_gets_the_advice_that_suits_its_version() {
+    let report = |file, function, script: bool| {
+        let mut maker = Maker::new();
+        maker.profile.about.call_graph = CallGraph::Table;
+        maker.file(FileKind::Elf, file, 0);
+        maker.add(90, &format!("main {function}"));
+        if script {
+            maker.file(FileKind::Jit, "[jit]", 0);
+            maker.add(10, "py::work");
+        }
+        let text = maker.save().run(&["report"]);
+        Vec::from_iter(text.split_whitespace()).join(" ")
+    };
+    for (file, function, interpreter, advice) in [
+        (
+            "/bin/python3.11",
+            "f",
+            "Python 3.11",
+            "nothing names them before",
+        ),
+        (
+            "/lib/libpython3.13.so.1.0",
+            "f",
+            "Python 3.13",
+            "run python with -X perf",
+        ),
+        (
+            "/lib/libruby-3.1.so.3.1",
+            "f",
+            "Ruby 3.1",
+            "nothing names them before",
+        ),
+        (
+            "/lib/libruby.so.3.4.1",
+            "f",
+            "Ruby 3.4",
+            "run ruby with --yjit",
+        ),
+        ("/bin/redis-server", "luaV_execute", "Lua", "nothing will"),
+    ] {
+        let text = report(file, function, false);
+        let note = format!("in {interpreter}, whose scripts' functions have no names: {advice}");
+        assert!(text.contains(&note), "{text}");
+    }
+    assert!(!report("/bin/python3.13", "f", true).contains("no names"));
+    assert!(!report("/bin/app", "f", false).contains("no names"));
+}
+
+#[test]
+fn a_row_of_folded_functions_answers_to_each_of_their_names() {
+    let mut maker = Maker::new();
+    maker.add(30, "main twins");
+    maker.add(10, "main other");
+    let twins = maker
+        .profile
+        .functions
+        .iter()
+        .find(|it| it.1.name == "twins");
+    let twins = twins.unwrap().0;
+    maker.profile.functions[twins].name = "figs | _ZN5fruit5pearsEi".into();
+    let recording = maker.save();
+    for name in [
+        "figs",
+        "pears",
+        "fruit::pears(int)",
+        "_ZN5fruit5pearsEi",
+        "fruit*",
+    ] {
+        let folded = recording.run(&["export", "-f", "folded", "--function", name]);
+        assert!(
+            folded.ends_with(";main;figs | fruit::pears(int) 30\n"),
+            "{folded}"
+        );
+        assert_eq!(folded.lines().count(), 1);
+    }
+}
+
+#[test]
 fn every_view_tells_of_losses() {
     let mut maker = Maker::new();
     maker.add(75, "main sys_write@kernel");

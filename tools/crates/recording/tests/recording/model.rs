@@ -128,6 +128,7 @@ fn change(p: &mut Profile, kind: u8, [a, b, c, d]: [u64; 4], text: BString) {
                 seconds: c as i64,
                 nanoseconds: d as u32,
             }),
+            code_sum: (d % 2 == 1).then_some(c as u32),
             deleted: c % 2 == 1,
         })),
         4 => drop(p.functions.push(Function {

@@ -61,6 +61,7 @@ impl Locations {
             kind: FileKind::Elf,
             path: record.path.into(),
             build_id: Vec::new(),
+            code_sum: None,
             stamp: Some(if trusted { record.stamp } else { UNVERIFIABLE }),
             deleted: record.flags & cookie::DELETED != 0,
         });

@@ -4,7 +4,9 @@
 
 mod damage;
 mod debug_files;
+mod identity;
 mod lines;
+mod members;
 mod names;
 mod stubs;
 mod support;

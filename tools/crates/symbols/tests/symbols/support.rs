@@ -97,6 +97,7 @@ impl Work {
             path: self.path(name).to_str().unwrap().into(),
             build_id: image.build_id().to_vec(),
             stamp: image.stamp(),
+            code_sum: image.code_sum(),
             ..File::default()
         });
         for instruction in code {

@@ -82,6 +82,7 @@ pub struct Contents {
     build_id: Vec<u8>,
     /// The checksum of the symbol table.
     symbols: u32,
+    code: Option<u32>,
     /// The size and the checksum of the file, unless it is too large to be read whole.
     whole: Option<(u64, u32)>,
     /// The stamp, unless the file has both a build ID and a checksum. Such a file stays the same
@@ -95,6 +96,7 @@ pub struct Stripped {
     pub path: Vec<u8>,
     pub build_id: Vec<u8>,
     pub stamp: Option<FileStamp>,
+    pub code_sum: Option<u32>,
     pub symbol_dirs: Vec<OsString>,
     /// The users to whom the debug file may belong. Anyone can forge a build ID.
     pub trusted: [u32; 3],
@@ -125,12 +127,9 @@ fn read(link: &mut Link, located: File) -> io::Result<()> {
 }
 
 fn read_elf(file: File) -> Result<Option<(Option<Contents>, Image)>> {
-    let mut magic = Vec::new();
-    (&file).take(4).read_to_end(&mut magic)?;
-    if magic != b"\x7fELF" {
+    let Some(image) = Image::read_any(&file)? else {
         return Ok(None);
-    }
-    let image = Image::read(&file)?;
+    };
     Ok(Some((contents(&file, &image)?, image)))
 }
 
@@ -149,6 +148,7 @@ fn contents(mut file: &File, image: &Image) -> Result<Option<Contents>> {
     Ok((has_id || whole.is_some()).then(|| Contents {
         build_id: image.build_id().to_vec(),
         symbols: image.symbols_checksum(),
+        code: image.code_sum(),
         whole,
         stamp: image.stamp().filter(|_| !has_id || whole.is_none()),
     }))
@@ -164,6 +164,7 @@ fn add_debug_file(link: &mut Link, wanted: Stripped) -> io::Result<()> {
         path: wanted.path.into(),
         build_id: wanted.build_id,
         stamp: wanted.stamp,
+        code_sum: wanted.code_sum,
         ..Default::default()
     });
     drop(found.binary);

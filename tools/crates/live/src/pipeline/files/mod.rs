@@ -136,8 +136,7 @@ impl Files {
         }
         let profile = &mut decoder.profile;
         if let Ok(Finding::New(image, _) | Finding::Stripped(image)) = &finding {
-            let file = &mut profile.files[request.file];
-            (file.build_id, file.stamp) = (image.build_id().to_vec(), image.stamp());
+            image.identify(&mut profile.files[request.file]);
         }
         match finding {
             Ok(Finding::New(image, warnings)) => {

@@ -343,6 +343,7 @@ impl Shared {
         let name = request.path.rsplit_str("/").next().unwrap_or_default();
         let is_old = self.old_devices.contains(&request.device);
         let wanted = Request::AddDebugFile(Stripped {
+            code_sum: image.code_sum(),
             path: if is_old { &request.path } else { name }.into(),
             build_id: image.build_id().into(),
             stamp: image.stamp(),
