@@ -60,7 +60,7 @@ static FUNCTION void touch(void)
 
 	for (time_t time = 1;; time++) {
 		CHECK(futimens(file, (struct timespec[]){ { time, 0 }, { time, 0 } }) == 0);
-		SPIN(20000);
+		SPIN(2000);
 	}
 }
 

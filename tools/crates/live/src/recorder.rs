@@ -133,13 +133,15 @@ pub fn record(request: &Request, mut agents: Agents, tell: &dyn Fn(&str)) -> Res
         }
         None => (None, start(process, options)?),
     };
+    let deadline = request.duration.and_then(|it| Instant::now().checked_add(it));
+    deadline.into_iter().for_each(ending::ask_at);
     session.pump(&mut store)?;
     store.begin(session.pipeline().profile())?;
     request.announce(tell);
 
     let ends = child.iter().map(AsFd::as_fd);
     let ends: Vec<_> = ends.chain(watched.iter().map(AsFd::as_fd)).collect();
-    let end = run(request, &mut session, &mut store, &signals, &ends, tell)?;
+    let end = run(deadline, &mut session, &mut store, &signals, &ends, tell)?;
     session.stop()?;
     let ended_by_us = child.as_mut().map(|child| end_command(child, &end));
     let ended_by_us = ended_by_us.transpose()? == Some(true);
@@ -242,7 +244,7 @@ fn wait_for_exit(child: &mut Child) -> Result<Option<ExitStatus>> {
 /// The recorder's event loop. Stores samples until one of `ends` becomes readable, the time is up,
 /// or a signal ends the run.
 fn run(
-    request: &Request,
+    deadline: Option<Instant>,
     session: &mut LiveSession,
     store: &mut Store,
     signals: &Signals,
@@ -250,8 +252,6 @@ fn run(
     tell: &dyn Fn(&str),
 ) -> Result<End> {
     let began = Instant::now();
-    let deadline = request.duration.and_then(|it| began.checked_add(it));
-    deadline.into_iter().for_each(ending::ask_at);
     let mut flush_at = None;
     loop {
         if store.is_behind() {

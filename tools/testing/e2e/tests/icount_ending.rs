@@ -7,7 +7,7 @@ use oxprof_e2e::{AWAIT, Scratch};
 #[test]
 fn neither_a_file_system_nor_the_command_delays_the_end() {
     let said = Scratch::new().sh(&format!(
-        r#"{AWAIT} modprobe -d "$OXPROF_KERNEL" fuse; mkdir m
+        r#"{AWAIT} mkdir m
         server=$($W/fuse-one m $W/split 0 stall)
         oxprof record -e timer -- sh -c 'trap "" TERM; m/x 0.05; echo $$ >ran; exec sleep 99' 2>log &
         await ran; began=$(date +%s%N); kill $!; wait $!; echo $(($(date +%s%N) - began))

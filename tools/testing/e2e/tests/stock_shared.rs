@@ -9,14 +9,12 @@ const SET_UP: &str = r#"chmod 777 .; cp $W/split $W/run-until $W/unruly $W/toy-j
     as_user() { setpriv --reuid 4001 --regid 4001 --clear-groups "$@"; }
     spin="./run-until sample_received 300"
     "#;
-const FUSE: &str = r#"modprobe -d "$OXPROF_KERNEL" fuse
-    "#;
 
 #[test]
 fn a_users_own_fuse_mount_and_private_programs_get_names() {
     let scratch = Scratch::new();
     scratch.sh(&format!(
-        "{SET_UP}{FUSE}{AWAIT} $W/fuse-one m split 4001
+        "{SET_UP}{AWAIT} $W/fuse-one m split 4001
         install -o 4001 -m 700 split private; install -m 711 split closed
         oxprof record -e timer -a & await oxprof.data
         for program in m/fused ./private ./closed; do as_user $spin $program 600; done
@@ -34,7 +32,7 @@ fn a_file_system_that_never_answers_costs_only_its_own_names() {
     let scratch = Scratch::new();
     // The server is killed only after both recordings have ended, and their output has been closed.
     let said = scratch.sh(&format!(
-        r#"{SET_UP}{FUSE}{AWAIT} server=$($W/fuse-one m split 4001 stall)
+        r#"{SET_UP}{AWAIT} server=$($W/fuse-one m split 4001 stall)
         sh -c 'echo $$ >pid; exec oxprof record -e timer -a' 2>&1 | cat & await oxprof.data
         as_user $spin m/stalled 600; as_user $spin ./split 600
         for helper in $(pgrep oxprof-files); do
@@ -61,10 +59,10 @@ fn a_file_system_that_never_answers_costs_only_its_own_names() {
 
 #[test]
 fn a_reader_that_has_stalled_does_not_keep_the_recorder() {
-    // The pipe is full before the recorder's second write.
+    // The command fills what room the pipe has left.
     let said = Scratch::new().sh(
         "mkfifo pipe; exec 3<>pipe; head -c 61440 /dev/zero >&3
-        ! oxprof record -e timer -g -a --duration 1 -o pipe -- sh -c 'head -c 9999 /dev/zero >&3' 2>&1
+        ! oxprof record -e timer -g -a --duration 1 -o pipe -- sh -c 'exec head -c 9999 /dev/zero >&3' 2>&1
         oxprof record -e timer -- true",
     );
     assert!(said.contains("has stopped taking data"), "{said}");
@@ -82,8 +80,8 @@ fn a_symbol_table_in_a_hole_is_not_read() {
 fn a_process_that_keeps_changing_its_file_spoils_only_its_own_frames() {
     let scratch = Scratch::new();
     let said = scratch.sh(&format!(
-        "{SET_UP} oxprof record -e timer -g -F 4000 --no-cache -- sh -c \"
-            ./run-until sample_received 6000 ./unruly touch; $spin ./split 600\" 2>&1"
+        "{SET_UP} oxprof record -e timer -g -F 1000 --no-cache -- sh -c \"
+            ./run-until sample_received 5500 ./unruly touch; $spin ./split 600\" 2>&1"
     ));
     assert!(said.contains("some frames of unruly"), "{said}");
     let info = scratch.info("oxprof.data");
