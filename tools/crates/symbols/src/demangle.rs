@@ -66,14 +66,17 @@ fn cpp(name: &[u8]) -> Option<String> {
         // An empty pack of template arguments leaves its comma behind.
         Some(text.0.replace(", >", ">"))
     };
+    // GCC's demangler is the more exact, but it is written in C. So it gets only the names that
+    // `cpp_demangle` has found to be well formed and of a bounded size.
     let text = print(options)?;
-    // `cpp_demangle` prints the expansion of a parameter pack, whose code is `Dp`, as one parameter.
-    // GCC's demangler is right, but is written in C, so it gets only names that are well formed and
-    // of a bounded size. If it fails too, no parameters are better than wrong ones.
-    if !name.contains_str("Dp") {
-        return Some(text);
-    }
-    gnu::demangle(name).or_else(|| Some(print(options.no_params().no_return_type())? + "(...)"))
+    // It refuses names that are very long or very new. `cpp_demangle` prints the expansion of a
+    // parameter pack, whose code is `Dp`, as one parameter. No parameters are better than wrong ones.
+    gnu::demangle(name).or_else(|| {
+        if name.contains_str("Dp") {
+            return Some(print(options.no_params().no_return_type())? + "(...)");
+        }
+        Some(text)
+    })
 }
 
 /// A string that refuses to grow beyond [`MAX_LENGTH`].

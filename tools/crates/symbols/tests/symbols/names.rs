@@ -249,6 +249,30 @@ fn demangled_names_are_those_of_binutils_and_rustc() {
 }
 
 #[test]
+fn the_functions_of_llvm_have_the_names_that_a_peer_gives_them() {
+    let work = Work::new();
+    let list = "nm -D --defined-only --without-symbol-versions /usr/lib/*/libLLVM-19.so";
+    let names = work.run(&format!(
+        "{list} | awk '/ [TW] _Z/ {{ print $3 }}' | tee names"
+    ));
+    let [gnu, llvm] = ["c++filt", "llvm-cxxfilt-19"].map(|it| work.run(&format!("{it} <names")));
+    let compact = |text: &[u8]| text.replace(" ", "");
+    let peers = gnu.lines().zip(llvm.lines());
+    let differing = names.lines().zip(peers).filter_map(|(name, (gnu, llvm))| {
+        let ours = demangle(name.as_bytes());
+        let agrees = |peer: &str| compact(peer.as_bytes()) == compact(&ours);
+        (!agrees(gnu) && !agrees(llvm)).then(|| format!("{name}\n {}\n {gnu}", ours.as_bstr()))
+    });
+    let (differing, all) = (Vec::from_iter(differing), names.lines().count());
+    println!("{} of {all} differ", differing.len());
+    assert!(
+        all > 20_000 && differing.len() < all / 1000,
+        "{}",
+        differing.join("\n")
+    );
+}
+
+#[test]
 fn a_name_that_would_explode_is_left_alone() {
     let mut doubling = "_Z1f1AIiiE".to_owned();
     for digit in "0123456789ABCDEFGHIJKLMNOPQRSTUVWXY".chars() {
