@@ -34,7 +34,7 @@ all: module tools
 
 help:
 	@echo 'make                  build/oprofile.ko for the stock kernel, and build/bin/oxprof'
-	@echo 'make run              profile a C++ program in a guest; print a report, write a flame graph'
+	@echo 'make run              profile a C program in a guest; print a report, write a flame graph'
 	@echo 'make module KDIR=DIR  only the module, for your own kernel tree'
 	@echo 'make debian-module    only the module, for the running Debian kernel or RELEASE='
 	@echo 'make install          what has been built, under PREFIX and DESTDIR'
