@@ -16,3 +16,6 @@ x86_64 += turns $(variants)
 $(addprefix $(OUT)/,$(variants)): variant.c turn.h workload.h
 	mkdir -p $(@D)
 	$(CC) $(CFLAGS) -DVARIANT=$(@F) $(flags-$(notdir $(@D))) -o $@ $<
+
+x86_64 += elsewhere
+$(OUT)/elsewhere: CFLAGS += -fomit-frame-pointer -fno-toplevel-reorder -Wno-unused-but-set-variable

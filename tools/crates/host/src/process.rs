@@ -40,6 +40,8 @@ pub struct Stat {
     pub is_fork: bool,
     /// When it was created, on the clock of [`clock::since_boot`], rounded down to a clock tick.
     pub start: u64,
+    /// The addresses of its executable's code. The range is empty if the caller may not know them.
+    pub text: std::ops::Range<u64>,
 }
 
 /// Some fields of `/proc/PID/status`.
@@ -123,6 +125,7 @@ impl ProcDir {
             parent: number(4)? as u32,
             is_fork: number(9)? & FORKED_WITHOUT_EXEC != 0,
             start: number(22)? * tick(),
+            text: number(26)?..number(27)?,
         })
     }
 

@@ -40,6 +40,10 @@ impl CookieFiles for StreamFile {
     }
 
     fn load_table(&self, cookie: Cookie, rows: &[Row]) -> io::Result<()> {
+        // Such a cookie is the pipeline's own, for code that the driver sees as anonymous.
+        if cookie > Cookie::LAST {
+            return Ok(());
+        }
         let mut words: Vec<u64> = Vec::with_capacity(2 + 2 * rows.len());
         words.extend([cookie.0.into(), rows.len() as u64]);
         words.extend(rows.iter().flat_map(Row::words));

@@ -15,10 +15,12 @@
 //! [`queue`] holds the samples that wait. [`files`] has helpers read the sampled files, and names
 //! their code. [`unwinding`] completes stacks with the rules from [`tables`], and [`jits`] follows
 //! the files in which JITs report their code. [`preexisting`] describes older processes, and
-//! [`quota`] keeps any one process from filling the profile.
+//! [`quota`] keeps any one process from filling the profile. [`moved_code`] finds the anonymous
+//! frames that are really in a program's own text.
 
 mod files;
 mod jits;
+mod moved_code;
 mod preexisting;
 mod queue;
 mod quota;
@@ -29,6 +31,7 @@ use crate::{Agents, CookieFiles, SamplingConfig};
 use anyhow::Result;
 use files::{FileReader, Files};
 use jits::Jits;
+use moved_code::MovedCode;
 use oxprof_abi::Frame;
 use oxprof_host::clock;
 use oxprof_host::ending::{Stage, Wait};
@@ -75,6 +78,7 @@ pub struct Pipeline {
     decoder: Decoder,
     queue: Queue,
     jits: Jits,
+    moved_code: MovedCode,
     unwinder: Unwinder,
     files: Files,
     /// The processes for which either a fork or an exit has been recorded, but not both, each with
@@ -99,6 +103,7 @@ impl Pipeline {
         Self {
             decoder,
             queue: Queue::default(),
+            moved_code: MovedCode::default(),
             jits: Jits::new(options.agents, options.max_jit_wait),
             unwinder: Unwinder::new(Arc::downgrade(&files), config.unwind_route),
             files: Files::new(FileReader::new(files, cache, options.symbol_dirs)),
@@ -162,6 +167,7 @@ impl Pipeline {
         if sample.attachments.is_empty() && !sample.user.iter().any(is_anonymous) {
             return self.decoder.complete(&sample, |_, _| None, sink);
         }
+        self.moved_code.want(&sample);
         self.jits.names.resolver.want(&sample.task, sample.time);
         (self.queue).push(Reason::Jit(ProgramKey::of(&sample.task)), sample);
         Ok(())
@@ -171,6 +177,8 @@ impl Pipeline {
     /// is over. Call this after feeding, and at least as often as [`Self::poll_interval`] says.
     pub fn poll(&mut self, sink: &mut dyn Sink) -> Result<()> {
         self.describer.poll(&mut self.decoder, None);
+        self.moved_code
+            .poll(&mut self.decoder, &mut self.files, None);
         self.files.collect(&mut self.decoder);
         self.jits.poll(&self.queue, &mut self.decoder.profile);
         for reason in self.queue.reasons() {
@@ -216,7 +224,12 @@ impl Pipeline {
             let is_due = |waiting: &Waiting| match reason {
                 _ if waiting.since <= cutoff => true,
                 Reason::File(cookie) => !self.files.is_opening(&self.decoder, cookie),
-                Reason::Jit(program) => self.jits.is_due(program, waiting),
+                Reason::Jit(program) => {
+                    self.jits.is_due(program, waiting)
+                        && !self
+                            .moved_code
+                            .is_pending(program, &self.decoder, &self.files)
+                }
             };
             let Some(mut sample) = self.queue.pop_if(reason, is_due) else {
                 return Ok(());
@@ -227,6 +240,7 @@ impl Pipeline {
                 Reason::File(_) if cutoff == 0 => self.admit(sample, sink)?,
                 Reason::File(_) => self.unwind(sample, sink)?,
                 Reason::Jit(_) => {
+                    self.moved_code.restore(&mut sample, &self.decoder);
                     let mut namer = self.jits.names.namer(&task, sample.time);
                     (self.unwinder).unwind(&mut sample, &self.decoder, &self.files, Some(&namer));
                     let name = |it: &mut Profile, address| Some(namer.locate(it, address));
@@ -281,6 +295,9 @@ impl Pipeline {
         self.describer.poll(&mut self.decoder, None);
         // The JITs' helpers read on while the files are waited for.
         self.jits.names.resolver.poll();
+        let wait = Wait::new(Stage::Files);
+        self.moved_code
+            .poll(&mut self.decoder, &mut self.files, Some(&wait));
         self.files.wait(&mut self.decoder);
         self.release_all(true, sink)?;
         self.decoder.profile.check_counts("the recorder");

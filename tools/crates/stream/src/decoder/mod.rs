@@ -18,7 +18,7 @@ pub use incomplete::IncompleteSample;
 pub use locations::UNVERIFIABLE;
 pub use tasks::Preexisting;
 
-use crate::Record;
+use crate::{CookieRecord, Malformed, Record};
 use anyhow::Result;
 use locations::Locations;
 use oxprof_abi::{Cookie, Task};
@@ -119,6 +119,16 @@ impl Decoder {
     /// The processes that are older than the stream and were first seen since the last call.
     pub fn take_preexisting(&mut self) -> Vec<Preexisting> {
         std::mem::take(&mut self.tasks.preexisting)
+    }
+
+    /// Defines a cookie that is not the producer's, as a record of the stream would.
+    pub fn define(&mut self, record: &CookieRecord<'_>) -> Result<(), Malformed> {
+        self.locations.define(&mut self.profile, record)
+    }
+
+    /// Whether the stream has shown that the process of `key` has gone on to another program.
+    pub fn has_later_program(&self, key: ProgramKey) -> bool {
+        self.tasks.has_later_program(key)
     }
 
     /// Gives a [`Preexisting`] process its parent and its arguments, each of which ends with a NUL.

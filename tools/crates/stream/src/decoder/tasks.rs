@@ -164,14 +164,13 @@ impl Tasks {
     /// Whether `key` has no command line, and is the latest program that its process is known to
     /// run. Only then can the command line that `/proc` shows be taken for that of `key`.
     pub fn lacks_command_line(&self, key: ProgramKey) -> bool {
+        !self.has_later_program(key) && self.find(key).is_some_and(|it| it.arguments.is_none())
+    }
+
+    /// Whether the process of `key` is known to have run another program after that one.
+    pub fn has_later_program(&self, key: ProgramKey) -> bool {
         let followed = self.processes.get(&key.process);
-        let is_latest = |followed: &Followed| {
-            followed
-                .programs
-                .keys()
-                .all(|&count| count <= key.exec_count)
-        };
-        followed.is_some_and(is_latest) && self.find(key).is_some_and(|it| it.arguments.is_none())
+        followed.is_some_and(|it| it.programs.keys().any(|&count| count > key.exec_count))
     }
 
     /// Notes an exit, and forgets the processes that exited long enough before it.

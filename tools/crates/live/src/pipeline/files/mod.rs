@@ -8,6 +8,7 @@ mod reader;
 
 pub use reader::FileReader;
 
+use crate::CookieFiles;
 use budget::Budget;
 use oxprof_host::ending::{Stage, Wait};
 use oxprof_profile::{Cookie, File, FileId, FileKind, Id, LocationId, Profile};
@@ -16,7 +17,7 @@ use oxprof_symbols::{Image, Namer, own_vdso, vdso_32};
 use reader::{FileRequest, Finding, Reply, STALLED};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 /// The most memory that the names of the functions in one user's files may take.
@@ -84,6 +85,19 @@ impl Files {
         if let Some(file) = decoder.file(record.cookie) {
             self.states.insert(file, State::Opening);
             self.reader.request(FileRequest::new(record, file));
+        }
+    }
+
+    /// Like [`Self::open`], for a cookie that is not the producer's, and whose file `source` has.
+    pub fn open_from(
+        &mut self,
+        decoder: &Decoder,
+        record: &CookieRecord<'_>,
+        source: Weak<dyn CookieFiles>,
+    ) {
+        if let Some(file) = decoder.file(record.cookie) {
+            self.states.insert(file, State::Opening);
+            (self.reader).request_from(FileRequest::new(record, file), source);
         }
     }
 

@@ -201,8 +201,13 @@ impl FileReader {
     }
 
     pub fn request(&self, request: FileRequest) {
+        self.request_from(request, self.shared.files.clone());
+    }
+
+    /// Like [`Self::request`], for a cookie whose file `files` has instead of the producer.
+    pub fn request_from(&self, request: FileRequest, files: Weak<dyn CookieFiles>) {
         let hold = Hold {
-            files: self.shared.files.clone(),
+            files,
             cookie: request.cookie,
         };
         Arc::clone(&self.shared).begin(Arc::new(request), hold, 0);
