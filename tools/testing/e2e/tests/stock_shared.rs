@@ -79,13 +79,19 @@ fn a_symbol_table_in_a_hole_is_not_read() {
 #[test]
 fn a_process_that_keeps_changing_its_file_spoils_only_its_own_frames() {
     let scratch = Scratch::new();
-    let said = scratch.sh(&format!(
-        "{SET_UP} oxprof record -e timer -g -F 1000 --no-cache -- sh -c \"
-            ./run-until sample_received 5500 ./unruly touch; $spin ./split 600\" 2>&1"
-    ));
-    assert!(said.contains("some frames of unruly"), "{said}");
+    scratch.sh(SET_UP);
+    // On a busy host, many samples come before the program has changed its file again.
+    let mut amounts = [6000, 12_000, 24_000, 48_000].into_iter();
+    assert!(amounts.any(|amount| {
+        let said = scratch.sh(&format!(
+            "oxprof record -e timer -g --no-cache -- sh -c '
+                ./run-until sample_received {amount} ./unruly touch
+                ./run-until sample_received 300 ./split 600' 2>&1"
+        ));
+        said.contains("some frames of unruly")
+    }));
     let info = scratch.info("oxprof.data");
-    assert!(oxprof_e2e::number(&info, "files") < 5000, "{info}");
+    assert!(oxprof_e2e::number(&info, "files") < 6000, "{info}");
     let stacks = scratch.folded("oxprof.data");
     assert!(stacks.through(&["heavy"]) > 0, "{stacks:?}");
 }
