@@ -91,7 +91,14 @@ fn guarded(work: impl FnOnce() -> Result<(), Box<dyn Error>>) -> i32 {
 pub unsafe extern "C" fn Agent_OnLoad(vm: Interface, text: *const c_char, _: *mut c_void) -> i32 {
     guarded(|| {
         // SAFETY: The JVM passes the options as null or as a string that ends with a NUL.
-        let options = Options::parse(&unsafe { jvmti::copy_text(text) })?;
+        let text = unsafe { jvmti::copy_text(text) };
+        // oxprof asks in this way whether a JVM can load the agent, and wants no more of that JVM.
+        if text == "probe" {
+            tell("loaded");
+            // SAFETY: The call takes no pointer, and the JVM has begun nothing that needs cleaning up.
+            unsafe { libc::_exit(0) };
+        }
+        let options = Options::parse(&text)?;
         guarded(|| {
             // SAFETY: The JVM passes its `JavaVM *` as the first argument of `Agent_OnLoad`.
             match start(unsafe { Env::new(vm) }?, &options)? {

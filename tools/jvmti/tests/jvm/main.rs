@@ -92,6 +92,35 @@ fn a_java_command_gets_the_agent() {
 }
 
 #[test]
+fn a_jvm_that_cannot_load_the_agent_still_starts() {
+    let (folder, bytes) = (scratch(), std::fs::read(agent()).unwrap());
+    // To this JVM, these look as the real agent does to a 32-bit JVM, to one with an older glibc,
+    // and to one with another C library.
+    let changes: [(&[u8], &[u8], &str); 3] = [
+        (b"\x7fELF\x02", b"\x7fELF\x01", "ELFCLASS32"),
+        (b"GLIBC_2.14\0", b"GLIBC_9.99\0", "GLIBC_9.99"),
+        (b"libc.so.6\0", b"libc.so.9\0", "libc.so.9"),
+    ];
+    for (old, new, reason) in changes {
+        let library = folder.path().join(oxprof_live::AGENT);
+        std::fs::write(
+            &library,
+            oxprof_profile::ByteSlice::replace(&bytes[..], old, new),
+        )
+        .unwrap();
+        let mut agents = Agents::new(Ok(library), true);
+        let mut command = vec!["java".into()];
+        agents.add_to(&mut command);
+        assert_eq!(Jvm::warm(&command[1..]).dump(), None);
+        let warnings = agents.finish();
+        assert!(
+            matches!(&warnings[..], [it] if it.contains(reason)),
+            "{warnings:?}"
+        );
+    }
+}
+
+#[test]
 fn attaching_reports_the_code_so_far_and_can_be_done_again() {
     let jvm = Jvm::warm(&["-XX:+PreserveFramePointer"]);
     for is_second in [false, true] {

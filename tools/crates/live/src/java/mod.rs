@@ -10,6 +10,7 @@
 mod attach;
 mod hotspot;
 mod job;
+mod probe;
 mod scratch;
 
 use anyhow::Result;
@@ -23,7 +24,7 @@ use oxprof_profile::{ByteSlice, ProcessKey};
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::fs::CWD;
 use scratch::Scratch;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -97,14 +98,14 @@ impl Agents {
             .any(|word| word.starts_with(b"-agentpath:") && word.contains_str(AGENT));
         // Without the library, the first sample of the JVM leads to the warning.
         if let (Ok(library), false) = (library, has_agent) {
-            match launch_option(library) {
+            match launch_option(&command[0], library) {
                 Ok((option, scratch)) => {
                     command.insert(1, option);
                     self.scratch = Some(scratch);
                 }
-                Err(error) => {
-                    (self.warnings).push(format!("cannot add the agent to java: {error:#}"))
-                }
+                Err(error) => (self.warnings).push(format!(
+                    "java runs without the agent, which it cannot load: {error:#}"
+                )),
             }
         }
         if self.wants_callers {
@@ -216,16 +217,18 @@ impl Drop for Agents {
 }
 
 /// The `-agentpath` option that loads `library`, with the directory in which the agent will write.
-fn launch_option(library: &Path) -> Result<(OsString, Scratch)> {
+fn launch_option(java: &OsStr, library: &Path) -> Result<(OsString, Scratch)> {
     let scratch = Scratch::create(&locate(CWD, "/")?)?;
     let mut option = OsString::from("-agentpath:");
     // The JVM takes the first `=` as the start of the agent's options, so a path that contains one
     // cannot be used.
-    if library.as_os_str().as_bytes().contains(&b'=') {
-        option.push(scratch.copy_agent(library)?);
+    let library = if library.as_os_str().as_bytes().contains(&b'=') {
+        scratch.copy_agent(library)?
     } else {
-        option.push(library);
-    }
+        library.to_owned()
+    };
+    probe::check(java, &library)?;
+    option.push(library);
     option.push(format!("={}", scratch.agent_options()));
     Ok((option, scratch))
 }
