@@ -226,6 +226,23 @@ fn firefox_tables_lead_to_the_same_totals() {
 }
 
 #[test]
+fn firefox_keeps_tasks_with_reused_ids_apart() {
+    let mut maker = Maker::new();
+    for (pid, tid) in [(7, 70), (8, 80), (7, 71), (9, 80), (10, 100)] {
+        maker.process(pid, &["app"]);
+        maker.thread(tid, "worker");
+        maker.add(1, "main");
+    }
+    let json = maker.save().run(&["export", "-f", "firefox"]);
+    let json: serde_json::Value = serde_json::from_str(&json).unwrap();
+    let threads = json["threads"].as_array().unwrap();
+    for key in ["pid", "tid"] {
+        let ids = std::collections::BTreeSet::from_iter(threads.iter().map(|it| text(&it[key])));
+        assert_eq!((ids.len(), threads.len()), (5, 5));
+    }
+}
+
+#[test]
 fn a_failed_export_destroys_nothing() {
     let recording = typical().save();
     std::fs::write(recording.beside("out"), "earlier").unwrap();

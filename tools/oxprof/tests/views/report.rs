@@ -591,6 +591,24 @@ fn a_build_fits_one_screen_and_names_its_slow_source() {
 }
 
 #[test]
+fn more_distinct_stacks_than_the_tally_hashes_are_all_summed() {
+    let mut maker = Maker::new();
+    for _ in 0..3 {
+        for index in 0..40_000 {
+            maker.add(1, &format!("outer{} inner{}", index / 200, index % 200));
+        }
+    }
+    let counts = maker.save().counts("function", &[]);
+    assert_eq!(counts.len(), 400);
+    for (name, found) in counts {
+        assert_eq!(
+            found,
+            [if name.starts_with("inner") { 600 } else { 0 }, 600]
+        );
+    }
+}
+
+#[test]
 fn deep_stacks_and_a_closed_pipe_do_no_harm() {
     let mut maker = Maker::new();
     let names: Vec<String> = (0..8000).map(|index| format!("function{index}")).collect();

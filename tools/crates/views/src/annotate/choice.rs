@@ -47,7 +47,7 @@ pub(super) fn choose<'a>(analysis: &'a Analysis<'_>, wanted: Option<&str>) -> Re
     // A candidate may have samples in any event, but only the first event's cost ranks it.
     let mut sums = BTreeMap::<Target<'a>, Weight>::new();
     for (index, view) in analysis.views().enumerate() {
-        for (id, spent) in spent_by_location(&view).filter(|it| is_candidate(it.0)) {
+        for (id, spent) in spent_by_location(&view, is_candidate) {
             let sum = sums.entry(Target::of(&view, id)).or_default();
             if index == 0 {
                 *sum += spent.own;

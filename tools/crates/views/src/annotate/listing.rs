@@ -40,16 +40,35 @@ impl Spent {
     }
 }
 
-/// Returns the cost of each location that is on any stack of `view`. If recursion puts a function
-/// on a stack several times, the sample counts only at the innermost of those frames.
-pub(super) fn spent_by_location(view: &View) -> impl Iterator<Item = (LocationId, Spent)> + use<> {
-    let mut sums = vec![None::<Spent>; view.profile.locations.len()];
+/// Returns the cost of each `wanted` location that is on any stack of `view`. If recursion puts a
+/// function on a stack several times, the sample counts only at the innermost of those frames.
+pub(super) fn spent_by_location(
+    view: &View,
+    wanted: impl Fn(LocationId) -> bool,
+) -> Vec<(LocationId, Spent)> {
+    let (code, ids) = (view.code, view.profile.locations.iter().map(|(id, _)| id));
+    // The other locations of a wanted routine take part too, as they may be its innermost frames.
+    let mut routines = vec![false; code.routines.len()];
+    for id in view
+        .profile
+        .locations
+        .iter()
+        .map(|(id, _)| id)
+        .filter(|&id| wanted(id))
+    {
+        routines[code.outer_routine(id) as usize] = true;
+    }
+    let takes_part = Vec::from_iter(ids.map(|id| routines[code.outer_routine(id) as usize]));
+    let mut sums = vec![None::<Spent>; takes_part.len()];
     // For each routine, the samples in its calls that lie within the innermost one on the path.
     // `outer` keeps those of the calls further out.
     let mut nested = vec![Weight::default(); view.code.routines.len()];
     let mut outer = Vec::new();
     walk(view, view.entries, |step, call| {
-        let nested = &mut nested[view.code.outer_routine(call.location) as usize];
+        if !takes_part[call.location.index()] {
+            return;
+        }
+        let nested = &mut nested[code.outer_routine(call.location) as usize];
         if step == Step::Enter {
             return outer.push(std::mem::take(nested));
         }
@@ -59,7 +78,8 @@ pub(super) fn spent_by_location(view: &View) -> impl Iterator<Item = (LocationId
         *nested = outer.pop().unwrap_or_default() + call.total;
     });
     let sums = (0..).map(LocationId).zip(sums);
-    sums.filter_map(|(id, spent)| Some((id, spent?)))
+    let sums = sums.filter_map(|(id, spent)| Some((id, spent?)));
+    sums.filter(|it| wanted(it.0)).collect()
 }
 
 /// One instruction of a listing. If the binary is missing, there is one for each sampled location.
@@ -106,7 +126,7 @@ impl<'a> Listing<'a> {
         settings: Settings,
     ) -> Result<Option<Self>> {
         let (profile, search) = (view.profile, settings.search);
-        let sampled = spent_by_location(&view).filter(|it| Target::of(&view, it.0) == target);
+        let sampled = spent_by_location(&view, |id| Target::of(&view, id) == target).into_iter();
         let mut sampled = Vec::from_iter(sampled.map(|(id, it)| (&profile.locations[id], it)));
         sampled.sort_by_key(|(location, _)| location.offset);
         let Some(&(first, _)) = sampled.first() else {

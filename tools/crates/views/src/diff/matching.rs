@@ -79,7 +79,9 @@ impl Matching {
             }
         }
         all.sort_unstable();
-        for namesakes in all.chunk_by(|a, b| a.0 == b.0) {
+        let mut groups = Vec::from_iter(all.chunk_by(|a, b| a.0 == b.0));
+        groups.sort_by_cached_key(|group| (group[0].1, group[0].2));
+        for namesakes in groups {
             let ((file, _, name), mut left) = (namesakes[0].0, [Vec::new(), Vec::new()]);
             let file = file as usize;
             namesakes
@@ -141,6 +143,12 @@ fn pair_unchanged<'a>(
     mut left: [Vec<u32>; 2],
     routine: impl Fn(usize, u32) -> &'a Routine,
 ) -> Vec<Pair<u32>> {
+    // Nearly every name has one routine on each side, which needs no table.
+    if let [&[old], &[new]] = [&left[0][..], &left[1][..]] {
+        if routine(0, old).start == routine(1, new).start {
+            return vec![[Some(old), Some(new)]];
+        }
+    }
     let mut pairs = pair_by(&mut left, |side, it| Some(routine(side, it).start));
     // Inlined functions have no start, so they are paired by their numbered names.
     let inlined_name = |it: &'a Routine| it.inlined.then_some(&it.name);

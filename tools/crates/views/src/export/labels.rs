@@ -77,7 +77,7 @@ impl<'a> Labels<'a> {
     }
 
     /// Returns whether another routine has the same name as the one with `index`.
-    pub fn is_shared(&self, index: u32) -> bool {
+    fn is_shared(&self, index: u32) -> bool {
         self.shared[index as usize]
     }
 
@@ -170,6 +170,9 @@ pub(super) fn named_tree(
                 *entry.or_insert_with_key(|name| names.push(&spell(name), routine))
             })
         });
+        // Loading all the names at once is quicker than waiting for each when its turn comes.
+        let bytes = forest.labels().map(|label| names.get(label).bytes().next());
+        std::hint::black_box(bytes.max());
         let order = |label: u32, _| names.get(label);
         forest.top_down(&kept, order, |mut branch, _| {
             let name = names.get(branch.label);

@@ -79,6 +79,11 @@ impl Forest {
         });
     }
 
+    /// The label of each call.
+    pub fn labels(&self) -> impl Iterator<Item = u32> {
+        self.nodes.iter().map(|node| node.label)
+    }
+
     fn node(&self, index: u32) -> &Node {
         &self.nodes[index as usize]
     }
