@@ -177,6 +177,11 @@ pub mod ioctl {
     pub const LOAD_TABLE: u32 = request(4);
     /// Returns an `O_PATH` descriptor of the cookie's file, without asking its file system.
     pub const LOCATE_COOKIE: u32 = request(5);
+    /// Stops the use of some cookies, so that their files get new ones. The argument points at
+    /// 32-bit words: a count, and that many cookies in rising order.
+    pub const FORGET_COOKIES: u32 = request(6);
+    /// The most cookies in one such request.
+    pub const MAX_FORGOTTEN: usize = 16_384;
 }
 
 /// The words of the classic stream, version 1.

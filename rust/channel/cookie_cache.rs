@@ -77,6 +77,17 @@ impl<const N: usize> CookieCache<N> {
             slot[1].update(|now| if now == u64::from(cookie.0) { 0 } else { now });
         }
     }
+
+    /// Removes each cookie for which `is_old` is true, in the same way as [`Self::forget`]. This
+    /// looks at every slot.
+    pub(crate) fn forget_if(&self, is_old: impl Fn(Cookie) -> bool) {
+        for cookie in self.words.iter().skip(1).step_by(Self::SLOT) {
+            let old = cookie.load();
+            if is_old(Cookie(old as u32)) {
+                cookie.update(|now| if now == old { 0 } else { now });
+            }
+        }
+    }
 }
 
 impl<const N: usize> CacheWriter<N> {

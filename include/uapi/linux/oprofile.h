@@ -26,6 +26,11 @@
 #define OPROFILE_IOC_LOAD_TABLE		_IO(OPROFILE_IOC_MAGIC, 4)
 /* The argument is a cookie. Returns an O_PATH descriptor of its file. */
 #define OPROFILE_IOC_LOCATE_COOKIE	_IO(OPROFILE_IOC_MAGIC, 5)
+/*
+ * The argument points at __u32 words: a count of at most 16384, and that many
+ * cookies in rising order. Their files get new cookies when they are sampled.
+ */
+#define OPROFILE_IOC_FORGET_COOKIES	_IO(OPROFILE_IOC_MAGIC, 6)
 
 /**
  * struct oprofile_unwind_row - how to find the caller of a range of code

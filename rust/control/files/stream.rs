@@ -16,7 +16,7 @@ use kernel::fs::file::{flags::O_NONBLOCK, File, LocalFile, Offset};
 use kernel::prelude::*;
 use kernel::sync::poll::PollTable;
 use kernel::sync::Arc;
-use kernel::uaccess::UserSliceWriter;
+use kernel::uaccess::{UserSlice, UserSliceWriter};
 
 // The tools take these numbers from `abi`, and C programs from the UAPI header.
 static_assert!(ioctl::OPEN_COOKIE == ffi::OPROFILE_REQUEST_OPEN_COOKIE);
@@ -24,6 +24,7 @@ static_assert!(ioctl::CHECK_COOKIE == ffi::OPROFILE_REQUEST_CHECK_COOKIE);
 static_assert!(ioctl::RELEASE_COOKIE == ffi::OPROFILE_REQUEST_RELEASE_COOKIE);
 static_assert!(ioctl::LOAD_TABLE == ffi::OPROFILE_REQUEST_LOAD_TABLE);
 static_assert!(ioctl::LOCATE_COOKIE == ffi::OPROFILE_REQUEST_LOCATE_COOKIE);
+static_assert!(ioctl::FORGET_COOKIES == ffi::OPROFILE_REQUEST_FORGET_COOKIES);
 
 pub(super) struct Stream(pub(super) Arc<Driver>, pub(super) NewEncoder);
 
@@ -75,6 +76,12 @@ impl Node for Stream {
                 files.release(number);
                 Ok(0)
             }
+            ioctl::FORGET_COOKIES => {
+                let numbers = read_cookies(UserPtr::from_addr(argument))?;
+                let cache = open.session.with_cookies(|cookies| cookies.cache().clone());
+                cache.forget_if(|cookie| numbers.binary_search(&cookie.0).is_ok());
+                Ok(0)
+            }
             ioctl::LOAD_TABLE => {
                 let tables = open.session.tables.as_ref().ok_or(EINVAL)?;
                 tables.load(UserPtr::from_addr(argument)).map(|()| 0)
@@ -82,4 +89,18 @@ impl Node for Stream {
             _ => Err(ENOTTY),
         }
     }
+}
+
+/// Reads the argument of [`ioctl::FORGET_COOKIES`].
+fn read_cookies(address: UserPtr) -> Result<KVVec<u32>> {
+    let mut reader = UserSlice::new(address, 4 * (1 + ioctl::MAX_FORGOTTEN)).reader();
+    let count = reader.read::<u32>()? as usize;
+    if count > ioctl::MAX_FORGOTTEN {
+        return Err(EINVAL);
+    }
+    let mut numbers = KVVec::with_capacity(count, GFP_KERNEL)?;
+    for _ in 0..count {
+        numbers.push(reader.read::<u32>()?, GFP_KERNEL)?;
+    }
+    numbers.is_sorted().then_some(numbers).ok_or(EINVAL)
 }

@@ -9,7 +9,7 @@ use crate::history::{Found, Owner};
 use crate::resolver::{Answer, Resolver};
 use oxprof_abi::Task;
 use oxprof_profile::text::printable;
-use oxprof_profile::{ByteSlice, File, FileId, FileKind, Function, FunctionId};
+use oxprof_profile::{ByteSlice, File, FileId, FileKind, Function, FunctionId, Sweep};
 use oxprof_profile::{Location, LocationId, ProcessKey, Profile, ProgramKey, RuntimeAddress};
 use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, BTreeSet};
@@ -205,6 +205,19 @@ impl JitNames {
             program,
             key,
             time,
+        }
+    }
+
+    /// Forgets the rows that `sweep` has removed from the profile, and renumbers the others.
+    pub fn renumber(&mut self, sweep: &Sweep) {
+        self.shared.files.retain(|_, id| sweep.files.update(id));
+        (self.shared.functions).retain(|_, id| sweep.functions.update(id));
+        let update = |id: &mut LocationId| sweep.locations.update(id);
+        for program in self.programs.values_mut() {
+            program.recent.retain(|_, (_, id)| update(id));
+            program.named.retain(|_, id| update(id));
+            program.ambiguous.retain(|_, id| update(id));
+            program.unnamed.retain(|_, it| update(&mut it.location));
         }
     }
 

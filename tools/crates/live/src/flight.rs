@@ -6,6 +6,7 @@ use crate::{Pipeline, store};
 use anyhow::Result;
 use oxprof_profile::{ArchRecord, Counts, Id, LocationId, ProcessId, Profile, Sample, Sink};
 use oxprof_profile::{EventId, FileId, FunctionId, StackEnd, StackId, Stacks, ThreadId};
+use oxprof_profile::{Holder, Sweep};
 use oxprof_recording::Writer;
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
@@ -45,7 +46,8 @@ struct Generation {
 /// Keeps the samples of a sliding window of time, in bounded memory.
 ///
 /// Stacks form a tree from which single stacks cannot be removed. So time is cut into generations,
-/// each with its own tree, and a generation is discarded whole once it has left the window.
+/// each with its own tree, and a generation is discarded whole once it has left the window. The rows
+/// that only discarded samples needed go in the pipeline's next [sweep](Pipeline::sweep).
 #[derive(Default)]
 pub struct FlightRecorder {
     /// The length of the window, in nanoseconds.
@@ -85,6 +87,7 @@ impl FlightRecorder {
 
     /// Discards the generations that have left the window, and begins a new one when it is time.
     pub fn age(&mut self, pipeline: &mut Pipeline) {
+        pipeline.sweep(&mut [self]);
         self.present.exited.extend(pipeline.take_exited());
         let profile = pipeline.profile();
         let now = profile.about.end;
@@ -103,6 +106,8 @@ impl FlightRecorder {
             return;
         }
         self.present.stacks = pipeline.take_stacks();
+        self.present.stacks.freeze();
+        self.present.samples.shrink_to_fit();
         self.past.push_back(std::mem::take(&mut self.present));
         self.present.start = now;
         // A generation has left the window when the next one began before the window.
@@ -183,6 +188,29 @@ impl FlightRecorder {
             counts.lost.retain(|_, count| *count > 0);
         }
         counts
+    }
+}
+
+impl Holder for FlightRecorder {
+    fn mark(&self, sweep: &mut Sweep) {
+        for generation in self.past.iter().chain([&self.present]) {
+            (generation.samples.iter()).for_each(|kept| sweep.threads.keep(kept.thread));
+            generation.stacks.mark(sweep);
+        }
+        (self.present.samples.iter()).for_each(|kept| sweep.stacks.keep(kept.stack));
+    }
+
+    fn renumber(&mut self, sweep: &Sweep) {
+        for generation in self.past.iter_mut().chain([&mut self.present]) {
+            for kept in &mut generation.samples {
+                sweep.threads.update(&mut kept.thread);
+            }
+            generation.stacks.renumber(sweep);
+            (generation.exited).retain_mut(|id| sweep.processes.update(id));
+        }
+        for kept in &mut self.present.samples {
+            sweep.stacks.update(&mut kept.stack);
+        }
     }
 }
 

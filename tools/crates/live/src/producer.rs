@@ -62,6 +62,12 @@ pub trait CookieFiles: Send + Sync {
     /// Says that the file will not be opened again, so the producer need not keep it.
     fn release(&self, _: Cookie) {}
 
+    /// Asks the producer to stop using these cookies, which are sorted, within a second. A file of
+    /// theirs that is sampled later gets a new cookie.
+    fn forget(&self, _: &[Cookie]) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     /// Hands over the file's unwind table, so that the producer can unwind through the file's code
     /// itself instead of copying stacks.
     fn load_table(&self, _: Cookie, _: &[Row]) -> io::Result<()> {

@@ -133,7 +133,9 @@ pub fn record(request: &Request, mut agents: Agents, tell: &dyn Fn(&str)) -> Res
         }
         None => (None, start(process, options)?),
     };
-    let deadline = request.duration.and_then(|it| Instant::now().checked_add(it));
+    let deadline = request
+        .duration
+        .and_then(|it| Instant::now().checked_add(it));
     deadline.into_iter().for_each(ending::ask_at);
     session.pump(&mut store)?;
     store.begin(session.pipeline().profile())?;

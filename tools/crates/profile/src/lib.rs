@@ -50,6 +50,7 @@ mod run;
 mod runtime;
 mod sample;
 mod stacks;
+mod sweep;
 mod table;
 pub mod text;
 
@@ -62,6 +63,7 @@ pub use run::{About, CallGraph, Counts, Event, Origin, Process, Thread, Unit};
 pub use runtime::Runtime;
 pub use sample::{ArchRecord, CallArc, Repeat, Sample, Sink};
 pub use stacks::Stacks;
+pub use sweep::{Fates, Holder, Sweep};
 pub use table::{EventId, FileId, FunctionId, Id, LocationId, ProcessId, StackId, Table, ThreadId};
 
 /// The description of one run, and the tables that its samples refer to.
@@ -108,9 +110,13 @@ impl Profile {
         self.threads.push(Thread { process, tid, name })
     }
 
-    /// Adds a warning, unless the profile already has the same one.
+    /// Adds a warning, unless the profile already has the same one. After a thousand warnings, one
+    /// more stands for all the rest.
     pub fn warn(&mut self, warning: impl Into<String>) {
-        let warning = warning.into();
+        let warning = match self.warnings.len() {
+            ..1000 => warning.into(),
+            _ => "there are further warnings, which are left out".to_owned(),
+        };
         const MAX_WARNINGS: usize = 1000;
         match self.warnings.len() {
             ..MAX_WARNINGS if !self.warnings.contains(&warning) => self.warnings.push(warning),

@@ -2,7 +2,7 @@
 
 //! Stores call stacks as a tree, in which stacks with the same callers share those frames.
 
-use crate::{Id, LocationId, StackId};
+use crate::{Fates, Holder, Id, LocationId, StackId, Sweep};
 use rustc_hash::FxHashMap;
 
 /// The distinct stacks of a profile.
@@ -85,6 +85,24 @@ impl Stacks {
             .map(|stack| self.location(stack))
     }
 
+    /// Keeps the stacks that stay, and gives them their new IDs and locations.
+    pub(crate) fn retain(&mut self, stacks: &Fates<StackId>, locations: &Fates<LocationId>) {
+        let old = std::mem::take(self);
+        for stack in (0..old.len()).map(StackId::from_index) {
+            let location = locations.new_id(old.location(stack));
+            if let Some(location) = location.filter(|_| stacks.is_kept(stack)) {
+                let caller = old.caller(stack).and_then(|it| stacks.new_id(it));
+                self.push_and_index(caller, location);
+            }
+        }
+    }
+
+    /// Frees the memory by which [`Self::intern`] finds the stacks so far.
+    pub fn freeze(&mut self) {
+        self.index = FxHashMap::default();
+        self.nodes.shrink_to_fit();
+    }
+
     /// The number of stacks. Their IDs count from 0.
     pub fn len(&self) -> usize {
         self.nodes.len()
@@ -93,6 +111,20 @@ impl Stacks {
     /// Whether there are no stacks.
     pub fn is_empty(&self) -> bool {
         self.nodes.is_empty()
+    }
+}
+
+/// Stacks that have been taken out of a profile still refer to its locations.
+impl Holder for Stacks {
+    fn mark(&self, sweep: &mut Sweep) {
+        (self.nodes.iter()).for_each(|node| sweep.locations.keep(node.location));
+    }
+
+    fn renumber(&mut self, sweep: &Sweep) {
+        self.freeze();
+        for node in &mut self.nodes {
+            sweep.locations.update(&mut node.location);
+        }
     }
 }
 

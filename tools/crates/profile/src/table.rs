@@ -53,8 +53,9 @@ ids! {
 
 /// A list of rows of type `T`, indexed by IDs of type `I`.
 ///
-/// Rows are never removed, so an ID stays valid. Indexing with an unknown ID panics. Readers
-/// therefore check every ID that they take from their input, and views may index without checking.
+/// An ID stays valid unless there is a [`Sweep`](crate::Sweep). Indexing with an unknown ID panics.
+/// Readers therefore check every ID that they take from their input, and views may index without
+/// checking.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Table<I, T>(Vec<T>, PhantomData<I>);
 
@@ -75,6 +76,10 @@ impl<I: Id, T> Table<I, T> {
     pub fn find_or_push(&mut self, row: T, is_same: impl Fn(&T, &T) -> bool) -> I {
         let known = self.0.iter().position(|known| is_same(known, &row));
         known.map_or_else(|| self.push(row), I::from_index)
+    }
+
+    pub(crate) fn retain(&mut self, kept: impl FnMut(&mut T) -> bool) {
+        self.0.retain_mut(kept);
     }
 
     /// Returns the row with this ID, or `None` if there is no such row.

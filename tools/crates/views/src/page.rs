@@ -11,7 +11,7 @@ use crate::quality::{Quality, run_notes};
 use crate::report::{calls, rows, summary};
 use crate::text::{Cell, Column, Style, TextTable};
 use crate::{Grouping, Key, Order, Task, View, graph};
-use oxprof_profile::{BString, FileId};
+use oxprof_profile::{BString, FileId, Holder, Sweep};
 
 /// The most notes that a page shows. More would crowd out the rows, and a report has them all.
 const MOST_NOTES: usize = 2;
@@ -27,6 +27,30 @@ pub enum Topic {
     File(FileId),
     /// The callers and callees of the function that has this file, symbol and start.
     Function(FileId, BString, u64),
+}
+
+impl Holder for Topic {
+    fn mark(&self, sweep: &mut Sweep) {
+        match *self {
+            Self::List(_) => {}
+            Self::Task(_, task) => {
+                task.process.inspect(|&id| sweep.processes.keep(id));
+                task.thread.inspect(|&id| sweep.threads.keep(id));
+            }
+            Self::File(file) | Self::Function(file, ..) => sweep.files.keep(file),
+        }
+    }
+
+    fn renumber(&mut self, sweep: &Sweep) {
+        match self {
+            Self::List(_) => {}
+            Self::Task(_, task) => {
+                task.process = task.process.and_then(|id| sweep.processes.new_id(id));
+                task.thread = task.thread.and_then(|id| sweep.threads.new_id(id));
+            }
+            Self::File(file) | Self::Function(file, ..) => _ = sweep.files.update(file),
+        }
+    }
 }
 
 /// The contents of one screen. A page owns its text, so it outlives the view that it was made from.

@@ -4,7 +4,9 @@
 //! not with the number of samples.
 
 use crate::{Filter, IndexSet, Weight};
-use oxprof_profile::{EventId, Id, Profile, Sample, Sink, StackEnd, StackId, ThreadId};
+use oxprof_profile::{
+    EventId, Holder, Id, Profile, Sample, Sink, StackEnd, StackId, Sweep, ThreadId,
+};
 use rustc_hash::FxHashMap;
 
 /// The properties by which a [`Tally`] keeps samples apart, other than their stacks.
@@ -168,6 +170,26 @@ pub(crate) fn merge_equal<T>(
         }
         is_equal
     });
+}
+
+/// Only a tally of sums can go through a sweep. Its timeline and its IBS sums are dropped.
+impl Holder for Tally {
+    fn mark(&self, sweep: &mut Sweep) {
+        (self.contexts.iter()).for_each(|context| sweep.threads.keep(context.thread));
+        let sums = self.earlier.iter().copied().chain(self.recent_sums());
+        sums.for_each(|sum| sweep.stacks.keep(sum.stack));
+    }
+
+    fn renumber(&mut self, sweep: &Sweep) {
+        let renumber = |mut context: Context| {
+            sweep.threads.update(&mut context.thread);
+            context
+        };
+        self.contexts = self.contexts.drain(..).map(renumber).collect();
+        self.earlier = self.take_sums();
+        (self.earlier).retain_mut(|sum| sweep.stacks.update(&mut sum.stack));
+        (self.ibs, self.timeline) = Default::default();
+    }
 }
 
 impl Sink for Tally {

@@ -127,3 +127,19 @@ fn a_users_jit_has_names_even_if_it_has_exited_before_it_is_noticed() {
     let stacks = scratch.folded("oxprof.data");
     assert!(stacks.through(&["brief"]) > 0, "{stacks:?}");
 }
+
+#[test]
+fn a_running_file_whose_cookie_is_forgotten_gets_a_new_one() {
+    let said = Scratch::new().sh(r#"forget() {
+            perl -e 'print ioctl(STDIN, 0xbc06, $_ = pack("L*", @ARGV)) ? "done " : "$! "' "$@" <&3
+        }
+        cookies() { awk '/\/app$/ { print $1 }' /dev/oprofile/cookies; }
+        cp $W/split app; exec 3</dev/oprofile/stream; echo 1 >/dev/oprofile/enable
+        cat <&3 >/dev/null & reader=$!; ./app 600 >/dev/null &
+        until [ "$(cookies)" ]; do sleep 0.1; done
+        forget 2 99 98; forget 16385; forget 1 99999; sleep 1.2; printf "$(cookies | wc -l) "
+        forget 1 $(($(cookies)))
+        until [ $(cookies | wc -l) = 2 ]; do sleep 0.1; done
+        kill $! $reader"#);
+    assert_eq!(said, "Invalid argument Invalid argument done 1 done ");
+}

@@ -39,6 +39,17 @@ impl CookieFiles for StreamFile {
         let _ = self.request(ioctl::RELEASE_COOKIE, cookie);
     }
 
+    fn forget(&self, cookies: &[Cookie]) -> io::Result<()> {
+        for cookies in cookies.chunks(ioctl::MAX_FORGOTTEN) {
+            let mut words = vec![cookies.len() as u32];
+            words.extend(cookies.iter().map(|cookie| cookie.0));
+            let (fd, request) = (self.0.as_raw_fd(), ioctl::FORGET_COOKIES);
+            // SAFETY: The driver only reads through the pointer: the count, and that many cookies.
+            Errno::result(unsafe { libc::ioctl(fd, request as _, words.as_ptr()) })?;
+        }
+        Ok(())
+    }
+
     fn load_table(&self, cookie: Cookie, rows: &[Row]) -> io::Result<()> {
         // Such a cookie is the pipeline's own, for code that the driver sees as anonymous.
         if cookie > Cookie::LAST {

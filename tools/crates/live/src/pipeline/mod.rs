@@ -16,7 +16,8 @@
 //! their code. [`unwinding`] completes stacks with the rules from [`tables`], and [`jits`] follows
 //! the files in which JITs report their code. [`preexisting`] describes older processes, and
 //! [`quota`] keeps any one process from filling the profile. [`moved_code`] finds the anonymous
-//! frames that are really in a program's own text.
+//! frames that are really in a program's own text. [`sweeping`] frees what an endless run no longer
+//! needs.
 
 mod files;
 mod jits;
@@ -24,6 +25,7 @@ mod moved_code;
 mod preexisting;
 mod queue;
 mod quota;
+mod sweeping;
 mod tables;
 mod unwinding;
 
@@ -86,6 +88,7 @@ pub struct Pipeline {
     unpaired: FxHashMap<ProcessKey, bool>,
     describer: Describer,
     quota: Quota,
+    schedule: sweeping::Schedule,
 }
 
 impl Pipeline {
@@ -110,6 +113,7 @@ impl Pipeline {
             unpaired: FxHashMap::default(),
             describer: Describer::new(config.arguments),
             quota: Quota::default(),
+            schedule: Default::default(),
         }
     }
 

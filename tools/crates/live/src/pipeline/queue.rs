@@ -3,7 +3,7 @@
 //! The one place where a live sample can wait.
 
 use oxprof_host::clock;
-use oxprof_profile::{Cookie, ProgramKey};
+use oxprof_profile::{Cookie, Holder, ProgramKey, Sweep};
 use oxprof_stream::IncompleteSample;
 use std::collections::{BTreeMap, VecDeque};
 
@@ -88,6 +88,12 @@ impl Queue {
         self.by_reason.keys().copied().collect()
     }
 
+    /// The time of the oldest sample.
+    pub fn oldest(&self) -> Option<u64> {
+        let all = self.by_reason.values().flatten();
+        all.map(|waiting| waiting.sample.time).min()
+    }
+
     pub fn waits_for_files(&self) -> bool {
         matches!(self.by_reason.keys().next(), Some(Reason::File(_)))
     }
@@ -104,5 +110,17 @@ impl Queue {
         let bytes = |list: &VecDeque<Waiting>| list.iter().map(Waiting::bytes).sum::<usize>();
         let (&reason, list) = lists.max_by_key(|(_, list)| bytes(list))?;
         Some((reason, list[list.len() / 2].since))
+    }
+}
+
+impl Holder for Queue {
+    fn mark(&self, sweep: &mut Sweep) {
+        let all = self.by_reason.values().flatten();
+        all.for_each(|waiting| waiting.sample.mark(sweep));
+    }
+
+    fn renumber(&mut self, sweep: &Sweep) {
+        let all = self.by_reason.values_mut().flatten();
+        all.for_each(|waiting| waiting.sample.renumber(sweep));
     }
 }

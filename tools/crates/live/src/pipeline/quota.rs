@@ -2,7 +2,7 @@
 
 //! Bounds the locations that a process can add to the profile.
 //!
-//! Every location stays in memory until the run ends, and a program that makes up its stacks can
+//! In a recording every location stays in memory to the end, and a program that makes up its stacks can
 //! have a hundred new ones in each sample. Past its bound such a process is still counted, but its
 //! user frames are replaced by one unknown frame.
 
@@ -74,6 +74,21 @@ impl Quota {
                 until_nul(&task.process_name)
             ));
         }
+    }
+
+    /// After a sweep, lowers every charge by the share of the locations that has gone.
+    pub fn refund(&mut self, profile: &mut Profile) {
+        let before = std::mem::replace(&mut self.charged, profile.locations.len()).max(1);
+        for charge in self
+            .by_process
+            .values_mut()
+            .chain(self.by_user.values_mut())
+        {
+            *charge = *charge * self.charged.min(before) / before;
+        }
+        self.by_process.retain(|_, charge| *charge > 0);
+        self.by_user.retain(|_, charge| *charge > 0);
+        self.check(profile);
     }
 
     /// Forgets a process that has exited.

@@ -9,7 +9,7 @@
 
 use super::files::Files;
 use crate::CookieFiles;
-use oxprof_profile::{Cookie, FileId, FileOffset};
+use oxprof_profile::{Cookie, FileId, FileOffset, Sweep};
 use oxprof_stream::Decoder;
 use oxprof_unwind::Rules;
 use oxprof_unwind::rule::Rule;
@@ -125,6 +125,14 @@ impl UnwindTables {
             (jobs, failures)
         });
         let _ = jobs.send(job);
+    }
+
+    /// Forgets the files that `sweep` has removed, and renumbers the others.
+    pub fn renumber(&mut self, decoder: &Decoder, sweep: &Sweep) {
+        let rules = std::mem::take(&mut self.rules).into_iter();
+        let rules = rules.filter_map(|(file, rules)| Some((sweep.files.new_id(file)?, rules)));
+        self.rules = rules.collect();
+        (self.copied).retain(|&cookie, _| decoder.file(cookie).is_some());
     }
 
     /// Why a table could not be compiled or loaded, if that has happened.

@@ -14,7 +14,7 @@ use super::tables::UnwindTables;
 use crate::{CookieFiles, UnwindRoute};
 use oxprof_abi::{Cookie, FileOffset, Frame, RuntimeAddress, StackEnd, attachment};
 use oxprof_jit::FrameNamer;
-use oxprof_profile::Profile;
+use oxprof_profile::{Profile, Sweep};
 use oxprof_stream::{Decoder, IncompleteSample, attachments};
 use oxprof_unwind::rule::{Machine, Rule, form};
 use oxprof_unwind::{RuleSource, StackCopy, jit_rule};
@@ -175,6 +175,11 @@ impl Unwinder {
             (None, None) => {}
         }
         sample.attachments = Cow::default();
+    }
+
+    /// Forgets the files that `sweep` has removed, and renumbers the others.
+    pub fn renumber(&mut self, decoder: &Decoder, sweep: &Sweep) {
+        self.tables.renumber(decoder, sweep);
     }
 
     /// Warns about tables that could not be loaded, and reports the result of a comparison.

@@ -7,7 +7,9 @@ use super::samples::arch_record;
 use crate::RawSample;
 use anyhow::Result;
 use oxprof_abi::{Frame, RuntimeAddress, Task};
-use oxprof_profile::{ArchRecord, EventId, LocationId, Profile, Sample, Sink, StackEnd, ThreadId};
+use oxprof_profile::{
+    ArchRecord, EventId, Holder, LocationId, Profile, Sample, Sink, StackEnd, Sweep, ThreadId,
+};
 use std::borrow::Cow;
 
 /// A sample whose user frames still have to be unwound or named.
@@ -55,6 +57,18 @@ impl IncompleteSample<'_> {
             attachments: self.attachments.into_owned().into(),
             ..self
         }
+    }
+}
+
+impl Holder for IncompleteSample<'_> {
+    fn mark(&self, sweep: &mut Sweep) {
+        sweep.threads.keep(self.thread);
+        self.kernel.iter().for_each(|&id| sweep.locations.keep(id));
+    }
+
+    fn renumber(&mut self, sweep: &Sweep) {
+        sweep.threads.update(&mut self.thread);
+        self.kernel.retain_mut(|id| sweep.locations.update(id));
     }
 }
 

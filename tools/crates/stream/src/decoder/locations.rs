@@ -5,7 +5,7 @@
 use crate::{CookieRecord, Malformed};
 use oxprof_abi::{Cookie, Frame, RuntimeAddress, cookie};
 use oxprof_profile::{BStr, File, FileId, FileKind, FileStamp, Function, FunctionId};
-use oxprof_profile::{Location, LocationId, Profile};
+use oxprof_profile::{Holder, Location, LocationId, Profile, Sweep};
 use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -187,6 +187,15 @@ impl Locations {
         self.cookies.get(&cookie).copied()
     }
 
+    /// Each cookie that has a file, with that file.
+    pub fn cookies(&self) -> impl Iterator<Item = (Cookie, FileId)> {
+        self.cookies.iter().map(|(&cookie, &file)| (cookie, file))
+    }
+
+    pub fn forget(&mut self, cookie: Cookie) {
+        self.cookies.remove(&cookie);
+    }
+
     /// The row with this kind and label, which is added if it is new.
     fn label(&mut self, profile: &mut Profile, kind: FileKind, label: &[u8]) -> FileId {
         let labels = self.labels.entry(kind).or_default();
@@ -196,5 +205,37 @@ impl Locations {
         let file = profile.files.push(File::new(kind, label));
         labels.insert(label.into(), file);
         file
+    }
+}
+
+/// The stream tells of each cookie and each kernel symbol only once, so those stay.
+impl Holder for Locations {
+    fn mark(&self, sweep: &mut Sweep) {
+        let labels = self.labels.values().flat_map(|labels| labels.values());
+        (labels.chain(self.cookies.values())).for_each(|&file| sweep.files.keep(file));
+        let functions = self.symbols.values().filter_map(|symbol| symbol.function);
+        functions.for_each(|function| sweep.functions.keep(function));
+    }
+
+    fn renumber(&mut self, sweep: &Sweep) {
+        let labels = self.labels.values_mut().flat_map(|it| it.values_mut());
+        for file in labels.chain(self.cookies.values_mut()) {
+            sweep.files.update(file);
+        }
+        self.kernel.retain(|_, id| sweep.locations.update(id));
+        self.gaps.retain(|it| self.kernel.contains_key(it));
+        for symbol in self.symbols.values_mut() {
+            sweep.files.update(&mut symbol.file);
+            symbol.function = symbol.function.and_then(|id| sweep.functions.new_id(id));
+            symbol.seen.retain(|it| self.kernel.contains_key(it));
+        }
+        let user = std::mem::take(&mut self.user).into_iter();
+        let user = user.filter_map(|((file, offset), id)| {
+            Some((
+                (sweep.files.new_id(file)?, offset),
+                sweep.locations.new_id(id)?,
+            ))
+        });
+        self.user = user.collect();
     }
 }

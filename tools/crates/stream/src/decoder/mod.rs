@@ -23,7 +23,7 @@ use anyhow::Result;
 use locations::Locations;
 use oxprof_abi::{Cookie, Task};
 use oxprof_profile::{EventId, FileId, ProcessId, Profile, ProgramKey, Repeat, Sample, Sink};
-use oxprof_profile::{Stacks, ThreadId};
+use oxprof_profile::{Holder, Stacks, Sweep, ThreadId};
 use stacks::StackCache;
 use tasks::Tasks;
 
@@ -99,6 +99,16 @@ impl Decoder {
         self.locations.file(cookie)
     }
 
+    /// Each cookie that has a file, with that file.
+    pub fn cookies(&self) -> impl Iterator<Item = (Cookie, FileId)> {
+        self.locations.cookies()
+    }
+
+    /// Forgets a cookie that no later record will use, so that a sweep can remove its file.
+    pub fn forget(&mut self, cookie: Cookie) {
+        self.locations.forget(cookie);
+    }
+
     /// Gives the vDSO of `cookie` a row among the files, even if no frame has been in it yet.
     pub fn add_vdso(&mut self, cookie: Cookie) {
         self.locations.undefined(&mut self.profile, cookie);
@@ -154,5 +164,18 @@ impl Decoder {
     /// Gives each forked process that has been sampled its parent's command line, if that is known.
     pub fn inherit_command_lines(&mut self) {
         self.tasks.inherit_all(&mut self.profile);
+    }
+}
+
+impl Holder for Decoder {
+    fn mark(&self, sweep: &mut Sweep) {
+        self.locations.mark(sweep);
+    }
+
+    fn renumber(&mut self, sweep: &Sweep) {
+        self.locations.renumber(sweep);
+        self.tasks.renumber(sweep);
+        self.stack_cache.clear();
+        self.thread = None;
     }
 }

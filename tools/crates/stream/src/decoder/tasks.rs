@@ -9,7 +9,7 @@
 use crate::{split_arguments, until_nul};
 use oxprof_abi::Task;
 use oxprof_profile::{
-    BString, Process, ProcessId, ProcessKey, Profile, ProgramKey, Thread, ThreadId,
+    BString, Process, ProcessId, ProcessKey, Profile, ProgramKey, Sweep, Thread, ThreadId,
 };
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
@@ -20,6 +20,8 @@ use std::sync::Arc;
 const MAX_DELAY: u64 = 3_000_000_000;
 /// How many forks in a row are followed in search of a command line.
 const MAX_ANCESTORS: usize = 64;
+/// How many of a process's programs keep their command lines through a sweep without having rows.
+const RECENT_PROGRAMS: u64 = 64;
 
 /// A process that was already running when sampling began. No exec record gives its command line,
 /// so the decoder's owner may look that up in `/proc`.
@@ -212,6 +214,22 @@ impl Tasks {
             let child = self.program(key);
             child.arguments = Some(arguments);
             child.describe(profile);
+        }
+    }
+
+    /// Forgets the rows that have gone. A task that is sampled again gets a new row.
+    pub fn renumber(&mut self, sweep: &Sweep) {
+        for Followed { programs, threads } in self.processes.values_mut() {
+            threads.retain(|_, id| sweep.threads.update(id));
+            // A process can exec for ever, and only its last few programs can still be sampled.
+            let latest = programs.keys().copied().max().unwrap_or(0);
+            programs.retain(|&count, program| {
+                program.rows.retain_mut(|id| sweep.processes.update(id));
+                !program.rows.is_empty() || latest - count < RECENT_PROGRAMS
+            });
+        }
+        if let Some(exited) = &mut self.exited {
+            exited.retain_mut(|id| sweep.processes.update(id));
         }
     }
 

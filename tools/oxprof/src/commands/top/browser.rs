@@ -4,6 +4,7 @@
 //! terminal or writes to it.
 
 use crossterm::event::KeyCode;
+use oxprof_profile::{Holder, Sweep};
 use oxprof_views::page::{Page, Topic};
 use oxprof_views::text::{Cell, Screen, Style, width};
 use oxprof_views::{Analysis, Key, Order};
@@ -67,6 +68,20 @@ pub(super) struct Browser {
     first_row: usize,
     /// The number of rows that fitted when the page was last drawn.
     rows_shown: usize,
+}
+
+impl Holder for Browser {
+    fn mark(&self, sweep: &mut Sweep) {
+        let visits = self.history.iter().chain([&self.visit]);
+        let topics = visits.flat_map(|it| [&it.topic, &it.followed]);
+        (topics.chain(&self.page.links).flatten()).for_each(|topic| topic.mark(sweep));
+    }
+
+    fn renumber(&mut self, sweep: &Sweep) {
+        let visits = self.history.iter_mut().chain([&mut self.visit]);
+        let topics = visits.flat_map(|it| [&mut it.topic, &mut it.followed]);
+        (topics.chain(&mut self.page.links).flatten()).for_each(|topic| topic.renumber(sweep));
+    }
 }
 
 impl Browser {

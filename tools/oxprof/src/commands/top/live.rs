@@ -7,7 +7,7 @@ use crate::commands::record::java_agents;
 pub use crate::commands::record::sampling::Sampling;
 use anyhow::Result;
 use oxprof_live::{LiveSession, PipelineOptions, driver};
-use oxprof_profile::{CallGraph, Profile, Sink};
+use oxprof_profile::{CallGraph, Holder, Profile, Sink};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -23,8 +23,8 @@ impl Feed for LiveSession {
         LiveSession::flush(self)
     }
 
-    fn forget_stacks(&mut self) {
-        self.pipeline().take_stacks();
+    fn sweep(&mut self, holders: &mut [&mut dyn Holder]) {
+        self.pipeline().sweep(holders);
     }
 
     fn profile(&mut self) -> &Profile {

@@ -101,6 +101,7 @@ fn watch(feed: &mut dyn Feed, pace: Pace) -> Result<ExitCode> {
     };
     let mut next = Some(Effect::Reload);
     loop {
+        feed.sweep(&mut [&mut window, &mut browser]);
         if window.fill(feed, Instant::now())? {
             next = Some(Effect::Reload);
         }

@@ -5,15 +5,11 @@
 use super::TICK;
 use super::browser::Browser;
 use anyhow::Result;
-use oxprof_profile::{Profile, Sink};
+use oxprof_profile::{Holder, Profile, Sink, Sweep};
 use oxprof_views::text::duration;
 use oxprof_views::{Analysis, Detail, Tally};
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
-
-/// Once the profile has more distinct stacks than this, the window forgets all stacks and samples
-/// and starts again. That keeps the memory of a long run bounded.
-const MOST_STACKS: usize = 4 << 20;
 
 /// A supplier of live samples, and of the profile that they refer to.
 pub trait Feed {
@@ -24,8 +20,9 @@ pub trait Feed {
     /// Flushes the producer's buffers, so that [`Self::pump`] gets the samples taken so far.
     fn flush(&mut self) -> Result<()>;
 
-    /// Empties the profile's table of stacks. The stack IDs of earlier samples become invalid.
-    fn forget_stacks(&mut self);
+    /// Now and then removes the profile's rows that none of `holders` needs, so that the memory of
+    /// a long run stays flat.
+    fn sweep(&mut self, holders: &mut [&mut dyn Holder]);
 
     /// Names the code that has been sampled so far, and returns the profile.
     fn profile(&mut self) -> &Profile;
@@ -67,9 +64,6 @@ pub struct Window {
     pub paused: bool,
     /// Whether the feed has ended.
     ended: bool,
-    /// Whether the profile has passed [`MOST_STACKS`]. The stacks are forgotten only at the next
-    /// [`Self::fill`], so that the interval which has just ended can still be shown.
-    overfull: bool,
 }
 
 impl Window {
@@ -81,7 +75,6 @@ impl Window {
             intervals: VecDeque::new(),
             paused: false,
             ended: false,
-            overfull: false,
         }
     }
 
@@ -90,11 +83,6 @@ impl Window {
     pub fn fill(&mut self, feed: &mut dyn Feed, now: Instant) -> Result<bool> {
         if self.ended {
             return Ok(false);
-        }
-        if std::mem::take(&mut self.overfull) {
-            feed.forget_stacks();
-            self.tally = Tally::default();
-            self.intervals.clear();
         }
         let length = now - self.began;
         let is_due = length >= self.pace.interval;
@@ -105,7 +93,6 @@ impl Window {
         if !(is_due || self.ended) {
             return Ok(false);
         }
-        self.overfull = feed.profile().stacks.len() > MOST_STACKS;
         self.began = now;
         let tally = std::mem::take(&mut self.tally);
         if !self.paused {
@@ -133,6 +120,18 @@ impl Window {
         let title = format!("{state}: the last {span}, {lost} samples lost since the start");
         browser.load(&analysis, &title);
         Ok(())
+    }
+}
+
+impl Holder for Window {
+    fn mark(&self, sweep: &mut Sweep) {
+        let finished = self.intervals.iter().map(|(_, tally)| tally);
+        finished.chain([&self.tally]).for_each(|it| it.mark(sweep));
+    }
+
+    fn renumber(&mut self, sweep: &Sweep) {
+        let finished = self.intervals.iter_mut().map(|(_, tally)| tally);
+        (finished.chain([&mut self.tally])).for_each(|it| it.renumber(sweep));
     }
 }
 
@@ -176,8 +175,11 @@ mod tests {
             Ok(())
         }
 
-        fn forget_stacks(&mut self) {
-            self.0.stacks = Default::default();
+        fn sweep(&mut self, holders: &mut [&mut dyn Holder]) {
+            let mut sweep = Sweep::new(&self.0);
+            holders.iter().for_each(|it| it.mark(&mut sweep));
+            sweep.apply(&mut self.0);
+            holders.iter_mut().for_each(|it| it.renumber(&sweep));
         }
 
         fn profile(&mut self) -> &Profile {
@@ -186,7 +188,7 @@ mod tests {
     }
 
     #[test]
-    fn the_window_slides_pauses_and_begins_afresh() {
+    fn the_window_slides_and_pauses_while_old_rows_are_swept() {
         let (interval, mut now) = (Duration::from_secs(1), Instant::now());
         let window = 2 * interval;
         let mut window = Window::new(Pace { interval, window }, now);
@@ -194,6 +196,8 @@ mod tests {
         let mut step = |window: &mut Window| {
             now += interval;
             window.fill(&mut feed, now).unwrap();
+            feed.sweep(&mut [window]);
+            assert!(feed.0.stacks.len() <= 2 && feed.0.threads.len() <= 2);
             let mut browser = Browser::new(true);
             window.show(&feed.0, &mut browser).unwrap();
             let total = &browser.render_once(&Screen::default())[1];
@@ -204,7 +208,6 @@ mod tests {
         assert_eq!(step(&mut window), 2 + 3);
         window.paused = false;
         assert_eq!(step(&mut window), 3 + 5);
-        window.overfull = true;
-        assert_eq!(step(&mut window), 6);
+        assert_eq!(step(&mut window), 5 + 6);
     }
 }

@@ -28,6 +28,16 @@ impl Budget {
             && (user == 0 || fits(self.total, 4 * self.per_user))
     }
 
+    pub fn total(&self) -> usize {
+        self.total
+    }
+
+    pub fn refund(&mut self, user: u32, bytes: usize) {
+        let used = self.used.entry(user).or_default();
+        let bytes = bytes.min(*used);
+        (*used, self.total) = (*used - bytes, self.total - bytes);
+    }
+
     pub fn charge(&mut self, user: u32, bytes: usize) {
         *self.used.entry(user).or_default() += bytes;
         self.total += bytes;

@@ -5,6 +5,7 @@
 mod budget;
 mod jobs;
 mod reader;
+mod sweeping;
 
 pub use reader::FileReader;
 
@@ -84,7 +85,7 @@ impl Files {
     pub fn open(&mut self, decoder: &Decoder, record: &CookieRecord<'_>) {
         if let Some(file) = decoder.file(record.cookie) {
             self.states.insert(file, State::Opening);
-            self.reader.request(FileRequest::new(record, file));
+            self.reader.request(FileRequest::new(record));
         }
     }
 
@@ -97,7 +98,7 @@ impl Files {
     ) {
         if let Some(file) = decoder.file(record.cookie) {
             self.states.insert(file, State::Opening);
-            (self.reader).request_from(FileRequest::new(record, file), source);
+            (self.reader).request_from(FileRequest::new(record), source);
         }
     }
 
@@ -141,34 +142,34 @@ impl Files {
     }
 
     fn accept(&mut self, decoder: &mut Decoder, (request, finding): Reply) {
-        if !self
-            .states
-            .get(&request.file)
-            .is_some_and(State::is_pending)
-        {
+        let is_pending = |id: &FileId| self.states.get(id).is_some_and(State::is_pending);
+        let Some(id) = decoder.file(request.cookie).filter(is_pending) else {
             return;
-        }
+        };
         let profile = &mut decoder.profile;
         if let Ok(Finding::New(image, _) | Finding::Stripped(image)) = &finding {
-            image.identify(&mut profile.files[request.file]);
+            image.identify(&mut profile.files[id]);
         }
         match finding {
             Ok(Finding::New(image, warnings)) => {
                 warnings.into_iter().for_each(|it| profile.warn(it));
-                (self.states).insert(request.file, State::Read(image, request.account));
+                (self.states).insert(id, State::Read(image, request.account));
             }
             Ok(Finding::Stripped(image)) => {
-                (self.states).insert(request.file, State::Searching(image, request.account));
+                (self.states).insert(id, State::Searching(image, request.account));
             }
-            Ok(Finding::Same(first)) => {
-                decoder.redirect(request.cookie, first);
-                self.states.insert(request.file, State::Same(first));
-            }
+            Ok(Finding::Same(first)) => match decoder.file(first) {
+                Some(first) => {
+                    decoder.redirect(request.cookie, first);
+                    self.states.insert(id, State::Same(first));
+                }
+                None => self.give_up(&mut decoder.profile, id, STALLED),
+            },
             Ok(Finding::NotElf) => {
-                profile.files[request.file].kind = FileKind::Anonymous;
-                self.states.remove(&request.file);
+                profile.files[id].kind = FileKind::Anonymous;
+                self.states.remove(&id);
             }
-            Err(error) => self.give_up(profile, request.file, &format!("{error:#}")),
+            Err(error) => self.give_up(profile, id, &format!("{error:#}")),
         }
     }
 

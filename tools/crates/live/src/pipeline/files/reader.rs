@@ -14,7 +14,7 @@ use oxprof_abi::cookie;
 use oxprof_helper::{Link, MAX_MESSAGE_BYTES, Pool, Strand, Strands, UNUSED_USER, User};
 use oxprof_helper::{lock, message_bytes, own_user};
 use oxprof_host::{machine, sudo};
-use oxprof_profile::{BString, ByteSlice, Cookie, FileId};
+use oxprof_profile::{BString, ByteSlice, Cookie};
 use oxprof_stream::CookieRecord;
 use oxprof_symbols::{Image, Original};
 use rustc_hash::FxHashMap;
@@ -40,8 +40,6 @@ pub const STALLED: &str = "it could not be read in time; check its file system";
 /// A file that is to be read.
 pub struct FileRequest {
     pub cookie: Cookie,
-    /// The row that the cookie was given in the profile.
-    pub file: FileId,
     /// The user who answers for the file: its owner, unless a FUSE server claims that.
     pub account: u32,
     path: BString,
@@ -52,12 +50,11 @@ pub struct FileRequest {
 }
 
 impl FileRequest {
-    pub fn new(record: &CookieRecord<'_>, file: FileId) -> Self {
+    pub fn new(record: &CookieRecord<'_>) -> Self {
         let is_fuse = record.flags & cookie::FUSE != 0;
         let owner = if is_fuse { record.opener } else { record.owner };
         Self {
             cookie: record.cookie,
-            file,
             account: owner.uid,
             path: record.path.into(),
             flags: record.flags,
@@ -101,8 +98,8 @@ pub enum Finding {
     New(Arc<Image>, Vec<String>),
     /// Such a file, whose debug file is still being searched for. `New` follows.
     Stripped(Arc<Image>),
-    /// The same file as that of an earlier cookie, which has this row.
-    Same(FileId),
+    /// The same file as that of this earlier cookie.
+    Same(Cookie),
     /// A file that holds code but is not an ELF file, such as a JIT's code cache.
     NotElf,
 }
@@ -148,8 +145,8 @@ struct Shared {
     /// The devices that were mounted when the run began. No path is followed to a file on another
     /// device, because the program that has mounted it may be about to unmount it.
     old_devices: Vec<u64>,
-    /// The row of each version of each file that has been read, by its account and path.
-    known: Mutex<FxHashMap<(u32, BString, Contents), FileId>>,
+    /// The first cookie of each version of each file that has been read, by its account and path.
+    known: Mutex<FxHashMap<(u32, BString, Contents), Cookie>>,
     budget: Mutex<Budget>,
     /// When each strand last timed out.
     timeouts: Mutex<std::collections::BTreeMap<Strand, Instant>>,
@@ -165,7 +162,7 @@ pub struct FileReader {
     _strands: Arc<Strands>,
     pub replies: Receiver<Reply>,
     /// Keeps the files within reach for as long as the reader lives.
-    _files: Arc<dyn CookieFiles>,
+    files: Arc<dyn CookieFiles>,
 }
 
 impl FileReader {
@@ -196,7 +193,7 @@ impl FileReader {
             shared,
             _strands: strands,
             replies,
-            _files: files,
+            files,
         }
     }
 
@@ -211,6 +208,24 @@ impl FileReader {
             cookie: request.cookie,
         };
         Arc::clone(&self.shared).begin(Arc::new(request), hold, 0);
+    }
+
+    /// Has the producer forget `cookies`, which are sorted. Their files are read afresh if they come
+    /// back under new cookies.
+    pub fn retire(&self, cookies: &[Cookie]) -> io::Result<()> {
+        self.files.forget(cookies)?;
+        lock(&self.shared.known).retain(|_, first| cookies.binary_search(first).is_err());
+        Ok(())
+    }
+
+    /// How many bytes the images take.
+    pub fn bytes(&self) -> usize {
+        lock(&self.shared.budget).total()
+    }
+
+    /// Notes that an image of the user `account` is no longer kept.
+    pub fn refund(&self, account: u32, image: &Image) {
+        lock(&self.shared.budget).refund(account, message_bytes(image));
     }
 
     /// Whether any file has yet to be copied to the cache.
@@ -316,7 +331,7 @@ impl Shared {
                     match first {
                         Ok(None) => {
                             let image = Arc::new(link.receive()?);
-                            lock(&self.known).extend(key.map(|key| (key, request.file)));
+                            lock(&self.known).extend(key.map(|key| (key, request.cookie)));
                             Ok(Finding::New(image, Vec::new()))
                         }
                         Ok(Some(first)) => Ok(Finding::Same(first)),

@@ -3,6 +3,7 @@
 //! The recorder from a stream's bytes to a recording, with a stand-in for the driver's cookies.
 
 mod counts;
+mod sweeping;
 #[path = "../../../../stream/tests/stream/words.rs"]
 mod words;
 
@@ -24,6 +25,7 @@ const NOT_ELF: u64 = 22;
 #[derive(Default)]
 struct FakeFiles {
     released: Mutex<Vec<u32>>,
+    forgotten: Mutex<Vec<Cookie>>,
     /// While it is locked, no file opens.
     gate: Mutex<()>,
     /// The cookies that stand for other files.
@@ -52,6 +54,11 @@ impl CookieFiles for FakeFiles {
 
     fn check(&self, cookie: Cookie) -> io::Result<()> {
         stale(cookie, STALE_AT_CHECK)
+    }
+
+    fn forget(&self, cookies: &[Cookie]) -> io::Result<()> {
+        self.forgotten.lock().unwrap().extend(cookies);
+        Ok(())
     }
 
     fn release(&self, cookie: Cookie) {
