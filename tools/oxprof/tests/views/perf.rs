@@ -16,8 +16,8 @@ __attribute__((noinline)) void recurse(int depth) {
     if (depth) recurse(depth - 1); else leaf(100000);
     sink++;
 }
-#include <time.h>
-int main(void) { for (int i = 0; clock() < CLOCKS_PER_SEC / 4; i++) { recurse(i % 8); leaf(50000); } }
+#include <sys/resource.h>
+int main(void) { struct rusage used = {}; for (int i = 0; !used.ru_utime.tv_sec && used.ru_utime.tv_usec < 250000; i++) { getrusage(RUSAGE_SELF, &used); recurse(i % 8); leaf(50000); } }
 ";
 
 #[test]
