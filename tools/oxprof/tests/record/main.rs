@@ -159,6 +159,10 @@ fn what_is_no_recording_gets_one_line_that_says_what_it_is() {
             assert!(said.error.contains(words), "{}", said.error);
         }
     }
+    let threads = tempfile::tempdir().unwrap();
+    std::fs::write(threads.path().join("data.0"), "").unwrap();
+    let said = oxprof(&format!("report -i {}", threads.path().display()), b"");
+    assert!(said.error.contains("--threads"), "{}", said.error);
 }
 
 #[test]
