@@ -128,6 +128,7 @@ modules-dir := build/module/$(KERNEL)-$(GUEST_ARCH)
 
 fixtures: $(test-modules:%=$(modules-dir)/test/%/built)
 	@mkdir -p build/workloads/$(GUEST_ARCH) && $(workloads-$(GUEST_ARCH))
+	@$(workloads) -C go
 
 $(modules-dir)/test/%/built: $(test-module-sources) $(modules-dir)/kernel
 	@$(call kbuild,$(KERNEL),$(GUEST_ARCH),tools/testing/modules/$*,$(@D)) modules
@@ -177,7 +178,7 @@ bench: all
 	@tools/testing/run-benchmarks $(B)
 
 fuzz:
-	for target in stream recording; do \
+	for target in stream recording unwind; do \
 		mkdir -p build/fuzz/$$target && cargo +nightly fuzz run --fuzz-dir tools/testing/fuzz/.cargo-fuzz \
 			$$target build/fuzz/$$target -- -max_total_time=60 || exit; done
 

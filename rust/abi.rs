@@ -100,6 +100,22 @@ pub mod attachment {
     /// The instructions that those registers and that copy point at in the vDSO or in anonymous
     /// code. Words, for each pointer: the pointer, the 8 bytes that it points at.
     pub const TEXT: u8 = 37;
+    /// What tells whether the innermost user frame, which is in generated code, has set up its
+    /// frame pointer. Words: [`LEAF_TEXT_WORDS`] of instructions from its PC on, and then a
+    /// [`Frame`](super::Frame) for each place that may hold its return address, or 0 if that place
+    /// does not point into code. The places are the words from the stack pointer upwards, or on
+    /// arm64 the link register.
+    pub const LEAF: u8 = 38;
+    /// The stack that a signal interrupted, if [`STACK`] is an alternate signal stack. Words: as in
+    /// [`STACK`].
+    pub const OTHER_STACK: u8 = 39;
+
+    /// How many words of instructions are sent for an interrupted frame in generated code.
+    pub const LEAF_TEXT_WORDS: usize = 12;
+    /// The most places that a [`LEAF`] has.
+    pub const LEAF_PLACES: usize = 16;
+    /// The length of the longest [`LEAF`], its head included.
+    pub const LEAF_WORDS: usize = 1 + LEAF_TEXT_WORDS + LEAF_PLACES;
 }
 
 /// The flags of [`attachment::REGISTERS`].
@@ -111,6 +127,10 @@ pub mod registers {
     /// The registers are those of the first user frame, whose callers the sample already has. This
     /// is the extra copy of [`user_unwind::BOTH`](super::user_unwind::BOTH).
     pub const REPEAT: u64 = 1 << 34;
+    /// The registers are those of 32-bit x86 code.
+    pub const COMPAT: u64 = 1 << 35;
+    /// An earlier step of the walk was a guess, so the stack cannot be called whole.
+    pub const GUESSED: u64 = 1 << 36;
 }
 
 /// Stands for a word of a stack that was not in memory.
@@ -182,6 +202,9 @@ pub mod ioctl {
     pub const FORGET_COOKIES: u32 = request(6);
     /// The most cookies in one such request.
     pub const MAX_FORGOTTEN: usize = 16_384;
+    /// Says that a program's generated code keeps frame pointers, so that the driver can walk
+    /// through it. The argument points at three words: the pid, the start time and the exec count.
+    pub const TRUST_FRAMES: u32 = request(7);
 }
 
 /// The words of the classic stream, version 1.

@@ -8,7 +8,6 @@
 use crate::abi::{RuntimeAddress, StackEnd};
 use crate::ffi;
 use crate::sampler::{Interrupted, Pc, Stack};
-use crate::sys::uaccess::UserMemory;
 use crate::unwind::{cursor::Cursor, frame_pointers::Layout, MACHINE};
 
 const FRAME_RECORD: Layout = Layout {
@@ -81,12 +80,8 @@ impl<'a> Registers<'a> {
         let values = core::array::from_fn(|index| *it.regs.get(index).unwrap_or(&it.sp));
         // Bit 55 tells the kernel's addresses from the user's, and a signature lies below it.
         let address_mask = strip(RuntimeAddress((1 << 55) - 1)).0;
-        stack.unwind(&mut Cursor::interrupted(
-            MACHINE,
-            it.pc,
-            values,
-            address_mask,
-        ))
+        let mut cursor = Cursor::interrupted(MACHINE, it.pc, values, address_mask);
+        stack.unwind(MACHINE, &mut cursor)
     }
 
     /// Adds the callers of the user code that these registers belong to.
@@ -100,12 +95,9 @@ impl<'a> Registers<'a> {
         if stack.wants_tables() {
             return self.unwind(stack);
         }
-        let mut memory = UserMemory::new(stack.interrupt()).ok_or(StackEnd::NoUserState)?;
         let (sp, fp) = (self.general().sp, self.general().regs[FRAME_POINTER]);
         stack.link(strip(RuntimeAddress(self.general().regs[LINK_REGISTER])));
-        stack.user_callers(|callers| {
-            FRAME_RECORD.walk(&mut memory, sp, fp, |address| callers.add(strip(address)))
-        })
+        stack.follow_pointers(FRAME_RECORD, [sp, fp], strip)
     }
 }
 

@@ -3,14 +3,13 @@
 //! Walks the stack of the registers that an x86 interrupt saved.
 //!
 //! The kernel's part of the stack is walked by the kernel's own unwinder. The user's part is walked
-//! by unwind tables or by frame pointers, and that of a 32-bit task always by frame pointers.
+//! by unwind tables or by frame pointers.
 
 use crate::abi::{RuntimeAddress, StackEnd};
 use crate::ffi;
 use crate::sampler::{Interrupted, Pc, Stack};
 use crate::sys::interrupt::Interrupt;
-use crate::sys::uaccess::UserMemory;
-use crate::unwind::{cursor::Cursor, frame_pointers::Layout, MACHINE};
+use crate::unwind::{cursor::Cursor, frame_pointers::Layout, rule::Machine};
 use core::marker::PhantomData;
 use core::ptr::from_ref;
 
@@ -93,27 +92,34 @@ impl Registers<'_> {
             it.r12, it.r13, it.r14, it.r15,
         ];
         let values = core::array::from_fn(|index| *by_dwarf_number.get(index).unwrap_or(&0) as u64);
-        stack.unwind(&mut Cursor::interrupted(
-            MACHINE,
-            it.ip as u64,
-            values,
-            u64::MAX,
-        ))
+        let mut cursor = Cursor::interrupted(Machine::X86_64, it.ip as u64, values, u64::MAX);
+        stack.unwind(Machine::X86_64, &mut cursor)
+    }
+
+    /// Adds the callers of 32-bit user code.
+    #[inline(never)]
+    fn compat_stack(self, stack: &mut Stack<'_>) -> Result<(), StackEnd> {
+        let it = self.0;
+        let by_dwarf_number = [it.ax, it.cx, it.dx, it.bx, it.sp, it.bp, it.si, it.di];
+        let low = |register: usize| u64::from(register as u32);
+        if !stack.wants_tables() {
+            return stack.follow_pointers(COMPAT, [it.sp, it.bp].map(low), |address| address);
+        }
+        let values = core::array::from_fn(|index| low(*by_dwarf_number.get(index).unwrap_or(&0)));
+        let mut cursor = Cursor::interrupted(Machine::X86, low(it.ip), values, u64::MAX);
+        stack.unwind(Machine::X86, &mut cursor)
     }
 
     /// Adds the callers of the user code that these registers belong to.
     #[inline(always)]
     fn user_stack(self, stack: &mut Stack<'_>) -> Result<(), StackEnd> {
-        if stack.wants_tables() && self.is_64_bit() {
-            return self.unwind(stack);
-        }
-        let mut memory = UserMemory::new(stack.interrupt()).ok_or(StackEnd::NoUserState)?;
-        let (sp, bp) = (self.0.sp as u64, self.0.bp as u64);
-        if self.is_64_bit() {
-            stack.user_callers(|callers| NATIVE.walk(&mut memory, sp, bp, |at| callers.add(at)))
+        if !self.is_64_bit() {
+            self.compat_stack(stack)
+        } else if stack.wants_tables() {
+            self.unwind(stack)
         } else {
-            let [sp, bp] = [sp, bp].map(|register| u64::from(register as u32));
-            stack.user_callers(|callers| COMPAT.walk(&mut memory, sp, bp, |at| callers.add(at)))
+            let pointers = [self.0.sp as u64, self.0.bp as u64];
+            stack.follow_pointers(NATIVE, pointers, |address| address)
         }
     }
 }

@@ -86,5 +86,8 @@ codes! {
         NoRule => "no_rule",
         /// The walk needed a part of the stack that the driver had not copied into the sample.
         CopyExhausted => "copy_exhausted",
+        /// The walk followed a frame pointer through code that may have no frame, so callers may be
+        /// missing from the middle of the stack.
+        Guessed => "guessed",
     }
 }

@@ -85,6 +85,12 @@ impl Entry<'_> {
         self.room.words
     }
 
+    /// How many words of the ring are free.
+    #[inline(always)]
+    pub(crate) fn free(&self) -> usize {
+        self.room.free() as usize
+    }
+
     /// Hands the first `len` words to the worker, preceded by the `notes`, which are emptied.
     ///
     /// Commits nothing and returns `None` if the words are not whole records of the stream, or if

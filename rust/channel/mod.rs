@@ -12,6 +12,7 @@
 //! - Both sides count what became of each sample in [`stats`].
 
 pub(crate) mod cookie_cache;
+pub(crate) mod copies;
 mod entry;
 mod notes;
 pub(crate) mod record;

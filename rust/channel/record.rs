@@ -64,6 +64,12 @@ impl<'a> Writer<'a> {
         self.len = self.len.wrapping_add(words);
     }
 
+    /// Takes back the word that was written last.
+    #[inline]
+    pub(crate) fn take_back(&mut self) {
+        self.len = self.len.saturating_sub(1);
+    }
+
     /// Replaces a word that was written earlier.
     #[inline]
     pub(crate) fn set(&mut self, index: usize, word: u64) {

@@ -145,6 +145,13 @@ impl Producer {
 }
 
 impl Reservation<'_> {
+    /// How many words of the ring are free, whether they are contiguous or not.
+    #[inline(always)]
+    pub(crate) fn free(&self) -> u64 {
+        let used = self.start.wrapping_sub(self.ring.tail.0.load());
+        self.ring.size.saturating_sub(used)
+    }
+
     /// Hands the first `len` words to the consumer.
     #[inline(always)]
     pub(crate) fn commit(self, len: usize) -> Level {

@@ -17,6 +17,9 @@ const MAX_COST: u64 = 2_000_000;
 /// While there is plenty of credit, one sample in this many is timed and stands for the rest.
 const TIMED_EVERY: u8 = 16;
 
+/// The length of a stack copy while the credit is low. Most stacks are shorter.
+const SHORT_COPY_WORDS: usize = 1024;
+
 /// A token bucket of nanoseconds.
 pub(super) struct Budget {
     credit: i64,
@@ -55,11 +58,22 @@ impl Budget {
         }
     }
 
+    /// The most words of its stack that the admitted sample may copy. A copy costs many times more
+    /// than the rest of a sample, so copies shrink and then stop before the credit runs out.
+    #[inline(always)]
+    pub(super) fn copy_words(&self) -> usize {
+        match self.credit {
+            credit if credit > BURST / 2 => usize::MAX,
+            credit if credit > BURST / 4 => SHORT_COPY_WORDS,
+            _ => 0,
+        }
+    }
+
     /// Pays for the sample that was admitted last. `clock` is read only if that sample is timed.
     #[inline(always)]
     pub(super) fn charge(&mut self, clock: impl FnOnce() -> u64) {
         self.untimed = self.untimed.wrapping_add(1);
-        if self.untimed % TIMED_EVERY == 1 || self.credit < BURST / 2 {
+        if self.untimed % TIMED_EVERY == 1 || self.credit <= BURST / 2 {
             self.cost = clock().saturating_sub(self.began).min(MAX_COST) as i64;
         }
         self.credit = self.credit.wrapping_sub(self.cost);
@@ -87,6 +101,18 @@ mod tests {
     #[test]
     fn cheap_samples_all_pass() {
         assert_eq!(admitted(1, 2_500), 100_000);
+    }
+
+    #[test]
+    fn copies_give_way_before_a_sample_is_lost() {
+        let (mut budget, mut copies) = (Budget::new(1), 0);
+        for now in (0..10_000).map(|sample| sample * 500_000) {
+            assert!(budget.admit(now).is_ok());
+            let words = budget.copy_words().min(32_768) as u64;
+            copies += usize::from(words > 0);
+            budget.charge(|| now + 20_000 + 200 * words);
+        }
+        assert!(copies > 4_000);
     }
 
     #[test]

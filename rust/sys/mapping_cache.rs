@@ -52,6 +52,12 @@ impl Span {
         [self.start, self.len, self.start.wrapping_add(self.bias)]
     }
 
+    /// How many bytes of the span lie at and after `address`.
+    #[inline(always)]
+    pub(crate) fn bytes_from(&self, address: u64) -> u64 {
+        self.len.saturating_sub(address.wrapping_sub(self.start))
+    }
+
     /// The word for `address`, if that lies in the span.
     #[inline(always)]
     pub(crate) fn translate(&self, address: u64) -> Option<u64> {
@@ -209,14 +215,15 @@ impl<'a> Mappings<'a> {
         self.space
     }
 
-    /// The end of the mapping that the stack pointer `sp` points into, or 0 if there is none.
+    /// The [readable](AddressSpace::readable) addresses around the stack pointer `sp`, which may be
+    /// none.
     #[inline(always)]
-    pub(crate) fn stack_end(&mut self, sp: u64) -> u64 {
+    pub(crate) fn stack(&mut self, sp: u64) -> Range<u64> {
         let (stack, found) = &mut self.cache.stack;
         if !(found.is(self.now) && stack.contains(&sp)) {
-            (*stack, *found) = (self.space.stack(sp).unwrap_or_default(), self.now);
+            (*stack, *found) = (self.space.readable(sp).unwrap_or_default(), self.now);
         }
-        stack.end
+        stack.clone()
     }
 
     /// The span of code that holds `address`, from the cache or else from the VMA tree.

@@ -9,7 +9,7 @@ use super::read_once;
 use crate::abi::User;
 use crate::ffi;
 use core::marker::PhantomData;
-use core::ops::Deref;
+use core::ops::{Deref, Range};
 use core::ptr::NonNull;
 use kernel::prelude::*;
 
@@ -207,6 +207,13 @@ impl<'a> Task<'a> {
         // SAFETY: The helper computes an address in the stack of the task, which is current and so
         // still has one.
         unsafe { ffi::oprofile_task_pt_regs(self.0) }
+    }
+
+    /// The addresses of its alternate signal stack. They are empty if it has none.
+    pub(crate) fn signal_stack(self) -> Range<u64> {
+        // SAFETY: The task is current, so it is alive, and only it changes these two fields.
+        let (start, size) = unsafe { ((*self.0).sas_ss_sp as u64, (*self.0).sas_ss_size as u64) };
+        start..start.saturating_add(size)
     }
 
     /// Whether it is running a virtual machine's guest.

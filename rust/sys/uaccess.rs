@@ -19,6 +19,9 @@ use kernel::prelude::*;
 /// exported, and the fast paths do not. So an NMI reads with that function until one read has
 /// succeeded, and uses the fast paths from then on.
 ///
+/// Reading a device's memory can have effects, so callers read only within a range that
+/// [`AddressSpace::readable`](super::mm::AddressSpace::readable) has given, or in anonymous code.
+///
 /// In two cases a read may return a word of another address space, which is wrong but harmless to
 /// the kernel. Callers avoid them by not reading user memory then:
 ///

@@ -14,11 +14,17 @@
 //!
 //! - A frame whose return address is in a register may have the same stack pointer as its caller.
 //!   That is allowed only for a frame that was interrupted, which its caller was not.
-//! - Leaving a signal handler may lower the stack pointer, because the handler may have run on an
-//!   alternate stack. That is allowed once in a walk.
+//! - A caller may lie on another stack, as it does for a handler on an alternate signal stack, and
+//!   for C that Go has called. That is allowed [`MAX_SWITCHES`] times in a walk; see [`switches`].
+
+#[path = "cursor/switches.rs"] // The tools compile this file from another folder.
+mod switches;
 
 use super::rule::{form, slot, Machine, Rule};
 use crate::abi::{registers, StackEnd};
+
+/// How often one walk may move to another stack.
+pub const MAX_SWITCHES: u8 = 16;
 
 /// Read access to the stack that is being unwound.
 ///
@@ -29,14 +35,11 @@ pub trait Memory {
     /// cannot be read.
     fn word(&mut self, address: u64) -> Result<u64, StackEnd>;
 
-    /// Reads the word at `address` and the next word. An implementation can override this method if
-    /// one read of both is faster.
-    fn pair(&mut self, address: u64) -> Result<[u64; 2], StackEnd> {
-        Ok([self.word(address)?, self.word(address.wrapping_add(8))?])
-    }
+    /// Reads a word that need not lie in a stack, such as one of Go's record of a goroutine.
+    fn word_elsewhere(&mut self, address: u64) -> Result<u64, StackEnd>;
 
-    /// Moves the bounds to the stack that `sp` points into. The cursor calls this when it leaves a
-    /// signal handler, which may have run on another stack than the code that it interrupted.
+    /// Moves the bounds to the stack that `sp` points into. The cursor calls this when a caller may
+    /// lie on another stack than its callee.
     fn enter(&mut self, sp: u64) -> Result<(), StackEnd>;
 
     /// Returns whether `sp` is the stack pointer with which the program began. A frame with that
@@ -73,16 +76,31 @@ pub struct Cursor {
     known: u64,
     /// The mask that strips arm64's pointer authentication code from a return address.
     address_mask: u64,
-    /// Whether the walk has used its one chance to lower the stack pointer at a signal frame.
-    has_descended: bool,
-    /// The values of the registers, by DWARF number, as far as `known` and `saved` say so.
+    /// How often the walk has moved to another stack.
+    switches: u8,
+    /// Whether a step has been taken by a rule of the form [`form::GUESS`].
+    has_guessed: bool,
+    /// Whether the walk has ended at a rule of the form [`form::PLANTED`].
+    is_planted: bool,
+    /// The values of the registers, by DWARF number, as far as `known` and `saved` say so. The
+    /// others keep the values that they had in the latest interrupted frame.
     values: [u64; 32],
 }
 
 /// Returns the address that lies `words` words above `address`, or below it if `words` is negative.
 #[inline(always)]
-fn words_from(address: u64, words: i8) -> u64 {
-    address.wrapping_add_signed(i64::from(words) * 8)
+fn words_from(machine: Machine, address: u64, words: i8) -> u64 {
+    address.wrapping_add_signed(i64::from(words) * i64::from(machine.word_size()))
+}
+
+/// Reads one of `machine`'s words. [`Memory`] deals only in aligned words of 64 bits, so a word of
+/// 32 bits is half of one.
+#[inline(always)]
+pub fn load(machine: Machine, memory: &mut impl Memory, address: u64) -> Result<u64, StackEnd> {
+    if machine.word_size() == 8 {
+        return memory.word(address);
+    }
+    Ok((memory.word(address & !4)? >> (8 * (address & 4))) & u64::from(u32::MAX))
 }
 
 impl Cursor {
@@ -110,7 +128,9 @@ impl Cursor {
             saved: [place(pointer), place(other)],
             known,
             address_mask,
-            has_descended: false,
+            switches: 0,
+            has_guessed: known & registers::GUESSED != 0,
+            is_planted: false,
             values,
         }
     }
@@ -143,13 +163,26 @@ impl Cursor {
     /// line of source, or to another function if the call never returns.
     #[inline]
     pub fn lookup_address(&self) -> u64 {
-        self.pc
-            .wrapping_sub((self.known & registers::INTERRUPTED == 0).into())
+        self.pc.wrapping_sub((!self.is_interrupted()).into())
+    }
+
+    /// Returns whether a sample or a signal interrupted this frame, which then may be anywhere in
+    /// its function. Any other frame is at a call.
+    #[inline]
+    pub fn is_interrupted(&self) -> bool {
+        self.known & registers::INTERRUPTED != 0
+    }
+
+    /// Returns whether the walk has ended because this frame is no real caller. The walker must
+    /// then take the frame out of the stack again.
+    #[inline]
+    pub fn is_planted(&self) -> bool {
+        self.is_planted
     }
 
     /// Returns the flags of [`registers`] that say how this frame was reached.
     pub fn flags(&self) -> u64 {
-        self.known & !u64::from(u32::MAX)
+        (self.known & !u64::from(u32::MAX)) | (u64::from(self.has_guessed) * registers::GUESSED)
     }
 
     /// Returns the mask that strips the pointer authentication code from a return address.
@@ -177,14 +210,14 @@ impl Cursor {
         match place {
             IN_REGISTER => Ok(self.values[usize::from(register % 32)]),
             LOST => Err(StackEnd::NoRule),
-            address => memory.word(address),
+            address => load(machine, memory, address),
         }
     }
 
     /// Moves to the caller's frame by `rule`, and returns the caller's [`Self::lookup_address`].
     ///
     /// `rule` is the rule for this frame's place. An error ends the walk and gives the reason,
-    /// which is [`StackEnd::Whole`] if the frame has no caller.
+    /// which is [`StackEnd::Whole`] if the frame has no caller and no step was a guess.
     #[inline(always)]
     pub fn step(
         &mut self,
@@ -192,21 +225,11 @@ impl Cursor {
         rule: &Rule,
         memory: &mut impl Memory,
     ) -> Result<u64, StackEnd> {
-        let end = if rule.form == form::PLAIN && !self.sp_is_lower_bound(machine) {
-            match self.step_plainly(machine, rule, memory) {
-                Ok(()) => return Ok(self.lookup_address()),
-                Err(end) => end,
-            }
-        } else {
-            match self.step_otherwise(machine, rule, memory) {
-                Ok(()) => return Ok(self.lookup_address()),
-                Err(end) => end,
-            }
-        };
-        // The dynamic linker's entry point has no rule that marks it as the outermost frame, but it
-        // runs with the stack pointer with which the program began.
-        let is_outermost = memory.is_origin(self.sp);
-        Err(if is_outermost { StackEnd::Whole } else { end })
+        let is_plain = rule.form == form::PLAIN && !self.sp_is_lower_bound(machine);
+        if !(is_plain && self.step_plainly(machine, rule, memory).is_ok()) {
+            self.step_otherwise(machine, rule, memory)?;
+        }
+        Ok(self.lookup_address())
     }
 
     /// Returns whether `self.sp` is only a lower bound for the frame's real stack pointer.
@@ -219,7 +242,7 @@ impl Cursor {
     }
 
     /// The fast path, which nearly every step takes: a rule of the form [`form::PLAIN`] whose slots
-    /// both count from the return address.
+    /// both count from the return address. If it fails, it leaves the cursor as it was.
     #[inline(always)]
     fn step_plainly(
         &mut self,
@@ -233,37 +256,30 @@ impl Cursor {
             return Err(StackEnd::Loop);
         }
         let link = cfa.wrapping_add_signed(rule.link.into());
-        if rule.slots[1] != 0 {
-            self.saved[1] = words_from(link, rule.slots[1]);
+        self.arrive(machine, load(machine, memory, link)?, cfa)?;
+        for (saved, words) in self.saved.iter_mut().zip(rule.slots) {
+            if words != 0 {
+                *saved = words_from(machine, link, words);
+            }
         }
-        let return_address = match rule.slots[0] {
-            0 => memory.word(link)?,
-            // The frame pointer is saved just below the return address. The caller's rule is likely
-            // to need it, and reading both words at once costs little more than reading one.
-            -1 => {
-                let [pointer, return_address] = memory.pair(link.wrapping_sub(8))?;
-                self.values[usize::from(machine.followed()[0])] = pointer;
-                self.saved[0] = IN_REGISTER;
-                return_address
-            }
-            words => {
-                self.saved[0] = words_from(link, words);
-                memory.word(link)?
-            }
-        };
-        self.arrive(machine, return_address, cfa)
+        Ok(())
     }
 
     /// Completes a step by moving to the caller's PC and stack pointer, and forgetting the
-    /// registers that are not followed. A return address of zero marks the outermost frame.
+    /// registers that are not followed. A return address of zero marks the outermost frame of some
+    /// fibers. It is not believed of an interrupted frame, whose rule is the likeliest to be wrong.
     #[inline(always)]
     fn arrive(&mut self, machine: Machine, return_address: u64, sp: u64) -> Result<(), StackEnd> {
         let pc = match machine {
-            Machine::X86_64 => return_address,
+            Machine::X86_64 | Machine::X86 => return_address,
             Machine::Arm64 => return_address & self.address_mask,
         };
         if pc == 0 {
-            return Err(StackEnd::Whole);
+            return Err(if self.is_interrupted() {
+                StackEnd::NotCode
+            } else {
+                StackEnd::Whole
+            });
         }
         (self.pc, self.sp, self.known) = (pc, sp, 0);
         Ok(())
@@ -278,13 +294,28 @@ impl Cursor {
         rule: &Rule,
         memory: &mut impl Memory,
     ) -> Result<(), StackEnd> {
-        match rule.kind() {
+        self.has_guessed |= rule.kind() == form::GUESS;
+        let stepped = match rule.kind() {
             form::OUTERMOST => Err(StackEnd::Whole),
+            form::PLANTED if !self.is_interrupted() => {
+                self.is_planted = true;
+                Err(StackEnd::Whole)
+            }
             form::PLAIN | form::IN_REGISTER | form::INDIRECT => self.compute(machine, rule, memory),
-            form::SIGNAL => self.leave_handler(machine, memory),
-            form::FRAME_POINTER => self.follow_pointer(machine, memory),
+            form::SIGNAL => self.leave_handler(machine, rule, memory),
+            form::FRAME_POINTER | form::GUESS => self.follow_pointer(machine, memory),
+            form::GO_CALL | form::GO_SYSTEM => self.return_to_goroutine(machine, rule, memory),
             _ => Err(StackEnd::NoRule),
-        }
+        };
+        stepped.map_err(|end| {
+            // An entry point may lack a rule that marks it as the outermost frame, but it runs with
+            // the stack pointer with which the program began.
+            match (end == StackEnd::Whole || memory.is_origin(self.sp), self.has_guessed) {
+                (true, false) => StackEnd::Whole,
+                (true, true) => StackEnd::Guessed,
+                (false, _) => end,
+            }
+        })
     }
 
     /// Steps by a rule that computes the CFA from a register, in the general case.
@@ -314,28 +345,35 @@ impl Cursor {
         let (cfa, link) = match rule.kind() {
             form::PLAIN => (sum, sum.wrapping_add_signed(rule.link.into())),
             form::INDIRECT => {
-                let cfa = memory.word(sum)?.wrapping_add_signed(rule.link.into());
-                (cfa, cfa.wrapping_sub(8))
+                let cfa = load(machine, memory, sum)?.wrapping_add_signed(rule.link.into());
+                (cfa, words_from(machine, cfa, -1))
             }
             _ => (sum, sum),
         };
         let in_register = rule.kind() == form::IN_REGISTER;
         // An interrupted function that has not saved its return address may not have a frame yet.
-        let may_stay = in_register && self.known & registers::INTERRUPTED != 0;
-        if cfa < self.sp || (cfa == self.sp && !may_stay) {
+        let may_stay = in_register && self.is_interrupted();
+        let rises = cfa > self.sp || (cfa == self.sp && may_stay);
+        // A function that moves to another stack keeps the address of its frame in a register.
+        let may_switch = rule.kind() == form::PLAIN && rule.base != machine.sp();
+        if may_switch && (!rises || load(machine, memory, link) == Err(StackEnd::BadPointer)) {
+            // The places of the saved registers are about to go out of bounds.
+            self.fetch_followed(machine, memory);
+            self.switch(memory, words_from(machine, link, rule.slots[0].min(0)))?;
+        } else if !rises {
             return Err(StackEnd::Loop);
         }
         let return_address = if in_register {
             self.value(machine, rule.link as u8, memory)?
         } else {
-            memory.word(link)?
+            load(machine, memory, link)?
         };
         let saved = [0, 1].map(|index| match (rule.slot_kind(index), rule.slots[index]) {
             (slot::NEAR_LINK, 0) => self.saved[index],
-            (slot::NEAR_LINK, words) => words_from(link, words),
+            (slot::NEAR_LINK, words) => words_from(machine, link, words),
             (slot::NEAR_POINTER, words) => self
                 .value(machine, pointer, memory)
-                .map_or(LOST, |frame| words_from(frame, words)),
+                .map_or(LOST, |frame| words_from(machine, frame, words)),
             _ => LOST,
         });
         self.arrive(machine, return_address, cfa)?;
@@ -351,59 +389,16 @@ impl Cursor {
         memory: &mut impl Memory,
     ) -> Result<(), StackEnd> {
         let frame = self.value(machine, machine.followed()[0], memory)?;
-        // Zero marks the end of a chain of frame pointers. But if this frame was not reached along
-        // such a chain, the register may hold any data, and a zero does not prove the stack whole.
-        let at_zero = match self.known & registers::BY_POINTER {
-            0 => StackEnd::BadPointer,
-            _ => StackEnd::Whole,
-        };
-        let cfa = match frame.checked_add(16) {
-            _ if frame == 0 => return Err(at_zero),
-            Some(cfa) if frame >= self.sp => cfa,
-            _ => return Err(StackEnd::BadPointer),
-        };
-        self.arrive(machine, memory.word(frame + 8)?, cfa)
-            .map_err(|_| at_zero)?;
+        // A zero in the chain does not show that an entry has been reached, because code without
+        // frames may leave anything in the register.
+        let cfa = words_from(machine, frame, 2);
+        if frame < self.sp || cfa <= frame {
+            return Err(StackEnd::BadPointer);
+        }
+        let return_address = load(machine, memory, words_from(machine, frame, 1))?;
+        self.arrive(machine, return_address, cfa)
+            .map_err(|_| StackEnd::BadPointer)?;
         (self.saved, self.known) = ([frame, LOST], registers::BY_POINTER);
-        Ok(())
-    }
-
-    /// Steps out of a signal handler into the code that the signal interrupted, whose registers the
-    /// kernel saved in the `struct rt_sigframe` at the stack pointer.
-    fn leave_handler(
-        &mut self,
-        machine: Machine,
-        memory: &mut impl Memory,
-    ) -> Result<(), StackEnd> {
-        /// For each DWARF register number, the register's index in x86-64's `struct sigcontext`.
-        const X86_ORDER: [u8; 16] = [13, 12, 14, 11, 9, 8, 10, 15, 0, 1, 2, 3, 4, 5, 6, 7];
-        /// The offset of `uc.uc_mcontext.regs` in arm64's `struct rt_sigframe`.
-        const ARM64_REGISTERS: u64 = 312;
-        let first = self.sp.wrapping_add(match machine {
-            // The handler's return has popped the first word of the frame, so the stack pointer
-            // points at the `struct ucontext`. This is the offset of its `uc_mcontext`.
-            Machine::X86_64 => 40,
-            Machine::Arm64 if self.sp_is_lower_bound(machine) => return Err(StackEnd::NoRule),
-            Machine::Arm64 => ARM64_REGISTERS,
-        });
-        let mut read = |index: u8| memory.word(words_from(first, index as i8));
-        let mut values = [0; 32];
-        for (register, value) in (0..machine.registers()).zip(&mut values) {
-            *value = read(match machine {
-                Machine::X86_64 => X86_ORDER[usize::from(register)],
-                Machine::Arm64 => register,
-            })?;
-        }
-        // On both architectures, the PC is saved right after the general registers.
-        let pc = read(machine.registers())?;
-        let mut next = Self::interrupted(machine, pc, values, self.address_mask);
-        let descends = next.sp <= self.sp;
-        if descends && self.has_descended {
-            return Err(StackEnd::Loop);
-        }
-        next.has_descended = self.has_descended || descends;
-        memory.enter(next.sp)?;
-        *self = next;
         Ok(())
     }
 }

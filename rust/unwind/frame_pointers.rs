@@ -7,7 +7,6 @@
 //! so a port describes them with a [`Layout`] and calls [`Layout::walk`].
 
 use crate::abi::{RuntimeAddress, StackEnd};
-use crate::sys::uaccess::UserMemory;
 
 /// What a frame pointer points at: two words, the caller's frame pointer and a return address.
 #[derive(Clone, Copy)]
@@ -23,18 +22,6 @@ pub(crate) struct Layout {
 pub(crate) trait Memory {
     fn read_8(&mut self, address: u64) -> Option<[u8; 8]>;
     fn read_16(&mut self, address: u64) -> Option<[[u8; 8]; 2]>;
-}
-
-impl Memory for UserMemory<'_> {
-    #[inline]
-    fn read_8(&mut self, address: u64) -> Option<[u8; 8]> {
-        self.word(address).map(u64::to_ne_bytes)
-    }
-
-    #[inline]
-    fn read_16(&mut self, address: u64) -> Option<[[u8; 8]; 2]> {
-        self.pair(address).map(|pair| pair.map(u64::to_ne_bytes))
-    }
 }
 
 impl Layout {

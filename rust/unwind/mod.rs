@@ -3,8 +3,8 @@
 //! Finds the callers of a user frame, in one of two ways.
 //!
 //! [`frame_pointers`] follows a chain of saved frame pointers, which needs no help from user space.
-//! For code that keeps no frame pointers, the reader compiles a file's `.eh_frame` into a table of
-//! [`rule`]s and loads it under the file's cookie, so that one table serves every process.
+//! For code that keeps no frame pointers, the reader compiles a table of
+//! [`rule`]s for a file and loads it under the file's cookie, so that one table serves every process.
 //! [`Tables`] holds those tables, and the [`cursor`] applies their rules. The kernel parses no
 //! DWARF.
 //!

@@ -2,14 +2,14 @@
 
 //! The format of an unwind table.
 //!
-//! Code without frame pointers is unwound with the call frame information in its `.eh_frame`
-//! section. That is a DWARF program, which the driver does not parse. The tools reduce it to a
-//! table of fixed-size [`Row`]s, sorted by file offset. Each row has a [`Rule`] that says how to
-//! find the caller of the code at that offset, and a [`Cursor`](super::cursor::Cursor) applies the
-//! rules.
+//! A file says how to unwind its code in DWARF's call frame information, in Go's tables, or only
+//! through its instructions. The driver parses none of those. The tools reduce them to a table of
+//! fixed-size [`Row`]s, sorted by file offset. Each row has a [`Rule`] that says how to find the
+//! caller of the code at that offset, and a [`Cursor`](super::cursor::Cursor) applies the rules.
 //!
 //! The *CFA* (canonical frame address) of a frame is the value that the stack pointer had in the
-//! caller, before the call. Registers have their DWARF numbers, and a word has 8 bytes.
+//! caller, before the call. Registers have their DWARF numbers, and a word has
+//! [`Machine::word_size`] bytes.
 //!
 //! The driver and the tools both compile this file. `Documentation/ABI/unwind-tables.rst` specifies
 //! the same format byte by byte.
@@ -22,16 +22,28 @@ pub const MAX_ROWS: usize = 1 << 23;
 pub enum Machine {
     /// x86-64.
     X86_64,
+    /// 32-bit x86.
+    X86,
     /// arm64.
     Arm64,
 }
 
 impl Machine {
+    /// Returns the size of a register and of an address, in bytes.
+    #[inline]
+    pub const fn word_size(self) -> u8 {
+        match self {
+            Self::X86 => 4,
+            Self::X86_64 | Self::Arm64 => 8,
+        }
+    }
+
     /// Returns the number of general registers, including the stack pointer.
     #[inline]
     pub const fn registers(self) -> u8 {
         match self {
             Self::X86_64 => 16,
+            Self::X86 => 8,
             Self::Arm64 => 32,
         }
     }
@@ -41,6 +53,7 @@ impl Machine {
     pub const fn sp(self) -> u8 {
         match self {
             Self::X86_64 => 7,
+            Self::X86 => 4,
             Self::Arm64 => 31,
         }
     }
@@ -54,16 +67,19 @@ impl Machine {
     pub const fn followed(self) -> [u8; 2] {
         match self {
             Self::X86_64 => [6, 3],
+            Self::X86 => [5, 3],
             Self::Arm64 => [29, 19],
         }
     }
 
     /// Returns the size of the red zone: the bytes below the stack pointer that a function may use.
+    /// arm64's ABI has none, but Go saves the frame pointer there.
     #[inline]
     pub const fn red_zone(self) -> u64 {
         match self {
             Self::X86_64 => 128,
-            Self::Arm64 => 0,
+            Self::X86 => 0,
+            Self::Arm64 => 16,
         }
     }
 }
@@ -82,15 +98,32 @@ pub mod form {
     /// The CFA is `base + offset`, and the return address is in the register `link`, as it is in a
     /// leaf function on arm64.
     pub const IN_REGISTER: u8 = 3;
-    /// The CFA is the word stored at `base + offset`, plus `link`, and the return address lies at
-    /// `CFA - 8`. Functions that realign the stack save their CFA in this way.
+    /// The CFA is the word stored at `base + offset`, plus `link`, and the return address lies
+    /// just below the CFA. Functions that realign the stack save their CFA in this way.
     pub const INDIRECT: u8 = 4;
     /// The code returns from a signal handler. The stack pointer points at the kernel's signal
-    /// frame, which holds all registers of the code that the signal interrupted.
+    /// frame, which holds all registers of the code that the signal interrupted. 32-bit x86 has
+    /// two kinds of signal frame, so there `offset` says how far above the stack pointer they lie.
     pub const SIGNAL: u8 = 5;
     /// The frame pointer points at a frame record: the caller's frame pointer, and then the return
     /// address.
     pub const FRAME_POINTER: u8 = 6;
+    /// As [`FRAME_POINTER`], but the code is not known to have a frame. The walk goes on, and its
+    /// stack is not called whole.
+    pub const GUESS: u8 = 7;
+    /// The file holds a JIT's output, and is treated like anonymous memory.
+    pub const GENERATED: u8 = 8;
+    /// No call returns here: the address was planted at the bottom of a fiber's stack. The frame
+    /// before this one is the outermost, and this one is left out of the stack.
+    pub const PLANTED: u8 = 9;
+    /// Go's `asmcgocall` has moved to the system stack to call C. `link` bytes above the stack
+    /// pointer it has saved the goroutine, and next to that the depth of the goroutine's stack.
+    /// The CFA is `offset` above the stack pointer that those two give.
+    pub const GO_CALL: u8 = 10;
+    /// Go's `systemstack` has moved to the system stack, and keeps no frame pointer. The thread's
+    /// record points at the goroutine from its byte `link`. The CFA is `offset` above the stack
+    /// pointer that the goroutine has saved.
+    pub const GO_SYSTEM: u8 = 11;
 }
 
 /// The ways in which an entry of [`Rule::slots`] locates a saved register.
@@ -162,10 +195,12 @@ impl Rule {
     #[inline(always)]
     pub fn is_valid(&self, machine: Machine) -> bool {
         let link_is_valid = match self.kind() {
-            form::NONE | form::OUTERMOST | form::SIGNAL | form::FRAME_POINTER => {
+            form::NONE | form::OUTERMOST | form::FRAME_POINTER..=form::PLANTED => {
                 return *self == Self::bare(self.kind());
             }
-            form::PLAIN | form::INDIRECT => self.link % 8 == 0,
+            form::PLAIN | form::INDIRECT | form::SIGNAL | form::GO_CALL | form::GO_SYSTEM => {
+                self.link % 4 == 0
+            }
             form::IN_REGISTER => (0..machine.registers().into()).contains(&self.link),
             _ => false,
         };
@@ -179,9 +214,9 @@ impl Rule {
     /// `text` is the eight bytes at the frame's PC, as a little-endian word. Returns `None` unless
     /// they are one of a few known instruction sequences.
     ///
-    /// This covers two kinds of code that have no unwind information while they run. Python's perf
+    /// This covers generated code that has no unwind information while it runs. Python's perf
     /// trampolines only call a function and return, and Python writes their unwind records when it
-    /// exits. arm64's signal return code in the vDSO has no such records at all.
+    /// exits.
     pub fn of_text(machine: Machine, text: u64) -> Option<Self> {
         let plain = |offset, saved_pointer| Self {
             offset,
@@ -196,6 +231,8 @@ impl Rule {
                 [0xc3, ..] => Some(plain(8, 0)),
                 // pop %rbp; ret
                 [0x5d, 0xc3, ..] => Some(plain(16, -1)),
+                // leave; ret
+                [0xc9, 0xc3, ..] => Some(Self::bare(form::FRAME_POINTER)),
                 // add $bytes, %rsp; ret
                 [0x48, 0x83, 0xc4, bytes @ ..0x80, 0xc3, ..] => {
                     Some(plain(8 + i32::from(bytes), 0))
@@ -205,10 +242,9 @@ impl Rule {
             Machine::Arm64 => match [text as u32, (text >> 32) as u32] {
                 // ldp x29, x30, [sp], #16; ret
                 [0xa8c1_7bfd, 0xd65f_03c0] => Some(plain(16, -1)),
-                // mov x8, #__NR_rt_sigreturn; svc #0
-                [0xd280_1168, 0xd400_0001] => Some(Self::bare(form::SIGNAL)),
                 _ => None,
             },
+            Machine::X86 => (text as u16 == 0xc3c9).then_some(Self::bare(form::FRAME_POINTER)),
         }
     }
 }

@@ -10,7 +10,8 @@ use super::MACHINE;
 use crate::abi::{limit, Cookie};
 use crate::ffi;
 use crate::sys::machine;
-use crate::sys::shared::large;
+use crate::sys::shared::{large, Word};
+use crate::sys::task::Process;
 use kernel::prelude::*;
 use kernel::sync::{new_mutex, Arc, Mutex, SetOnce};
 use kernel::uaccess::{UserSlice, UserSliceReader};
@@ -20,6 +21,10 @@ const SLOTS: usize = 2 * limit::MAX_TABLES;
 
 /// The tables together may take one part in this many of the machine's memory.
 const MEMORY_SHARE: u64 = 16;
+
+/// How many programs can be trusted at once. One that is displaced has its stacks copied again,
+/// until the reader repeats its request.
+const TRUSTED_BITS: u32 = 12;
 
 struct LoadedTable {
     cookie: Cookie,
@@ -37,6 +42,8 @@ struct Room {
 pub(crate) struct Tables {
     /// A table goes into the first empty slot at or after the hash of its cookie.
     slots: KVVec<SetOnce<LoadedTable>>,
+    /// A direct-mapped set of the programs whose generated code keeps frame pointers.
+    trusted: KVVec<Word>,
     /// This lock is held while a table is copied in, so it nests outside the caller's `mmap_lock`.
     #[pin]
     room: Mutex<Room>,
@@ -48,13 +55,17 @@ impl Tables {
         for _ in 0..SLOTS {
             slots.push(SetOnce::new(), large())?;
         }
+        let mut trusted = KVVec::with_capacity(1 << TRUSTED_BITS, large())?;
+        for _ in 0..1 << TRUSTED_BITS {
+            trusted.push(Word::new(0), large())?;
+        }
         let bytes = limit::MAX_TABLE_BYTES.min(machine::memory() / MEMORY_SHARE);
         let room = Room {
             tables: limit::MAX_TABLES,
             rows: bytes as usize / size_of::<Row>(),
         };
         Arc::pin_init(
-            pin_init!(Self { slots, room <- new_mutex!(room) }),
+            pin_init!(Self { slots, trusted, room <- new_mutex!(room) }),
             GFP_KERNEL,
         )
     }
@@ -74,6 +85,32 @@ impl Tables {
         (table.cookie == cookie).then_some(&table.rows)
     }
 
+    /// The place in `trusted` of the program with this pid, start time and exec count, and the hash
+    /// that stands for it there.
+    #[inline]
+    fn trust_slot(&self, program: [u64; 3]) -> Option<(&Word, u64)> {
+        let mix = |hash: u64, word: u64| (hash.rotate_left(32) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let hash = program.into_iter().fold(0, mix);
+        let slot = self.trusted.get((hash >> (u64::BITS - TRUSTED_BITS)) as usize)?;
+        Some((slot, hash | 1))
+    }
+
+    /// Whether the generated code of `process` keeps frame pointers. It may be called in any context.
+    pub(crate) fn trusts(&self, process: &Process) -> bool {
+        let slot = self.trust_slot([process.pid.into(), process.start_time, process.exec_count]);
+        slot.is_some_and(|(slot, hash)| slot.load() == hash)
+    }
+
+    /// Serves the [`TRUST_FRAMES`](crate::abi::ioctl::TRUST_FRAMES) at `request`.
+    pub(crate) fn trust(&self, request: UserPtr) -> Result {
+        let mut program = [0u64; 3];
+        let mut reader = UserSlice::new(request, size_of_val(&program)).reader();
+        reader.read_slice(program.as_mut_bytes())?;
+        let (slot, hash) = self.trust_slot(program).ok_or(EINVAL)?;
+        slot.store(hash);
+        Ok(())
+    }
+
     /// Adds the table at `request`, which is laid out as [`LOAD_TABLE`] says.
     ///
     /// [`LOAD_TABLE`]: crate::abi::ioctl::LOAD_TABLE
@@ -83,7 +120,7 @@ impl Tables {
         reader(0, size_of_val(&head)).read_slice(head.as_mut_bytes())?;
         let (cookie, len) = (Cookie(head[0].try_into()?), usize::try_from(head[1])?);
         let is_file = (Cookie::FIRST..=Cookie::LAST).contains(&cookie);
-        if !(is_file || cookie == Cookie::VDSO) || len > MAX_ROWS {
+        if !(is_file || matches!(cookie, Cookie::VDSO | Cookie::VDSO32)) || len > MAX_ROWS {
             return Err(EINVAL);
         }
 

@@ -5,7 +5,7 @@
 //! The worker pushes records, which go in whole or not at all. The reader takes bytes, as many as
 //! it likes. Both hold the session's lock.
 
-use crate::channel::record::Writer;
+use crate::channel::{copies, record::Writer};
 use crate::sys::shared::large;
 use kernel::prelude::*;
 
@@ -73,6 +73,12 @@ impl EventBuffer {
     pub(crate) fn room(&self) -> usize {
         self.size()
             .saturating_sub(self.len.div_ceil(WORD) + self.reserve)
+    }
+
+    /// The most words that the next stack copy may take.
+    #[inline]
+    pub(crate) fn copy_allowance(&self) -> usize {
+        copies::allowance(self.room(), self.size())
     }
 
     /// Appends all of `records`, or none of it.

@@ -7,7 +7,8 @@
 //! open stream: [`stream`] for version 2, or [`classic`] for version 1.
 //!
 //! A sample that does not fit in the event buffer is dropped and counted as lost. Leaving it in its
-//! ring would keep the references behind it alive for as long as the reader is slow.
+//! ring would keep the references behind it alive for as long as the reader is slow. Stack
+//! [`copies`] are shortened long before that.
 //!
 //! All of this runs in process context, under the lock of the open session.
 
@@ -24,7 +25,7 @@ mod symbols;
 pub(crate) use encoder::{ArchLayout, Encoder, NewEncoder};
 
 use crate::abi::{self, Cookie, Loss};
-use crate::channel::{stats::Stats, Item, Items, Notes, Receiver};
+use crate::channel::{copies, stats::Stats, Item, Items, Notes, Receiver};
 use crate::sys::{file::FileId, machine};
 use cookies::Cookies;
 use event_buffer::Full;
@@ -98,6 +99,12 @@ impl Worker {
                     if !self.new_files.is_empty() {
                         self.make_cookies(task);
                     }
+                    let allowed = self.encoder.buffer().copy_allowance();
+                    let record = if record.len() > allowed {
+                        copies::trim(record, allowed)
+                    } else {
+                        record
+                    };
                     let delivered = self.notes.apply(record).and_then(|sample| {
                         let written = self.encoder.sample(&sample, &mut items);
                         written.map_err(refused(&self.stats))

@@ -114,6 +114,10 @@ impl SampleNotes {
         while let Some((head, record)) = record::next(&mut rest) {
             match (head.kind(), record) {
                 (attachment::LINK, [_, link]) => self.replace(link)?,
+                (attachment::LEAF, [_, words @ ..]) => {
+                    let mut frames = words.iter_mut().skip(attachment::LEAF_TEXT_WORDS);
+                    frames.try_for_each(|word| self.replace(word))?;
+                }
                 (attachment::CODE, [_, ranges @ ..]) => {
                     let mut frames = ranges.iter_mut().skip(2).step_by(3);
                     frames.try_for_each(|word| self.replace(word))?;

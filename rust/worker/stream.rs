@@ -173,8 +173,9 @@ impl Encoder for Stream {
             self.task = None;
         }
         self.buffer.push(sample.record)?;
-        // Most samples are delivered here, many at a time.
-        match rest.user_samples(self.buffer.room()) {
+        // Most samples are delivered here, many at a time. Together they are no longer than one
+        // stack copy may be, so none of their copies needs to be shortened.
+        match rest.user_samples(self.buffer.copy_allowance()) {
             [] => Ok(()),
             samples => self.buffer.push(samples),
         }

@@ -31,6 +31,11 @@
  * cookies in rising order. Their files get new cookies when they are sampled.
  */
 #define OPROFILE_IOC_FORGET_COOKIES	_IO(OPROFILE_IOC_MAGIC, 6)
+/*
+ * The argument points at three __u64 from a task record: the pid, the start
+ * time and the exec count. That program's generated code keeps frame pointers.
+ */
+#define OPROFILE_IOC_TRUST_FRAMES	_IO(OPROFILE_IOC_MAGIC, 7)
 
 /**
  * struct oprofile_unwind_row - how to find the caller of a range of code

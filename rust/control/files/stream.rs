@@ -86,6 +86,10 @@ impl Node for Stream {
                 let tables = open.session.tables.as_ref().ok_or(EINVAL)?;
                 tables.load(UserPtr::from_addr(argument)).map(|()| 0)
             }
+            ioctl::TRUST_FRAMES => {
+                let tables = open.session.tables.as_ref().ok_or(EINVAL)?;
+                tables.trust(UserPtr::from_addr(argument)).map(|()| 0)
+            }
             _ => Err(ENOTTY),
         }
     }

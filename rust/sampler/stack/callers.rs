@@ -5,11 +5,14 @@
 //! This is the innermost loop of a sample. [`Callers`] holds the few values that each step needs,
 //! apart from the rest of the [`Stack`], so that the compiler can keep them in registers.
 
+use super::user_stack::SafeMemory;
 use super::Stack;
 use crate::abi::{Frame, RuntimeAddress, StackEnd};
 use crate::channel::record::Writer;
 use crate::sys::mapping_cache::Span;
 use crate::sys::mm::LookupError;
+use crate::sys::uaccess::UserMemory;
+use crate::unwind::frame_pointers::Layout;
 use core::slice::IterMut;
 
 /// Takes the callers of a user frame, from the innermost outwards. An error ends the walk.
@@ -17,7 +20,7 @@ pub(crate) struct Callers<'b, 'a> {
     /// The words that frames are written to. There are as many as the depth limit allows.
     slots: IterMut<'b, u64>,
     /// The span of the latest frame, which the next is likely to share.
-    span: Span,
+    pub(super) span: Span,
     stack: &'b mut Stack<'a>,
 }
 
@@ -68,6 +71,22 @@ impl<'a> Stack<'a> {
         out.skip(added);
         self.out = out;
         end
+    }
+
+    /// Adds the user frames on the chain of frame pointers that begins at `fp`. `strip` turns a
+    /// saved return address into a plain one.
+    #[inline(always)]
+    pub(crate) fn follow_pointers(
+        &mut self,
+        layout: Layout,
+        [sp, fp]: [u64; 2],
+        strip: impl Fn(RuntimeAddress) -> RuntimeAddress,
+    ) -> Result<(), StackEnd> {
+        let (Some(mappings), Some(memory)) = (&mut self.mappings, UserMemory::new(self.irq)) else {
+            return Err(StackEnd::NoUserState);
+        };
+        let mut memory = SafeMemory::new(memory, mappings, sp);
+        self.user_callers(|callers| layout.walk(&mut memory, sp, fp, |at| callers.add(strip(at))))
     }
 
     /// The frame of a caller that lies outside the span of the previous frame.

@@ -5,18 +5,19 @@
 //! This happens at a frame for which the driver has no unwind table. By the time that the reader
 //! unwinds the copy, the process's mappings may have changed or gone. So each word that could be a
 //! return address is looked up during the interrupt, and the sample carries the mappings that those
-//! words point into. `Documentation/ABI/unwind-tables.rst` describes the four attachments.
+//! words point into. `Documentation/ABI/unwind-tables.rst` describes the attachments.
 
 use super::user_stack::UserStack;
 use super::Stack;
-use crate::abi::{attachment, limit, Cookie, Frame, Head, RuntimeAddress, HOLE};
-use crate::channel::{record::Writer, Notes};
+use crate::abi::{attachment, limit, registers, Frame, Head, RuntimeAddress, HOLE};
+use crate::channel::{copies, record::Writer, Notes};
 use crate::sampler::config::Config;
 use crate::sampler::frames::Frames;
 use crate::sys::mapping_cache::{Mappings, Span};
 use crate::sys::uaccess::UserMemory;
-use crate::unwind::cursor::Cursor;
-use crate::unwind::MACHINE;
+use crate::unwind::cursor::{Cursor, Memory};
+use crate::unwind::rule::Machine;
+use core::ops::Range;
 use kernel::page::PAGE_SIZE;
 use kernel::prelude::*;
 
@@ -35,19 +36,26 @@ const MAX_EFFORT: usize = 1 << 17;
 /// unwind tables are missing and loads them, after which no more copies are needed.
 const WAKE_WORDS: usize = 1 << 13;
 
+/// How much is copied of a stack that lies somewhere in a much larger mapping, if nothing shows
+/// where it ends.
+const FIBER_BYTES: u64 = 32 << 10;
+
+/// How much of such a stack is copied beyond the end of its chain of frame pointers.
+const CHAIN_MARGIN: u64 = 1 << 10;
+
 /// The words of all attachments, other than those of the stack itself.
-const OTHER_WORDS: usize = (4 + 32) + 4 + (1 + 3 * MAX_REGIONS) + (1 + 2 * MAX_TEXTS);
+const OTHER_WORDS: usize = (4 + 32) + 2 * 4 + (1 + 3 * MAX_REGIONS) + (1 + 2 * MAX_TEXTS);
 
 /// The words that the attachments of a sample can take.
 pub(in crate::sampler) const WORDS: usize = OTHER_WORDS + limit::MAX_COPY_WORDS;
 
-static_assert!(WORDS + limit::MAX_DEPTH as usize + 3 <= Head::MAX_WORDS);
+static_assert!(WORDS + limit::MAX_DEPTH as usize + 3 + attachment::LEAF_WORDS <= Head::MAX_WORDS);
 
 /// What the words of the current copy point at.
 pub(super) struct Pointers {
     /// The mappings and gaps that have been found, each with whether it holds code.
     regions: KVec<(Span, bool)>,
-    /// Addresses in the vDSO or in anonymous code, each with the eight bytes that it points at.
+    /// Addresses in anonymous code, each with the eight bytes that it points at.
     texts: KVec<[u64; 2]>,
     /// The comparisons that have been made for the current copy.
     effort: usize,
@@ -98,8 +106,7 @@ impl Pointers {
         lookup: &mut Lookup<'_, '_>,
         memory: &mut UserMemory<'_>,
     ) -> bool {
-        // No architecture maps anything that low, or that high for user space.
-        if !(PAGE_SIZE as u64..1 << 56).contains(&address) {
+        if !super::may_be_address(address) {
             return true;
         }
         let call = address - 1;
@@ -117,19 +124,16 @@ impl Pointers {
             }
         };
         if is_code {
-            self.note_text(address, span.translate(call), memory);
+            self.note_text(address, span, memory);
         }
         true
     }
 
-    /// Keeps the instructions at `address` if no file has them. The reader can recognise a few
-    /// sequences that do nothing but return.
-    fn note_text(&mut self, address: u64, frame: Option<u64>, memory: &mut UserMemory<'_>) {
-        let wanted = match frame.map(Frame::of) {
-            Some(Frame::File { cookie, .. }) => cookie == Cookie::VDSO,
-            frame => matches!(frame, Some(Frame::Anonymous(_))),
-        };
-        if !wanted || self.texts.len() == MAX_TEXTS {
+    /// Keeps the instructions at `address` in `span`, if no file has them. The reader can recognise
+    /// a few sequences that do nothing but return.
+    fn note_text(&mut self, address: u64, span: Span, memory: &mut UserMemory<'_>) {
+        let is_anonymous = span.translate(address) == Some(address);
+        if !is_anonymous || span.bytes_from(address) < 8 || self.texts.len() == MAX_TEXTS {
             return;
         }
         self.effort += self.texts.len();
@@ -168,14 +172,106 @@ fn copy_pages(memory: &mut UserMemory<'_>, mut address: u64, mut to: &mut [u64])
     }
 }
 
+/// Returns how far the stack of the frame at `cursor` is worth copying.
+///
+/// A thread's stack ends with its mapping, or with the `signal_stack` if it runs on that. The stack
+/// of a goroutine or a fiber lies somewhere in the heap, and what follows it is of no use.
+fn likely_end(
+    machine: Machine,
+    cursor: &Cursor,
+    stack: &mut UserStack<'_>,
+    signal_stack: &Range<u64>,
+) -> u64 {
+    let (sp, end) = (cursor.sp(), stack.end());
+    if signal_stack.contains(&sp) {
+        return end.min(signal_stack.end);
+    }
+    if end == stack.origin || stack.words <= limit::MAX_COPY_WORDS as u64 {
+        return end;
+    }
+    let mut frame = cursor.value(machine, machine.followed()[0], stack);
+    for _ in 0..limit::MAX_DEPTH {
+        match frame.and_then(|frame| Ok((frame, stack.word(frame)?))) {
+            Ok((last, next)) if next > last => frame = Ok(next),
+            Ok((last, 0)) => return end.min(last + CHAIN_MARGIN),
+            _ => break,
+        }
+    }
+    end.min(sp.saturating_add(FIBER_BYTES))
+}
+
+/// Finds the stack pointer that a signal interrupted, in the `words` of the `signal_stack`. The
+/// kernel's signal frame describes that stack, at a fixed distance from the saved registers.
+fn interrupted_sp(machine: Machine, words: &[u64], signal_stack: &Range<u64>) -> Option<u64> {
+    let distance = match machine {
+        Machine::X86_64 => 18,
+        Machine::Arm64 => 52,
+        Machine::X86 => return None,
+    };
+    let size = signal_stack.end - signal_stack.start;
+    let mut frames = words.windows(distance + 1).rev();
+    let frame = frames.find(|frame| frame[0] == signal_stack.start && frame[2] == size)?;
+    frame.last().copied()
+}
+
+/// A copy while it is being written.
+struct Copier<'a, 'b> {
+    machine: Machine,
+    address_mask: u64,
+    /// How many more words of stack may be copied.
+    left: usize,
+    lookup: Lookup<'a, 'b>,
+    pointers: &'a mut Pointers,
+}
+
+impl Copier<'_, '_> {
+    /// Looks up the addresses that `word` may hold, as [`Pointers::note`] does.
+    #[inline(always)]
+    fn note(&mut self, word: u64, memory: &mut UserMemory<'_>) -> bool {
+        let mut note = |address| self.pointers.note(address, &mut self.lookup, memory);
+        match self.machine {
+            Machine::X86 => note(word >> 32) && note(word & u64::from(u32::MAX)),
+            _ => note(word & self.address_mask),
+        }
+    }
+
+    /// Writes the attachment `kind`, with the words of `stack` from `sp` up to `end`. `look` is
+    /// shown those words.
+    fn stack(
+        &mut self,
+        out: &mut Writer<'_>,
+        kind: u8,
+        stack: &mut UserStack<'_>,
+        Range { start: sp, end }: Range<u64>,
+        look: impl FnOnce(&[u64]),
+    ) {
+        let start = sp.saturating_sub(self.machine.red_zone()) & !7;
+        let start = start.max(stack.start).min(stack.end());
+        let len = (end.min(stack.end()).saturating_sub(start) / 8) as usize;
+        out.record(kind, 0, |out| {
+            out.words(&[start, stack.end(), stack.origin]);
+            let words = out.spare().get_mut(..len.min(self.left));
+            let (words, memory) = (words.unwrap_or_default(), &mut stack.safe.memory);
+            copy_pages(memory, start, words);
+            look(words);
+            let resolved = words.iter();
+            let resolved = resolved.take_while(|&&word| word == HOLE || self.note(word, memory));
+            let len = resolved.count();
+            self.left -= len;
+            out.skip(len);
+        });
+    }
+}
+
 impl Stack<'_> {
-    /// Attaches the registers of the frame at `cursor`, and as much of its stack as fits in the
-    /// ring. `room` is the number of callers that the depth limit allows that frame.
+    /// Attaches the registers of the frame at `cursor`, and as much of its stack as the ring and the
+    /// budget allow. `room` is the number of callers that the depth limit allows that frame.
     ///
-    /// Returns false if not even the registers fit.
+    /// Returns false if they allow too little.
     #[inline(never)]
     pub(super) fn attach_copy(
         &mut self,
+        machine: Machine,
         cursor: &Cursor,
         flags: u64,
         room: usize,
@@ -183,51 +279,62 @@ impl Stack<'_> {
         pointers: &mut Pointers,
     ) -> bool {
         let spare = self.out.spare().len();
-        let fitting = spare.checked_sub(OTHER_WORDS + Notes::WORDS);
-        let (Some(fitting), Some(mappings)) = (fitting, &mut self.mappings) else {
+        let fitting = spare.saturating_sub(OTHER_WORDS + Notes::WORDS);
+        let left = fitting.min(self.copy_words).min(limit::MAX_COPY_WORDS);
+        let (copies::MIN_WORDS.., Some(mappings)) = (left, &mut self.mappings) else {
             return false;
         };
-        let mut lookup = Lookup {
-            mappings,
-            notes: self.notes,
-            config: &self.shared.config,
+        let mut copier = Copier {
+            machine,
+            address_mask: cursor.address_mask(),
+            left,
+            lookup: Lookup {
+                mappings,
+                notes: self.notes,
+                config: &self.shared.config,
+            },
+            pointers,
         };
-        let (out, mask) = (&mut self.out, cursor.address_mask());
+        let (out, pc) = (&mut self.out, cursor.pc());
         let before = out.len();
 
-        let mut known = cursor.flags() | flags;
-        out.words(&[0, cursor.pc(), mask, room as u64]);
-        pointers.note(cursor.pc(), &mut lookup, &mut stack.memory);
-        for register in 0..MACHINE.registers() {
-            if let Ok(value) = cursor.value(MACHINE, register, stack) {
-                known |= 1 << register;
-                out.word(value);
-                pointers.note(value & mask, &mut lookup, &mut stack.memory);
+        let compat = u64::from(machine == Machine::X86) * registers::COMPAT;
+        let mut known = cursor.flags() | flags | compat;
+        out.words(&[0, pc, cursor.address_mask(), room as u64]);
+        copier.note(pc, &mut stack.safe.memory);
+        // The instructions that follow show whether interrupted code has set up its frame.
+        if cursor.is_interrupted() && !copier.pointers.texts.is_empty() {
+            for index in 1..attachment::LEAF_TEXT_WORDS as u64 {
+                copier.note(pc.wrapping_add(8 * index), &mut stack.safe.memory);
             }
         }
-        out.set(
-            before,
-            Head::new(attachment::REGISTERS, out.len() - before, known).0,
-        );
+        for register in 0..machine.registers() {
+            if let Ok(value) = cursor.value(machine, register, stack) {
+                known |= 1 << register;
+                out.word(value);
+                copier.note(value, &mut stack.safe.memory);
+            }
+        }
+        let head = Head::new(attachment::REGISTERS, out.len() - before, known);
+        out.set(before, head.0);
 
-        let end = stack.start + 8 * stack.words;
-        let start = cursor.sp().saturating_sub(MACHINE.red_zone()) & !7;
-        let start = start.max(stack.start).min(end);
-        let len = ((end - start) / 8) as usize;
-        out.record(attachment::STACK, 0, |out| {
-            out.words(&[start, end, stack.origin]);
-            let len = len.min(fitting).min(limit::MAX_COPY_WORDS);
-            let words = out.spare().get_mut(..len).unwrap_or_default();
-            copy_pages(&mut stack.memory, start, words);
-            let resolved = words.iter().take_while(|&&word| {
-                word == HOLE || pointers.note(word & mask, &mut lookup, &mut stack.memory)
-            });
-            let len = resolved.count();
-            out.skip(len);
+        let (sp, signal_stack) = (cursor.sp(), self.irq.task().signal_stack());
+        let end = likely_end(machine, cursor, stack, &signal_stack);
+        let mut other = None;
+        copier.stack(out, attachment::STACK, stack, sp..end, |words| {
+            if signal_stack.contains(&sp) {
+                other = interrupted_sp(machine, words, &signal_stack);
+            }
         });
+        if let Some(sp) = other {
+            stack.bound(sp);
+            let huge = stack.end() != stack.origin && stack.words > limit::MAX_COPY_WORDS as u64;
+            let end = sp.saturating_add(if huge { FIBER_BYTES } else { u64::MAX });
+            copier.stack(out, attachment::OTHER_STACK, stack, sp..end, |_| {});
+        }
         pointers.write(out);
-        self.attached = out.len() - before;
-        pointers.copied += self.attached;
+        self.attached += out.len() - before;
+        pointers.copied += out.len() - before;
         if pointers.copied >= WAKE_WORDS {
             pointers.copied = 0;
             self.notes.wake_worker();

@@ -8,6 +8,7 @@
 
 mod callers;
 pub(super) mod copy;
+mod leaf;
 mod tables;
 mod user_stack;
 
@@ -19,9 +20,16 @@ use crate::channel::{record::Writer, Notes};
 use crate::sys::interrupt::Interrupt;
 use crate::sys::mapping_cache::{MappingCache, Mappings, Span};
 use crate::sys::mm::LookupError;
-use crate::sys::task::CurrentIdentity;
+use crate::sys::task::{CurrentIdentity, Process};
+use kernel::page::PAGE_SIZE;
 use kernel::prelude::*;
 use tables::Unwinder;
+
+/// Whether `word` could be a user address. No architecture maps anything lower or higher.
+#[inline(always)]
+fn may_be_address(word: u64) -> bool {
+    (PAGE_SIZE as u64..1 << 56).contains(&word)
+}
 
 /// The address of an instruction, and the mode in which it runs.
 #[derive(Clone, Copy)]
@@ -91,6 +99,9 @@ pub(crate) struct Stack<'a> {
     kernel_frames: usize,
     /// The words of attachments, which follow the last frame.
     attached: usize,
+    /// The most words of the user's stack that may be copied.
+    copy_words: usize,
+    process: &'a Process,
     /// The frame that the link register points at, on architectures that have one.
     link: Option<u64>,
     /// The span of the latest user frame.
@@ -109,8 +120,9 @@ impl<'a> Stack<'a> {
     pub(super) fn new(
         shared: &'a Shared,
         irq: &'a Interrupt,
-        task: &CurrentIdentity<'_>,
+        task: &'a CurrentIdentity<'_>,
         resolver: &'a mut Resolver,
+        copy_words: usize,
         out: Writer<'a>,
     ) -> Self {
         Self {
@@ -119,6 +131,8 @@ impl<'a> Stack<'a> {
             out,
             kernel_frames: 0,
             attached: 0,
+            copy_words,
+            process: &task.process,
             link: None,
             span: Span::default(),
             mappings: resolver.mappings.enter(irq, task),

@@ -4,16 +4,20 @@
 //!
 //! At a frame whose file has no table, the walk stops and the rest of the stack is copied into the
 //! sample. The reader finishes the walk, and loads the missing table for later samples.
+//! Generated code has no tables. The walk follows its frame pointers once the reader has said that
+//! the program keeps them, and until then the stack is copied.
 
 use super::copy::Pointers;
+use super::leaf::Leaf;
 use super::user_stack::UserStack;
 use super::Stack;
-use crate::abi::{registers, Cookie, Frame, StackEnd};
+use crate::abi::{registers, Frame, StackEnd};
+use crate::sys::mapping_cache::Span;
 use crate::sys::shared::large;
 use crate::sys::uaccess::UserMemory;
-use crate::unwind::cursor::{Cursor, Memory};
-use crate::unwind::rule::{self, form, Rule};
-use crate::unwind::{Tables, MACHINE};
+use crate::unwind::cursor::Cursor;
+use crate::unwind::rule::{self, form, Machine, Rule};
+use crate::unwind::Tables;
 use kernel::prelude::*;
 use kernel::sync::Arc;
 
@@ -43,32 +47,57 @@ impl Unwinder {
     }
 }
 
-/// Looks up the rule for a `frame` that is not in the cache.
+/// What one walk knows about generated code.
+struct Generated {
+    /// Whether the program's generated code keeps frame pointers.
+    trusted: bool,
+    /// The stack pointer of the innermost user frame.
+    first_sp: u64,
+    /// That frame, if it was in generated code and its frame pointer has been followed.
+    leaf: Option<Leaf>,
+}
+
+/// Looks up the rule for the `frame` at `cursor`, which lies in `span` and is not in the cache.
 ///
-/// Returns the rule and whether it may be cached, or `None` if the driver has no table for the
-/// frame. A rule that was worked out from the instructions at `pc` must not be cached.
+/// Returns the rule and whether it may be cached, or `None` if the reader has to go on. A rule for
+/// generated code depends on the process, and must not be cached.
 #[inline(never)]
 fn find_rule(
+    machine: Machine,
     tables: &Tables,
-    frame: u64,
-    pc: u64,
-    memory: &mut UserMemory<'_>,
+    (frame, span): (u64, Span),
+    cursor: &Cursor,
+    stack: &mut UserStack<'_>,
+    generated: &mut Generated,
 ) -> Result<Option<(Rule, bool)>, StackEnd> {
-    let mut of_text = || Rule::of_text(MACHINE, memory.word(pc)?);
-    Ok(match Frame::of(frame) {
+    let is_anonymous = match Frame::of(frame) {
         Frame::File { cookie, offset } => {
-            tables
-                .get(cookie)
-                .map(|rows| match rule::look_up(rows, offset.0) {
-                    rule if rule.form == form::NONE && cookie == Cookie::VDSO => {
-                        (of_text().unwrap_or(rule), false)
-                    }
-                    rule => (rule, true),
-                })
+            match tables.get(cookie).map(|rows| rule::look_up(rows, offset.0)) {
+                Some(rule) if rule.form == form::GENERATED => false,
+                rule => return Ok(rule.map(|rule| (rule, true))),
+            }
         }
-        Frame::Anonymous(_) => of_text().map(|rule| (rule, false)),
+        Frame::Anonymous(_) => true,
         Frame::Unknown(_) => return Err(StackEnd::UnknownMapping),
-    })
+    };
+    let pc = cursor.pc();
+    let rule = if generated.trusted {
+        if !cursor.is_interrupted() {
+            Some(Rule::bare(form::FRAME_POINTER))
+        } else if cursor.sp() == generated.first_sp {
+            generated.leaf = Some(Leaf::of(machine, cursor, span, stack));
+            Some(Rule::bare(form::FRAME_POINTER))
+        } else {
+            // A signal may have come before the function had set up its frame.
+            Some(Rule::bare(form::GUESS))
+        }
+    } else if is_anonymous && span.bytes_from(pc) >= 8 {
+        let text = stack.safe.memory.word(pc);
+        text.and_then(|text| Rule::of_text(machine, text))
+    } else {
+        None
+    };
+    Ok(rule.map(|rule| (rule, false)))
 }
 
 impl Stack<'_> {
@@ -80,8 +109,8 @@ impl Stack<'_> {
 
     /// Adds the callers of the latest frame, whose registers `cursor` has. Where a table is
     /// missing, it attaches what the reader needs to go on.
-    #[inline(never)]
-    pub(crate) fn unwind(&mut self, cursor: &mut Cursor) -> Result<(), StackEnd> {
+    #[inline(always)]
+    pub(crate) fn unwind(&mut self, machine: Machine, cursor: &mut Cursor) -> Result<(), StackEnd> {
         let (Some(unwinder), Some(mappings), Some(memory)) = (
             self.unwinder.take(),
             self.mappings.as_mut(),
@@ -91,17 +120,31 @@ impl Stack<'_> {
         };
         let mut stack = UserStack::new(memory, mappings, cursor.sp());
         let first = unwinder.copy_all.then(|| (cursor.clone(), self.room()));
+        let mut generated = Generated {
+            trusted: unwinder.tables.trusts(self.process),
+            first_sp: cursor.sp(),
+            leaf: None,
+        };
 
-        let (end, flags, room) = match (self.walk(unwinder, cursor, &mut stack), first) {
-            (Ok(()), _) => (StackEnd::NoRule, 0, self.room()),
+        let walked = self.walk(machine, unwinder, cursor, &mut stack, &mut generated);
+        if cursor.is_planted() {
+            self.out.take_back();
+        }
+        let room = self.room();
+        if let Some(leaf) = &generated.leaf {
+            self.attach_leaf(leaf, &mut stack.safe);
+        }
+        let (end, flags, room) = match (walked, first) {
+            (Ok(()), _) => (StackEnd::NoRule, 0, room),
             (Err(end), Some((first, room))) => {
                 *cursor = first;
-                stack.enter(cursor.sp())?;
+                stack.bound(cursor.sp());
                 (end, registers::REPEAT, room)
             }
             (Err(end), None) => return Err(end),
         };
-        let copied = self.attach_copy(cursor, flags, room, &mut stack, &mut unwinder.pointers);
+        let pointers = &mut unwinder.pointers;
+        let copied = self.attach_copy(machine, cursor, flags, room, &mut stack, pointers);
         if !copied && flags != registers::REPEAT {
             return Err(StackEnd::CopyExhausted);
         }
@@ -112,12 +155,14 @@ impl Stack<'_> {
     /// the walk stopped at a frame for which there is no table.
     ///
     /// Each step adds a frame, so the depth limit bounds the loop.
-    #[inline(never)]
+    #[inline(always)]
     fn walk(
         &mut self,
+        machine: Machine,
         unwinder: &mut Unwinder,
         cursor: &mut Cursor,
         stack: &mut UserStack<'_>,
+        generated: &mut Generated,
     ) -> Result<(), StackEnd> {
         let cache = unwinder.cache.first_chunk_mut::<{ 1 << CACHE_BITS }>();
         let cache = cache.ok_or(StackEnd::NoRule)?;
@@ -128,7 +173,8 @@ impl Stack<'_> {
                 let index = frame.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - CACHE_BITS);
                 let entry = &mut cache[index as usize];
                 if entry.0 != frame {
-                    let found = find_rule(&unwinder.tables, frame, cursor.pc(), &mut stack.memory)?;
+                    let (tables, place) = (&unwinder.tables, (frame, callers.span));
+                    let found = find_rule(machine, tables, place, cursor, stack, generated)?;
                     let Some((rule, lasts)) = found else {
                         return Ok(());
                     };
@@ -136,7 +182,7 @@ impl Stack<'_> {
                     // reaches the greatest offset.
                     *entry = (if lasts { frame } else { u64::MAX }, rule);
                 }
-                frame = callers.frame(cursor.step(MACHINE, &entry.1, stack)?)?;
+                frame = callers.frame(cursor.step(machine, &entry.1, stack)?)?;
             },
         )
     }

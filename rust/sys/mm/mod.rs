@@ -72,6 +72,8 @@ pub(crate) struct Region {
     pub(crate) range: Range<u64>,
     /// False for a gap.
     mapped: bool,
+    /// Whether the mapping may hold a device's memory, for which even a read can have effects.
+    device: bool,
     /// Whether the mapping is executable. This is only a hint, because the VMA may have been reused
     /// for another mapping before the flag was read.
     pub(crate) executable: bool,
@@ -79,7 +81,8 @@ pub(crate) struct Region {
 
 /// Where the code in a [`Mapping`] comes from.
 pub(crate) enum Backing<'a> {
-    /// Memory without a regular file behind it, or shared memory without a name, such as the output of a JIT compiler.
+    /// Memory without a regular file behind it, or shared memory without a name, such as the output
+    /// of a JIT compiler. It is not a device's memory, so its instructions may be read.
     Anonymous,
     /// The vDSO, which the kernel maps into every process.
     Vdso,
@@ -163,27 +166,31 @@ impl<'a> AddressSpace<'a> {
         let mapped = !vma.is_null();
         // SAFETY: The VMA was in the tree during this interrupt, and VMAs are type-stable, so its
         // flags can be read even if it has been freed since.
-        let executable =
-            mapped && unsafe { ffi::oprofile_vma_flags(vma) } & ffi::OPROFILE_VM_EXEC as usize != 0;
+        let flags = mapped.then(|| unsafe { ffi::oprofile_vma_flags(vma) });
+        let has = |wanted| flags.unwrap_or(0) & wanted as usize != 0;
+        let (executable, device) = (has(ffi::OPROFILE_VM_EXEC), has(ffi::OPROFILE_VM_DEVICE));
         Region {
+            device,
             range: first as u64..(last as u64).saturating_add(1),
             mapped,
             executable,
         }
     }
 
-    /// Returns the addresses of the stack mapping that the stack pointer `sp` belongs to.
+    /// Returns the addresses around `address` that an interrupt may read: those of its mapping,
+    /// unless that may hold a device's memory. Every read of user memory is bounded by such a range.
     #[inline(never)]
-    pub(crate) fn stack(self, sp: u64) -> Option<Range<u64>> {
-        let mut region = self.region(sp);
+    pub(crate) fn readable(self, address: u64) -> Option<Range<u64>> {
+        let mut region = self.region(address);
         if !region.mapped {
-            // The main thread's stack grows only when a new frame is touched, so `sp` may lie in
-            // the gap below it. Accept the mapping above the gap if it is that stack.
-            region = self.region(region.range.end);
-            let origin = self.first_stack_pointer();
-            region.mapped &= region.range.contains(&origin);
+            // The main thread's stack grows only when a new frame is touched, so a stack pointer
+            // may lie in the gap below it. Accept the gap if the mapping above it is that stack.
+            let gap = region.range;
+            region = self.region(gap.end);
+            region.mapped &= region.range.contains(&self.first_stack_pointer());
+            region.range.start = gap.start;
         }
-        region.mapped.then_some(region.range)
+        (region.mapped && !region.device).then_some(region.range)
     }
 
     /// Returns the stack pointer with which the program began. The main thread's frames lie below

@@ -67,6 +67,7 @@ impl Fields {
     const EXECUTABLE: usize = ffi::OPROFILE_VM_EXEC as usize;
     const SHARED: usize = ffi::OPROFILE_VM_MAYSHARE as usize;
     const HUGE: usize = ffi::OPROFILE_VM_HUGETLB as usize;
+    const DEVICE: usize = ffi::OPROFILE_VM_DEVICE as usize;
 
     fn is_executable(&self) -> bool {
         self.flags & Self::EXECUTABLE != 0
@@ -147,7 +148,7 @@ impl<'a> Vma<'a> {
                 range: ffi::oprofile_vma_start(vma) as u64..ffi::oprofile_vma_end(vma) as u64,
                 page: read_once!((*vma).vm_pgoff) as u64,
                 flags: ffi::oprofile_vma_flags(vma)
-                    & (Fields::EXECUTABLE | Fields::SHARED | Fields::HUGE),
+                    & (Fields::EXECUTABLE | Fields::SHARED | Fields::HUGE | Fields::DEVICE),
                 file: read_once!((*vma).vm_file),
             }
         }
@@ -245,6 +246,9 @@ impl<'a> Vma<'a> {
             let file = unsafe { MappedFile::new(self.file_slot(), *file, inode) };
             self.fields.backing(file, self.fields.page << PAGE_SHIFT)
         };
+        if self.fields.flags & Fields::DEVICE != 0 && matches!(backing, Backing::Anonymous) {
+            return Some(Err(LookupError::Unknown));
+        }
         Some(Ok(Mapping {
             range: range.clone(),
             backing,

@@ -10,6 +10,8 @@
 #include <pthread.h>
 #include <signal.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <ucontext.h>
 
 #define KEEP(value) __asm__ volatile("" : : "r"(value) : "memory")
 
@@ -69,6 +71,7 @@ FUNCTION static void realigned(void)
 FUNCTION static void handler(int number)
 {
 	KEEP(number);
+	KEEP(__builtin_frame_address(0));
 	spin();
 }
 
@@ -90,6 +93,20 @@ FUNCTION static void other_stack(void)
 	stack_t stack = { .ss_sp = memory, .ss_size = sizeof(memory) };
 
 	CHECK(sigaltstack(&stack, NULL) == 0);
+	provoke(SIGUSR2, SA_ONSTACK);
+}
+
+/* Runs a handler on io_uring's entries. They are only RAM, but mapped as a device's memory may be. */
+FUNCTION static void device_stack(void)
+{
+	enum { SETUP = 425, ENTRIES = 1024, ENTRIES_OFFSET = 0x10000000 };
+	static stack_t stack = { .ss_size = 64 * ENTRIES };
+	static uint64_t parameters[15];
+
+	if (!stack.ss_sp)
+		stack.ss_sp = mmap(NULL, stack.ss_size, PROT_READ | PROT_WRITE, MAP_SHARED,
+				   syscall(SETUP, ENTRIES, parameters), ENTRIES_OFFSET);
+	CHECK(stack.ss_sp != MAP_FAILED && sigaltstack(&stack, NULL) == 0);
 	provoke(SIGUSR2, SA_ONSTACK);
 }
 
@@ -118,6 +135,28 @@ FUNCTION static void thread(void)
 	CHECK(pthread_create(&id, NULL, thread_main, NULL) == 0 && pthread_join(id, NULL) == 0);
 }
 
+FUNCTION static void fiber_main(void)
+{
+	descend(2);
+}
+
+FUNCTION static void fiber(void)
+{
+#ifdef __GLIBC__
+	static char memory[1 << 16];
+	static ucontext_t home, context;
+
+	CHECK(getcontext(&context) == 0);
+	context.uc_stack = (stack_t){ .ss_sp = memory, .ss_size = sizeof(memory) };
+	context.uc_link = &home;
+	makecontext(&context, fiber_main, 0);
+	CHECK(swapcontext(&home, &context) == 0);
+#else
+	/* musl has no makecontext(). */
+	fiber_main();
+#endif
+}
+
 /* Calls its argument from a frame that only its frame pointer describes. */
 #ifdef __x86_64__
 static const uint8_t generated[] = {
@@ -125,6 +164,14 @@ static const uint8_t generated[] = {
 	0x48, 0x89, 0xe5,	/* mov %rsp, %rbp */
 	0x48, 0x83, 0xec, 0x40,	/* sub $64, %rsp */
 	0xff, 0xd7,		/* call *%rdi */
+	0xc9, 0xc3,		/* leave; ret */
+};
+#elif defined(__i386__)
+static const uint8_t generated[] = {
+	0x55,			/* push %ebp */
+	0x89, 0xe5,		/* mov %esp, %ebp */
+	0x83, 0xec, 0x08,	/* sub $8, %esp */
+	0xff, 0x55, 0x08,	/* call *8(%ebp) */
 	0xc9, 0xc3,		/* leave; ret */
 };
 #else
@@ -160,7 +207,7 @@ static const struct {
 	void (*run)(void);
 } shapes[] = {
 	SHAPE(deep), SHAPE(variable), SHAPE(realigned), SHAPE(signalled), SHAPE(other_stack),
-	SHAPE(vdso), SHAPE(stubs), SHAPE(thread), SHAPE(jit),
+	SHAPE(vdso), SHAPE(stubs), SHAPE(thread), SHAPE(jit), SHAPE(fiber), SHAPE(device_stack),
 };
 
 int main(int argc, char **argv)

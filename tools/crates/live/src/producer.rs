@@ -3,7 +3,7 @@
 //! What a producer of samples must offer to feed the pipeline.
 
 use anyhow::Result;
-use oxprof_abi::Cookie;
+use oxprof_abi::{Cookie, Task};
 use oxprof_stream::{Malformed, Records};
 use oxprof_unwind::rule::Row;
 use std::fs::File;
@@ -73,4 +73,8 @@ pub trait CookieFiles: Send + Sync {
     fn load_table(&self, _: Cookie, _: &[Row]) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }
+
+    /// Says that the generated code of the task's program keeps frame pointers, so that the producer
+    /// can follow those instead of copying stacks. This does not block.
+    fn trust_frames(&self, _: &Task) {}
 }

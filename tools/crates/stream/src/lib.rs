@@ -48,7 +48,7 @@ mod raw;
 mod record;
 
 pub use buffer::{Buffer, Records, SampleRun};
-pub use decoder::{Decoded, Decoder, IncompleteSample, Preexisting, UNVERIFIABLE};
+pub use decoder::{Decoded, Decoder, IncompleteSample, Preexisting, UNVERIFIABLE, Verdict};
 pub use raw::{each_record, read_from};
 pub use record::{CookieRecord, Malformed, RawSample, Record};
 pub use record::{attachments, split_arguments, until_nul};

@@ -164,7 +164,7 @@ impl Storage {
                 self.stored(elf, section)?
             }
             (Some(section), _) | (None, Some(section)) => {
-                let bytes = decompress(elf, &elf.blob(section)?.bytes)?;
+                let bytes = decompress(elf, &elf.blob(section)?.bytes, MAX_SECTION)?;
                 self.copies.alloc(bytes)
             }
             // In a `.dwp` package, gimli checks the sizes of the location lists although it never
@@ -225,9 +225,21 @@ impl Storage {
     }
 }
 
+/// The contents of the debug section `name`, decompressed. `None` if it is missing, damaged or
+/// larger than `limit`.
+pub(crate) fn contents(elf: &Elf, name: &str, limit: u64) -> Option<Vec<u8>> {
+    let plain = elf.section(name);
+    let section = plain.or_else(|| elf.section(&name.replacen('.', ".z", 1)))?;
+    let stored = (section.size <= limit).then(|| elf.blob(section).ok())??;
+    if plain.is_some() && section.flags & u64::from(elf::SHF_COMPRESSED) == 0 {
+        return Some(stored.bytes);
+    }
+    decompress(elf, &stored.bytes, limit).ok()
+}
+
 /// Decompresses a section that begins with either GNU's old `ZLIB` header or ELF's compression
 /// header.
-fn decompress(elf: &Elf, stored: &[u8]) -> Result<Vec<u8>> {
+fn decompress(elf: &Elf, stored: &[u8], limit: u64) -> Result<Vec<u8>> {
     let header_size = 3 * elf.format.word_size();
     let (kind, size, data) = match stored.split_first_chunk() {
         Some((b"ZLIB", rest)) if rest.len() >= 8 => {
@@ -245,8 +257,8 @@ fn decompress(elf: &Elf, stored: &[u8]) -> Result<Vec<u8>> {
         elf::ELFCOMPRESS_ZSTD => CompressionFormat::Zstandard,
         _ => bail!("a section has an unknown compression"),
     };
-    let Some(uncompressed_size) = size.filter(|&size| size <= MAX_SECTION) else {
-        bail!("a section is larger than 8 GiB");
+    let Some(uncompressed_size) = size.filter(|&size| size <= limit) else {
+        bail!("a section is larger than {} MiB", limit >> 20);
     };
     let data = CompressedData {
         format,

@@ -138,6 +138,28 @@ impl FunctionBounds<'_> {
         (before, rows.get(after).map(|row| self.field(row)))
     }
 
+    /// The bounds of all functions, sorted.
+    pub fn all(self) -> Vec<Range<ElfAddress>> {
+        if self.searchable.is_empty() {
+            return self.parsed;
+        }
+        let frames = &self.tables.eh_frame;
+        let of_row = |row: &[u8; 8]| {
+            // Nearly every entry has a 32-bit start that counts from its own place, and then a
+            // 32-bit length. Reading those is far quicker than parsing the entry.
+            let (start, place) = (self.field(row), self.field(&row[4..]).0.wrapping_add(8));
+            let fields = frames
+                .bytes
+                .get(place.wrapping_sub(frames.address.0) as usize..)?;
+            if place.wrapping_add_signed(self.tables.signed(fields)) != start.0 {
+                return self.around(start).0;
+            }
+            let len = u64::try_from(self.tables.signed(fields.get(4..)?)).ok()?;
+            Some(start..ElfAddress(start.0.checked_add(len)?))
+        };
+        self.searchable.iter().filter_map(of_row).collect()
+    }
+
     /// The address that the field of the search table at the start of `bytes` points to.
     fn field(&self, bytes: &[u8]) -> ElfAddress {
         let base = self.tables.eh_frame_hdr.address.0;

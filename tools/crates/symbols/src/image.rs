@@ -7,6 +7,7 @@ use crate::frames::FunctionBounds;
 use crate::plt::{Plt, Target};
 use crate::table::{Entry, Match, SymbolTable};
 use crate::{Elf, ElfAddress, FileOffset, Segments, UnwindTables, identity, members, stamp};
+use crate::{GoTable, UnwindExtras};
 use anyhow::{Context, Result, ensure};
 use object::elf;
 use oxprof_profile::{BString, FileStamp};
@@ -49,6 +50,9 @@ pub struct Image {
     stripped: bool,
     plt: Plt,
     unwind: UnwindTables,
+    go: Option<GoTable>,
+    /// Empty in an image from [`Self::of`], which serves only for names.
+    extras: UnwindExtras,
 }
 
 impl Image {
@@ -71,7 +75,7 @@ impl Image {
         let (mut image, mut tail) = (Self::default(), 0..before.size);
         if is_elf {
             let elf = Elf::new(file.try_clone()?)?;
-            image = Self::of(&elf)?;
+            image = Self::with_extras(&elf)?;
             tail.start = elf.end;
         }
         if !is_elf || tail.end.saturating_sub(tail.start) <= MAX_TAIL {
@@ -95,7 +99,15 @@ impl Image {
 
     /// The image of an ELF file in memory, such as [`own_vdso`](crate::own_vdso).
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        Self::of(&Elf::from_bytes(bytes.to_vec())?)
+        Self::with_extras(&Elf::from_bytes(bytes.to_vec())?)
+    }
+
+    /// The image of an open ELF file, with all that unwinding needs.
+    fn with_extras(elf: &Elf) -> Result<Self> {
+        let mut image = Self::of(elf)?;
+        let names_landmarks = image.symbols.mentions(b"makecontext\0");
+        image.extras = UnwindExtras::read(elf, &image.unwind, image.go.as_ref(), names_landmarks);
+        Ok(image)
     }
 
     /// The image of an open ELF file.
@@ -113,6 +125,8 @@ impl Image {
             code: code.map(|code| code.range()).collect(),
             plt: Plt::read(elf, &dynamic)?,
             unwind: UnwindTables::read(elf)?,
+            go: GoTable::read(elf),
+            extras: UnwindExtras::default(),
             stripped: full.is_none(),
             symbols: full.unwrap_or(dynamic),
         })
@@ -134,6 +148,9 @@ impl Image {
 
     /// Takes the symbols of `debug`, which the caller knows to be this file's debug file.
     pub fn add_debug_file(&mut self, debug: &Elf) -> Result<()> {
+        if self.go.is_none() {
+            self.extras.add_debug_frame(debug);
+        }
         if let Some(symbols) = SymbolTable::read(debug, elf::SHT_SYMTAB)? {
             (self.symbols, self.stripped) = (symbols, false);
         }
@@ -200,6 +217,30 @@ impl Image {
     /// The file's `.eh_frame` and `.eh_frame_hdr`.
     pub fn unwind_tables(&self) -> &UnwindTables {
         &self.unwind
+    }
+
+    /// The file's table of Go functions, if it has one.
+    pub fn go_table(&self) -> Option<&GoTable> {
+        self.go.as_ref()
+    }
+
+    /// What it takes to unwind the code that `.eh_frame` and Go's table do not cover.
+    pub fn unwind_extras(&self) -> &UnwindExtras {
+        &self.extras
+    }
+
+    /// The addresses at which symbols say that a function begins, in no order. The parts that a
+    /// compiler has split off a function are left out, because they are entered with its frame.
+    pub fn function_starts(&self, mut wanted: impl FnMut(ElfAddress) -> bool) -> Vec<ElfAddress> {
+        let mut starts = Vec::new();
+        self.symbols.each(|entry| {
+            let is_part =
+                || oxprof_profile::ByteSlice::contains_str(self.symbols.name(entry), ".cold");
+            if !entry.is_label() && wanted(entry.start) && !is_part() {
+                starts.push(entry.start);
+            }
+        });
+        starts
     }
 
     /// The ELF addresses of the PLT stubs, sorted.
@@ -273,7 +314,7 @@ impl Image {
     /// The bounds and the name of the function at `address`, about which the symbols say `found`.
     ///
     /// The evidence is tried from the most certain to the least: a PLT stub, a symbol whose size
-    /// covers the address, an entry of the unwind tables, and last a symbol without a size.
+    /// covers the address, Go's table, an entry of the unwind tables, and last a symbol without a size.
     fn function<'a>(
         &self,
         address: ElfAddress,
@@ -290,6 +331,10 @@ impl Image {
         }
         if let Some((range, _)) = stub {
             return Some((range, BString::default()));
+        }
+        if let Some(function) = self.go.as_ref().and_then(|go| go.find(address)) {
+            let range = Some(function.range()).filter(|range| range.contains(&address));
+            return Some((range?, function.name().into()));
         }
         let (frame, next_frame) = frames().around(address);
         // A symbol without a size reaches only as far as nothing shows another function to start.

@@ -3,7 +3,7 @@
 //! The source lines and inlined calls of a profile's locations.
 
 use crate::dwarf::Dwarf;
-use crate::{ElfAddress, FileOffset, Search, Segments};
+use crate::{ElfAddress, FileOffset, GoTable, Search, Segments};
 use anyhow::Result;
 use oxprof_profile::{File, FileId, FileKind, LocationId, Profile, SourceFrame};
 use rustc_hash::FxHashMap;
@@ -15,8 +15,38 @@ use rustc_hash::FxHashMap;
 /// empty answers, and [`Sources::take_warnings`] says why.
 pub struct Sources {
     search: Search,
-    files: FxHashMap<FileId, Option<(Segments, Dwarf)>>,
+    files: FxHashMap<FileId, Option<(Segments, Lines)>>,
     warnings: Vec<String>,
+}
+
+/// Where one file's lines come from.
+enum Lines {
+    Dwarf(Dwarf),
+    /// The table of a Go program that has no DWARF.
+    Go(GoTable),
+}
+
+impl Lines {
+    fn missing(&self) -> Option<String> {
+        match self {
+            Self::Dwarf(dwarf) => dwarf.missing(),
+            Self::Go(_) => None,
+        }
+    }
+
+    fn frames(&self, address: ElfAddress) -> Result<Vec<SourceFrame>> {
+        match self {
+            Self::Dwarf(dwarf) => dwarf.frames(address),
+            Self::Go(table) => Ok(Vec::from_iter(table.line(address))),
+        }
+    }
+
+    fn line(&self, address: ElfAddress) -> Result<Option<SourceFrame>> {
+        match self {
+            Self::Dwarf(dwarf) => dwarf.line(address),
+            Self::Go(table) => Ok(table.line(address)),
+        }
+    }
 }
 
 impl Sources {
@@ -41,7 +71,7 @@ impl Sources {
 
     /// Like [`Self::frames`], but for any offset in a file, whether or not it was sampled.
     pub fn frames_at(&mut self, profile: &Profile, file: FileId, offset: u64) -> Vec<SourceFrame> {
-        self.ask(profile, file, FileOffset(offset), Dwarf::frames)
+        self.ask(profile, file, FileOffset(offset), Lines::frames)
     }
 
     /// The path and line of the first of [`Self::frames`], at a fraction of the cost.
@@ -49,7 +79,7 @@ impl Sources {
         let location = &profile.locations[location];
         let own = location.source.first().cloned();
         let offset = FileOffset(location.offset);
-        own.or_else(|| self.ask(profile, location.file, offset, Dwarf::line))
+        own.or_else(|| self.ask(profile, location.file, offset, Lines::line))
     }
 
     /// What the user should know about the files opened since the last call.
@@ -63,7 +93,7 @@ impl Sources {
         profile: &Profile,
         id: FileId,
         offset: FileOffset,
-        question: impl FnOnce(&Dwarf, ElfAddress) -> Result<T>,
+        question: impl FnOnce(&Lines, ElfAddress) -> Result<T>,
     ) -> T {
         let file = &profile.files[id];
         let opened = self.files.entry(id);
@@ -92,7 +122,7 @@ fn open(
     id: FileId,
     search: &Search,
     warnings: &mut Vec<String>,
-) -> Option<(Segments, Dwarf)> {
+) -> Option<(Segments, Lines)> {
     let (file, mut found) = (&profile.files[id], search.find_in(profile, id)?);
     warnings.append(&mut found.warnings);
     let Some(segments) = found.segments(profile, id) else {
@@ -101,10 +131,12 @@ fn open(
         }
         return None;
     };
-    let (place, elf) = found.dwarf()?;
+    let Some((place, elf)) = found.dwarf() else {
+        return Some((segments, Lines::Go(GoTable::read(&found.binary?.1)?)));
+    };
     let dwarf = Dwarf::load(place, elf, crate::search::path(&file.path), search);
     let dwarf = dwarf.map_err(|error| warnings.push(damaged(file, &error)));
-    Some((segments, dwarf.ok()?))
+    Some((segments, Lines::Dwarf(dwarf.ok()?)))
 }
 
 fn damaged(file: &File, error: &anyhow::Error) -> String {

@@ -117,6 +117,11 @@ impl SymbolTable {
         })
     }
 
+    /// Whether any symbol's name has `text` in it.
+    pub fn mentions(&self, text: &[u8]) -> bool {
+        oxprof_profile::ByteSlice::contains_str(&self.strings[..], text)
+    }
+
     /// The CRC-32 of the symbols and their names.
     pub fn checksum(&self) -> u32 {
         let mut sum = crc32fast::Hasher::new();
@@ -363,6 +368,11 @@ impl SymbolTable {
 impl Entry {
     pub fn range(self) -> Range<ElfAddress> {
         self.start..ElfAddress(self.start.0.saturating_add(self.size))
+    }
+
+    /// Whether this is a label without a type, which may lie inside a function.
+    pub fn is_label(self) -> bool {
+        self.info & 0xf == elf::STT_NOTYPE
     }
 
     /// Whether this is an IFUNC resolver: a function that picks an implementation at load time, and

@@ -2,7 +2,7 @@
 
 //! Evaluates DWARF call frame information (CFI), and converts the result to [`Rule`]s.
 //!
-//! `.eh_frame` has a frame description entry (FDE) for each function, and a few common information
+//! `.eh_frame` or `.debug_frame` has a frame description entry (FDE) for each function, and a few common information
 //! entries (CIEs) that the FDEs share. Both hold instructions. Running the CIE's and then the FDE's
 //! gives a state for each range of the function's code. The state says how to compute the canonical
 //! frame address (CFA), which is the caller's stack pointer, and where registers are saved.
@@ -12,12 +12,12 @@
 //! undefined.
 
 use crate::rule::{Machine, Rule, form, slot};
-use gimli::{BaseAddresses, CallFrameInstruction as Instruction, EhFrame, EndianSlice};
+use gimli::{BaseAddresses, CallFrameInstruction as Instruction, DebugFrame, EhFrame, EndianSlice};
 use gimli::{LittleEndian, Operation, Register, UnwindExpression, UnwindSection};
 use std::cell::Cell;
 use std::ops::Range;
 
-type Reader<'a> = EndianSlice<'a, LittleEndian>;
+pub type Reader<'a> = EndianSlice<'a, LittleEndian>;
 pub type Fde<'a> = gimli::FrameDescriptionEntry<Reader<'a>>;
 type Cie<'a> = gimli::CommonInformationEntry<Reader<'a>>;
 
@@ -37,8 +37,8 @@ enum Cfa {
     Sum,
     /// The CFA is the word stored at `base + offset`, plus this number.
     Loaded(i64),
-    /// The code is an x86-64 PLT of 16-byte stubs. The CFA is `base + offset` up to this byte of
-    /// each stub, and 8 more from there on, because the stub has pushed its relocation index.
+    /// The code is an x86 PLT of 16-byte stubs. The CFA is `base + offset` up to this byte of
+    /// each stub, and a word more from there on, because the stub has pushed its relocation index.
     Stub(u64),
 }
 
@@ -79,12 +79,13 @@ struct State {
 impl State {
     /// Converts the state to a rule. Returns `None` if no rule can represent it.
     fn rule(&self, machine: Machine, link_register: u16) -> Option<Rule> {
+        let word = i64::from(machine.word_size());
         let (shape, link) = match (self.cfa, self.places[LINK]) {
             (_, Place::Undefined) => return Some(Rule::bare(form::OUTERMOST)),
             // The caller's stack pointer is not the CFA, as in `longjmp` while it switches stacks.
             _ if self.places[SP] != Place::Same => return None,
             (Cfa::Sum | Cfa::Stub(_), Place::NearCfa(at)) => (form::PLAIN, at),
-            (Cfa::Loaded(more), Place::NearCfa(-8)) => (form::INDIRECT, more),
+            (Cfa::Loaded(more), Place::NearCfa(at)) if at == -word => (form::INDIRECT, more),
             (Cfa::Sum, Place::Same) => (form::IN_REGISTER, link_register.into()),
             (Cfa::Sum, Place::Register(register)) => (form::IN_REGISTER, register.into()),
             _ => return None,
@@ -93,7 +94,11 @@ impl State {
             Place::NearCfa(at) => at,
             _ => 0,
         };
-        let words = |bytes: i64| i8::try_from(bytes / 8).ok().filter(|_| bytes % 8 == 0);
+        let words = |bytes: i64| {
+            i8::try_from(bytes / word)
+                .ok()
+                .filter(|_| bytes % word == 0)
+        };
         let slot = |index: usize| {
             let found = match self.places[index] {
                 Place::Same => Some((slot::NEAR_LINK, 0)),
@@ -117,13 +122,13 @@ impl State {
     }
 }
 
-/// An `.eh_frame` section, from which the rules of one function at a time can be computed.
+/// An `.eh_frame` or `.debug_frame` section, from which the rules of one function at a time can be computed.
 ///
 /// The section caches the last CIE, both parsed and evaluated, because consecutive FDEs nearly
 /// always share their CIE.
-pub struct Section<'a> {
+pub struct Section<'a, S> {
     machine: Machine,
-    section: EhFrame<Reader<'a>>,
+    section: S,
     bases: BaseAddresses,
     /// The CIE that was parsed last.
     cie: Option<Cie<'a>>,
@@ -131,19 +136,41 @@ pub struct Section<'a> {
     initial: Cell<Option<(usize, State)>>,
 }
 
-impl<'a> Section<'a> {
+fn vendor(machine: Machine) -> gimli::Vendor {
+    match machine {
+        Machine::Arm64 => gimli::Vendor::AArch64,
+        _ => gimli::Vendor::Default,
+    }
+}
+
+impl<'a> Section<'a, EhFrame<Reader<'a>>> {
     /// Wraps the `bytes` of a section that lies at `address`, which its relative pointers count
     /// from.
-    pub fn new(machine: Machine, bytes: &'a [u8], address: u64) -> Self {
+    pub fn eh_frame(machine: Machine, bytes: &'a [u8], address: u64) -> Self {
         let mut section = EhFrame::new(bytes, LittleEndian);
-        section.set_address_size(8);
-        if machine == Machine::Arm64 {
-            section.set_vendor(gimli::Vendor::AArch64);
-        }
+        section.set_address_size(machine.word_size());
+        section.set_vendor(vendor(machine));
+        let bases = BaseAddresses::default().set_eh_frame(address);
+        Self::new(machine, section, bases)
+    }
+}
+
+impl<'a> Section<'a, DebugFrame<Reader<'a>>> {
+    /// Wraps the decompressed `bytes` of a section, whose pointers are absolute.
+    pub fn debug_frame(machine: Machine, bytes: &'a [u8]) -> Self {
+        let mut section = DebugFrame::new(bytes, LittleEndian);
+        section.set_address_size(machine.word_size());
+        section.set_vendor(vendor(machine));
+        Self::new(machine, section, BaseAddresses::default())
+    }
+}
+
+impl<'a, S: UnwindSection<Reader<'a>>> Section<'a, S> {
+    fn new(machine: Machine, section: S, bases: BaseAddresses) -> Self {
         Self {
             machine,
             section,
-            bases: BaseAddresses::default().set_eh_frame(address),
+            bases,
             cie: None,
             initial: Cell::new(None),
         }
@@ -151,8 +178,11 @@ impl<'a> Section<'a> {
 
     /// Parses the FDE that lies `offset` bytes into the section.
     pub fn entry(&mut self, offset: usize) -> Option<Fde<'a>> {
-        let cie = |section: &EhFrame<_>, bases: &_, at: gimli::EhFrameOffset| {
-            let known = self.cie.clone().filter(|it| it.offset() == at.0);
+        let cie = |section: &S, bases: &_, at: S::Offset| {
+            let known = self
+                .cie
+                .clone()
+                .filter(|it| it.offset() == gimli::UnwindOffset::into(at));
             let new = || Ok(self.cie.insert(section.cie_from_offset(bases, at)?).clone());
             known.map_or_else(new, Ok)
         };
@@ -166,7 +196,7 @@ impl<'a> Section<'a> {
         let mut entries = self.section.entries(&self.bases);
         std::iter::from_fn(move || entries.next().ok()?)
             .filter_map(|entry| match entry {
-                gimli::CieOrFde::Fde(entry) => entry.parse(EhFrame::cie_from_offset).ok(),
+                gimli::CieOrFde::Fde(entry) => entry.parse(S::cie_from_offset).ok(),
                 gimli::CieOrFde::Cie(_) => None,
             })
             .filter(|entry| entry.len() > 0)
@@ -200,7 +230,11 @@ impl<'a> Section<'a> {
                     let mut at = range.start;
                     while at < range.end {
                         let byte = entry.initial_address().wrapping_add(at) % 16;
-                        let (end, more) = if byte < pushed { (pushed, 0) } else { (16, 8) };
+                        let (end, more) = if byte < pushed {
+                            (pushed, 0)
+                        } else {
+                            (16, self.machine.word_size().into())
+                        };
                         let next = range.end.min(at + end - byte);
                         let offset = rule.offset.wrapping_add(more);
                         emit(at..next, Rule { offset, ..rule });
@@ -285,8 +319,8 @@ impl<'a> Section<'a> {
 }
 
 /// The evaluation of one FDE, while it is in progress.
-struct Evaluator<'a, 'b> {
-    section: &'b Section<'a>,
+struct Evaluator<'a, 'b, S> {
+    section: &'b Section<'a, S>,
     cie: &'b Cie<'a>,
     /// The DWARF number of the register that each element of [`State::places`] describes.
     registers: [u16; 4],
@@ -297,7 +331,7 @@ struct Evaluator<'a, 'b> {
     remembered: Vec<State>,
 }
 
-impl<'a> Evaluator<'a, '_> {
+impl<'a, S: UnwindSection<Reader<'a>>> Evaluator<'a, '_, S> {
     /// Returns the index of `register` in [`State::places`], or `None` if it is not tracked.
     fn index(&self, register: Register) -> Option<usize> {
         self.registers.iter().position(|&it| it == register.0)
@@ -341,13 +375,16 @@ impl<'a> Evaluator<'a, '_> {
             self.state.cfa = Cfa::Unknown;
             return;
         };
+        let word = self.section.machine.word_size();
         let cfa = match *rest {
             [] => Cfa::Sum,
-            [Deref { size: 8, .. }] => Cfa::Loaded(0),
-            [Deref { size: 8, .. }, PlusConstant { value }] => Cfa::Loaded(value as i64),
+            [Deref { size, .. }] if size == word => Cfa::Loaded(0),
+            [Deref { size, .. }, PlusConstant { value }] if size == word => {
+                Cfa::Loaded(value as i64)
+            }
             [
                 RegisterOffset {
-                    register: gimli::X86_64::RA,
+                    register: gimli::X86_64::RA | gimli::X86::RA,
                     offset: 0,
                     ..
                 },
@@ -357,10 +394,10 @@ impl<'a> Evaluator<'a, '_> {
                     value: pushed @ ..16,
                 },
                 Ge,
-                Number { value: 3 },
+                Number { value: shift },
                 Shl,
                 Plus,
-            ] => Cfa::Stub(pushed),
+            ] if shift == word.ilog2().into() => Cfa::Stub(pushed),
             _ => Cfa::Unknown,
         };
         self.set_cfa(cfa, register, offset);

@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Unwinds user stacks without frame pointers, from the call frame information in `.eh_frame`.
+//! Unwinds user stacks, whether or not their code keeps frame pointers.
 //!
-//! `.eh_frame` holds a small DWARF program for each function, which the driver does not run.
-//! [`Rules`] reduces those programs to fixed-size [`rule`]s, each of which says how to get from one
-//! instruction's frame to its caller's. The recorder can ask for a single rule, or for a file's
-//! whole unwind table, which it loads into the driver.
+//! [`Rules`] reduces what a file says about its frames to fixed-size [`rule`]s, each of which says how
+//! to get from one instruction's frame to its caller's. They come from DWARF's call frame
+//! information, from Go's table of functions, and otherwise from the instructions themselves. The
+//! recorder can ask for a single rule, or for a file's whole unwind table, which it loads into the
+//! driver.
 //!
 //! When the driver meets a frame for which it has no table, it attaches the registers and a copy of
 //! the stack to the sample. A [`StackCopy`] continues the walk in that copy. The [`cursor`] and
@@ -22,7 +23,7 @@
 //! use std::{fs::File, sync::Arc};
 //!
 //! let image = Image::read(&File::open("/proc/self/exe").unwrap()).unwrap();
-//! let rules = Rules::new(Arc::new(image)).expect("the program is for x86-64 or arm64");
+//! let rules = Rules::new(Arc::new(image)).expect("the program is for x86 or arm64");
 //! let table = rules.table().unwrap();
 //!
 //! // Most functions keep their return address on the stack.
@@ -32,14 +33,19 @@
 
 #![forbid(unsafe_code)]
 
+mod analysis;
 mod cfi;
 #[rustfmt::skip] // The driver's edition formats these two.
 #[path = "../../../../rust/unwind/cursor.rs"]
 pub mod cursor;
+pub mod generated;
+mod instructions;
+mod rows;
 #[rustfmt::skip]
 #[path = "../../../../rust/unwind/rule.rs"]
 pub mod rule;
 mod rules;
+mod sources;
 mod stack_copy;
 
 use oxprof_abi as abi;

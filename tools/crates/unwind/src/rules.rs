@@ -1,29 +1,23 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Finds the unwind rule for each file offset of an ELF file.
-//!
-//! Most rules come from `.eh_frame`. Two kinds of code that it does not cover get rules too: PLT
-//! stubs, whose effect on the stack is known, and large stretches of code that keep frame pointers.
+//! Finds the unwind rule for each file offset of an ELF file, in the first of its
+//! [`sources`](crate::sources) that has one.
 
 use crate::cfi::Section;
-use crate::rule::{MAX_ROWS, Machine, Row, Rule, form};
+use crate::rows::Rows;
+use crate::rule::{MAX_ROWS, Machine, Row, Rule, form, slot};
+use crate::sources::{self, Code, DebugFrames, EhFrames, File, Go, Source};
 use oxprof_abi::{FileOffset, RuntimeAddress};
-use oxprof_symbols::{ElfAddress, Image};
-use std::ops::Range;
+use oxprof_symbols::Image;
 use std::sync::Arc;
 
-/// Code without FDEs is unwound by frame pointers if it is at least this long. A short gap is
-/// usually a few assembly routines, about which nothing can be assumed. A long one comes from a
-/// compiler that keeps frame pointers instead, such as Go's or the one for V8's builtins.
-const WIDE_GAP: u64 = 512 << 10;
-
-/// The offset in an x86-64 PLT stub from which a lazy stub has pushed its relocation index. Stubs
-/// of other kinds have jumped away before this offset.
-const STUB_HAS_PUSHED: u64 = 11;
+/// Analysing a byte of code is about as much work as compiling this many bytes of `.eh_frame`.
+const CODE_EFFORT: usize = 4;
 
 /// Returns the architecture whose ELF `e_machine` is `number`, if its stacks can be unwound.
 pub fn machine(number: u16) -> Option<Machine> {
     match number {
+        3 => Some(Machine::X86),
         62 => Some(Machine::X86_64),
         183 => Some(Machine::Arm64),
         _ => None,
@@ -38,7 +32,7 @@ pub fn jit_rule(
     RuntimeAddress(section): RuntimeAddress,
     RuntimeAddress(address): RuntimeAddress,
 ) -> Rule {
-    let section = Section::new(machine, eh_frame, section);
+    let section = Section::eh_frame(machine, eh_frame, section);
     let entry = section.entries().find(|entry| entry.contains(address));
     let rule = entry.map(|entry| section.rule(&entry, address - entry.initial_address()));
     rule.unwrap_or_default()
@@ -46,193 +40,106 @@ pub fn jit_rule(
 
 /// The unwind rules of one ELF file.
 ///
-/// Creating this value only indexes the file's functions. [`Self::at`] then evaluates one
-/// function's call frame information, which is cheap enough for unwinding a stack copy.
-/// [`Self::table`] evaluates all of it, to make an unwind table for the driver. Both give the same
-/// rule for an offset.
+/// Creating this value only indexes the file's functions. [`Self::at`] then works out the rules of
+/// one function or a few, which is cheap enough for unwinding a stack copy. [`Self::table`] works out
+/// all of them, to make an unwind table for the driver. Both give the same rule for an offset.
 #[derive(Debug)]
 pub struct Rules {
     image: Arc<Image>,
     machine: Machine,
-    /// For each function, the file offset of its code and the offset of its frame description entry
-    /// (FDE) in `.eh_frame`. The list is sorted by the first.
-    functions: Vec<(u64, usize)>,
-    /// The file offsets of the PLT stubs, sorted by start.
-    stubs: Vec<Range<u64>>,
+    /// The most trusted comes first.
+    sources: [Box<dyn Source>; 6],
 }
 
 impl Rules {
-    /// Indexes the functions of `image`. Returns `None` unless it is a 64-bit file for x86-64 or
-    /// arm64.
+    /// Indexes the functions of `image`. Returns `None` unless it is a file for x86 or arm64.
     pub fn new(image: Arc<Image>) -> Option<Self> {
-        let machine = machine(image.machine()).filter(|_| image.is_64_bit())?;
-        let mut rules = Self {
+        let machine = machine(image.machine());
+        let machine = machine.filter(|it| (it.word_size() == 8) == image.is_64_bit())?;
+        let file = File {
+            image: &image,
+            machine,
+        };
+        let sources: [Box<dyn Source>; 6] = [
+            Box::new(sources::landmarks(file)),
+            Box::new(EhFrames::new(file)),
+            Box::new(Go),
+            Box::new(DebugFrames::default()),
+            Box::new(sources::stubs(file)),
+            Box::new(Code::default()),
+        ];
+        Some(Self {
             image,
             machine,
-            functions: Vec::new(),
-            stubs: Vec::new(),
-        };
-        let listed = rules.listed().unwrap_or_else(|| {
-            let section = rules.section();
-            let entries = section.entries();
-            entries
-                .map(|it| (it.initial_address(), it.offset()))
-                .collect()
-        });
-        let offset = |address| Some(rules.image.segments().offset(ElfAddress(address))?.0);
-        let functions = listed.into_iter();
-        let functions = functions.filter_map(|(start, entry)| Some((offset(start)?, entry)));
-        let stubs = rules.image.stubs().filter_map(|stub| {
-            let start = offset(stub.start)?;
-            Some(start..start.checked_add(stub.end - stub.start)?)
-        });
-        (rules.functions, rules.stubs) = (functions.collect(), stubs.collect());
-        rules.functions.sort_by_key(|function| function.0);
-        rules.stubs.sort_by_key(|stub| stub.start);
-        Some(rules)
+            sources,
+        })
     }
 
-    /// Reads the address and the FDE offset of each function from `.eh_frame_hdr`, which is faster
-    /// than scanning `.eh_frame`. Returns `None` unless that section has the encoding that linkers
-    /// use: version 1, a 32-bit count, and 32-bit pointers that count from the section's start.
-    fn listed(&self) -> Option<Vec<(u64, usize)>> {
-        let tables = self.image.unwind_tables();
-        let (&[1, 0x1b, 0x03, 0x3b, _, _, _, _, ref count @ ..], pairs) =
-            tables.eh_frame_hdr.bytes.split_first_chunk::<12>()?
-        else {
-            return None;
-        };
-        let field = |bytes: &[u8]| {
-            let distance = i32::from_le_bytes(*bytes.first_chunk()?);
-            Some((tables.eh_frame_hdr.address.0).wrapping_add_signed(distance.into()))
-        };
-        let pairs = pairs
-            .chunks_exact(8)
-            .take(u32::from_le_bytes(*count) as usize);
-        let functions = pairs.map(|pair| {
-            let entry = field(&pair[4..])?.checked_sub(tables.eh_frame.address.0)?;
-            Some((field(pair)?, entry as usize))
-        });
-        functions.collect()
+    fn file(&self) -> File<'_> {
+        File {
+            image: &self.image,
+            machine: self.machine,
+        }
     }
 
-    fn section(&self) -> Section<'_> {
-        let eh_frame = &self.image.unwind_tables().eh_frame;
-        Section::new(self.machine, &eh_frame.bytes, eh_frame.address.0)
-    }
-
-    /// Returns the size of the file's `.eh_frame`, as a measure of how much work [`Self::table`]
-    /// is.
+    /// Returns how much work [`Self::table`] is, as the size of an `.eh_frame` that would take as
+    /// long to compile.
     pub fn bytes(&self) -> usize {
-        self.image.unwind_tables().eh_frame.bytes.len()
+        let extras = self.image.unwind_extras();
+        let code: usize = extras.code.iter().map(|it| it.bytes.len()).sum();
+        let eh_frame = &self.image.unwind_tables().eh_frame;
+        eh_frame.bytes.len() + extras.debug_frame.len() + CODE_EFFORT * code
+    }
+
+    /// Returns whether the file's stacks often go on in another stack, as Go's do. A copy has only
+    /// one stack, so such a file needs its table at once.
+    pub fn switches_stacks(&self) -> bool {
+        self.image.go_table().is_some()
     }
 
     /// Returns the rule for the byte at `offset`. Its form is [`form::NONE`] if nothing is known.
     pub fn at(&self, FileOffset(offset): FileOffset) -> Rule {
-        let piece = self.functions.partition_point(|it| it.0 <= offset);
-        let mut found = Rule::default();
-        self.piece(&mut self.section(), piece, |start, rule| {
-            if start <= offset {
-                found = rule;
+        let mut sources = self.sources.iter();
+        let found = sources.find_map(|source| source.at(self.file(), offset));
+        found.unwrap_or_default()
+    }
+
+    /// Returns whether the frame pointer leads to the caller of the code at `offset`, whose rule is
+    /// `rule`. If it does not, a walk by frame pointers skips that caller.
+    pub fn has_frame_record(&self, offset: FileOffset, rule: &Rule) -> bool {
+        let (machine, word) = (self.machine, i32::from(self.machine.word_size()));
+        let from_pointer = rule.base == machine.followed()[0];
+        let is_saved_as_record = (rule.slot_kind(0), rule.slots[0]) == (slot::NEAR_LINK, -1);
+        // Rules from the stack pointer do not say where the frame pointer points. But Go code, and
+        // by its ABI all arm64 code, points it at the record as soon as that is saved.
+        let is_go = || {
+            let address = self.image.segments().address(offset);
+            address
+                .and_then(|it| self.image.go_table()?.find(it))
+                .is_some()
+        };
+        match rule.kind() {
+            form::PLAIN if from_pointer => {
+                is_saved_as_record && rule.offset.wrapping_add(rule.link) == word
             }
-        });
-        found
+            form::PLAIN => is_saved_as_record && (machine == Machine::Arm64 || is_go()),
+            form::INDIRECT => from_pointer,
+            _ => false,
+        }
     }
 
     /// Compiles the file's unwind table. Returns `None` if the table would have more than
     /// [`MAX_ROWS`] rows, or an offset that does not fit in 32 bits.
     pub fn table(&self) -> Option<Vec<Row>> {
-        let (mut section, mut rows) = (self.section(), Vec::<Row>::new());
-        let mut fits = true;
-        for piece in 0..=self.functions.len() {
-            self.piece(&mut section, piece, |start, rule| {
-                fits &= start <= u32::MAX.into();
-                let start = start as u32;
-                if rows.last().is_some_and(|last| last.start == start) {
-                    rows.pop();
-                }
-                if rows.last().is_none_or(|last| last.rule != rule) {
-                    rows.push(Row { start, rule });
-                }
-            });
-            if !fits || rows.len() > MAX_ROWS {
-                return None;
-            }
+        let all = self.sources.iter().rev().map(|it| it.rows(self.file()));
+        let Rows(mut rows) = all.fold(Rows::default(), |below, rows| rows.over(below));
+        if rows.is_empty() {
+            rows.push((0, Rule::default()));
         }
-        Some(rows)
-    }
-
-    /// Calls `emit` with the start and the rule of each range in one piece of the file.
-    ///
-    /// The starts of the functions cut the file into pieces. Piece `index` reaches from the start
-    /// of function `index - 1`, or of the file, to the start of function `index`. The starts that
-    /// `emit` gets never fall, and of two rules with the same start the later one counts.
-    fn piece<'a>(&self, section: &mut Section<'a>, index: usize, mut emit: impl FnMut(u64, Rule)) {
-        let next = self.functions.get(index).map_or(u64::MAX, |it| it.0);
-        let mut end = 0;
-        if let Some(&(start, entry)) = self.functions[..index].last() {
-            end = start;
-            if let Some(entry) = section.entry(entry) {
-                section.rules(&entry, next - start, |range, rule| {
-                    emit(start + range.start, rule);
-                    end = start + range.end;
-                });
-            }
-        }
-        if end < next {
-            self.gap(end..next, emit);
-        }
-    }
-
-    /// Calls `emit` like [`Self::piece`], for a range that no FDE covers. PLT stubs get their known
-    /// rules. The rest is unwound by frame pointers if it has [`WIDE_GAP`] bytes of code, and
-    /// otherwise has no rule.
-    fn gap(&self, gap: Range<u64>, mut emit: impl FnMut(u64, Rule)) {
-        let code = self.image.segments().iter().filter(|it| it.executable);
-        let width = |segment: &oxprof_symbols::Segment| {
-            let end = segment.offset.0.saturating_add(segment.size);
-            end.min(gap.end)
-                .saturating_sub(segment.offset.0.max(gap.start))
+        let row = |&(start, rule): &(u64, Rule)| {
+            let start = start.try_into().ok()?;
+            Some(Row { start, rule })
         };
-        let is_wide = || gap.end - gap.start >= WIDE_GAP && code.map(width).max() >= Some(WIDE_GAP);
-        let around = if is_wide() {
-            Rule::bare(form::FRAME_POINTER)
-        } else {
-            Rule::default()
-        };
-        emit(gap.start, around);
-
-        let mut end = gap.start;
-        let first = self.stubs.partition_point(|stub| stub.start < gap.start);
-        for stub in self.stubs[first..]
-            .iter()
-            .take_while(|it| it.end <= gap.end)
-        {
-            if stub.start < end {
-                continue;
-            }
-            emit(stub.start, self.stub_rule(0));
-            if self.machine == Machine::X86_64 && stub.end - stub.start > STUB_HAS_PUSHED {
-                emit(stub.start + STUB_HAS_PUSHED, self.stub_rule(8));
-            }
-            end = stub.end;
-            if end < gap.end {
-                emit(end, around);
-            }
-        }
-    }
-
-    /// Returns the rule for code that, since it was called, has only pushed `bytes` onto the stack.
-    fn stub_rule(&self, bytes: i32) -> Rule {
-        let (form, offset, link) = match self.machine {
-            Machine::X86_64 => (form::PLAIN, 8 + bytes, -8),
-            Machine::Arm64 => (form::IN_REGISTER, bytes, 30),
-        };
-        Rule {
-            offset,
-            link,
-            base: self.machine.sp(),
-            ..Rule::bare(form)
-        }
+        (rows.len() <= MAX_ROWS).then(|| rows.iter().map(row).collect())?
     }
 }

@@ -2,16 +2,19 @@
 
 //! Unwinds a stack copy: the registers and stack memory that the driver attaches to a sample.
 //!
-//! `Documentation/ABI/unwind-tables.rst` specifies the four attachments that make up a copy.
+//! `Documentation/ABI/unwind-tables.rst` specifies the attachments that make up a copy.
 
-use crate::cursor::{Cursor, Memory};
+use crate::cursor::{self, Cursor, Memory};
+use crate::generated::{self, Leaf};
 use crate::rule::{Machine, Rule, form};
+use crate::sources::leaf_rule;
 use oxprof_abi::{
     Cookie, FileOffset, Frame, HOLE, Head, RuntimeAddress, StackEnd, attachment, registers,
 };
 
 /// Supplies the rules for the frames of one sample to [`StackCopy::unwind`]. For code without a
-/// rule, both methods return the default rule, whose form is [`form::NONE`].
+/// rule, both methods return the default rule, whose form is [`form::NONE`]. For generated code they
+/// return [`form::FRAME_POINTER`] if its JIT keeps frame pointers, and otherwise [`form::GUESS`].
 pub trait RuleSource {
     /// Returns the rule for the byte at `offset` in the file of `cookie`.
     fn in_file(&mut self, cookie: Cookie, offset: FileOffset) -> Rule;
@@ -30,7 +33,7 @@ pub struct StackCopy<'a> {
     cursor: Cursor,
     /// How many more callers the depth limit allows.
     room: u64,
-    stack: Stack<'a>,
+    stacks: Stacks<'a>,
     /// The [`attachment::CODE`] words. Each range of code has three: its address, its length, and
     /// the [`Frame`] of its first byte.
     code: &'a [u64],
@@ -50,50 +53,73 @@ struct Stack<'a> {
     words: &'a [u64],
 }
 
-impl Memory for Stack<'_> {
+impl<'a> Stack<'a> {
+    fn of(words: &'a [u64]) -> Option<Self> {
+        let (&[start, end, origin], words) = words.split_first_chunk()?;
+        Some(Self {
+            start,
+            end,
+            origin,
+            words,
+        })
+    }
+
+    /// Whether a stack pointer of `sp` belongs to the copied part.
+    fn holds(&self, sp: u64) -> bool {
+        sp.wrapping_sub(self.start) <= 8 * self.words.len() as u64
+    }
+}
+
+/// The stack that the walk is in, and the other one if the sample was taken on a signal stack.
+#[derive(Clone, Copy, Debug)]
+struct Stacks<'a> {
+    now: Stack<'a>,
+    other: Option<Stack<'a>>,
+}
+
+impl Memory for Stacks<'_> {
     fn word(&mut self, address: u64) -> Result<u64, StackEnd> {
-        if !(self.start..self.end).contains(&address) || address % 8 != 0 {
+        let stack = &self.now;
+        if !(stack.start..stack.end).contains(&address) || address % 8 != 0 {
             return Err(StackEnd::BadPointer);
         }
-        match self.words.get(((address - self.start) / 8) as usize) {
+        match stack.words.get(((address - stack.start) / 8) as usize) {
             None => Err(StackEnd::CopyExhausted),
-            Some(&HOLE) => Err(StackEnd::Unreadable),
             Some(&word) => Ok(word),
         }
     }
 
-    fn pair(&mut self, address: u64) -> Result<[u64; 2], StackEnd> {
-        // The first word is a saved register, whose real value may equal `HOLE`. Only the second,
-        // the return address, is checked for being unreadable.
-        let first = match self.word(address) {
-            Err(StackEnd::Unreadable) => HOLE,
-            first => first?,
-        };
-        Ok([first, self.word(address.wrapping_add(8))?])
+    fn word_elsewhere(&mut self, _: u64) -> Result<u64, StackEnd> {
+        Err(StackEnd::CopyExhausted)
     }
 
     fn enter(&mut self, sp: u64) -> Result<(), StackEnd> {
-        let is_copied = (self.start..=self.end).contains(&sp);
-        is_copied.then_some(()).ok_or(StackEnd::CopyExhausted)
+        if !self.now.holds(sp) {
+            let other = self.other.take_if(|other| other.holds(sp));
+            self.now = other.ok_or(StackEnd::CopyExhausted)?;
+        }
+        Ok(())
     }
 
     fn is_origin(&self, sp: u64) -> bool {
-        sp == self.origin
+        sp == self.now.origin
     }
 }
 
 impl<'a> StackCopy<'a> {
-    /// Parses the stack copy among a sample's attachments. Returns `None` if one of its four parts
-    /// is missing or too short.
+    /// Parses the stack copy among a sample's attachments. Returns `None` if one of its parts
+    /// is missing or too short. `machine` is the kernel's, and the copy may be of 32-bit code.
     pub fn of(
         machine: Machine,
         attachments: impl Iterator<Item = (Head, &'a [u64])>,
     ) -> Option<Self> {
         let (mut frame, mut stack, mut code, mut texts) = (None, None, None, None);
+        let mut other = None;
         for (head, words) in attachments {
             match head.kind() {
                 attachment::REGISTERS => frame = Some((head.detail(), words)),
                 attachment::STACK => stack = Some(words),
+                attachment::OTHER_STACK => other = Stack::of(words),
                 attachment::CODE => code = Some(words),
                 attachment::TEXT => texts = Some(words),
                 _ => {}
@@ -105,16 +131,15 @@ impl<'a> StackCopy<'a> {
         for register in (0..32).filter(|register| known & (1 << register) != 0) {
             values[register] = *words.next()?;
         }
-        let (&[start, end, origin], words) = stack?.split_first_chunk()?;
+        let is_compat = known & registers::COMPAT != 0;
+        let machine = if is_compat { Machine::X86 } else { machine };
         Some(Self {
             machine,
             cursor: Cursor::new(machine, pc, known, values, address_mask),
             room,
-            stack: Stack {
-                start,
-                end,
-                origin,
-                words,
+            stacks: Stacks {
+                now: Stack::of(stack?)?,
+                other,
             },
             code: code?,
             texts: texts?,
@@ -146,12 +171,67 @@ impl<'a> StackCopy<'a> {
         })
     }
 
-    /// Derives a rule from the machine code at the current PC, if the driver copied that code and
-    /// [`Rule::of_text`] recognises it.
-    fn rule_of_text(&self) -> Option<Rule> {
-        let mut texts = self.texts.chunks_exact(2);
-        let text = texts.find(|text| text[0] == self.cursor.pc())?;
-        Rule::of_text(self.machine, text[1])
+    /// Returns the machine that the copied code runs on.
+    pub fn machine(&self) -> Machine {
+        self.machine
+    }
+
+    /// Yields the words of machine code from the current PC on, as far as the driver copied them.
+    fn text(&self) -> impl Iterator<Item = u64> {
+        (0..attachment::LEAF_TEXT_WORDS as u64).map_while(|index| {
+            let address = self.cursor.pc().wrapping_add(8 * index);
+            let text = self.texts.chunks_exact(2).find(|text| text[0] == address);
+            text.map(|text| text[1]).filter(|&word| word != HOLE)
+        })
+    }
+
+    /// Returns whether the word that lies `place` words above the stack pointer may be a return
+    /// address, or `None` if it was not copied.
+    fn may_return_to(&self, place: u64) -> Option<bool> {
+        let size = u64::from(self.machine.word_size());
+        let address = self.cursor.sp().checked_add(place.checked_mul(size)?)?;
+        let word = cursor::load(self.machine, &mut self.stacks.clone(), address).ok()?;
+        Some(
+            self.frame((word & self.cursor.address_mask()).wrapping_sub(1))
+                .is_some(),
+        )
+    }
+
+    /// Returns whether following the frame pointer cannot skip a caller, because no return address
+    /// lies between the stack pointer and the frame pointer.
+    fn hides_nothing(&self) -> bool {
+        let (machine, cursor) = (self.machine, &self.cursor);
+        let pointer = cursor.value(machine, machine.followed()[0], &mut self.stacks.clone());
+        let bytes = pointer.ok().and_then(|it| it.checked_sub(cursor.sp()));
+        let places = bytes.map(|bytes| 0..bytes / u64::from(machine.word_size()));
+        places.is_some_and(|mut places| places.all(|it| self.may_return_to(it) == Some(false)))
+    }
+
+    /// Returns the best rule for the current frame, for which `rule` says to follow the frame pointer.
+    fn check_pointer(&self, rule: Rule) -> Rule {
+        let (machine, is_interrupted) = (self.machine, self.cursor.is_interrupted());
+        let uses_link = is_interrupted && machine == Machine::Arm64;
+        let is_proven = || rule.form == form::FRAME_POINTER || self.hides_nothing();
+        let in_body = || {
+            Rule::bare(if is_proven() {
+                form::FRAME_POINTER
+            } else {
+                form::GUESS
+            })
+        };
+        if !is_interrupted || (!uses_link && self.hides_nothing()) {
+            return in_body();
+        }
+        let text: Vec<_> = self.text().flat_map(u64::to_le_bytes).collect();
+        let is_code = |place| uses_link || self.may_return_to(place as u64) == Some(true);
+        match generated::leaf(machine, &text, is_code) {
+            Leaf::InBody => in_body(),
+            Leaf::Frameless(place) if !uses_link => leaf_rule(
+                machine,
+                (place as i32).wrapping_mul(machine.word_size().into()),
+            ),
+            Leaf::Frameless(_) | Leaf::Unknown => Rule::bare(form::GUESS),
+        }
     }
 
     /// Appends the callers to `frames`, and returns why the walk ended. `frames` holds encoded
@@ -159,6 +239,9 @@ impl<'a> StackCopy<'a> {
     pub fn unwind(mut self, code: &mut impl RuleSource, frames: &mut Vec<u64>) -> StackEnd {
         loop {
             if let Err(end) = self.step(code, frames) {
+                if self.cursor.is_planted() {
+                    frames.pop();
+                }
                 return end;
             }
         }
@@ -167,15 +250,27 @@ impl<'a> StackCopy<'a> {
     /// Finds the caller of the last of `frames` and appends it. An error is the reason why the walk
     /// ends.
     fn step(&mut self, code: &mut impl RuleSource, frames: &mut Vec<u64>) -> Result<(), StackEnd> {
-        let rule = match Frame::of(*frames.last().ok_or(StackEnd::NoUserState)?) {
-            Frame::File { cookie, offset } => match code.in_file(cookie, offset) {
-                rule if rule.form == form::NONE => self.rule_of_text().unwrap_or(rule),
-                rule => rule,
-            },
-            Frame::Anonymous(at) => self.rule_of_text().unwrap_or_else(|| code.anonymous(at)),
-            Frame::Unknown(_) => return Err(StackEnd::UnknownMapping),
+        let of_text = self.text().next();
+        let of_text = of_text.and_then(|text| Rule::of_text(self.machine, text));
+        let rule = match (
+            Frame::of(*frames.last().ok_or(StackEnd::NoUserState)?),
+            of_text,
+        ) {
+            (Frame::File { cookie, offset }, _) => code.in_file(cookie, offset),
+            (Frame::Anonymous(_), Some(rule)) => rule,
+            (Frame::Anonymous(at), None) => code.anonymous(at),
+            (Frame::Unknown(_), _) => return Err(StackEnd::UnknownMapping),
         };
-        let place = self.cursor.step(self.machine, &rule, &mut self.stack)?;
+        let rule = match rule.form {
+            form::FRAME_POINTER | form::GUESS if of_text.is_none() => self.check_pointer(rule),
+            _ => rule,
+        };
+        let place = self.cursor.step(self.machine, &rule, &mut self.stacks)?;
+        // A saved register may have the value of a hole, but a return address cannot.
+        let hole = (HOLE >> (64 - 8 * self.machine.word_size())) & self.cursor.address_mask();
+        if self.cursor.pc() == hole {
+            return Err(StackEnd::Unreadable);
+        }
         self.room = self.room.checked_sub(1).ok_or(StackEnd::DepthLimit)?;
         frames.push(self.frame(place).ok_or(StackEnd::NotCode)?);
         Ok(())

@@ -3,6 +3,8 @@
 //! Says how far a profile can be trusted. It finds lost samples, unnamed code and broken stacks,
 //! and words a remedy for each.
 
+mod stacks;
+
 use crate::filter::stacks_through;
 use crate::interpreter::{self, Interpreter};
 use crate::report::summary::wall_time;
@@ -11,6 +13,7 @@ use crate::{View, Weight};
 use oxprof_profile::text::printable;
 use oxprof_profile::{CallGraph, FileId, FileKind, Id, Loss, Origin, Profile, Runtime, StackEnd};
 use oxprof_profile::{Event, LocationId, Unit};
+use stacks::Breakage;
 use std::collections::BTreeMap;
 
 /// The functions in which programs and threads begin.
@@ -157,6 +160,8 @@ pub(crate) struct Quality {
     /// Samples whose stacks lack their outer callers.
     pub broken: Weight,
     pub broken_by_cause: BTreeMap<StackEnd, Weight>,
+    /// The same samples, by what their remedy depends on.
+    breakages: BTreeMap<Breakage, Weight>,
     /// Whether the stack of any sample was walked.
     pub walked: bool,
     /// The unnamed samples by file. For JIT code, the key also holds the remedy that suits the
@@ -211,12 +216,14 @@ impl Quality {
             quality.walked |= end != StackEnd::NotWalked;
             let whole = match end {
                 StackEnd::NotWalked | StackEnd::Whole => true,
-                StackEnd::KernelUnwinder => false,
+                StackEnd::KernelUnwinder | StackEnd::Guessed => false,
                 _ => by_frame_pointers && reached[entry.stack.index()],
             };
             if !whole {
                 quality.broken += entry.weight;
                 *quality.broken_by_cause.entry(end).or_default() += entry.weight;
+                let breakage = Breakage::of(profile, view.context(entry).thread, entry.stack, end);
+                *quality.breakages.entry(breakage).or_default() += entry.weight;
             }
         }
         quality
@@ -226,10 +233,17 @@ impl Quality {
     pub fn notes(&self, view: &View<'_>) -> Vec<Note> {
         let mut notes = interpreter_notes(view);
         notes.append(&mut self.unnamed_notes(view));
-        let commonest = self.broken_by_cause.iter().max_by_key(|it| *it.1);
-        if let Some((&end, _)) = commonest.filter(|_| view.share(self.broken) >= WORTH_ADVICE) {
-            let (what, remedy) = broken_remedy(view.profile, end);
-            let fact = format!("{} of stacks {what}", percent(view.share(self.broken)));
+        let commonest = self.breakages.iter().max_by_key(|it| *it.1);
+        if let Some((breakage, &weight)) =
+            commonest.filter(|_| view.share(self.broken) >= WORTH_ADVICE)
+        {
+            let (what, remedy) = breakage.explain(view);
+            let [part, all] = [weight, self.broken].map(|it| percent(view.share(it)));
+            let fact = if part == all {
+                format!("{all} of stacks {what}")
+            } else {
+                format!("{all} of stacks are broken, and {part} {what}")
+            };
             notes.push(Note { fact, remedy });
         }
         notes
@@ -287,22 +301,4 @@ fn interpreter_notes(view: &View<'_>) -> Vec<Note> {
         remedy: interpreter.remedy(view.profile.about.call_graph),
     };
     found.map(note).collect()
-}
-
-/// Returns the words that complete "N% of stacks ...", and the remedy.
-fn broken_remedy(profile: &Profile, end: StackEnd) -> (&'static str, &'static str) {
-    match (end, profile.about.call_graph) {
-        (StackEnd::DepthLimit, _) => ("reach the depth limit", "--bottom-up is still right"),
-        (StackEnd::KernelUnwinder, _) => ("break in the kernel", "--bottom-up is still right"),
-        (StackEnd::NoUserState, _) => ("have no user part", "their tasks were in exec or exit"),
-        (StackEnd::NoRule, CallGraph::Table) => (
-            "end in code without unwind tables",
-            "build it with -fasynchronous-unwind-tables",
-        ),
-        (_, CallGraph::Table) => ("are cut short", "`report --json` counts the causes"),
-        _ => (
-            "are broken",
-            "record with `oxprof record --call-graph table`, or build with -fno-omit-frame-pointer",
-        ),
-    }
 }

@@ -64,7 +64,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         None => Scope::Command,
     };
     let request = Request {
-        sampling: args.sampling.into_config(CallGraph::None),
+        sampling: args.sampling.into_config(),
         scope,
         command: args.command,
         user: args.user,

@@ -311,11 +311,63 @@ fn losses_unnamed_code_and_broken_stacks_come_with_remedies() {
             "20 samples (16.0%) lost to a full CPU ring: raise --buffer-size",
             "5 samples (4.0%) lost to the CPU time budget: lower -F",
             "30.0% unnamed in [anon]: run node with --perf-basic-prof",
-            "30.0% of stacks are broken: record with `oxprof record --call-graph table`",
+            "30.0% of stacks are broken: record with `oxprof record` and no --call-graph",
             "30 30.0% [anon] [anon]",
         ],
     );
-    assert_has(&make(CallGraph::Table), &["70.0% of stacks are cut short"]);
+    assert_has(&make(CallGraph::Table), &["70.0% of stacks break in"]);
+}
+
+#[test]
+fn the_remedy_for_broken_stacks_suits_the_language_and_the_cause() {
+    let rust = "_ZN3app4work17h0123456789abcdefE";
+    for (program, function, end, advice) in [
+        (
+            "app",
+            "work",
+            StackEnd::NoRule,
+            "-fasynchronous-unwind-tables",
+        ),
+        ("app", rust, StackEnd::NoRule, "-C force-unwind-tables=yes"),
+        (
+            "app",
+            "runtime.gogo",
+            StackEnd::NoRule,
+            "Go's runtime was switching",
+        ),
+        (
+            "java",
+            "work",
+            StackEnd::Guessed,
+            "skip callers: run java with -XX:+Preserve",
+        ),
+        (
+            "luajit",
+            "work",
+            StackEnd::Guessed,
+            "skip callers: have the JIT keep frame",
+        ),
+        (
+            "app",
+            "work",
+            StackEnd::CopyExhausted,
+            "cut short: that ends once the driver",
+        ),
+        (
+            "app",
+            "work",
+            StackEnd::DepthLimit,
+            "raise record's --depth",
+        ),
+    ] {
+        let mut maker = Maker::new();
+        maker.profile.about.call_graph = CallGraph::Table;
+        maker.process(7, &[program]);
+        maker.next.end = end;
+        maker.add(10, function);
+        let report = maker.save().run(&["report"]);
+        assert_has(&report, &["100.0% of stacks", advice]);
+    }
 }
 
 #[test]

@@ -20,9 +20,9 @@ fn times(stream: &Stream) -> (u64, u64) {
 #[test]
 fn cycles_find_70_20_10() {
     let scratch = Scratch::new();
-    assert_split(
-        &scratch.record("-e cycles -F 2000 -g -- $W/run-until sample_received 5000 $W/split 600"),
-    );
+    assert_split(&scratch.record(
+        "-e cycles -F 2000 --call-graph fp -- $W/run-until sample_received 5000 $W/split 600",
+    ));
     // Each sample must have come from an interrupt of the PMU.
     let interrupts = scratch.sh("grep arm-pmu /proc/interrupts");
     let interrupts: u64 = interrupts
@@ -43,7 +43,7 @@ fn kernel_stacks_lead_into_user_stacks_and_events_stay_apart() {
     // QEMU often notices an overflow only as the mode changes, so where samples land proves little.
     let record = |command: &str| {
         scratch.sh(&format!(
-            "oxprof record -e cycles:u,cycles:k -F 400 -g -- {command}"
+            "oxprof record -e cycles:u,cycles:k -F 400 --call-graph fp -- {command}"
         ));
         let samples = arch::dump(&scratch);
         let kernel = samples.iter().filter(|it| it["event"] == "cycles:k");

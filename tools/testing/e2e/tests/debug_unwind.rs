@@ -38,10 +38,10 @@ fn tables_are_checked_and_counted() {
     for len in [(1 << 23) + 1, 1 << 60, u64::MAX] {
         assert_eq!(request(&stream, [16, len].as_ptr()), Err(libc::EINVAL));
     }
-    for cookie in [0, 2, 15, (1 << 23) - 1, (1 << 32) + 16] {
+    for cookie in [0, 3, 15, (1 << 23) - 1, (1 << 32) + 16] {
         assert_eq!(load(&stream, cookie, &[LEAF]), Err(libc::EINVAL));
     }
-    let (no_form, no_register) = ([0, 7 << 56], [0, 0x0210 << 48]);
+    let (no_form, no_register) = ([0, 12 << 56], [0, 0x0210 << 48]);
     for rows in [&[][..], &[LEAF, LEAF], &[no_form], &[no_register]] {
         assert_eq!(load(&stream, 16, rows), Err(libc::EINVAL));
     }
@@ -62,7 +62,7 @@ fn random_table(seed: &mut u64) -> Vec<[u64; 2]> {
         .step_by(3)
         .chain((1 << 14..1 << 21).step_by(1000));
     let rows = starts.map(|start| {
-        let form = [2, 2, 2, 2, 2, 3, 4, 5, 6][below(9) as usize];
+        let form = [2, 2, 2, 2, 2, 2, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11][below(16) as usize];
         let words = [below(6), below(6), below(6), below(1 << 29)][below(4) as usize];
         let link = if form == 3 {
             below(16)
@@ -72,7 +72,7 @@ fn random_table(seed: &mut u64) -> Vec<[u64; 2]> {
         let base = [7, 7, 7, 6, below(16)][below(5) as usize];
         let rest = (below(1 << 16) << 32) | (base << 48) | (below(3) << 60) | (below(3) << 62);
         match form {
-            5 | 6 => [start, form << 56],
+            5..=9 => [start, form << 56],
             _ => [start | (words << 35), link | rest | (form << 56)],
         }
     });

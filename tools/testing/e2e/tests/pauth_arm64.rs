@@ -11,7 +11,7 @@ use oxprof_e2e::{Scratch, assert_split};
 fn signed_return_addresses_are_stripped() {
     let scratch = Scratch::new();
     scratch.sh("grep -w paca /proc/cpuinfo");
-    assert_split(&scratch.record("-e timer -F 10000 -g -- $W/split-signed 0.6"));
+    assert_split(&scratch.record("-e timer -F 10000 --call-graph fp -- $W/split-signed 0.6"));
 }
 
 #[test]

@@ -9,7 +9,7 @@ fn a_split_of_70_20_10_is_reported_with_the_right_callers() {
     let scratch = Scratch::new();
     assert_split(
         &scratch.record(
-            "-e timer -g -F 1999 -- $W/run-until sample_received 6000 $W/split 600 $(nproc)",
+            "-e timer --call-graph fp -F 1999 -- $W/run-until sample_received 6000 $W/split 600 $(nproc)",
         ),
     );
     let dump = scratch.sh("oxprof dump --json");
@@ -24,8 +24,9 @@ fn a_split_of_70_20_10_is_reported_with_the_right_callers() {
 
 #[test]
 fn kernel_frames_lie_on_top_of_user_frames() {
-    let stacks = Scratch::new()
-        .record("-e timer -g -F 499 -- $W/run-until sample_received 800 $W/syscalls 600");
+    let stacks = Scratch::new().record(
+        "-e timer --call-graph fp -F 499 -- $W/run-until sample_received 800 $W/syscalls 600",
+    );
     let entered = stacks.through(&[
         "main",
         "read_zeros",

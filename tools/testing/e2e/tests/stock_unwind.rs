@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! `--call-graph table` on programs whose calls are known, and on Debian's own.
+//! Unwinding, on programs whose calls are known, and on Debian's own.
 
 mod unwinding;
 
@@ -10,12 +10,17 @@ use unwinding::{assert_routes_agree, check_shapes, record};
 
 #[test]
 fn known_chains_are_exact_from_copies() {
-    check_shapes("copy");
+    check_shapes("shapes", "copy");
 }
 
 #[test]
 fn known_chains_are_exact_from_tables() {
-    assert_routes_agree(&check_shapes("both"), 100);
+    assert_routes_agree(&check_shapes("shapes", "both"), 100);
+}
+
+#[test]
+fn go_has_its_names_and_its_callers() {
+    unwinding::check_go();
 }
 
 #[test]
@@ -105,8 +110,83 @@ fn the_depth_limit_holds_for_copies() {
 }
 
 #[test]
-fn a_report_of_broken_stacks_suggests_tables() {
-    let report =
-        Scratch::new().sh("oxprof record -g -F 499 -- $W/shapes 200 deep; oxprof report 2>&1");
-    assert!(report.contains("--call-graph table"), "{report}");
+fn chains_of_32_bit_code_are_exact() {
+    assert_routes_agree(&check_shapes("shapes-32", "both"), 100);
+}
+
+#[test]
+fn chains_of_code_without_any_rules_are_exact() {
+    check_shapes("shapes-musl", "auto");
+}
+
+#[test]
+fn a_boost_fiber_is_whole() {
+    let (stacks, _) = record("-F 499 -- $W/run-until sample_received 150 $W/fibers 600000");
+    unwinding::assert_chains(&stacks, "spin", &["entry in_fiber spin"], |function, _| {
+        Some(if function.contains("fiber_entry") {
+            "entry"
+        } else {
+            function
+        })
+    });
+}
+
+#[test]
+fn frame_pointers_through_code_without_frames_are_marked() {
+    // `variable` has a frame, and the functions below it have none.
+    let scratch = Scratch::new();
+    scratch.record(
+        "--call-graph fp -F 499 -- $W/run-until sample_received 200 $W/shapes 600000 variable",
+    );
+    let ends = scratch.sh(
+        r#"oxprof dump --json | jq -r 'select(.frames[0]?.function == "spin") | .stack_end' | uniq"#,
+    );
+    assert_eq!(ends, "guessed\n");
+    let report = scratch.sh("oxprof report --function spin");
+    assert!(
+        report.contains("may skip callers: record with `oxprof record` and no"),
+        "{report}"
+    );
+
+    let scratch = Scratch::new();
+    scratch.record("--call-graph fp -F 499 -- $W/run-until sample_received 300 $W/split 600");
+    let broken = scratch.sh("oxprof report --json --function heavy | jq '.events[0].broken.count'");
+    assert!(broken.trim().parse::<u64>().unwrap() < 10, "{broken}");
+}
+
+#[test]
+fn copies_give_way_to_samples() {
+    // The recorder stands still while each sample would copy 100 kB. `record` asserts that none is lost.
+    let (stacks, _) = record(
+        "-F 999 --unwind-route copy -- sh -ec 'kill -STOP $PPID
+        $W/run-until sample_received 1000 $W/shapes 600000 deep; kill -CONT $PPID'",
+    );
+    let count = |end| stacks.iter().filter(|it| it.end == end).count();
+    assert!(
+        count("whole") > 5 && count("copy_exhausted") > 500,
+        "{stacks:?}"
+    );
+}
+
+#[test]
+fn a_mapping_that_may_be_a_devices_is_not_read() {
+    for method in ["table", "fp"] {
+        for (shape, is_read) in [("other_stack", true), ("device_stack", false)] {
+            let (stacks, _) = record(&format!(
+                "--call-graph {method} -F 499 -- $W/run-until sample_received 80 $W/shapes 600000 {shape}"
+            ));
+            let spinning = stacks
+                .iter()
+                .filter(|it| it.frames.last().unwrap().0 == "spin");
+            let has_callers = Vec::from_iter(spinning.map(|it| it.frames.len() > 1));
+            assert!(
+                has_callers.contains(&is_read),
+                "{method} {shape}: {stacks:?}"
+            );
+            assert!(
+                is_read || !has_callers.contains(&true),
+                "{method}: {stacks:?}"
+            );
+        }
+    }
 }

@@ -4,7 +4,7 @@
 
 use crate::CookieFiles;
 use nix::errno::Errno;
-use oxprof_abi::{Cookie, ioctl};
+use oxprof_abi::{Cookie, Task, ioctl};
 use oxprof_unwind::rule::Row;
 use std::fs::File;
 use std::io;
@@ -63,5 +63,12 @@ impl CookieFiles for StreamFile {
         // many rows as the head says. `words` holds exactly those.
         Errno::result(unsafe { libc::ioctl(fd, ioctl::LOAD_TABLE as _, words.as_ptr()) })?;
         Ok(())
+    }
+
+    fn trust_frames(&self, task: &Task) {
+        let words: [u64; 3] = [task.pid.into(), task.start_time, task.exec_count];
+        // SAFETY: The driver only reads three words through the pointer. If it refuses, stacks go on
+        // being copied, so the result is not needed.
+        unsafe { libc::ioctl(self.0.as_raw_fd(), ioctl::TRUST_FRAMES as _, words.as_ptr()) };
     }
 }

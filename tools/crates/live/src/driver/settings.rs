@@ -72,7 +72,7 @@ impl Settings {
             (CallGraph::Table, UnwindRoute::Both) => (TABLE_RING_BYTES, user_unwind::BOTH),
             (CallGraph::Table, _) => (TABLE_RING_BYTES, user_unwind::TABLES),
             (_, UnwindRoute::Auto) => (DEFAULT_RING_BYTES, user_unwind::FRAME_POINTERS),
-            _ => bail!("--unwind-route is about unwind tables; give --call-graph table too"),
+            _ => bail!("--unwind-route is about unwind tables; leave out --call-graph"),
         };
         let ring_bytes = config.ring_bytes.unwrap_or(ring_bytes);
         // The event buffer has room for the contents of every ring twice over.

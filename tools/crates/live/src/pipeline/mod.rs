@@ -27,6 +27,7 @@ mod queue;
 mod quota;
 mod sweeping;
 mod tables;
+mod trust;
 mod unwinding;
 
 use crate::{Agents, CookieFiles, SamplingConfig};
@@ -37,6 +38,7 @@ use moved_code::MovedCode;
 use oxprof_abi::Frame;
 use oxprof_host::clock;
 use oxprof_host::ending::{Stage, Wait};
+use oxprof_profile::CallGraph;
 use oxprof_profile::{BString, ProcessId, ProcessKey, Profile, ProgramKey, Sink, Stacks};
 use oxprof_stream::{Decoded, Decoder, IncompleteSample, Record, Records};
 use oxprof_symbols::Cache;
@@ -100,6 +102,9 @@ impl Pipeline {
         options: PipelineOptions,
     ) -> Self {
         let mut decoder = Decoder::live();
+        if config.call_graph == CallGraph::FramePointers {
+            decoder.ask_for_verdicts();
+        }
         let about = &mut decoder.profile.about;
         (about.call_graph, about.command) = (config.call_graph, options.command);
         let cache = config.cache.then(Cache::directory).flatten();
@@ -108,7 +113,7 @@ impl Pipeline {
             queue: Queue::default(),
             moved_code: MovedCode::default(),
             jits: Jits::new(options.agents, options.max_jit_wait),
-            unwinder: Unwinder::new(Arc::downgrade(&files), config.unwind_route),
+            unwinder: Unwinder::new(Arc::downgrade(&files), config),
             files: Files::new(FileReader::new(files, cache, options.symbol_dirs)),
             unpaired: FxHashMap::default(),
             describer: Describer::new(config.arguments),
@@ -157,7 +162,10 @@ impl Pipeline {
 
     /// Unwinds a sample if the files that it needs have been read, and else makes it wait for them.
     fn admit(&mut self, sample: IncompleteSample<'_>, sink: &mut dyn Sink) -> Result<()> {
-        match unwinding::awaited(&sample, &mut self.decoder, &mut self.files) {
+        match self
+            .unwinder
+            .awaited(&sample, &mut self.decoder, &mut self.files)
+        {
             Some(cookie) => self.queue.push(Reason::File(cookie), sample),
             None => self.unwind(sample, sink)?,
         }

@@ -5,14 +5,15 @@
 //! While the producer lacks a file's unwind table, it copies each stack that passes through the
 //! file. A table ends those copies, but compiling one costs time that a file with few samples would
 //! never repay. So a file gets its table once its copies have cost about as much as the table will.
-//! That wastes at most as much again as the best choice in hindsight would have cost.
+//! That wastes at most as much again as the best choice in hindsight would have cost. A file gets
+//! its table at once if a copy has been too short, because only the producer can then find the rest.
 
 use super::files::Files;
 use crate::CookieFiles;
 use oxprof_profile::{Cookie, FileId, FileOffset, Sweep};
 use oxprof_stream::Decoder;
 use oxprof_unwind::Rules;
-use oxprof_unwind::rule::Rule;
+use oxprof_unwind::rule::{Row, Rule, form};
 use rustc_hash::FxHashMap;
 use std::io;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -25,8 +26,9 @@ const BREAK_EVEN: usize = 6;
 /// How many rules are cached before the cache is emptied.
 const MAX_CACHED: usize = 1 << 18;
 
-/// Asks for the table of these rules to be compiled and loaded for this cookie.
-type Job = (Cookie, Arc<Rules>);
+/// Asks for the table of these rules to be compiled and loaded for this cookie. A file
+/// without rules holds generated code.
+type Job = (Cookie, Option<Arc<Rules>>);
 
 /// The unwind rules of the sampled files, and what each file's stack copies have cost.
 pub struct UnwindTables {
@@ -72,9 +74,7 @@ impl UnwindTables {
         cookie: Cookie,
         offset: FileOffset,
     ) -> Rule {
-        if !self.used.contains(&cookie) {
-            self.used.push(cookie);
-        }
+        self.note(cookie);
         let frame = (cookie, offset);
         if let Some(&rule) = self.cached.get(&frame) {
             return rule;
@@ -89,25 +89,46 @@ impl UnwindTables {
         rule
     }
 
+    /// Notes that the present stack passes through the file of `cookie`.
+    pub fn note(&mut self, cookie: Cookie) {
+        if !self.used.contains(&cookie) {
+            self.used.push(cookie);
+        }
+    }
+
+    /// Whether the frame pointer leads to the caller of the code at `offset` in the file of `cookie`.
+    pub fn has_frame_record(
+        &mut self,
+        decoder: &Decoder,
+        files: &Files,
+        cookie: Cookie,
+        offset: FileOffset,
+    ) -> bool {
+        let rule = self.rule(decoder, files, cookie, offset);
+        let rules = self.rules(decoder, files, cookie);
+        rules.is_some_and(|rules| rules.has_frame_record(offset, &rule))
+    }
+
     /// Forgets which files the previous stack has needed. Call this before unwinding a stack.
     pub fn begin_stack(&mut self) {
         self.used.clear();
     }
 
     /// Charges a copy of `bytes` bytes to each file that the present stack has needed, and orders
-    /// the table of each file that has reached its break-even point.
-    pub fn charge(&mut self, decoder: &Decoder, files: &Files, bytes: usize) {
+    /// the table of each file that has reached its break-even point, or of all if `is_urgent`.
+    pub fn charge(&mut self, decoder: &Decoder, files: &Files, bytes: usize, is_urgent: bool) {
         while let Some(cookie) = self.used.pop() {
             let Some(copied) = self.copied.entry(cookie).or_insert(Some(0)) else {
                 continue;
             };
             *copied += bytes + COPY_OVERHEAD;
             let copied = *copied;
-            let rules = self.rules(decoder, files, cookie);
-            if let Some(rules) = rules
-                .filter(|it| copied >= BREAK_EVEN * it.bytes())
-                .cloned()
-            {
+            let rules = self.rules(decoder, files, cookie).cloned();
+            let is_due = match &rules {
+                Some(it) => is_urgent || it.switches_stacks() || copied >= BREAK_EVEN * it.bytes(),
+                None => files.is_plain_code(decoder, cookie),
+            };
+            if is_due {
                 self.copied.insert(cookie, None);
                 self.compile((cookie, rules));
             }
@@ -144,7 +165,9 @@ impl UnwindTables {
 /// The work of the compiler thread, which ends with the run.
 fn serve(queue: &Receiver<Job>, producer: &Weak<dyn CookieFiles>, errors: &Sender<io::Error>) {
     for (cookie, rules) in queue.iter().take_while(|_| producer.strong_count() > 0) {
-        let loaded = match (rules.table(), producer.upgrade()) {
+        let rule = Rule::bare(form::GENERATED);
+        let rows = rules.map_or(Some(vec![Row { start: 0, rule }]), |rules| rules.table());
+        let loaded = match (rows, producer.upgrade()) {
             (Some(rows), Some(producer)) => producer.load_table(cookie, &rows),
             (None, _) => Err(io::ErrorKind::FileTooLarge.into()),
             (_, None) => return,

@@ -1,21 +1,24 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Completes the stacks that the producer could not.
+//! Completes the stacks that the producer could not, and checks those that it may have got wrong.
 //!
-//! There are two cases. If the producer lacks an unwind table, it attaches the registers and a copy
-//! of the stack, which are unwound here. On arm64 it also attaches the link register to a stack of
-//! frame pointers, and the unwind rules tell whether that register holds a caller that is missing.
-//!
-//! A copy may lead into a JIT's code, whose rules are known only later. The sample then keeps its
-//! copy while it waits for the JIT, and is unwound a second time.
+//! - If the producer lacks an unwind table, it attaches the registers and a copy of the stack, which
+//!   are unwound here. A copy may lead into a JIT's code, whose rules are known only later. The sample
+//!   then keeps its copy while it waits for the JIT, and is unwound a second time.
+//! - If the producer has followed the frame pointer of an interrupted function, that function may not
+//!   have had its frame yet. The producer attaches what may be the missing caller: the link register
+//!   on arm64, or the top of the stack for generated code.
+//! - A stack that was walked by frame pointers alone gets a [`Verdict`] from the files' rules.
 
 use super::files::Files;
 use super::tables::UnwindTables;
-use crate::{CookieFiles, UnwindRoute};
+use super::trust::Trust;
+use crate::{CookieFiles, SamplingConfig, UnwindRoute};
 use oxprof_abi::{Cookie, FileOffset, Frame, RuntimeAddress, StackEnd, attachment};
 use oxprof_jit::FrameNamer;
-use oxprof_profile::{Profile, Sweep};
-use oxprof_stream::{Decoder, IncompleteSample, attachments};
+use oxprof_profile::{CallGraph, Profile, Sweep};
+use oxprof_stream::{Decoder, IncompleteSample, Verdict, attachments};
+use oxprof_unwind::generated::{self, Leaf};
 use oxprof_unwind::rule::{Machine, Rule, form};
 use oxprof_unwind::{RuleSource, StackCopy, jit_rule};
 use std::borrow::Cow;
@@ -27,7 +30,11 @@ const LINK_REGISTER: i32 = 30;
 /// Adds the missing callers to samples.
 pub struct Unwinder {
     route: UnwindRoute,
+    /// Whether the producer follows nothing but frame pointers.
+    by_pointers: bool,
+    producer: Weak<dyn CookieFiles>,
     tables: UnwindTables,
+    trust: Trust,
     /// How many stacks both the producer and this unwinder have unwound.
     compared: u64,
     /// On how many of those they differ.
@@ -42,31 +49,112 @@ struct SampleRules<'a> {
     files: &'a Files,
     /// Knows the JIT's code at the time of the sample. `None` before the sample has waited for it.
     jit: Option<&'a FrameNamer<'a>>,
-    /// Whether a frame was in anonymous code while `jit` was `None`.
+    /// Says whether the program's generated code keeps frame pointers.
+    keeps_frames: &'a mut dyn FnMut() -> bool,
+    /// Whether a frame was in generated code that is known to keep frame pointers.
+    has_trusted: bool,
+    /// Whether a frame was in other anonymous code while `jit` was `None`.
     needs_jit: bool,
+}
+
+impl SampleRules<'_> {
+    /// The rule for generated code of which nothing is known but its program.
+    fn generated(&mut self) -> Rule {
+        self.has_trusted = self.has_trusted || (self.keeps_frames)();
+        Rule::bare(if self.has_trusted {
+            form::FRAME_POINTER
+        } else {
+            form::GUESS
+        })
+    }
+
+    /// Whether the frame pointer of the function at `frame` leads to its caller.
+    fn has_frame_record(&mut self, frame: u64) -> bool {
+        match Frame::of(frame) {
+            Frame::File { cookie, offset } if !self.files.is_plain_code(self.decoder, cookie) => {
+                (self.tables).has_frame_record(self.decoder, self.files, cookie, offset)
+            }
+            Frame::Unknown(_) => false,
+            _ => self.generated().form == form::FRAME_POINTER,
+        }
+    }
+
+    /// The rule of `frame`, if that is in a file.
+    fn of_file_frame(&mut self, frame: u64) -> Rule {
+        match Frame::of(frame) {
+            Frame::File { cookie, offset } => self.in_file(cookie, offset),
+            _ => Rule::default(),
+        }
+    }
+
+    /// Judges the user `frames` of a walk by frame pointers. The first `certain` are known to be
+    /// followed by their callers.
+    fn verdict(&mut self, frames: &[u64], certain: usize) -> Verdict {
+        let Some((&last, inner)) = frames.split_last() else {
+            return Verdict::Sound;
+        };
+        if !inner
+            .iter()
+            .skip(certain)
+            .all(|&it| self.has_frame_record(it))
+        {
+            return Verdict::Skips;
+        }
+        match self.of_file_frame(last).form {
+            form::OUTERMOST | form::PLANTED => Verdict::Sound,
+            _ => Verdict::EndsEarly,
+        }
+    }
+
+    /// Puts the caller back into `frames` if the [`attachment::LEAF`] in `words` shows that the first
+    /// frame has hidden it. Returns whether the frames are then certain.
+    fn mend_leaf(&mut self, words: &[u64], frames: &mut Cow<'_, [u64]>) -> bool {
+        let Some((text, places)) = words.split_at_checked(attachment::LEAF_TEXT_WORDS) else {
+            return false;
+        };
+        let text: Vec<_> = text.iter().flat_map(|word| word.to_le_bytes()).collect();
+        let is_code = |place| places.get(place).is_some_and(|&frame| frame != 0);
+        match generated::leaf(self.machine, &text, is_code) {
+            Leaf::InBody => true,
+            Leaf::Frameless(place) if !frames.is_empty() => {
+                frames.to_mut().insert(1, places[place]);
+                // The driver has gone on by the frame pointer that this caller left.
+                self.has_frame_record(places[place])
+            }
+            _ => false,
+        }
+    }
 }
 
 impl RuleSource for SampleRules<'_> {
     fn in_file(&mut self, cookie: Cookie, offset: FileOffset) -> Rule {
         // Some JITs keep their code in a file, so as to map it twice. Such a file has no rules.
         if self.files.is_plain_code(self.decoder, cookie) {
-            return Rule::bare(form::FRAME_POINTER);
+            self.tables.note(cookie);
+            return self.generated();
         }
         self.tables.rule(self.decoder, self.files, cookie, offset)
     }
 
     fn anonymous(&mut self, address: RuntimeAddress) -> Rule {
+        let otherwise = self.generated();
+        if self.has_trusted {
+            return otherwise;
+        }
         self.needs_jit = self.jit.is_none();
         let found = self.jit.and_then(|jit| jit.code(address));
         let rule = found.and_then(|found| {
-            let record = found.code.unwind.as_ref();
-            let record = record.filter(|it| !it.eh_frame.is_empty())?;
+            let record = found.code.unwind.as_ref()?;
+            // An empty record says that the code keeps a frame pointer.
+            if record.eh_frame.is_empty() {
+                return Some(Rule::bare(form::FRAME_POINTER));
+            }
             // A jitdump's `.eh_frame` is taken to lie right after its code.
             let size = found.code.size.checked_next_multiple_of(8)?;
             let section = RuntimeAddress(found.start.0.wrapping_add(size));
             Some(jit_rule(self.machine, &record.eh_frame, section, address))
         });
-        rule.unwrap_or(Rule::bare(form::FRAME_POINTER))
+        rule.unwrap_or(otherwise)
     }
 }
 
@@ -74,54 +162,66 @@ fn machine(decoder: &Decoder) -> Option<Machine> {
     oxprof_unwind::machine(decoder.profile.about.machine)
 }
 
-/// If the sample has a link register: the innermost user frame, and the frame that the register
-/// points to. The latter is the caller only if the innermost function has not saved the register
-/// yet.
-fn link(sample: &IncompleteSample<'_>) -> Option<(Cookie, FileOffset, u64)> {
-    let mut all = attachments(&sample.attachments);
-    let (_, words) = all.find(|(head, _)| head.kind() == attachment::LINK)?;
-    match Frame::of(*sample.user.first()?) {
-        Frame::File { cookie, offset } => Some((cookie, offset, *words.first()?)),
+/// The words of the attachment of this `kind`.
+fn attached(words: &[u64], kind: u8) -> Option<&[u64]> {
+    attachments(words)
+        .find(|it| it.0.kind() == kind)
+        .map(|it| it.1)
+}
+
+fn cookie(&frame: &u64) -> Option<Cookie> {
+    match Frame::of(frame) {
+        Frame::File { cookie, .. } => Some(cookie),
         _ => None,
     }
 }
 
-/// A file that unwinding `sample` may need, and that is still being read.
-pub fn awaited(
-    sample: &IncompleteSample<'_>,
-    decoder: &mut Decoder,
-    files: &mut Files,
-) -> Option<Cookie> {
-    let copy = machine(decoder).and_then(|it| StackCopy::of(it, attachments(&sample.attachments)));
-    let last = sample.user.last().and_then(|&last| match Frame::of(last) {
-        Frame::File { cookie, .. } if copy.is_some() => Some(cookie),
-        _ => None,
-    });
-    let cookies = copy.iter().flat_map(StackCopy::cookies).chain(last);
-    let mut cookies = cookies.chain(link(sample).map(|link| link.0));
-    cookies.find(|&cookie| {
-        if matches!(cookie, Cookie::VDSO | Cookie::VDSO32) {
-            decoder.add_vdso(cookie);
-            files.read_vdso(decoder);
-        }
-        files.is_opening(decoder, cookie)
-    })
-}
-
 impl Unwinder {
     /// `producer` is given the unwind tables of the files that cause many copies.
-    pub fn new(producer: Weak<dyn CookieFiles>, route: UnwindRoute) -> Self {
+    pub fn new(producer: Weak<dyn CookieFiles>, config: &SamplingConfig) -> Self {
         Self {
-            route,
-            tables: UnwindTables::new(producer),
+            route: config.unwind_route,
+            by_pointers: config.call_graph == CallGraph::FramePointers,
+            tables: UnwindTables::new(producer.clone()),
+            producer,
+            trust: Trust::default(),
             compared: 0,
             differing: 0,
         }
     }
 
+    /// A file that unwinding `sample` may need, and that is still being read.
+    pub fn awaited(
+        &self,
+        sample: &IncompleteSample<'_>,
+        decoder: &mut Decoder,
+        files: &mut Files,
+    ) -> Option<Cookie> {
+        let words = &sample.attachments;
+        let copy = machine(decoder).and_then(|it| StackCopy::of(it, attachments(words)));
+        let frames = match &copy {
+            _ if self.by_pointers => &sample.user[..],
+            Some(_) => &sample.user[sample.user.len().saturating_sub(1)..],
+            None => &[],
+        };
+        let places = attached(words, attachment::LEAF);
+        let places = places.and_then(|it| it.get(attachment::LEAF_TEXT_WORDS..));
+        let places = places
+            .or(attached(words, attachment::LINK))
+            .unwrap_or_default();
+        let cookies = frames.iter().chain(places).filter_map(cookie);
+        (cookies.chain(copy.iter().flat_map(StackCopy::cookies))).find(|&cookie| {
+            if matches!(cookie, Cookie::VDSO | Cookie::VDSO32) {
+                decoder.add_vdso(cookie);
+                files.read_vdso(decoder);
+            }
+            files.is_opening(decoder, cookie)
+        })
+    }
+
     /// Completes the user frames of `sample` from its attachments, and empties the attachments.
     ///
-    /// If the stack leads into anonymous code and there is no `jit`, the sample keeps its frames
+    /// If the stack leads into anonymous code and there is no `jit`, the sample may keep its frames
     /// and its attachments as they were. It must then be unwound again, with a `jit`.
     pub fn unwind(
         &mut self,
@@ -130,28 +230,37 @@ impl Unwinder {
         files: &Files,
         jit: Option<&FrameNamer<'_>>,
     ) {
-        let Some(machine) = machine(decoder) else {
+        let is_judged =
+            !self.by_pointers || sample.verdict.is_some() || sample.end == StackEnd::NotWalked;
+        let Some(machine) =
+            machine(decoder).filter(|_| !(is_judged && sample.attachments.is_empty()))
+        else {
             return;
         };
+        let (bytes, task, thread) = (sample.bytes(), sample.task, sample.thread);
+        let words = std::mem::take(&mut sample.attachments);
+        let copy = StackCopy::of(machine, attachments(&words));
+        let leaf = attached(&words, attachment::LEAF);
+        let mut cookies: Vec<_> = sample.user.iter().filter_map(cookie).collect();
+        cookies.extend(copy.iter().flat_map(StackCopy::cookies));
+        // The producer attaches a leaf only once it has been told to trust the program.
+        let mut keeps_frames =
+            || leaf.is_some() || self.trust.keeps_frames(&task, thread, decoder, &cookies);
         self.tables.begin_stack();
         let mut rules = SampleRules {
-            machine,
+            machine: copy.as_ref().map_or(machine, StackCopy::machine),
             tables: &mut self.tables,
             decoder,
             files,
             jit,
+            keeps_frames: &mut keeps_frames,
+            has_trusted: false,
             needs_jit: false,
         };
-        let copy = StackCopy::of(machine, attachments(&sample.attachments));
-        match (link(sample), copy) {
-            (Some((cookie, offset, caller)), _) => {
-                let rule = self.tables.rule(decoder, files, cookie, offset);
-                if (rule.kind(), rule.link) == (form::IN_REGISTER, LINK_REGISTER) {
-                    sample.user.to_mut().insert(1, caller);
-                }
-            }
+        let is_copied = copy.as_ref().is_some_and(|copy| !copy.is_repeat());
+        match copy {
             // The producer has unwound this stack itself, and sent the copy only for comparison.
-            (None, Some(copy)) if copy.is_repeat() => {
+            Some(copy) if copy.is_repeat() => {
                 let mut again = sample.user.iter().take(1).copied().collect();
                 let agree = match copy.unwind(&mut rules, &mut again) {
                     StackEnd::CopyExhausted => sample.user.starts_with(&again),
@@ -160,21 +269,45 @@ impl Unwinder {
                 self.compared += 1;
                 self.differing += u64::from(!agree);
             }
-            (None, Some(copy)) => {
+            Some(copy) => {
                 let known = sample.user.len();
                 sample.end = copy.unwind(&mut rules, sample.user.to_mut());
-                let needs_jit = rules.needs_jit;
-                // A copy is charged once, in its first pass.
-                if self.route != UnwindRoute::Copy && jit.is_none() {
-                    self.tables.charge(decoder, files, sample.bytes());
-                }
-                if needs_jit {
-                    return sample.user.to_mut().truncate(known);
+                if rules.needs_jit {
+                    sample.user.to_mut().truncate(known);
                 }
             }
-            (None, None) => {}
+            None if self.by_pointers => {
+                let link = attached(&words, attachment::LINK).and_then(<[u64]>::first);
+                let link = link.zip(sample.user.first()).filter(|&(_, &first)| {
+                    let rule = rules.of_file_frame(first);
+                    (rule.kind(), rule.link) == (form::IN_REGISTER, LINK_REGISTER)
+                });
+                let link = link.map(|it| *it.0);
+                if let Some(caller) = link {
+                    sample.user.to_mut().insert(1, caller);
+                }
+                sample.verdict = Some(rules.verdict(&sample.user, link.is_some().into()));
+            }
+            None => {}
         }
-        sample.attachments = Cow::default();
+        let is_certain = leaf.is_none_or(|leaf| rules.mend_leaf(leaf, &mut sample.user));
+        if !is_certain && sample.end == StackEnd::Whole {
+            sample.end = StackEnd::Guessed;
+        }
+        let (has_trusted, needs_jit) = (rules.has_trusted, rules.needs_jit);
+        // A copy is charged once, in its first pass.
+        if is_copied && self.route != UnwindRoute::Copy && jit.is_none() {
+            let is_urgent = sample.end == StackEnd::CopyExhausted;
+            self.tables.charge(decoder, files, bytes, is_urgent);
+            let producer =
+                (has_trusted && self.route == UnwindRoute::Auto).then(|| self.producer.upgrade());
+            producer
+                .flatten()
+                .inspect(|producer| producer.trust_frames(&task));
+        }
+        if is_copied && needs_jit {
+            sample.attachments = words;
+        }
     }
 
     /// Forgets the files that `sweep` has removed, and renumbers the others.

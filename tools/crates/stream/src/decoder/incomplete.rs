@@ -2,8 +2,8 @@
 
 //! Samples that cannot be finished from the stream alone.
 
-use super::Decoder;
 use super::samples::arch_record;
+use super::{Decoder, Verdict};
 use crate::RawSample;
 use anyhow::Result;
 use oxprof_abi::{Frame, RuntimeAddress, Task};
@@ -33,7 +33,10 @@ pub struct IncompleteSample<'a> {
     pub end: StackEnd,
     /// The words that [`attachments`](crate::attachments) parses. Unwinding empties them.
     pub attachments: Cow<'a, [u64]>,
-    thread: ThreadId,
+    /// What the unwind rules say about a stack of frame pointers, once they have been asked.
+    pub verdict: Option<Verdict>,
+    /// The row of `task`.
+    pub thread: ThreadId,
     cpu: Option<u32>,
     /// The event's row and period.
     event: (EventId, u64),
@@ -89,6 +92,7 @@ impl Decoder {
             user: raw.user.into(),
             end,
             attachments: raw.attachments.into(),
+            verdict: None,
             thread,
             cpu: self.cpu,
             event,
@@ -117,6 +121,9 @@ impl Decoder {
         for &location in sample.kernel.iter().rev() {
             stack = Some(profile.stacks.intern(stack, location));
         }
+        if let (Some(stack), Some(verdict)) = (stack, sample.verdict) {
+            self.verdicts.insert(stack, verdict);
+        }
         let record = sample.record.as_ref();
         let sample = Sample {
             time: sample.time,
@@ -124,7 +131,7 @@ impl Decoder {
             event: sample.event.0,
             thread: sample.thread,
             stack: stack.unwrap_or_else(|| self.stack_cache.intern(locations, profile, &[], &[])),
-            end: sample.end,
+            end: sample.verdict.map_or(sample.end, |it| it.apply(sample.end)),
             count: 1,
             cost: sample.event.1,
             record: record.map(|&(kind, ref words)| ArchRecord { kind, words }),

@@ -13,6 +13,7 @@ mod other;
 mod samples;
 mod stacks;
 mod tasks;
+mod verdicts;
 
 pub use incomplete::IncompleteSample;
 pub use locations::UNVERIFIABLE;
@@ -26,6 +27,8 @@ use oxprof_profile::{EventId, FileId, ProcessId, Profile, ProgramKey, Repeat, Sa
 use oxprof_profile::{Holder, Stacks, Sweep, ThreadId};
 use stacks::StackCache;
 use tasks::Tasks;
+pub use verdicts::Verdict;
+use verdicts::Verdicts;
 
 /// Builds the profile of one stream, a record at a time.
 ///
@@ -40,6 +43,7 @@ pub struct Decoder {
     pub profile: Profile,
     locations: Locations,
     stack_cache: StackCache,
+    verdicts: Verdicts,
     /// The samples of the latest run. The vector is kept to reuse its memory.
     repeats: Vec<Repeat>,
     tasks: Tasks,
@@ -76,6 +80,12 @@ impl Decoder {
         };
         decoder.tasks.exited = Some(Vec::new());
         decoder
+    }
+
+    /// From now on, returns the first sample of each stack as incomplete, for the owner to give it a
+    /// [`Verdict`]. This is for stacks that are walked by frame pointers.
+    pub fn ask_for_verdicts(&mut self) {
+        self.verdicts = Verdicts::needed();
     }
 
     /// Acts on one record. An error is either the sink's, or a [`Malformed`](crate::Malformed) if
@@ -123,6 +133,7 @@ impl Decoder {
     /// Takes the stacks out of the profile. The stacks of later samples are numbered from 0 again.
     pub fn take_stacks(&mut self) -> Stacks {
         self.stack_cache.clear();
+        self.verdicts.clear();
         std::mem::take(&mut self.profile.stacks)
     }
 
@@ -176,6 +187,7 @@ impl Holder for Decoder {
         self.locations.renumber(sweep);
         self.tasks.renumber(sweep);
         self.stack_cache.clear();
+        self.verdicts.clear();
         self.thread = None;
     }
 }

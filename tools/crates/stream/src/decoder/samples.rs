@@ -32,9 +32,13 @@ impl Decoder {
         self.repeats.clear();
         run.take_while(event, |time, end, kernel, user| {
             let stack = self.stack_cache.intern(locations, profile, kernel, user);
-            if stack == INCOMPLETE {
+            let Some(end) = self
+                .verdicts
+                .end(stack, end)
+                .filter(|_| stack != INCOMPLETE)
+            else {
                 return false;
-            }
+            };
             self.repeats.push(Repeat { time, stack, end });
             true
         });
@@ -75,10 +79,14 @@ impl Decoder {
         } else {
             (self.stack_cache).intern(locations, profile, raw.kernel, raw.user)
         };
-        if stack == INCOMPLETE {
+        let Some(end) = self
+            .verdicts
+            .end(stack, end)
+            .filter(|_| stack != INCOMPLETE)
+        else {
             let sample = self.incomplete(raw, thread, (event, cost), end);
             return Ok(Decoded::Incomplete(sample));
-        }
+        };
         let sample = Sample {
             time: raw.time,
             cpu: self.cpu,

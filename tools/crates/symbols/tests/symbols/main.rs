@@ -4,6 +4,7 @@
 
 mod damage;
 mod debug_files;
+mod go;
 mod identity;
 mod lines;
 mod members;

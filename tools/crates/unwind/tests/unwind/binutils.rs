@@ -16,6 +16,9 @@ const X86: [&str; 16] = [
 fn name(machine: Machine, register: u8) -> String {
     match machine {
         Machine::X86_64 => X86[usize::from(register)].into(),
+        Machine::X86 => {
+            ["eax", "ecx", "edx", "ebx", "esp", "ebp", "esi", "edi"][usize::from(register)].into()
+        }
         Machine::Arm64 if register == 31 => "sp".into(),
         Machine::Arm64 => format!("x{register}"),
     }
@@ -44,11 +47,18 @@ impl Columns<'_> {
             let theirs = self.get(&name(machine, machine.followed()[index]));
             match (rule.slot_kind(index), i32::from(rule.slots[index])) {
                 (slot::NEAR_LINK, 0) => theirs == "u" || theirs == "s",
-                (slot::NEAR_LINK, words) => theirs == format!("c{:+}", anchor + 8 * words),
+                (slot::NEAR_LINK, words) => {
+                    theirs == format!("c{:+}", anchor + i32::from(machine.word_size()) * words)
+                }
                 (slot::NEAR_POINTER, _) => theirs == "exp",
                 // The slot is lost: the value is in another register, or too far away for a slot.
                 _ => match theirs.strip_prefix('c') {
-                    Some(at) => index == 1 && (at.parse::<i32>().unwrap() - anchor).abs() >= 1024,
+                    Some(at) => {
+                        // Some assembly wrongly claims the slot of the return address.
+                        let words =
+                            (at.parse::<i32>().unwrap() - anchor) / i32::from(machine.word_size());
+                        index == 1 && (words == 0 || words.abs() >= 128)
+                    }
                     None => theirs.starts_with('r'),
                 },
             }
@@ -63,6 +73,7 @@ impl Columns<'_> {
             form::IN_REGISTER => same_cfa && link == format!("r{}", rule.link) && same_slots,
             form::OUTERMOST => link == "u",
             form::SIGNAL | form::INDIRECT => cfa == "exp",
+            form::PLANTED => true,
             // Only code that switches stacks may be left without a rule.
             _ => self.get(&name(machine, machine.sp())) != "u",
         }

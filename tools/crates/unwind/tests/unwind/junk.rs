@@ -5,7 +5,7 @@
 
 use oxprof_abi::{Cookie, FileOffset, Head, RuntimeAddress, StackEnd, attachment};
 use oxprof_symbols::{Elf, Image};
-use oxprof_unwind::cursor::{Cursor, Memory};
+use oxprof_unwind::cursor::{Cursor, MAX_SWITCHES, Memory};
 use oxprof_unwind::rule::{self, Machine, Row, Rule};
 use oxprof_unwind::{RuleSource, Rules, StackCopy};
 use proptest::collection::vec;
@@ -26,18 +26,22 @@ fn config(cases: u32) -> ProptestConfig {
 }
 
 fn machine() -> impl Strategy<Value = Machine> {
-    prop_oneof![Just(Machine::X86_64), Just(Machine::Arm64)]
+    prop_oneof![
+        Just(Machine::X86_64),
+        Just(Machine::X86),
+        Just(Machine::Arm64)
+    ]
 }
 
 /// Generates rules, most of them plausible enough for a step to succeed.
 fn rule() -> impl Strategy<Value = Rule> {
     let small = || prop_oneof![9 => (-4..6).prop_map(|words| 8 * words), 1 => any::<i32>()];
-    let base = prop_oneof![Just(7), Just(31), Just(6), Just(29), 0..34u8];
-    let form = prop_oneof![4 => 2..5u8, 1 => any::<u8>()];
+    let base = prop_oneof![Just(7), Just(4), Just(31), Just(6), Just(29), 0..34u8];
+    let form = prop_oneof![4 => 2..6u8, 1 => 10..12u8, 1 => any::<u8>()];
     let fields = (small(), small(), [-2..2i8, -2..2i8], base, form);
     prop_oneof![
         3 => fields.prop_map(|(offset, link, slots, base, form)| Rule { offset, link, slots, base, form }),
-        1 => (0..8u8).prop_map(Rule::bare),
+        1 => (0..13u8).prop_map(Rule::bare),
     ]
 }
 
@@ -53,12 +57,16 @@ fn word() -> impl Strategy<Value = u64> {
 /// Checks a row's rule against the conditions in the manual, independently of `Rule::is_valid`.
 fn manual_allows(machine: Machine, row: &Row) -> bool {
     let [first, second] = row.words();
-    let registers = if machine == Machine::Arm64 { 32 } else { 16 };
+    let registers = match machine {
+        Machine::X86 => 8,
+        Machine::X86_64 => 16,
+        Machine::Arm64 => 32,
+    };
     let (link, base, form) = (second as u32, (second >> 48) & 0xff, second >> 56);
     let has_fields = base < registers && form & 0x30 != 0x30 && form & 0xc0 != 0xc0;
     match form & 15 {
-        0 | 1 | 5 | 6 => first >> 32 == 0 && second == (form & 15) << 56,
-        2 | 4 => has_fields && link & 7 == 0,
+        0 | 1 | 6..=9 => first >> 32 == 0 && second == (form & 15) << 56,
+        2 | 4 | 5 | 10 | 11 => has_fields && link & 3 == 0,
         3 => has_fields && u64::from(link) < registers,
         _ => false,
     }
@@ -70,6 +78,10 @@ impl Memory for Stack {
     fn word(&mut self, address: u64) -> Result<u64, StackEnd> {
         let word = self.0.get((address.wrapping_sub(START) / 8) as usize);
         word.copied().ok_or(StackEnd::BadPointer)
+    }
+
+    fn word_elsewhere(&mut self, address: u64) -> Result<u64, StackEnd> {
+        self.word(address)
     }
 
     fn enter(&mut self, _: u64) -> Result<(), StackEnd> {
@@ -96,7 +108,7 @@ impl RuleSource for Always {
 /// The bytes of a program, and the range of them that holds `.eh_frame_hdr` and `.eh_frame`.
 static PROGRAM: LazyLock<(Vec<u8>, std::ops::Range<usize>)> = LazyLock::new(|| {
     let folder = tempfile::tempdir().unwrap();
-    let bytes = std::fs::read(crate::shapes(folder.path(), &[])).unwrap();
+    let bytes = std::fs::read(crate::shapes(folder.path(), "gcc", &[])).unwrap();
     let image = Image::of(&Elf::from_bytes(bytes.clone()).unwrap()).unwrap();
     let tables = image.unwind_tables();
     let offset = |address| image.segments().offset(address).unwrap().0 as usize;
@@ -136,10 +148,10 @@ proptest! {
             if cursor.step(machine, rule, &mut stack).is_err() {
                 break;
             }
-            let is_signal = rule.kind() == rule::form::SIGNAL;
-            let stays = !is_signal && cursor.sp() == before;
-            descents += u32::from(is_signal && cursor.sp() <= before);
-            prop_assert!((is_signal || cursor.sp() >= before) && descents <= 1 && !(stays && stayed));
+            // A leaf may share its caller's stack pointer, but then the caller may not.
+            let stays = cursor.sp() == before && rule.kind() == rule::form::IN_REGISTER && !stayed;
+            descents += u8::from(cursor.sp() <= before && !stays);
+            prop_assert!(descents <= MAX_SWITCHES);
             stayed = stays;
         }
     }
@@ -182,5 +194,25 @@ proptest! {
         for offset in table.iter().step_by(3).map(|row| u64::from(row.start)) {
             prop_assert_eq!(rules.at(FileOffset(offset)), rule::look_up(&table, offset));
         }
+    }
+}
+
+proptest! {
+    #![proptest_config(config(200))]
+
+    #[test]
+    fn any_instructions_give_a_valid_table(
+        machine in prop_oneof![Just(62u16), Just(183)],
+        code in vec(any::<u8>(), 2000),
+    ) {
+        let (mut bytes, sections) = PROGRAM.clone();
+        let text = Elf::from_bytes(bytes.clone()).unwrap().section(".text").unwrap().offset;
+        bytes[sections].fill(0);
+        bytes[text.0 as usize..][..code.len()].copy_from_slice(&code);
+        bytes[18..20].copy_from_slice(&machine.to_le_bytes());
+        let machine = oxprof_unwind::machine(machine).unwrap();
+        let rules = Rules::new(Arc::new(Image::from_bytes(&bytes).unwrap())).unwrap();
+        prop_assert!(rule::is_table(machine, &rules.table().unwrap()));
+        oxprof_unwind::generated::leaf(machine, &code[..96], |_| true);
     }
 }

@@ -3,6 +3,7 @@
 //! Compares the rules with those of binutils and the stacks with a program's real calls, and feeds
 //! random input to both the rule compiler and the unwinder.
 
+mod analysis;
 mod binutils;
 mod junk;
 #[cfg(target_arch = "x86_64")]
@@ -13,7 +14,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 
-const LIBRARIES: [&str; 4] = [
+const LIBRARIES: [&str; 5] = [
+    "/usr/lib32/libc.so.6",
     "/usr/lib/x86_64-linux-gnu/libc.so.6",
     "/usr/lib/x86_64-linux-gnu/ld-linux-x86-64.so.2",
     "/usr/aarch64-linux-gnu/lib/libc.so.6",
@@ -25,13 +27,13 @@ fn image(path: impl AsRef<Path>) -> Arc<Image> {
 }
 
 /// Builds the workload `shapes` in `folder`, without frame pointers.
-fn shapes(folder: &Path, flags: &[&str]) -> PathBuf {
+fn shapes(folder: &Path, compiler: &str, flags: &[&str]) -> PathBuf {
     let source = concat!(
         env!("CARGO_MANIFEST_DIR"),
         "/../../testing/workloads/shapes.c"
     );
     let program = folder.join("shapes");
-    let mut cc = Command::new("gcc");
+    let mut cc = Command::new(compiler);
     cc.args([
         "-O2",
         "-fomit-frame-pointer",

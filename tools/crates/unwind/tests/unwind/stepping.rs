@@ -6,7 +6,7 @@
 use oxprof_abi::{
     Cookie, FileOffset, Frame, Head, RuntimeAddress, StackEnd, attachment, registers,
 };
-use oxprof_symbols::{Image, own_vdso};
+use oxprof_symbols::Image;
 use oxprof_unwind::rule::{self, Machine, Row, Rule};
 use oxprof_unwind::{RuleSource, Rules, StackCopy};
 use std::collections::BTreeMap;
@@ -39,7 +39,10 @@ impl Files {
             let fields: Vec<_> = line.split_whitespace().collect();
             let hex = |text| u64::from_str_radix(text, 16).unwrap();
             let (start, end) = fields[0].split_once('-').unwrap();
-            let (cookie, offset) = (Cookie(self.cookie(fields[5])), FileOffset(hex(fields[2])));
+            let (cookie, offset) = (
+                Cookie(self.cookie(pid, fields[5], hex(start)..hex(end))),
+                FileOffset(hex(fields[2])),
+            );
             code.extend([
                 hex(start),
                 hex(end) - hex(start),
@@ -49,11 +52,16 @@ impl Files {
         code
     }
 
-    fn cookie(&mut self, path: &str) -> u32 {
+    fn cookie(&mut self, pid: i32, path: &str, range: std::ops::Range<u64>) -> u32 {
         let known = self.0.iter().position(|file| file.0 == path);
         known.unwrap_or_else(|| {
             let image = match path {
-                "[vdso]" => Arc::new(Image::from_bytes(&own_vdso().unwrap()).unwrap()),
+                "[vdso]" => {
+                    let mut bytes = vec![0; (range.end - range.start) as usize];
+                    let memory = File::open(format!("/proc/{pid}/mem")).unwrap();
+                    memory.read_exact_at(&mut bytes, range.start).unwrap();
+                    Arc::new(Image::from_bytes(&bytes).unwrap())
+                }
                 _ => crate::image(path),
             };
             let table = Rules::new(image.clone()).unwrap().table().unwrap();
@@ -125,14 +133,16 @@ impl Tracee {
     }
 }
 
-/// Builds the workload with `flags` and steps through it. Returns the number of steps with a whole
+/// Builds the workload with `compiler` and `flags`, and steps through it. Returns the number of steps with a whole
 /// stack, and for each function the number of steps at which the walk stopped there.
-fn step_through(flags: &[&str]) -> (u64, BTreeMap<String, u64>) {
+fn step_through(compiler: &str, flags: &[&str]) -> (u64, BTreeMap<String, u64>) {
     let folder = tempfile::tempdir().unwrap();
-    let mut command = Command::new(crate::shapes(folder.path(), flags));
+    let mut command = Command::new(crate::shapes(folder.path(), compiler, flags));
     command.args(["0", "variable", "realigned", "signalled", "vdso", "stubs"]);
     let tracee = Tracee::start(command);
     let (mut files, mut at) = (Files::default(), tracee.registers());
+    let is_32_bit = flags.contains(&"-m32");
+    let word = if is_32_bit { 4 } else { 8 };
     let (origin, mut code) = (at.rsp, files.code(tracee.pid));
     // For each active call: the stack pointer above which the call has returned, and an address
     // within the call instruction.
@@ -148,39 +158,40 @@ fn step_through(flags: &[&str]) -> (u64, BTreeMap<String, u64>) {
         let callers = calls.iter().rev().map(|call| call.1);
         let truth: Vec<_> = [at.rip].into_iter().chain(callers).map(frame).collect();
 
-        let values = [
-            at.rip,
-            u64::MAX,
-            256,
-            at.rax,
-            at.rdx,
-            at.rcx,
-            at.rbx,
-            at.rsi,
-            at.rdi,
-            at.rbp,
-            at.rsp,
-            at.r8,
-            at.r9,
-            at.r10,
-            at.r11,
-            at.r12,
-            at.r13,
-            at.r14,
-            at.r15,
-        ];
-        let start = at.rsp.min(origin) - 128;
+        let (values, known) = if is_32_bit {
+            let values = vec![
+                at.rax, at.rcx, at.rdx, at.rbx, at.rsp, at.rbp, at.rsi, at.rdi,
+            ];
+            (values, 0xff | registers::COMPAT)
+        } else {
+            let first = [
+                at.rax, at.rdx, at.rcx, at.rbx, at.rsi, at.rdi, at.rbp, at.rsp,
+            ];
+            let second = [at.r8, at.r9, at.r10, at.r11, at.r12, at.r13, at.r14, at.r15];
+            ([first, second].concat(), 0xffff)
+        };
+        let values = [vec![at.rip, u64::MAX, 256], values].concat();
+        let start = (at.rsp.min(origin) - 128) & !7;
         let stack = [vec![start, origin, origin], tracee.words(start, origin)].concat();
         let heads = (attachment::REGISTERS..)
-            .map(|kind| Head::new(kind, 0, 0xffff | registers::INTERRUPTED));
+            .map(|kind| Head::new(kind, 0, known | registers::INTERRUPTED));
         let parts = heads.zip([&values[..], &stack, &code, &[]]);
         let mut frames = vec![truth[0]];
         let end = StackCopy::of(Machine::X86_64, parts)
             .unwrap()
             .unwind(&mut files, &mut frames);
         if end == StackEnd::Whole {
-            assert_eq!(frames, truth, "{:x?}", (&frames, &truth));
+            // The 32-bit `_start` calls a part of itself to learn its own address.
+            let is_in_start =
+                frames.len() == 1 && truth.len() == 2 && truth[0].abs_diff(truth[1]) < 64;
+            assert!(
+                frames == truth || (is_32_bit && is_in_start),
+                "{:x?}",
+                (&frames, &truth)
+            );
             whole += 1;
+        } else if end == StackEnd::Guessed {
+            *cut.entry("a guess".into()).or_default() += 1;
         } else {
             assert!(
                 truth.starts_with(&frames),
@@ -192,8 +203,11 @@ fn step_through(flags: &[&str]) -> (u64, BTreeMap<String, u64>) {
             };
             let (path, image, _) = &files.0[cookie.0 as usize];
             let symbol = image.symbol(offset);
-            let name = symbol.map_or(format!("{path}+{:x}", offset.0), |it| it.name.to_string());
-            assert_eq!(end, StackEnd::NoRule, "{name} {offset:x?}");
+            let name = symbol.map_or(format!("{path}+{:x}", offset.0 & !0xff), |it| {
+                it.name.to_string()
+            });
+            // Some of glibc's 32-bit assembly has wrong rules.
+            assert!(is_32_bit || end == StackEnd::NoRule, "{name}: {end:?}");
             *cut.entry(name).or_default() += 1;
         }
 
@@ -202,30 +216,56 @@ fn step_through(flags: &[&str]) -> (u64, BTreeMap<String, u64>) {
         };
         let before = std::mem::replace(&mut at, tracee.registers());
         calls.retain(|call| call.0 >= at.rsp);
-        let top = || tracee.words(at.rsp, at.rsp + 8)[0];
+        let top = || tracee.words(at.rsp, at.rsp + 8)[0] & (u64::MAX >> (64 - 8 * word));
         if signal != 0 {
             calls.extend([(before.rsp - 1, before.rip), (at.rsp, top() - 1)]);
-        } else if at.rsp == before.rsp - 8 && (2..=8).contains(&top().wrapping_sub(before.rip)) {
+        } else if at.rsp == before.rsp - word && (2..=8).contains(&top().wrapping_sub(before.rip)) {
             calls.push((at.rsp, top() - 1));
         }
         signal = if stop == libc::SIGTRAP { 0 } else { stop };
-        if at.orig_rax == libc::SYS_mmap as u64 {
+        // 32-bit code maps files with `mmap2`.
+        if at.orig_rax
+            == if is_32_bit {
+                192
+            } else {
+                libc::SYS_mmap as u64
+            }
+        {
             code = files.code(tracee.pid);
         }
     }
 }
 
+/// Asserts that the stack is exact or marked at every instruction, and marked at less than one in 50.
+fn assert_exact(compiler: &str, flags: &[&str]) {
+    let (whole, cut) = step_through(compiler, flags);
+    println!("{compiler} {flags:?}: {whole} whole; cut: {cut:?}");
+    assert!(cut.keys().all(|name| !name.ends_with("@plt")), "{cut:?}");
+    assert!(whole > 50 * cut.values().sum::<u64>());
+}
+
+const NO_EH_FRAME: &str = "-fno-asynchronous-unwind-tables";
+
 #[test]
-fn the_stack_is_exact_or_marked_at_every_instruction() {
+fn stacks_from_eh_frame_are_exact() {
     // lld gives its stubs no unwind entries, and a static program has no `.eh_frame_hdr`.
-    for flags in [
-        &["-Wl,-z,lazy"][..],
-        &["-Wl,-z,now", "-fuse-ld=lld"],
-        &["-static"],
-    ] {
-        let (whole, cut) = step_through(flags);
-        println!("{flags:?}: {whole} whole; cut: {cut:?}");
-        assert!(cut.keys().all(|name| !name.ends_with("@plt")), "{cut:?}");
-        assert!(whole > 50 * cut.values().sum::<u64>());
-    }
+    assert_exact("gcc", &["-Wl,-z,lazy"]);
+    assert_exact("gcc", &["-Wl,-z,now", "-fuse-ld=lld"]);
+    assert_exact("gcc", &["-static"]);
+}
+
+#[test]
+fn stacks_of_32_bit_code_are_exact() {
+    assert_exact("gcc", &["-m32", "-Wl,-z,lazy"]);
+    assert_exact("gcc", &["-m32", "-static", "-g", NO_EH_FRAME]);
+}
+
+#[test]
+fn stacks_from_instructions_are_exact() {
+    assert_exact("musl-gcc", &["-static", NO_EH_FRAME]);
+    assert_exact("musl-gcc", &["-static", "-s", NO_EH_FRAME]);
+    assert_exact(
+        "musl-gcc",
+        &["-static", "-s", NO_EH_FRAME, "-fno-omit-frame-pointer"],
+    );
 }

@@ -3,12 +3,25 @@
 //! The options that say what to sample and how, which `oxprof record` and `oxprof top` share.
 
 use crate::options::one_of;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::{PossibleValue, TypedValueParser};
 use oxprof_abi::limit;
 use oxprof_live::UnwindRoute::{self, Auto, Both, Copy};
 use oxprof_live::driver::{MAX_HERTZ, parse_ring_bytes};
 use oxprof_live::{EventSpec, SamplingConfig};
 use oxprof_profile::CallGraph;
+use std::ffi::OsStr;
+
+/// The values of `--call-graph`, with their help.
+const METHODS: [(&str, CallGraph, &str); 4] = [
+    (
+        "table",
+        CallGraph::Table,
+        "By the best method for each frame",
+    ),
+    ("dwarf", CallGraph::Table, "The same, as perf spells it"),
+    ("fp", CallGraph::FramePointers, "By frame pointers alone"),
+    ("none", CallGraph::None, "Record no callers"),
+];
 
 /// The values of `--unwind-route`, with their help.
 const ROUTES: [(&str, UnwindRoute, &str); 3] = [
@@ -39,13 +52,13 @@ pub struct Sampling {
     /// Take a sample every PERIOD events; for the timer, nanoseconds
     #[arg(short = 'c', long, value_parser = clap::value_parser!(u64).range(1..))]
     period: Option<u64>,
-    /// Record callers by frame pointers: the same as `--call-graph fp`
+    /// Record callers, which is the default
     #[arg(short = 'g')]
     callers: bool,
-    /// How to find callers: not at all, by frame pointers, or by unwind tables
-    #[arg(long, value_name = "METHOD", value_parser = call_graph())]
+    /// How to find callers [default: table]
+    #[arg(long, value_name = "METHOD", value_parser = CallGraphParser)]
     call_graph: Option<CallGraph>,
-    /// Who unwinds stacks with `--call-graph table`
+    /// Who unwinds stacks
     #[arg(long, value_name = "ROUTE", default_value = "auto", value_parser = one_of(ROUTES),
           hide_short_help = true)]
     unwind_route: UnwindRoute,
@@ -56,7 +69,7 @@ pub struct Sampling {
     /// Also record the samples of idle CPUs, which are otherwise only counted
     #[arg(long)]
     idle: bool,
-    /// The size of each CPU's buffer, such as 4M [default: 512K, or 2M with tables]
+    /// The size of each CPU's buffer, such as 4M [default: 2M, or 512K without tables]
     #[arg(long, value_name = "SIZE", value_parser = parse_ring_bytes)]
     buffer_size: Option<u64>,
     /// Leave out the arguments of commands, which can be secret
@@ -67,26 +80,43 @@ pub struct Sampling {
     no_cache: bool,
 }
 
-fn call_graph() -> impl TypedValueParser<Value = CallGraph> {
-    PossibleValuesParser::new(["none", "fp", "table"]).map(|name| match &name[..] {
-        "fp" => CallGraph::FramePointers,
-        "table" => CallGraph::Table,
-        _ => CallGraph::None,
-    })
+/// Parses the value of `--call-graph`. perf's `dwarf,SIZE` is taken too, without heeding the size.
+#[derive(Clone)]
+struct CallGraphParser;
+
+impl TypedValueParser for CallGraphParser {
+    type Value = CallGraph;
+
+    fn parse_ref(
+        &self,
+        command: &clap::Command,
+        argument: Option<&clap::Arg>,
+        value: &OsStr,
+    ) -> Result<CallGraph, clap::Error> {
+        let size = value.to_str().and_then(|it| it.strip_prefix("dwarf,"));
+        if size.is_some_and(|size| size.parse::<u32>().is_ok()) {
+            return Ok(CallGraph::Table);
+        }
+        one_of(METHODS).parse_ref(command, argument, value)
+    }
+
+    fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
+        let values = METHODS.into_iter();
+        Some(Box::new(
+            values.map(|it| PossibleValue::new(it.0).help(it.2)),
+        ))
+    }
 }
 
 impl Sampling {
-    /// The settings that the options ask for. `call_graph` is used if no option asks for callers.
-    pub fn into_config(self, mut call_graph: CallGraph) -> SamplingConfig {
-        if self.callers || self.depth.is_some() {
-            call_graph = CallGraph::FramePointers;
-        }
+    /// The settings that the options ask for.
+    pub fn into_config(self) -> SamplingConfig {
         SamplingConfig {
             from_exec: false,
             events: self.events,
             frequency: self.frequency,
             period: self.period,
-            call_graph: self.call_graph.unwrap_or(call_graph),
+            call_graph: self.call_graph.unwrap_or(CallGraph::Table),
             unwind_route: self.unwind_route,
             depth: self.depth,
             idle: self.idle,

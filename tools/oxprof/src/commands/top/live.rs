@@ -7,7 +7,7 @@ use crate::commands::record::java_agents;
 pub use crate::commands::record::sampling::Sampling;
 use anyhow::Result;
 use oxprof_live::{LiveSession, PipelineOptions, driver};
-use oxprof_profile::{CallGraph, Holder, Profile, Sink};
+use oxprof_profile::{Holder, Profile, Sink};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -39,7 +39,7 @@ pub fn start(
     no_java_agent: bool,
     symbol_dirs: Vec<PathBuf>,
 ) -> Result<LiveSession> {
-    let config = sampling.into_config(CallGraph::FramePointers);
+    let config = sampling.into_config();
     let pid = pid.map(oxprof_host::process::of_thread).transpose()?;
     // Attaching to a JVM takes a while, and is pointless if sampling cannot start.
     driver::check()?;

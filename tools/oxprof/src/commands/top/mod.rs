@@ -28,8 +28,7 @@ const TICK: Duration = Duration::from_millis(50);
 
 /// Watch where the time goes, live, or browse a profile
 ///
-/// Callers are found by frame pointers unless --call-graph says otherwise. Without a terminal, it
-/// prints one page and ends.
+/// Without a terminal, it prints one page and ends.
 #[derive(clap::Args)]
 pub struct Args {
     /// Browse this file instead of sampling

@@ -85,7 +85,9 @@ pub fn assert_chains(samples: &[Value], expected: &[&str]) {
 #[track_caller]
 pub fn assert_frames(program: &str) {
     let scratch = Scratch::new();
-    scratch.sh(&format!("oxprof record --depth 4 -- $W/{program}"));
+    scratch.sh(&format!(
+        "oxprof record --call-graph fp --depth 4 -- $W/{program}"
+    ));
     let samples = dump(&scratch);
     // On arm64, the link register may give the caller even though the frame pointer is broken.
     let linked = |leaf: &str| {
