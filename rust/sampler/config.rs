@@ -14,8 +14,11 @@ use kernel::sync::Arc;
 /// The most words that a sample takes in a ring, not counting its callers and its stack copy. The
 /// terms are, in order: the [`Notes`], a task record, a sample with one frame, the attachment for
 /// the link register or for a leaf, and an [`ArchRecord`].
-pub(super) const ENTRY_WORDS: usize =
-    Notes::WORDS + (1 + abi::Task::WORDS) + 3 + abi::attachment::LEAF_WORDS + (1 + ArchRecord::MAX_WORDS);
+pub(super) const ENTRY_WORDS: usize = Notes::WORDS
+    + (1 + abi::Task::WORDS)
+    + 3
+    + abi::attachment::LEAF_WORDS
+    + (1 + ArchRecord::MAX_WORDS);
 
 /// The size of the smallest ring, in words. An empty ring takes any entry of half its size.
 pub(crate) const MIN_RING_WORDS: usize = 4096;

@@ -173,6 +173,12 @@ impl Cursor {
         self.known & registers::INTERRUPTED != 0
     }
 
+    /// Returns whether this frame is at a call, and its stack pointer is exact.
+    #[inline]
+    pub fn is_at_call(&self) -> bool {
+        self.known == 0
+    }
+
     /// Returns whether the walk has ended because this frame is no real caller. The walker must
     /// then take the frame out of the stack again.
     #[inline]
@@ -310,12 +316,21 @@ impl Cursor {
         stepped.map_err(|end| {
             // An entry point may lack a rule that marks it as the outermost frame, but it runs with
             // the stack pointer with which the program began.
-            match (end == StackEnd::Whole || memory.is_origin(self.sp), self.has_guessed) {
-                (true, false) => StackEnd::Whole,
-                (true, true) => StackEnd::Guessed,
-                (false, _) => end,
+            if end == StackEnd::Whole || memory.is_origin(self.sp) {
+                return self.outermost_end();
             }
+            end
         })
+    }
+
+    /// Returns how a walk ends that has reached the outermost frame.
+    #[inline]
+    pub fn outermost_end(&self) -> StackEnd {
+        if self.has_guessed {
+            StackEnd::Guessed
+        } else {
+            StackEnd::Whole
+        }
     }
 
     /// Steps by a rule that computes the CFA from a register, in the general case.

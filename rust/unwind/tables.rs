@@ -89,9 +89,13 @@ impl Tables {
     /// that stands for it there.
     #[inline]
     fn trust_slot(&self, program: [u64; 3]) -> Option<(&Word, u64)> {
-        let mix = |hash: u64, word: u64| (hash.rotate_left(32) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let mix = |hash: u64, word: u64| {
+            (hash.rotate_left(32) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        };
         let hash = program.into_iter().fold(0, mix);
-        let slot = self.trusted.get((hash >> (u64::BITS - TRUSTED_BITS)) as usize)?;
+        let slot = self
+            .trusted
+            .get((hash >> (u64::BITS - TRUSTED_BITS)) as usize)?;
         Some((slot, hash | 1))
     }
 

@@ -31,6 +31,37 @@ impl Callers<'_, '_> {
         self.frame(address.0.wrapping_sub(1)).map(drop)
     }
 
+    /// Adds the calls of an earlier stack, each given as its frame and its return address. Returns
+    /// false, and adds none, if one of those addresses has another frame now.
+    #[inline(always)]
+    pub(super) fn repeat(
+        &mut self,
+        calls: impl Iterator<Item = [u64; 2]>,
+    ) -> Result<bool, StackEnd> {
+        let slots = core::mem::take(&mut self.slots).into_slice();
+        let (mut free, mut outcome) = (slots.iter_mut(), Ok(true));
+        for [frame, address] in calls {
+            let call = address.wrapping_sub(1);
+            if self.span.translate(call) != Some(frame) {
+                let now = self.stack.caller_elsewhere(call);
+                self.span = self.stack.span;
+                if now != Ok(frame) {
+                    self.slots = slots.iter_mut();
+                    return Ok(false);
+                }
+            }
+            let Some(slot) = free.next() else {
+                outcome = Err(StackEnd::DepthLimit);
+                break;
+            };
+            *slot = frame;
+        }
+        let left = free.len();
+        let added = slots.len().wrapping_sub(left);
+        self.slots = slots.get_mut(added..).unwrap_or_default().iter_mut();
+        outcome
+    }
+
     /// Adds the frame of `address`, if that is code, and returns it.
     #[inline(always)]
     pub(super) fn frame(&mut self, address: u64) -> Result<u64, StackEnd> {

@@ -10,6 +10,7 @@ mod callers;
 pub(super) mod copy;
 mod leaf;
 mod tables;
+mod trail;
 mod user_stack;
 
 use super::config::{Config, Shared};

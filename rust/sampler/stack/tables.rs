@@ -9,6 +9,7 @@
 
 use super::copy::Pointers;
 use super::leaf::Leaf;
+use super::trail::Trail;
 use super::user_stack::UserStack;
 use super::Stack;
 use crate::abi::{registers, Frame, StackEnd};
@@ -17,7 +18,7 @@ use crate::sys::shared::large;
 use crate::sys::uaccess::UserMemory;
 use crate::unwind::cursor::Cursor;
 use crate::unwind::rule::{self, form, Machine, Rule};
-use crate::unwind::Tables;
+use crate::unwind::{Tables, MACHINE};
 use kernel::prelude::*;
 use kernel::sync::Arc;
 
@@ -31,6 +32,7 @@ pub(in crate::sampler) struct Unwinder {
     /// A direct-mapped cache of frames and their rules. A frame names a byte of one version of a
     /// file, whose table never changes, so an entry is right for every process and never expires.
     cache: KVVec<(u64, Rule)>,
+    trail: Trail,
     pointers: Pointers,
     /// Whether stacks that the tables cover are copied too, for the reader to check the walk.
     copy_all: bool,
@@ -41,6 +43,7 @@ impl Unwinder {
         Ok(Self {
             tables: tables.clone(),
             cache: KVVec::from_elem((0, Rule::default()), 1 << CACHE_BITS, large())?,
+            trail: Trail::new()?,
             pointers: Pointers::new()?,
             copy_all,
         })
@@ -167,9 +170,18 @@ impl Stack<'_> {
         let cache = unwinder.cache.first_chunk_mut::<{ 1 << CACHE_BITS }>();
         let cache = cache.ok_or(StackEnd::NoRule)?;
         let mut frame = self.out.last().ok_or(StackEnd::NoUserState)?;
+        // The trail deals in whole words, so it cannot serve 32-bit code.
+        let (trail, has_trail) = (&mut unwinder.trail, machine == MACHINE);
+        if has_trail {
+            trail.begin(stack);
+        }
         self.user_callers(
             #[inline(always)]
             |callers| loop {
+                if has_trail && trail.join(frame, cursor, stack, callers)? {
+                    trail.extend(None);
+                    return Err(cursor.outermost_end());
+                }
                 let index = frame.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - CACHE_BITS);
                 let entry = &mut cache[index as usize];
                 if entry.0 != frame {
@@ -181,6 +193,13 @@ impl Stack<'_> {
                     // A rule that must not be cached gets a key that no frame can have: no span
                     // reaches the greatest offset.
                     *entry = (if lasts { frame } else { u64::MAX }, rule);
+                }
+                if has_trail && entry.1.form == form::OUTERMOST {
+                    trail.extend(Some([frame, cursor.pc()]));
+                } else if has_trail {
+                    // A rule that must not be cached must not be part of the trail either.
+                    let lasting = (entry.0 == frame).then_some(&entry.1);
+                    trail.note(frame, lasting.unwrap_or(&Rule::default()), cursor, stack);
                 }
                 frame = callers.frame(cursor.step(machine, &entry.1, stack)?)?;
             },
