@@ -93,7 +93,7 @@ impl Image {
     /// Adds the members that begin within `range` of `file`. A damaged one is left out.
     pub(crate) fn add_members(&mut self, file: &File, range: Range<u64>) {
         let found = members::find(file, range);
-        let read = |(start, elf)| Some((start, Self::of(&elf).ok()?));
+        let read = |(start, elf)| Some((start, Self::with_extras(&elf).ok()?));
         self.members.extend(found.filter_map(read));
     }
 

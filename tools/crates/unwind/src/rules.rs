@@ -6,7 +6,7 @@
 use crate::cfi::Section;
 use crate::rows::Rows;
 use crate::rule::{MAX_ROWS, Machine, Row, Rule, form, slot};
-use crate::sources::{self, Code, DebugFrames, EhFrames, File, Go, Source};
+use crate::sources::{All, File, Source};
 use oxprof_abi::{FileOffset, RuntimeAddress};
 use oxprof_symbols::Image;
 use std::sync::Arc;
@@ -47,27 +47,14 @@ pub fn jit_rule(
 pub struct Rules {
     image: Arc<Image>,
     machine: Machine,
-    /// The most trusted comes first.
-    sources: [Box<dyn Source>; 6],
+    sources: All,
 }
 
 impl Rules {
     /// Indexes the functions of `image`. Returns `None` unless it is a file for x86 or arm64.
     pub fn new(image: Arc<Image>) -> Option<Self> {
-        let machine = machine(image.machine());
-        let machine = machine.filter(|it| (it.word_size() == 8) == image.is_64_bit())?;
-        let file = File {
-            image: &image,
-            machine,
-        };
-        let sources: [Box<dyn Source>; 6] = [
-            Box::new(sources::landmarks(file)),
-            Box::new(EhFrames::new(file)),
-            Box::new(Go),
-            Box::new(DebugFrames::default()),
-            Box::new(sources::stubs(file)),
-            Box::new(Code::default()),
-        ];
+        let file = File::of(&image)?;
+        let (machine, sources) = (file.machine, All::new(file));
         Some(Self {
             image,
             machine,
@@ -85,10 +72,13 @@ impl Rules {
     /// Returns how much work [`Self::table`] is, as the size of an `.eh_frame` that would take as
     /// long to compile.
     pub fn bytes(&self) -> usize {
-        let extras = self.image.unwind_extras();
-        let code: usize = extras.code.iter().map(|it| it.bytes.len()).sum();
-        let eh_frame = &self.image.unwind_tables().eh_frame;
-        eh_frame.bytes.len() + extras.debug_frame.len() + CODE_EFFORT * code
+        let members = self.image.members().iter().map(|it| &it.1);
+        let efforts = members.chain([&*self.image]).map(|image| {
+            let (extras, eh_frame) = (image.unwind_extras(), &image.unwind_tables().eh_frame);
+            let code: usize = extras.code.iter().map(|it| it.bytes.len()).sum();
+            eh_frame.bytes.len() + extras.debug_frame.len() + CODE_EFFORT * code
+        });
+        efforts.sum()
     }
 
     /// Returns whether the file's stacks often go on in another stack, as Go's do. A copy has only
@@ -99,9 +89,7 @@ impl Rules {
 
     /// Returns the rule for the byte at `offset`. Its form is [`form::NONE`] if nothing is known.
     pub fn at(&self, FileOffset(offset): FileOffset) -> Rule {
-        let mut sources = self.sources.iter();
-        let found = sources.find_map(|source| source.at(self.file(), offset));
-        found.unwrap_or_default()
+        self.sources.at(self.file(), offset).unwrap_or_default()
     }
 
     /// Returns whether the frame pointer leads to the caller of the code at `offset`, whose rule is
@@ -131,8 +119,7 @@ impl Rules {
     /// Compiles the file's unwind table. Returns `None` if the table would have more than
     /// [`MAX_ROWS`] rows, or an offset that does not fit in 32 bits.
     pub fn table(&self) -> Option<Vec<Row>> {
-        let all = self.sources.iter().rev().map(|it| it.rows(self.file()));
-        let Rows(mut rows) = all.fold(Rows::default(), |below, rows| rows.over(below));
+        let Rows(mut rows) = self.sources.rows(self.file());
         if rows.is_empty() {
             rows.push((0, Rule::default()));
         }

@@ -147,3 +147,23 @@ fn a_row_has_the_bytes_that_the_manual_gives() {
     };
     assert_eq!((row.words(), Row::of(words)), (words, row));
 }
+
+#[test]
+fn a_library_inside_another_file_has_its_own_rules() {
+    const START: u32 = 8192;
+    let mut archive = tempfile::tempfile().unwrap();
+    let bytes = [
+        vec![b'x'; START as usize],
+        std::fs::read(LIBRARIES[2]).unwrap(),
+    ];
+    std::io::Write::write_all(&mut archive, &bytes.concat()).unwrap();
+    let outer = oxprof_symbols::Image::read(&archive).unwrap();
+    let rules = Rules::new(outer.into()).unwrap();
+    let mut alone = Rules::new(image(LIBRARIES[2])).unwrap().table().unwrap();
+    alone.iter_mut().for_each(|row| row.start += START);
+    assert_eq!(rules.table().unwrap(), alone);
+    assert_eq!(
+        rules.at(oxprof_abi::FileOffset(alone[9].start.into())),
+        alone[9].rule
+    );
+}

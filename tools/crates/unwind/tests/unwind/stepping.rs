@@ -219,7 +219,11 @@ fn step_through(compiler: &str, flags: &[&str]) -> (u64, BTreeMap<String, u64>) 
         let top = || tracee.words(at.rsp, at.rsp + 8)[0] & (u64::MAX >> (64 - 8 * word));
         if signal != 0 {
             calls.extend([(before.rsp - 1, before.rip), (at.rsp, top() - 1)]);
-        } else if at.rsp == before.rsp - word && (2..=8).contains(&top().wrapping_sub(before.rip)) {
+        } else if at.rsp == before.rsp - word
+            && (2..=8).contains(&top().wrapping_sub(before.rip))
+            && top() != at.rip
+        {
+            // A call of the next instruction is only 32-bit code's way to learn its address.
             calls.push((at.rsp, top() - 1));
         }
         signal = if stop == libc::SIGTRAP { 0 } else { stop };
