@@ -14,6 +14,7 @@ const AUDIT_ARCH: u32 = arch::MACHINE as u32 | 0xc000_0000;
 
 /// A system call that the library makes.
 pub struct SystemCall {
+    /// The name of the constant for `number`.
     pub name: &'static str,
     pub number: libc::c_long,
     /// The index and the value of each argument that is the same every time.

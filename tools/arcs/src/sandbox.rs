@@ -21,7 +21,7 @@ use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
 macro_rules! system_calls {
     ($($number:ident $arguments:expr),* $(,)?) => {
         &[$(SystemCall {
-            name: stringify!($number).split_at("SYS_".len()).1,
+            name: stringify!($number),
             number: libc::$number,
             arguments: &$arguments,
         }),*]
@@ -120,7 +120,8 @@ unsafe fn install(program: *const libc::sock_fprog, sp: usize) {
         let filter = unsafe { std::slice::from_raw_parts(program.filter, length) };
         let has_counter = settings()?.event != Event::Time;
         let mut calls = (ALWAYS.iter()).chain(FOR_COUNTERS.iter().filter(|_| has_counter));
-        Some(calls.find(|call| !filter::allows(filter, call))?.name)
+        let forbidden = calls.find(|call| !filter::allows(filter, call))?;
+        Some(forbidden.name.trim_start_matches("SYS_"))
     });
 }
 

@@ -69,5 +69,16 @@ impl Pipeline {
         self.quota.refund(&mut self.decoder.profile);
         (holders.iter_mut()).for_each(|holder| holder.renumber(&sweep));
         self.schedule.size = self.size();
+        return_free_memory();
     }
+}
+
+/// Gives the heap's free pages back to the kernel. The images come from many threads, and glibc would
+/// keep what is freed for the thread that allocated it.
+fn return_free_memory() {
+    // SAFETY: The call takes no pointer, and touches only memory that is free.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0)
+    };
 }
