@@ -247,7 +247,10 @@ impl<'a> GoFunction<'a> {
             "systemstack",
         ];
         let name = self.name().strip_prefix(b"runtime.");
-        is_flagged || name.is_some_and(|name| names.iter().any(|it| it.as_bytes() == name))
+        match self.table.version {
+            Version::Go116 => names.iter().any(|it| Some(it.as_bytes()) == name),
+            _ => is_flagged,
+        }
     }
 
     /// For each range of the function, by how many bytes it has lowered the stack pointer.

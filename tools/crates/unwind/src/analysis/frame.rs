@@ -105,9 +105,12 @@ impl Frame {
     }
 
     /// Whether a return would leave the caller as the ABI demands, if that can be told.
-    pub fn may_return(&self, machine: Machine) -> Option<bool> {
+    ///
+    /// Go and V8 need not restore the second followed register, which counts only if `is_strict`.
+    pub fn may_return(&self, machine: Machine, is_strict: bool) -> Option<bool> {
         let [pointer, other, link] = self.places;
-        let is_restored = [pointer, link] == [Place::Same; 2] && !matches!(other, Place::Saved(_));
+        let is_restored =
+            [pointer, link] == [Place::Same; 2] && !(is_strict && matches!(other, Place::Saved(_)));
         Some(self.sp? == entry_height(machine) && is_restored)
     }
 

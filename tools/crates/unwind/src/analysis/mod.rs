@@ -293,7 +293,10 @@ impl Analysis {
         let makes_record = next.has_record(machine) && !frame.has_record(machine);
         let lowers_sp = frame.sp.zip(next.sp).is_some_and(|(old, new)| new > old);
         let moves_pointer = next.pointer.is_some() && next.pointer != frame.pointer;
-        self.stretches.all[stretch].is_suspect |= lowers_sp || moves_pointer;
+        // Under a frame record the stack pointer does not matter, and another function would make a
+        // record of its own.
+        let is_bare = !(start == Start::Entry && frame.has_record(machine));
+        self.stretches.all[stretch].is_suspect |= (lowers_sp && is_bare) || moves_pointer;
         let borrows_pointer = instruction.uses_pointer && frame.has_callers_pointer();
         if instruction.flow == Flow::Invalid || (borrows_pointer && start != Start::Entry) {
             self.contradict(stretch, start)?;
@@ -308,7 +311,7 @@ impl Analysis {
                 return self.contradict(stretch, Start::Assumed).map(|()| false);
             }
             Flow::Return => {
-                let may_return = frame.may_return(machine);
+                let may_return = frame.may_return(machine, start != Start::Entry);
                 if may_return == Some(false) {
                     self.contradict(stretch, start)?;
                     self.trial[index] = Some((Frame::unknown(), stretch));
@@ -345,7 +348,7 @@ impl Analysis {
                         parent,
                         height,
                         is_confirmed: false,
-                        is_suspect: self.code[index + 1].flow == Flow::Padding,
+                        is_suspect: is_bare && self.code[index + 1].flow == Flow::Padding,
                     });
                 }
                 return Ok(start == Start::Aligned
@@ -356,8 +359,8 @@ impl Analysis {
         if !goes_on && target.is_none() {
             // The jump leads out of sight. It is a tail call if the frame has been taken down.
             let stretch = &mut self.stretches.all[stretch];
-            stretch.is_confirmed |= frame.may_return(machine) == Some(true);
-            stretch.is_suspect |= !frame.is_outermost;
+            stretch.is_confirmed |= frame.may_return(machine, start != Start::Entry) == Some(true);
+            stretch.is_suspect |= is_bare && !frame.is_outermost;
         }
         let following = Some(index + 1).filter(|&it| goes_on && it < self.code.len());
         for index in [target, following].into_iter().flatten() {

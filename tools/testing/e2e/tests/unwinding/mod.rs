@@ -142,7 +142,7 @@ pub fn check_shapes(program: &str, route: &str) -> String {
         let root = &stack.frames[0].0;
         assert!(!has("main") || root == "_start", "{stack:?}");
         assert!(
-            !has("fiber_main") || stack.frames[..2].iter().any(|it| it.0 == "fiber_main"),
+            !has("fiber_main") || stack.frames.iter().take(2).any(|it| it.0 == "fiber_main"),
             "{stack:?}"
         );
     }
