@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: MIT OR Apache-2.0
-x86_64 += toy-jit shared-jit hot.js classes
+x86_64 += toy-jit shared-jit hot.js chain.js classes
 
-$(OUT)/hot.js: hot.js
+$(OUT)/%.js: %.js
 	cp $< $@
 
 # The sources go beside the classes, for `oxprof annotate`.

@@ -111,3 +111,11 @@ fn node_has_names() {
     );
     assert_named(&scratch, "node");
 }
+
+/// Here an interrupt can come at any instruction, so many samples are in prologues and epilogues.
+#[test]
+fn node_has_every_caller() {
+    let scratch = Scratch::new();
+    scratch.record("-- node --perf-basic-prof --no-turbo-inlining $W/chain.js 300");
+    jit::assert_chain(&scratch, "JS:");
+}

@@ -213,3 +213,12 @@ fn code_in_shared_memory_is_named_from_the_perf_map() {
         assert!(named > 150, "{kind}: {stacks:?}");
     }
 }
+
+#[test]
+#[ignore = "slow; make soak runs it"]
+fn java_has_every_caller() {
+    let scratch = Scratch::new();
+    scratch
+        .record("-F 499 -- java -XX:-Inline -XX:-TieredCompilation -cp $W/classes work.Chain 5000");
+    jit::assert_chain(&scratch, "work.Chain.");
+}

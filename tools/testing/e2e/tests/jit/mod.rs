@@ -42,3 +42,32 @@ pub fn assert_named(scratch: &Scratch, what: &str) {
     );
     assert!(percent(named, hits.len() as u64) >= 95.0);
 }
+
+/// Asserts that nearly all stacks in the chain `loop`, `first`, `second`, `third` are whole, and that
+/// none of those lacks a link. The links' names in the recording begin with `prefix`.
+pub fn assert_chain(scratch: &Scratch, prefix: &str) {
+    const CHAIN: [&str; 4] = ["loop", "first", "second", "third"];
+    let (mut all, mut whole, mut wrong) = (0, 0, Vec::new());
+    for line in scratch.sh("oxprof dump --json").lines() {
+        let sample: serde_json::Value = serde_json::from_str(line).unwrap();
+        let frames = sample["frames"].as_array().into_iter().flatten().rev();
+        let names = frames.filter_map(|frame| frame["function"].as_str()?.strip_prefix(prefix));
+        let names = names.filter_map(|name| name.split([' ', '(']).next());
+        let links = Vec::from_iter(names.filter(|name| CHAIN.contains(name)));
+        if links.iter().any(|&link| link != "loop") {
+            all += 1;
+            whole += u64::from(sample["stack_end"] == "whole");
+            if sample["stack_end"] == "whole" && !CHAIN.starts_with(&links) {
+                wrong.push(links.join(" "));
+            }
+        }
+    }
+    println!(
+        "{whole} of {all} are whole, and {} of those wrong",
+        wrong.len()
+    );
+    assert!(
+        all > 200 && 100 * whole >= 90 * all && wrong.is_empty(),
+        "{wrong:?}"
+    );
+}

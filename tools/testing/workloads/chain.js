@@ -1,0 +1,15 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+// Calls a chain of tiny functions, which are mostly prologue and epilogue, for some milliseconds.
+
+function third(n) { return (n * 31) & 0xffff; }
+function second(n) { return third(n) + 2; }
+function first(n) { return second(n) + 1; }
+
+function loop() {
+  let sum = 0;
+  for (let n = 0; n < 10000; n++) sum = first(sum);
+  return sum;
+}
+
+const end = Date.now() + Number(process.argv[2]);
+while (Date.now() < end) loop();
