@@ -7,7 +7,7 @@ use oxprof_e2e::{Folded, Scratch, percent};
 /// Runs the workload for at least two seconds, so that the recorder has time to look at it.
 fn record(scratch: &Scratch, arguments: &str) -> Folded {
     scratch.record(&format!(
-        "-e timer -F 200 --call-graph table -- $W/run-until sample_received 450 $W/elsewhere {arguments}"
+        "-e timer -F 200 -- $W/run-until sample_received 450 $W/elsewhere {arguments}"
     ))
 }
 
@@ -50,5 +50,5 @@ fn a_program_inside_an_archive_is_named_in_the_recording() {
             .sh("rm archive; oxprof report")
             .contains("archive@0x2000")
     );
-    assert!(scratch.folded("oxprof.data").through(&["inner"]) > 200);
+    assert_whole(&scratch.folded("oxprof.data"));
 }
