@@ -29,6 +29,10 @@ impl Pool {
         user: User,
         exchange: impl FnOnce(&mut Link) -> io::Result<T>,
     ) -> io::Result<T> {
+        // Only root's helpers can be another user.
+        let user = Some(crate::own_user())
+            .filter(|it| it.uid != 0)
+            .unwrap_or(user);
         let mut idle = lock(&self.idle);
         let found = idle.iter().rposition(|helper| helper.0 == user);
         let link = found.map(|index| idle.remove(index).1);

@@ -56,6 +56,8 @@ pub struct Status {
     pub gids: Vec<u32>,
     /// Bit `n - 1` is set if the process has a handler for signal `n`.
     pub caught: u64,
+    /// Whether the process has an address space, which it loses as it exits.
+    pub has_memory: bool,
 }
 
 impl Status {
@@ -79,12 +81,11 @@ impl ProcDir {
         Ok(Self(locate(CWD, format!("/proc/{pid}"))?.into()))
     }
 
-    /// Opens the directory of `pid` only if that process was created at `start_time`, which is on
-    /// the clock of the samples.
+    /// Opens the directory of the process that had the ID `pid` at `start_time`, if it is still there.
+    /// That is the time of its creation, or any later time of its life, on the clock of the samples.
     pub fn open_exactly(pid: u32, start_time: u64) -> Option<Self> {
         let process = Self::open(pid).ok()?;
-        let possible = start_time.saturating_sub(tick())..=start_time + clock::suspended() + tick();
-        possible.contains(&process.stat()?.start).then_some(process)
+        (process.stat()?.start <= start_time + clock::suspended() + tick()).then_some(process)
     }
 
     /// [Locates](crate::path) an entry of the directory, such as `root` or `exe`.
@@ -145,6 +146,7 @@ impl ProcDir {
             uids: numbers("Uid:").filter(|ids| ids.len() == 4)?,
             gids: numbers("Gid:").filter(|ids| ids.len() == 4)?,
             caught: u64::from_str_radix(value("SigCgt:")?.trim(), 16).ok()?,
+            has_memory: value("VmSize:").is_some(),
         })
     }
 

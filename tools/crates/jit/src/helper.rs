@@ -121,7 +121,7 @@ fn serve(link: &mut Link) -> io::Result<()> {
                 match busy.len().saturating_sub(queued) {
                     _ if awaited.is_empty() || queued == 0 => break,
                     0 => {}
-                    ..MAX_WORKERS => shared.add_worker()?,
+                    1..MAX_WORKERS => shared.add_worker()?,
                     _ => break,
                 }
                 continue;

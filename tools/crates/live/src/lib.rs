@@ -10,7 +10,8 @@
 //! ```
 //!
 //! - A [`Producer`] yields typed records and gives access to the sampled files. The [`driver`]
-//!   module is the producer for `oprofile.ko`, and holds all that knows about oprofilefs.
+//!   module is the producer for `oprofile.ko`, and holds all that knows about oprofilefs. [`perf`] is
+//!   the producer for any other kernel.
 //! - The [`Pipeline`] owns each sample from its record until the sink has it. It unwinds stack
 //!   copies, names files and JIT code, and checks its count against the producer's at the end.
 //! - A [`Store`] is the sink of `oxprof record`: a growing recording, or the flight recorder.
@@ -66,6 +67,7 @@
 pub mod driver;
 mod flight;
 mod java;
+pub mod perf;
 mod pipeline;
 mod producer;
 mod recorder;
@@ -78,6 +80,8 @@ pub use oxprof_helper::Server as HelperServer;
 pub use pipeline::{Pipeline, PipelineOptions};
 pub use producer::{CookieFiles, Filled, Producer};
 pub use recorder::{Outcome, Request, Scope, record};
-pub use sampling::{EventSpec, SampleSource, SamplingConfig, UnwindRoute};
+pub use sampling::{
+    Backend, EventSpec, SampleSource, SamplingConfig, Target, UnwindRoute, offered_events,
+};
 pub use session::LiveSession;
 pub use store::Store;

@@ -31,6 +31,11 @@ pub trait Producer: Records + AsFd {
 
     /// Turns a fault in this producer's records into an error that gives the remedy.
     fn explain(&self, fault: Malformed) -> anyhow::Error;
+
+    /// Takes the messages for the user that have come up since the last call.
+    fn take_warnings(&mut self) -> Vec<String> {
+        Vec::new()
+    }
 }
 
 /// The result of [`Producer::fill`].
@@ -66,6 +71,11 @@ pub trait CookieFiles: Send + Sync {
     /// theirs that is sampled later gets a new cookie.
     fn forget(&self, _: &[Cookie]) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// Whether the producer can use unwind tables.
+    fn takes_tables(&self) -> bool {
+        true
     }
 
     /// Hands over the file's unwind table, so that the producer can unwind through the file's code

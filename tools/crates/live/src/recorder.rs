@@ -3,7 +3,7 @@
 //! The recorder: runs a session into a recording until the command or process ends, the time is up,
 //! or a signal arrives.
 
-use crate::{Agents, LiveSession, PipelineOptions, SamplingConfig, Store, driver};
+use crate::{Agents, Backend, LiveSession, PipelineOptions, SamplingConfig, Store, Target};
 use anyhow::Result;
 use oxprof_host::ending::{self, Stage, Wait};
 use oxprof_host::signals::Signal::{SIGHUP, SIGINT, SIGTERM, SIGUSR2, SIGXFSZ};
@@ -82,7 +82,11 @@ pub fn record(request: &Request, mut agents: Agents, tell: &dyn Fn(&str)) -> Res
         Scope::Process(tid) => Some(process::of_thread(tid)?),
         Scope::Command | Scope::Machine => None,
     };
-    driver::check()?;
+    let backend = request.sampling.backend.choose()?;
+    let sampling = SamplingConfig {
+        backend,
+        ..request.sampling.clone()
+    };
     let watched = process.map(process::watch_exit).transpose()?;
     let mut store = Store::create(&request.output, request.keep_last)?;
     // SIGXFSZ would kill the recorder when the file reaches its size limit. With the signal
@@ -97,13 +101,15 @@ pub fn record(request: &Request, mut agents: Agents, tell: &dyn Fn(&str)) -> Res
         agents,
         ..PipelineOptions::default()
     };
-    let start = |pid, options| {
-        // Until its exec, the command's process is a copy of the recorder.
-        let sampling = SamplingConfig {
-            from_exec: request.scope == Scope::Command,
-            ..request.sampling.clone()
-        };
-        let session = LiveSession::start(&sampling, pid, options)?;
+    let outside = process.map_or(Target::Machine, Target::Process);
+    let start = |target, options| {
+        let session = LiveSession::start(&sampling, target, options)?;
+        if backend != request.sampling.backend && backend == Backend::Perf {
+            tell(
+                "recording with perf events; the driver costs less, and has deeper stacks and more \
+                 names (see `oxprof doctor`)",
+            );
+        }
         if session.fell_back {
             tell("this machine has no cycle counter to sample, so the timer is used");
         }
@@ -126,12 +132,12 @@ pub fn record(request: &Request, mut agents: Agents, tell: &dyn Fn(&str)) -> Res
                 if request.scope == Scope::Machine && request.user.is_some() {
                     options.agents.attach_when_sampled(Some(pid));
                 }
-                start(if own { Some(pid) } else { process }, options)
+                start(if own { Target::Command(pid) } else { outside }, options)
             };
             let (child, session) = Child::spawn(command, &signals, prepare)?;
             (Some(child), session)
         }
-        None => (None, start(process, options)?),
+        None => (None, start(outside, options)?),
     };
     let deadline = request
         .duration

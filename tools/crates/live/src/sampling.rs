@@ -2,21 +2,29 @@
 
 //! What to sample and how, in terms that do not depend on the producer.
 
+use crate::driver::{self, Control};
+use crate::perf;
+use anyhow::{Result, ensure};
+use oxprof_abi::limit;
 use oxprof_counter::{Event, HARDWARE, Modes};
 use oxprof_host::machine::Processor;
 use oxprof_profile::CallGraph;
 use perf_event_open_sys::bindings::{PERF_TYPE_HARDWARE, PERF_TYPE_RAW};
+use std::fmt;
 use std::str::FromStr;
 
 /// The default rate is no multiple of a usual timer tick, so that sampling does not fall into step
 /// with periodic work.
 const DEFAULT_HERTZ: u64 = 1999;
+const DEFAULT_DEPTH: u64 = 256;
 /// How many cycles a frequency assumes to pass between two occurrences of a raw event.
 const RAW_CYCLES_APART: u64 = 10;
 
 /// The settings of a run, which `oxprof record` and `oxprof top` fill in from their options.
 #[derive(Clone, Debug, Default)]
 pub struct SamplingConfig {
+    /// What takes the samples.
+    pub backend: Backend,
     /// The events to sample. If there are none, cycles are sampled, or else the timer.
     pub events: Vec<EventSpec>,
     /// How many samples to take in a second on a busy CPU.
@@ -31,8 +39,6 @@ pub struct SamplingConfig {
     pub depth: Option<u64>,
     /// Whether to record the samples of idle CPUs, instead of only counting them.
     pub idle: bool,
-    /// Whether the chosen process has yet to exec its program, and is sampled only from then on.
-    pub from_exec: bool,
     /// The size of each CPU's ring, in bytes.
     pub ring_bytes: Option<u64>,
     /// Whether to record the arguments of commands.
@@ -42,6 +48,21 @@ pub struct SamplingConfig {
 }
 
 impl SamplingConfig {
+    /// The most callers of a sample, if callers are recorded.
+    pub(crate) fn depth(&self) -> u64 {
+        self.depth.unwrap_or(DEFAULT_DEPTH)
+    }
+
+    /// Fails if `event` is the timer, and its period is out of bounds.
+    pub(crate) fn check_period(&self, event: &EventSpec) -> Result<()> {
+        let (least, most) = (limit::MIN_TIMER_PERIOD, limit::MAX_TIMER_PERIOD);
+        ensure!(
+            event.source != SampleSource::Timer || (least..=most).contains(&self.period_of(event)),
+            "the timer's period is in nanoseconds; give -c from {least} to {most}"
+        );
+        Ok(())
+    }
+
     /// The period of `event`, in nanoseconds for the timer and in occurrences for the others.
     ///
     /// The period stays fixed during a run. A frequency is turned into one by a guess at how often
@@ -61,6 +82,89 @@ impl SamplingConfig {
             (Processor::first().hertz() / cycles_apart / frequency) | 1
         })
     }
+}
+
+/// Which producer takes the samples.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Backend {
+    /// The driver if it is usable and free, and else perf events.
+    #[default]
+    Auto,
+    /// `oprofile.ko`.
+    Driver,
+    /// The kernel's perf events.
+    Perf,
+}
+
+impl Backend {
+    /// Returns `Driver` or `Perf`. Fails, with the remedy, if this process cannot use that.
+    pub fn choose(self) -> Result<Self> {
+        match self {
+            Self::Driver => driver::check().map(|()| self),
+            Self::Auto if driver::is_available() => Ok(Self::Driver),
+            _ => perf::Access::probe().map(|_| Self::Perf),
+        }
+    }
+}
+
+/// Whose samples a producer takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Target {
+    /// Everybody's.
+    Machine,
+    /// Those of a running process, and of the processes that it starts from now on.
+    Process(u32),
+    /// The same for a process that is about to exec a command, from that exec on.
+    Command(u32),
+}
+
+/// The error for events that this machine cannot sample. It holds their names.
+#[derive(Debug)]
+pub struct Unsupported(pub String);
+
+impl fmt::Display for Unsupported {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let events = &self.0;
+        write!(
+            f,
+            "this machine cannot sample {events}; `oxprof list` says what it can, such as timer"
+        )
+    }
+}
+
+impl std::error::Error for Unsupported {}
+
+/// The name and a description of each event that this machine can sample. `control` is the driver, if
+/// that is loaded.
+pub fn offered_events(control: Option<&Control>) -> Vec<(&'static str, &'static str)> {
+    let mut events = vec![("timer", "CPU time, by a high-resolution timer")];
+    // The driver gets its counters from perf events. Asking those directly gives the same answer, and
+    // does not disturb a recording that is under way.
+    if control.is_none_or(|control| control.counters() > 0) {
+        let working = HARDWARE
+            .iter()
+            .enumerate()
+            .filter(|it| perf::can_sample(it.0));
+        events.extend(working.map(|(_, event)| (event.names[0], event.about)));
+    }
+    if events.len() > 1 {
+        events.push((
+            "rNNN",
+            "the event with this hexadecimal code in the processor's manual",
+        ));
+    }
+    let ibs = [
+        (
+            "ibs_op",
+            "AMD IBS: what an operation did, and how long its memory took",
+        ),
+        ("ibs_fetch", "AMD IBS: how an instruction fetch went"),
+    ];
+    events.extend(
+        ibs.into_iter()
+            .filter(|(name, _)| control.is_some_and(|it| it.has(name))),
+    );
+    events
 }
 
 /// Who unwinds the stacks of code that has no frame pointers.

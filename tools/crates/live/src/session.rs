@@ -3,11 +3,15 @@
 //! Joins a producer to a pipeline.
 
 use crate::driver::Driver;
-use crate::{Filled, Pipeline, PipelineOptions, Producer, SamplingConfig};
+use crate::perf::PerfEvents;
+use crate::sampling::Unsupported;
+use crate::{Backend, EventSpec, Filled, Pipeline, PipelineOptions, Producer};
+use crate::{SamplingConfig, Target};
 use anyhow::Result;
 use oxprof_host::machine::Processor;
-use oxprof_profile::{Profile, Sink};
+use oxprof_profile::{Origin, Profile, Sink};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
 /// How many reads one pump makes at most, so that its caller gets a turn however fast samples come.
 const MAX_READS: usize = 8;
@@ -38,10 +42,10 @@ pub struct LiveSession {
 }
 
 impl LiveSession {
-    /// Starts sampling the process `pid` and those that it starts from now on, or else everything.
+    /// Starts sampling `target`.
     pub fn start(
         config: &SamplingConfig,
-        pid: Option<u32>,
+        target: Target,
         options: PipelineOptions,
     ) -> Result<Self> {
         // Each helper, and each file that waits for one, takes a descriptor. A command has been
@@ -49,13 +53,32 @@ impl LiveSession {
         oxprof_host::process::raise_descriptor_limit();
         // This read can be slow, so it is done before it could show in the profile.
         let processor = Processor::first().identity();
-        let driver = Driver::start(config, pid)?;
-        let mut pipeline = Pipeline::new(driver.files(), config, options);
-        pipeline.profile_mut().about.processor = processor;
+        let backend = config.backend.choose()?;
+        let start = |events: &[EventSpec]| -> Result<Box<dyn AnyProducer>> {
+            events.iter().try_for_each(|it| config.check_period(it))?;
+            Ok(match backend {
+                Backend::Perf => Box::new(PerfEvents::start(config, events, target)?),
+                _ => Box::new(Driver::start(config, events, target)?),
+            })
+        };
+        let start_named = |name: &str| start(&[name.parse().map_err(anyhow::Error::msg)?]);
+        let (producer, fell_back) = match &config.events[..] {
+            [] => match start_named("cycles") {
+                Err(error) if error.is::<Unsupported>() => (start_named("timer")?, true),
+                started => (started?, false),
+            },
+            events => (start(events)?, false),
+        };
+        let mut pipeline = Pipeline::new(producer.files(), config, options);
+        let about = &mut pipeline.profile_mut().about;
+        about.processor = processor;
+        if backend == Backend::Perf {
+            about.origin = Origin::PerfEvents;
+        }
         Ok(Self {
             pipeline,
-            fell_back: driver.fell_back,
-            producer: Box::new(driver),
+            producer,
+            fell_back,
         })
     }
 
@@ -69,7 +92,11 @@ impl LiveSession {
     /// When the producer has ended, the pipeline is [drained](Pipeline::drain) before this returns.
     pub fn pump(&mut self, sink: &mut dyn Sink) -> Result<bool> {
         for _ in 0..MAX_READS {
-            match self.producer.fill()? {
+            let filled = self.producer.fill()?;
+            for warning in self.producer.take_warnings() {
+                self.pipeline.profile_mut().warn(warning);
+            }
+            match filled {
                 Filled::Records => {}
                 Filled::Nothing => break,
                 Filled::End => return self.pipeline.drain(sink).map(|()| false),
@@ -104,7 +131,7 @@ impl LiveSession {
     pub(crate) fn drain(&mut self, sink: &mut dyn Sink) -> Result<()> {
         self.stop()?;
         while self.pump(sink)? {
-            oxprof_host::wait_readable(&[self.as_fd()], None)?;
+            oxprof_host::wait_readable(&[self.as_fd()], Some(Duration::from_millis(20)))?;
         }
         Ok(())
     }

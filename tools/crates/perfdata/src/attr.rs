@@ -38,6 +38,8 @@ pub struct Attr {
     pub read_format: u32,
     /// The `PERF_SAMPLE_BRANCH_` bits, which say what kinds of branches a branch stack holds.
     pub branch_sample_type: u32,
+    /// Which of the user registers a sample holds.
+    pub(crate) user_registers: u64,
     /// Whether records other than samples end with a task, a time and a CPU too.
     pub sample_id_all: bool,
     /// Whether new threads get counters of their own, which report under the same IDs.
@@ -72,6 +74,7 @@ impl Attr {
             sample_type: word(24) as u32,
             read_format: word(32) as u32,
             branch_sample_type: word(72) as u32,
+            user_registers: word(80),
             sample_id_all: flag(18),
             inherit: flag(1),
             no_user_chain: flag(22),

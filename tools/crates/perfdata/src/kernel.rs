@@ -113,17 +113,23 @@ fn is_still_loaded(module: &Object) -> bool {
 }
 
 /// A line of kallsyms.
-struct Symbol<'a> {
-    address: u64,
-    is_code: bool,
-    name: &'a [u8],
+pub struct KernelSymbol<'a> {
+    /// The symbol's address, or 0 if that is hidden from the reader.
+    pub address: u64,
+    /// Whether the symbol names a function.
+    pub is_code: bool,
+    /// The symbol's name.
+    pub name: &'a [u8],
     /// The module's name in brackets, or nothing for a symbol of the kernel itself.
-    module: &'a [u8],
+    pub module: &'a [u8],
 }
 
 /// Calls `visit` with each symbol in the file `list`, until `visit` returns false. Returns `None`
 /// if the file cannot be read or parsed.
-fn each_symbol(list: &Path, mut visit: impl FnMut(Symbol<'_>) -> bool) -> Option<()> {
+pub fn each_kernel_symbol(
+    list: &Path,
+    mut visit: impl FnMut(KernelSymbol<'_>) -> bool,
+) -> Option<()> {
     let mut list = BufReader::with_capacity(64 << 10, open_regular(list).ok()?);
     let mut line = Vec::new();
     while list.read_until(b'\n', &mut line).ok()? > 0 {
@@ -131,7 +137,7 @@ fn each_symbol(list: &Path, mut visit: impl FnMut(Symbol<'_>) -> bool) -> Option
         let digit = |sum: u64, &digit| Some(sum << 4 | u64::from(char::from(digit).to_digit(16)?));
         let (kind, rest) = rest.split_at_checked(2)?;
         let (name, module) = rest.split_once_str("\t").unwrap_or((rest, b""));
-        let symbol = Symbol {
+        let symbol = KernelSymbol {
             address: digits.iter().try_fold(0, digit)?,
             is_code: b"tTwW".contains(&kind[0]) && !name.starts_with(b"$"),
             name,
@@ -169,7 +175,7 @@ fn name_from(
     profile: &mut Profile,
 ) -> bool {
     let mut listed = 0;
-    each_symbol(list, |symbol| {
+    each_kernel_symbol(list, |symbol| {
         if symbol.name == anchor.0 {
             listed = symbol.address;
         }
@@ -182,7 +188,7 @@ fn name_from(
 
     wanted.sort_unstable();
     let mut gaps = vec![Gap::default(); wanted.len() + 1];
-    let read = each_symbol(list, |symbol| {
+    let read = each_kernel_symbol(list, |symbol| {
         if symbol.module.is_empty() != core {
             return true;
         }

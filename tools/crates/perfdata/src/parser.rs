@@ -4,7 +4,7 @@
 //! other records.
 
 use crate::bytes::Bytes;
-use crate::{Attr, Mode, RawRecord, Record, Task, record};
+use crate::{Attr, Mode, RawRecord, Record, Task, UserStack, record};
 use oxprof_abi::RuntimeAddress;
 use perf_event_open_sys::bindings::*;
 use rustc_hash::FxHashMap;
@@ -27,6 +27,8 @@ pub struct SampleId {
     pub time: Option<u64>,
     /// The CPU that the record was written on.
     pub cpu: Option<u32>,
+    /// The record's `PERF_SAMPLE_IDENTIFIER`, or 0. Only [`Parser::sample_id`] reads it.
+    pub event: u64,
 }
 
 /// A sample. The fields that its event did not ask for are empty or 0.
@@ -42,6 +44,8 @@ pub struct Sample<'a> {
     pub period: u64,
     /// Data in a format of the PMU's own, such as the registers of IBS.
     pub raw: &'a [u8],
+    /// The user registers, and the copy of the user stack.
+    pub user: UserStack<'a>,
     /// A value, an ID and perhaps a loss count for each counter of the event's group.
     group: &'a [u8],
     /// The call chain as 64-bit words: addresses, innermost first, and markers of their mode.
@@ -60,6 +64,11 @@ pub struct Branch {
 }
 
 impl<'a> Sample<'a> {
+    /// The words of the call chain: addresses, innermost first, and markers of their mode.
+    pub fn chain(&self) -> impl Iterator<Item = u64> + use<'a> {
+        Bytes(self.chain).words()
+    }
+
     /// The sample's branch stack, newest first.
     pub fn branches(
         &self,
@@ -123,6 +132,7 @@ impl Fields<'_> {
             }),
             time,
             cpu: self.word(PERF_SAMPLE_CPU)?.map(|cpu| cpu as u32),
+            event: 0,
         })
     }
 }
@@ -200,10 +210,15 @@ impl Parser {
             start = body.len().checked_sub(size_of_words(present) as usize)?;
         }
         let bytes = Bytes::at(body, start);
-        Fields { bytes, present }.id(index)
+        let mut id = Fields { bytes, present }.id(index)?;
+        if present & PERF_SAMPLE_IDENTIFIER != 0 {
+            let is_last = record.kind != PERF_RECORD_SAMPLE;
+            id.event = Bytes::at(body, usize::from(is_last) * (body.len() - 8)).u64()?;
+        }
+        Some(id)
     }
 
-    /// Parses a sample up to its branch stack. The fields after that are not read.
+    /// Parses a sample up to its user stack. The fields after that are not read.
     #[inline]
     fn sample<'a>(&self, record: &RawRecord<'a>) -> Option<Sample<'a>> {
         let index = self.attr_of(record)?;
@@ -247,6 +262,23 @@ impl Parser {
             let hardware_index = attr.branch_sample_type & PERF_SAMPLE_BRANCH_HW_INDEX;
             bytes.take(size_of_words(hardware_index))?;
             sample.branches = bytes.take(count.checked_mul(24)?)?;
+            if attr.branch_sample_type & PERF_SAMPLE_BRANCH_COUNTERS != 0 {
+                bytes.take(8 * count)?;
+            }
+        }
+        let user = &mut sample.user;
+        if attr.has(PERF_SAMPLE_REGS_USER) {
+            user.abi = bytes.u64()?;
+            user.mask = attr.user_registers * u64::from(user.abi != 0);
+            user.registers = bytes.take(8 * u64::from(user.mask.count_ones()))?;
+        }
+        if attr.has(PERF_SAMPLE_STACK_USER) {
+            // The room for the copy comes first, and then how much of it is used.
+            let size = bytes.u64()?;
+            if size > 0 {
+                let (room, used) = (bytes.take(size)?, bytes.u64()?);
+                (user.bytes, user.has_end) = (&room[..used.min(size) as usize], used < size);
+            }
         }
         Some(sample)
     }

@@ -107,6 +107,8 @@ pub struct Mmap<'a> {
     /// Where in the file the mapping begins. In the mapping of the kernel itself, perf puts the
     /// address of the symbol that `path` ends with here.
     pub offset: FileOffset,
+    /// The device of the file's file system, or 0 if the record does not have it.
+    pub device: u64,
     /// The file's inode number and generation, or zeros if the record does not have them.
     pub inode: (u64, u64),
     /// The file's build ID, if the kernel was asked to report that instead of the inode.
@@ -263,6 +265,7 @@ fn mmap<'a>(raw: &RawRecord<'a>) -> Option<Mmap<'a>> {
         if raw.has(PERF_RECORD_MISC_MMAP_BUILD_ID) {
             mmap.build_id = &file[4..][..file[0].min(20).into()];
         } else {
+            mmap.device = rustix::fs::makedev(Bytes(file).u32()?, Bytes::at(file, 4).u32()?);
             mmap.inode = (Bytes::at(file, 8).u64()?, Bytes::at(file, 16).u64()?);
         }
     }

@@ -45,6 +45,8 @@ pub enum Origin {
     Arcs,
     /// An instruction trace: a sample's count is how often its instruction ran.
     Trace,
+    /// `oxprof record` with perf events.
+    PerfEvents,
 }
 
 /// How the callers in a profile's stacks were found.

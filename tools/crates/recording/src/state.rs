@@ -16,7 +16,13 @@ use oxprof_profile::{
 /// The most events of a recording.
 const MAX_EVENTS: usize = 1 << 16;
 
-const ORIGINS: &[Origin] = &[Origin::Driver, Origin::Perf, Origin::Arcs, Origin::Trace];
+const ORIGINS: &[Origin] = &[
+    Origin::Driver,
+    Origin::Perf,
+    Origin::Arcs,
+    Origin::Trace,
+    Origin::PerfEvents,
+];
 const CALL_GRAPHS: &[CallGraph] = &[CallGraph::None, CallGraph::FramePointers, CallGraph::Table];
 const UNITS: &[Unit] = &[Unit::Nanoseconds, Unit::Count];
 

@@ -7,6 +7,8 @@ use super::record::library;
 use anyhow::Result;
 use oxprof_host::{machine, maps};
 use oxprof_live::driver::{self, Control, MOUNT_POINT};
+use oxprof_live::offered_events;
+use oxprof_live::perf::Access;
 use oxprof_profile::text::printable;
 use oxprof_profile::{ByteSlice, File};
 use oxprof_symbols::{Elf, Search};
@@ -58,7 +60,7 @@ fn verdict(checked: Result<()>, good: &str) -> Verdict {
 fn examine() -> Vec<(&'static str, Verdict)> {
     let loaded = driver::check_module();
     let control = Control::find();
-    vec![
+    let driver = [
         ("kernel", kernel(loaded.is_ok())),
         ("lockdown", lockdown(loaded.is_ok())),
         ("module", verdict(loaded, "oprofile is loaded")),
@@ -71,10 +73,51 @@ fn examine() -> Vec<(&'static str, Verdict)> {
             "namespace",
             verdict(driver::check_namespace(), "process IDs are the host's"),
         ),
+    ];
+    // Recording needs only one of the two back ends.
+    let perf = perf_events();
+    let has_driver = !driver.iter().any(|it| matches!(it.1, Bad(_)));
+    let can_record = has_driver || !matches!(perf, Bad(_));
+    let backends = [("perf", perf)].into_iter().chain(driver);
+    let backends = backends.map(|(topic, verdict)| match verdict {
+        Bad(text) if can_record => (topic, Limited(text)),
+        verdict => (topic, verdict),
+    });
+    let choice = match (has_driver, can_record) {
+        (true, _) => Good("the driver".into()),
+        (_, true) => {
+            Limited("perf events; the notes from \"kernel\" on say what the driver lacks".into())
+        }
+        _ => Bad("none works; mend either perf events or the driver".into()),
+    };
+    let rest = [
         ("events", offered(control.as_ref())),
         ("libraries", libraries()),
         ("symbols", symbols()),
-    ]
+    ];
+    [("back end", choice)]
+        .into_iter()
+        .chain(backends)
+        .chain(rest)
+        .collect()
+}
+
+fn perf_events() -> Verdict {
+    match Access::probe() {
+        Err(error) => Bad(format!("{error:#}")),
+        Ok(Access {
+            machine: true,
+            kernel: true,
+        }) => Good("every process and the kernel can be sampled".into()),
+        Ok(Access { kernel, .. }) => Limited(format!(
+            "this user's processes can be sampled, {}; use sudo for more",
+            if kernel {
+                "also in the kernel"
+            } else {
+                "in user space"
+            }
+        )),
+    }
 }
 
 fn kernel(loaded: bool) -> Verdict {
@@ -86,8 +129,7 @@ fn kernel(loaded: bool) -> Verdict {
         Good(format!("Linux {release}"))
     } else if rest.is_none_or(|rest| rest.starts_with(|c: char| c.is_ascii_digit())) {
         Bad(format!(
-            "this is Linux {release}; boot Linux {KERNEL_SERIES}, or profile in a guest with \
-             tools/testing/vm"
+            "this is Linux {release}, and the driver needs {KERNEL_SERIES}"
         ))
     } else if config.is_ok_and(|text| !text.lines().any(|line| line == "CONFIG_RUST=y")) {
         Bad(format!(
@@ -122,13 +164,7 @@ fn mount(control: Option<&Control>) -> Verdict {
 }
 
 fn offered(control: Option<&Control>) -> Verdict {
-    let Some(control) = control else {
-        return Limited("not known until oprofilefs is mounted; run `sudo oxprof list`".into());
-    };
-    let names: Vec<_> = driver::offered_events(control)
-        .iter()
-        .map(|it| it.0)
-        .collect();
+    let names: Vec<_> = offered_events(control).iter().map(|it| it.0).collect();
     match names.len() {
         1 => Limited(
             "only the timer; for counters, use real hardware or give the guest a PMU (`-cpu host` \

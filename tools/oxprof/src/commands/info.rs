@@ -85,6 +85,7 @@ fn facts(profile: &Profile, samples: &SampleCounts, format: Format, bytes: u64) 
         "origin": match about.origin {
             Origin::Driver => "driver",
             Origin::Perf => "perf",
+            Origin::PerfEvents => "perf_events",
             Origin::Arcs => "arcs",
             Origin::Trace => "trace",
         },

@@ -4,7 +4,8 @@
 
 use anyhow::Result;
 use oxprof_counter::HARDWARE;
-use oxprof_live::driver::{Control, offered_events};
+use oxprof_live::driver::Control;
+use oxprof_live::{offered_events, perf};
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -13,9 +14,12 @@ use std::process::ExitCode;
 pub struct Args {}
 
 pub fn run(_: Args) -> Result<ExitCode> {
-    let control = Control::mount()?;
+    let control = Control::mount().ok();
+    if control.is_none() {
+        perf::Access::probe()?;
+    }
     let mut out = io::stdout().lock();
-    let events = offered_events(&control);
+    let events = offered_events(control.as_ref());
     for (name, about) in &events {
         writeln!(out, "{name:<24} {about}")?;
     }

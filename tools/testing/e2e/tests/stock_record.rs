@@ -87,7 +87,7 @@ fn a_signal_gives_a_whole_recording_and_a_kill_gives_its_beginning() {
 fn each_failure_is_one_line_with_a_remedy_and_spares_the_earlier_recording() {
     let scratch = Scratch::new();
     scratch.sh("chmod 777 .; echo earlier >oxprof.data");
-    let record = "oxprof record -e timer";
+    let record = "oxprof record --backend driver -e timer";
     let cases: [(&str, &str, &[&str]); 7] = [
         (
             "setpriv --reuid 65534 ",
@@ -118,7 +118,7 @@ fn each_failure_is_one_line_with_a_remedy_and_spares_the_earlier_recording() {
     }
     let nested = format!("{record} -o /dev/null -- sh -c 'exec {record} -a 2>&3' 3>&2 2>/dev/null");
     fails(&scratch, &nested, &["busy"]);
-    let unloaded = r#"umount /dev/oprofile; rmmod oprofile; status=0; oxprof record -a || status=$?
+    let unloaded = r#"umount /dev/oprofile; rmmod oprofile; status=0; oxprof record --backend driver -a || status=$?
         insmod "$OXPROF_MODULES/oprofile.ko"; mount -t oprofilefs nodev /dev/oprofile; exit $status"#;
     fails(&scratch, unloaded, &["not loaded", "modprobe oprofile"]);
     assert_eq!(
@@ -188,9 +188,11 @@ fn list_and_doctor_describe_the_guest() {
         verdicts.contains("ok    module") && verdicts.contains("ok    mount"),
         "{verdicts}"
     );
-    let verdicts = scratch.sh("! setpriv --reuid 65534 oxprof doctor");
+    let verdicts = scratch
+        .sh("echo 3 >/proc/sys/kernel/perf_event_paranoid; ! setpriv --reuid 65534 oxprof doctor");
     assert!(
-        verdicts.contains("FAIL  rights     profiling needs root"),
+        verdicts.contains("FAIL  rights     profiling needs root")
+            && verdicts.contains("sudo sysctl kernel.perf_event_paranoid=2"),
         "{verdicts}"
     );
 }

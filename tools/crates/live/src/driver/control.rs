@@ -93,7 +93,7 @@ impl Control {
     }
 
     /// Whether the driver offers this file or directory.
-    pub(super) fn has(&self, name: impl AsRef<Path>) -> bool {
+    pub(crate) fn has(&self, name: impl AsRef<Path>) -> bool {
         self.0.join(name).exists()
     }
 
@@ -104,7 +104,7 @@ impl Control {
     }
 
     /// How many counters the driver offers. Each has a directory, named by its number.
-    pub(super) fn counters(&self) -> u8 {
+    pub(crate) fn counters(&self) -> u8 {
         let numbers = 0..oxprof_abi::event::TIMER;
         numbers.take_while(|n| self.has(n.to_string())).count() as u8
     }

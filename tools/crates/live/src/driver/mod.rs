@@ -8,20 +8,19 @@
 //! files. Closing the stream stops the driver, after which the earlier settings are put back.
 
 mod control;
-mod events;
 mod ioctl;
 mod settings;
 
 pub use control::{Control, MOUNT_POINT, check_module, check_namespace, check_rights};
-pub use events::offered_events;
 pub use settings::{MAX_HERTZ, parse_ring_bytes};
 
-use crate::{CookieFiles, EventSpec, Filled, Producer, SamplingConfig};
+use crate::sampling::Unsupported;
+use crate::{CookieFiles, EventSpec, Filled, Producer, SamplingConfig, Target};
 use anyhow::{Context, Result, anyhow};
 use control::{SavedSettings, explain};
 use ioctl::StreamFile;
 use oxprof_stream::{Buffer, Malformed, Record, Records, SampleRun};
-use settings::{Settings, Unsupported};
+use settings::Settings;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -34,10 +33,14 @@ pub fn check() -> Result<()> {
     check_namespace()
 }
 
+/// Whether this process can use the driver, and no other is using it.
+pub fn is_available() -> bool {
+    let is_free = |control: Control| control.lock().and_then(|_lock| control.check_free());
+    check().and_then(|()| is_free(Control::mount()?)).is_ok()
+}
+
 /// The driver while it samples for us. The fields are dropped in order, which undoes the start.
 pub(crate) struct Driver {
-    /// Whether the timer is used because no event was named and cycles cannot be sampled.
-    pub fell_back: bool,
     control: Control,
     buffer: Buffer,
     /// What the user calls each of the driver's event numbers.
@@ -48,31 +51,10 @@ pub(crate) struct Driver {
 }
 
 impl Driver {
-    /// Starts sampling the process `pid` and those that it starts from now on, or else everything.
-    pub fn start(config: &SamplingConfig, pid: Option<u32>) -> Result<Self> {
-        check()?;
+    /// Starts sampling `events` in `target`.
+    pub fn start(config: &SamplingConfig, events: &[EventSpec], target: Target) -> Result<Self> {
         let control = Control::mount()?;
-        let start = |events: &[EventSpec]| Self::start_events(&control, config, events, pid);
-        let start_named = |name: &str| start(&[name.parse().map_err(anyhow::Error::msg)?]);
-        if !config.events.is_empty() {
-            return start(&config.events);
-        }
-        match start_named("cycles") {
-            Err(error) if error.is::<Unsupported>() => Ok(Self {
-                fell_back: true,
-                ..start_named("timer")?
-            }),
-            started => started,
-        }
-    }
-
-    fn start_events(
-        control: &Control,
-        config: &SamplingConfig,
-        events: &[EventSpec],
-        pid: Option<u32>,
-    ) -> Result<Self> {
-        let settings = Settings::new(config, control, events)?;
+        let settings = Settings::new(config, &control, events, target)?;
         let lock = control.lock()?;
         let saved = control.apply(&settings.files)?;
         let refused = |error: io::Error| match error.raw_os_error() {
@@ -83,7 +65,10 @@ impl Driver {
             _ => explain("start the driver", error),
         };
         let stream = control.open_stream().map_err(refused)?;
-        let target = pid.unwrap_or(0);
+        let target = match target {
+            Target::Machine => 0,
+            Target::Process(pid) | Target::Command(pid) => pid,
+        };
         let aimed = control.try_set("target_pid", target.into());
         aimed.map_err(|error| match error.raw_os_error() {
             Some(libc::ESRCH) => anyhow!(oxprof_host::process::not_found(target)),
@@ -91,8 +76,7 @@ impl Driver {
         })?;
         control.try_set("enable", 1).map_err(refused)?;
         Ok(Self {
-            fell_back: false,
-            control: control.clone(),
+            control,
             buffer: Buffer::default(),
             event_names: settings.names,
             stream: Arc::new(StreamFile(stream)),

@@ -3,16 +3,15 @@
 //! Works out what to write to the driver's control files for a run.
 
 use super::Control;
-use crate::{EventSpec, SampleSource, SamplingConfig, UnwindRoute};
+use crate::sampling::Unsupported;
+use crate::{EventSpec, SampleSource, SamplingConfig, Target, UnwindRoute};
 use anyhow::{Context, Result, bail, ensure};
 use oxprof_abi::{event, limit, user_unwind};
 use oxprof_host::machine;
 use oxprof_profile::CallGraph;
-use std::fmt;
 
 /// The highest sampling frequency that the driver allows.
 pub const MAX_HERTZ: u64 = 1_000_000_000 / limit::MIN_TIMER_PERIOD;
-const DEFAULT_DEPTH: u64 = 256;
 const DEFAULT_RING_BYTES: u64 = 512 << 10;
 /// The default size of a ring with unwind tables. It is larger because whole stacks are copied
 /// until their files' tables are in the driver.
@@ -30,22 +29,6 @@ pub fn parse_ring_bytes(text: &str) -> Result<u64, String> {
     let bytes = bytes.ok().filter(|bytes| (least..=most).contains(bytes));
     bytes.ok_or_else(|| format!("give a size from {}K to {}M", least >> 10, most >> 20))
 }
-
-/// The error for events that this machine cannot sample. It holds their names.
-#[derive(Debug)]
-pub struct Unsupported(pub String);
-
-impl fmt::Display for Unsupported {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let events = &self.0;
-        write!(
-            f,
-            "this machine cannot sample {events}; `oxprof list` says what it can, such as timer"
-        )
-    }
-}
-
-impl std::error::Error for Unsupported {}
 
 /// The values for the control files.
 ///
@@ -66,7 +49,12 @@ impl Settings {
     }
 
     /// The settings that sample `events` as `config` says.
-    pub fn new(config: &SamplingConfig, control: &Control, events: &[EventSpec]) -> Result<Self> {
+    pub fn new(
+        config: &SamplingConfig,
+        control: &Control,
+        events: &[EventSpec],
+        target: Target,
+    ) -> Result<Self> {
         let mut settings = Settings::default();
         let (ring_bytes, unwind) = match (config.call_graph, config.unwind_route) {
             (CallGraph::Table, UnwindRoute::Both) => (TABLE_RING_BYTES, user_unwind::BOTH),
@@ -80,7 +68,7 @@ impl Settings {
         let words = words.clamp(limit::MIN_BUFFER_WORDS, limit::MAX_BUFFER_WORDS);
         let depth = match config.call_graph {
             CallGraph::None => 0,
-            _ => config.depth.unwrap_or(DEFAULT_DEPTH),
+            _ => config.depth(),
         };
         let common = [
             ("cpu_buffer_size", ring_bytes / limit::RING_UNIT_BYTES),
@@ -93,7 +81,10 @@ impl Settings {
             ("backtrace_depth", depth),
             ("user_unwind", unwind),
             ("keep_idle", config.idle.into()),
-            ("target_on_exec", config.from_exec.into()),
+            (
+                "target_on_exec",
+                matches!(target, Target::Command(_)).into(),
+            ),
             ("arguments", config.arguments.into()),
         ];
         settings.set("", common);
@@ -114,11 +105,6 @@ impl Settings {
             let (name, period) = (&spec.name, config.period_of(spec));
             let number = match spec.source {
                 SampleSource::Timer => {
-                    let (least, most) = (limit::MIN_TIMER_PERIOD, limit::MAX_TIMER_PERIOD);
-                    ensure!(
-                        (least..=most).contains(&period),
-                        "the timer's period is in nanoseconds; give -c from {least} to {most}"
-                    );
                     self.set("", [("timer_period", period)]);
                     event::TIMER
                 }

@@ -180,7 +180,10 @@ impl Unwinder {
     /// `producer` is given the unwind tables of the files that cause many copies.
     pub fn new(producer: Weak<dyn CookieFiles>, config: &SamplingConfig) -> Self {
         Self {
-            route: config.unwind_route,
+            route: match producer.upgrade() {
+                Some(files) if !files.takes_tables() => UnwindRoute::Copy,
+                _ => config.unwind_route,
+            },
             by_pointers: config.call_graph == CallGraph::FramePointers,
             tables: UnwindTables::new(producer.clone()),
             producer,

@@ -271,6 +271,7 @@ impl<'a> Sampler<'a> {
     fn write(&mut self, lane: &Lane, event: usize, at: Branch, period: u64, ticks: Option<u64>) {
         let time = ticks.and_then(|ticks| Some(self.clock?.time(ticks)));
         let id = SampleId {
+            event: 0,
             attr: event,
             task: lane.task,
             time: time.or(Some(self.fallback_time)),

@@ -7,7 +7,7 @@ use clap::builder::{PossibleValue, TypedValueParser};
 use oxprof_abi::limit;
 use oxprof_live::UnwindRoute::{self, Auto, Both, Copy};
 use oxprof_live::driver::{MAX_HERTZ, parse_ring_bytes};
-use oxprof_live::{EventSpec, SamplingConfig};
+use oxprof_live::{Backend, EventSpec, SamplingConfig};
 use oxprof_profile::CallGraph;
 use std::ffi::OsStr;
 
@@ -35,6 +35,21 @@ const ROUTES: [(&str, UnwindRoute, &str); 3] = [
         "both",
         Both,
         "Both, to count the stacks on which they differ",
+    ),
+];
+
+/// The values of `--backend`, with their help.
+const BACKENDS: [(&str, Backend, &str); 3] = [
+    (
+        "auto",
+        Backend::Auto,
+        "The driver if it is usable and free, and else perf events",
+    ),
+    ("driver", Backend::Driver, "oprofile.ko, which needs root"),
+    (
+        "perf",
+        Backend::Perf,
+        "The perf events of any Linux from 5.10 on",
     ),
 ];
 
@@ -66,6 +81,9 @@ pub struct Sampling {
     #[arg(long, value_name = "FRAMES",
           value_parser = clap::value_parser!(u64).range(1..=limit::MAX_DEPTH))]
     depth: Option<u64>,
+    /// What takes the samples
+    #[arg(long, default_value = "auto", value_parser = one_of(BACKENDS))]
+    backend: Backend,
     /// Also record the samples of idle CPUs, which are otherwise only counted
     #[arg(long)]
     idle: bool,
@@ -112,7 +130,7 @@ impl Sampling {
     /// The settings that the options ask for.
     pub fn into_config(self) -> SamplingConfig {
         SamplingConfig {
-            from_exec: false,
+            backend: self.backend,
             events: self.events,
             frequency: self.frequency,
             period: self.period,

@@ -6,7 +6,7 @@ use super::Feed;
 use crate::commands::record::java_agents;
 pub use crate::commands::record::sampling::Sampling;
 use anyhow::Result;
-use oxprof_live::{LiveSession, PipelineOptions, driver};
+use oxprof_live::{LiveSession, PipelineOptions, Target};
 use oxprof_profile::{Holder, Profile, Sink};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -39,10 +39,10 @@ pub fn start(
     no_java_agent: bool,
     symbol_dirs: Vec<PathBuf>,
 ) -> Result<LiveSession> {
-    let config = sampling.into_config();
+    let mut config = sampling.into_config();
     let pid = pid.map(oxprof_host::process::of_thread).transpose()?;
     // Attaching to a JVM takes a while, and is pointless if sampling cannot start.
-    driver::check()?;
+    config.backend = config.backend.choose()?;
     let mut agents = java_agents(&config, no_java_agent);
     if let Some(pid) = pid {
         agents.attach(pid);
@@ -53,5 +53,9 @@ pub fn start(
         max_jit_wait: Some(MAX_JIT_WAIT),
         ..PipelineOptions::default()
     };
-    LiveSession::start(&config, pid, options)
+    LiveSession::start(
+        &config,
+        pid.map_or(Target::Machine, Target::Process),
+        options,
+    )
 }

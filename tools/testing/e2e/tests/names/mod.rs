@@ -6,6 +6,9 @@
 //! [`oxprof_e2e::truth`]. No sample may get a wrong name, and at least 99% must be named. With
 //! `OXPROF_PEER` set, each case runs under perf as well, and `bench/names` makes a table.
 //!
+//! With `OXPROF_PERF_EVENTS` set, each case runs with `--backend perf` instead, where samples may stay
+//! unnamed.
+//!
 //! The slowest cases take more turns if `$FULL` is 1, which it is when `OXPROF_SOAK` is set.
 
 use oxprof_e2e::truth::{Setting, Verdict, oxprof_samples, perf_samples};
@@ -63,6 +66,13 @@ pub fn check(case: &str, setting: Setting, script: &str, afterwards: &str) {
         let mut verdict = Verdict::default();
         verdict.add(perf_samples(&scratch), &log(&scratch), setting);
         print("perf", &verdict);
+    }
+    if std::env::var_os("OXPROF_PERF_EVENTS").is_some() {
+        let scratch = profile("oxprof record --backend perf -e timer", script, afterwards);
+        let mut verdict = Verdict::default();
+        verdict.add(oxprof_samples(&scratch), &log(&scratch), setting);
+        print("perf-events", &verdict);
+        return assert!(verdict.wrong.is_empty(), "{verdict:?}");
     }
     let mut verdict = Verdict::default();
     repeat_until(|| {

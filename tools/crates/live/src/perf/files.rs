@@ -1,0 +1,321 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Gives each version of each mapped file a cookie, as the driver does.
+//!
+//! The driver knows a file's version at the moment of a sample. Here it must be proved afterwards. A
+//! mapping shows what its file holds at any time, so a sample was in the present contents if the file
+//! is the one that was mapped, and was last changed before the sample.
+
+use super::inbox::Inbox;
+use super::locate::{Claim, Found, LOCATE, Version};
+use super::output::{Output, Outputs};
+use super::{Pending, Waited};
+use crate::CookieFiles;
+use oxprof_abi::{Cookie, User, cookie};
+use oxprof_helper::{Pool, Strand, Strands, lock};
+use oxprof_host::clock::{self, SECOND};
+use oxprof_host::{machine, path};
+use oxprof_stream::CookieRecord;
+use rustc_hash::FxHashMap;
+use rustix::time::{ClockId, clock_getres, clock_gettime};
+use std::cell::RefCell;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::rc::{Rc, Weak};
+use std::sync::mpsc::{self, Receiver, TryRecvError};
+use std::sync::{Arc, Mutex};
+
+/// How many cookies the files that one user's processes have mapped may take in a run.
+const MAX_COOKIES: u32 = 1 << 18;
+/// How many files may be searched for at once for one user.
+const MAX_SEARCHES: usize = 4096;
+/// How many files are remembered before those that no process maps any more are forgotten.
+const MAX_REMEMBERED: usize = 1 << 16;
+
+/// The least of the mount IDs that the kernel never reuses.
+const FIRST_UNIQUE_MOUNT: u64 = 1 << 31;
+
+/// The process through which a file can be reached.
+pub struct Mapper {
+    pub pid: u32,
+    pub user: User,
+    pub range: Range<u64>,
+}
+
+enum State {
+    /// Nothing has been sampled in a mapping that is older than the run.
+    Unsought,
+    Sought(Receiver<Option<(File, Found)>>),
+    Missing(Option<Cookie>),
+    Open {
+        file: Arc<File>,
+        found: Found,
+        /// The times for which the file is known to have had the contents of `found`.
+        valid: Range<u64>,
+        cookie: Option<Cookie>,
+    },
+}
+
+/// A file that some process has mapped. It stays open for as long as a mapping refers to it.
+pub struct MappedFile {
+    claim: Claim,
+    state: RefCell<State>,
+}
+
+/// The files of the cookies that the pipeline has not released. One that was not found has none.
+#[derive(Default)]
+pub struct LiveCookies(Mutex<FxHashMap<Cookie, (Arc<File>, Version)>>);
+
+impl LiveCookies {
+    fn get(&self, cookie: Cookie) -> io::Result<(Arc<File>, Version)> {
+        const GONE: &str = "it had been replaced, or its process had exited, before it could be \
+                            opened; the driver names such files too";
+        lock(&self.0)
+            .get(&cookie)
+            .cloned()
+            .ok_or_else(|| io::Error::other(GONE))
+    }
+}
+
+impl CookieFiles for LiveCookies {
+    fn locate(&self, cookie: Cookie) -> io::Result<File> {
+        self.get(cookie)?.0.try_clone()
+    }
+
+    fn check(&self, cookie: Cookie) -> io::Result<()> {
+        let (file, sampled) = self.get(cookie)?;
+        if Found::of(&file).is_some_and(|now| !sampled.same_contents(&now.version)) {
+            return Err(io::Error::from_raw_os_error(libc::ESTALE));
+        }
+        Ok(())
+    }
+
+    fn release(&self, cookie: Cookie) {
+        lock(&self.0).remove(&cookie);
+    }
+
+    fn takes_tables(&self) -> bool {
+        false
+    }
+}
+
+pub struct MappedFiles {
+    pub live: Arc<LiveCookies>,
+    mapped: FxHashMap<Claim, Weak<MappedFile>>,
+    /// The cookie of each version of each file, by its mount. It outlasts the file's mappings, so that
+    /// a program that runs many times is read once.
+    cookies: FxHashMap<(Claim, u64, Version), Cookie>,
+    next: Cookie,
+    /// For each user, the cookies that have been made, and a count of the searches under way.
+    used: FxHashMap<u32, (u32, Arc<()>)>,
+    old_devices: Vec<u64>,
+    root: File,
+    strands: Strands,
+    helpers: Arc<Pool>,
+    inbox: Inbox,
+}
+
+impl MappedFiles {
+    pub fn new(inbox: Inbox) -> io::Result<Self> {
+        Ok(Self {
+            live: Arc::default(),
+            mapped: FxHashMap::default(),
+            cookies: FxHashMap::default(),
+            next: Cookie::FIRST,
+            used: FxHashMap::default(),
+            old_devices: machine::mounted_devices(),
+            root: path::locate(rustix::fs::CWD, "/")?,
+            strands: Strands::default(),
+            helpers: Arc::new(Pool::new(&LOCATE)),
+            inbox,
+        })
+    }
+
+    /// The file that a mapping names.
+    pub fn get(&mut self, device: u64, inode: u64, path: &[u8]) -> Rc<MappedFile> {
+        let claim = Claim {
+            device,
+            inode,
+            path: path.strip_suffix(b" (deleted)").unwrap_or(path).into(),
+            is_on_old_device: self.old_devices.contains(&device),
+        };
+        let known = self.mapped.get(&claim).and_then(Weak::upgrade);
+        // Only a file that is open keeps its inode number from being given to another.
+        let known = known.filter(|it| matches!(*it.state.borrow(), State::Open { .. }));
+        known.unwrap_or_else(|| {
+            if self.mapped.len() >= MAX_REMEMBERED {
+                self.mapped.retain(|_, file| file.strong_count() > 0);
+            }
+            let state = RefCell::new(State::Unsought);
+            let file = Rc::new(MappedFile { claim, state });
+            self.mapped.insert(file.claim.clone(), Rc::downgrade(&file));
+            file
+        })
+    }
+
+    /// Begins to look for `file`, unless that has been done.
+    pub fn seek(&mut self, file: &MappedFile, mapper: &Mapper) {
+        let state = &mut *file.state.borrow_mut();
+        if !matches!(state, State::Unsought) {
+            return;
+        }
+        if let Some(found) = file.claim.find_at_once(&self.root) {
+            *state = opened(found);
+            return;
+        }
+        let search = Arc::clone(&self.used.entry(mapper.user.uid).or_default().1);
+        if Arc::strong_count(&search) > MAX_SEARCHES {
+            *state = State::Missing(None);
+            return;
+        }
+        let (sender, receiver) = mpsc::channel();
+        let (helpers, inbox, user) = (Arc::clone(&self.helpers), self.inbox.clone(), mapper.user);
+        let mapping = format!("{:x}-{:x}", mapper.range.start, mapper.range.end);
+        let request = (file.claim.clone(), mapper.pid, mapping);
+        let (account, resource) = (user.uid, file.claim.device);
+        self.strands.run(Strand { account, resource }, move || {
+            let reply = helpers.ask(user, |link| {
+                link.send(&request)?;
+                link.receive_with::<Option<Found>>()
+            });
+            let found = reply
+                .ok()
+                .and_then(|(found, file)| Some((file?.into(), found?)));
+            drop((sender.send(found), search));
+            inbox.ring();
+        });
+        *state = State::Sought(receiver);
+    }
+
+    /// The cookie for a sample in `file` at `time`, or `None` if it is not known what the file held
+    /// then. A new cookie is defined in `out`.
+    pub fn cookie(
+        &mut self,
+        file: &MappedFile,
+        mapper: &Mapper,
+        time: u64,
+        out: &mut Outputs,
+    ) -> Waited<Option<Cookie>> {
+        self.seek(file, mapper);
+        let state = &mut *file.state.borrow_mut();
+        if let State::Sought(reply) = state {
+            *state = match reply.try_recv() {
+                Err(TryRecvError::Empty) => return Err(Pending),
+                reply => reply.ok().flatten().map_or(State::Missing(None), opened),
+            };
+        }
+        let claim = &file.claim;
+        let (file, found, valid, cookie) = match state {
+            State::Open {
+                file,
+                found,
+                valid,
+                cookie,
+            } => (file, found, valid, cookie),
+            State::Missing(cookie) => {
+                *cookie = cookie.or_else(|| self.define(claim, None, mapper.user, out));
+                return Ok(*cookie);
+            }
+            _ => return Ok(None),
+        };
+        if time >= valid.end {
+            valid.end = clock::now();
+            // Root cannot look at a file on a user's FUSE mount.
+            let now = Found::of(file).map_or(found.version, |now| now.version);
+            if !found.version.same_contents(&now) {
+                (valid.start, *cookie) = (settled(&now), None);
+            }
+            found.version = now;
+        }
+        if time < valid.start {
+            return Ok(None);
+        }
+        if cookie.is_none() {
+            let key = (claim.clone(), found.mount, found.version);
+            *cookie = self.cookies.get(&key).copied().or_else(|| {
+                let cookie = self.define(claim, Some(found), mapper.user, out)?;
+                lock(&self.live.0).insert(cookie, (Arc::clone(file), found.version));
+                if self.cookies.len() >= MAX_REMEMBERED {
+                    self.cookies.clear();
+                }
+                // The ID of a mount that was made during the run may be given to another.
+                let is_lasting = claim.is_on_old_device || found.mount >= FIRST_UNIQUE_MOUNT;
+                self.cookies.extend(is_lasting.then_some((key, cookie)));
+                Some(cookie)
+            });
+        }
+        Ok(*cookie)
+    }
+
+    fn define(
+        &mut self,
+        claim: &Claim,
+        found: Option<&Found>,
+        opener: User,
+        out: &mut Outputs,
+    ) -> Option<Cookie> {
+        let used = &mut self.used.entry(opener.uid).or_default().0;
+        if *used == MAX_COOKIES || self.next > Cookie::LAST {
+            out.warn(
+                "some frames are unknown, because their user has run code from too many files",
+            );
+            return None;
+        }
+        let cookie = self.next;
+        (*used, self.next.0) = (*used + 1, cookie.0 + 1);
+        let is_deleted = found.is_none_or(|it| it.version.links == 0);
+        let is_fuse = found.is_some_and(|it| it.is_fuse);
+        let record = CookieRecord {
+            cookie,
+            flags: (u64::from(is_deleted) * cookie::DELETED) | (u64::from(is_fuse) * cookie::FUSE),
+            device: claim.device,
+            inode: claim.inode,
+            stamp: found.map(|it| it.version.stamp).unwrap_or_default(),
+            path: Default::default(),
+            opener,
+            owner: found.map_or(
+                opener,
+                |&Found {
+                     owner: (uid, gid), ..
+                 }| User { uid, gid },
+            ),
+        };
+        out.push(Output::Cookie(record, claim.path.clone()));
+        Some(cookie)
+    }
+}
+
+fn opened((file, found): (File, Found)) -> State {
+    State::Open {
+        file: Arc::new(file),
+        valid: settled(&found.version)..0,
+        found,
+        cookie: None,
+    }
+}
+
+/// A time by which the last write to a file was over, on the clock of the samples.
+fn settled(version: &Version) -> u64 {
+    let stamp = version.stamp;
+    // Deleting a file advances its change time, and does not change its contents.
+    let (seconds, nanoseconds) = match version.links {
+        0 => (stamp.seconds, stamp.nanoseconds),
+        _ => version.changed,
+    };
+    let count = |seconds: i64, nanoseconds: i64| {
+        i128::from(seconds) * i128::from(SECOND) + i128::from(nanoseconds)
+    };
+    let (wall, now) = (clock_gettime(ClockId::Realtime), clock::now());
+    let age = count(wall.tv_sec, wall.tv_nsec) - count(seconds, nanoseconds.into());
+    // A file's times advance with the tick, and some file systems round them to two seconds.
+    let error = match nanoseconds {
+        0 => 2 * SECOND,
+        _ => clock_getres(ClockId::RealtimeCoarse).tv_nsec as u64,
+    };
+    match u64::try_from(age) {
+        Ok(age) => (now + error).saturating_sub(age),
+        // A time in the future comes from another machine's clock, and says nothing.
+        Err(_) => 0,
+    }
+}
