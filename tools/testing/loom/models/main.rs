@@ -85,6 +85,8 @@ fn forgetting_a_cookie_spares_the_one_that_takes_its_slot() {
         let writer = thread::spawn(move || cache_writer.insert(&[5, 5], Cookie(5)));
         cache.forget(&[1, 1], Cookie(1));
         assert_eq!(cache.get(&[1, 1]), None);
+        cache.forget_if(|cookie| cookie.0 == 2);
+        assert_eq!(cache.get(&[2, 2]), None);
         writer.join().unwrap();
         assert_eq!(cache.get(&[5, 5]), Some(Cookie(5)));
     });

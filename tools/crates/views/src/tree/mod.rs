@@ -12,6 +12,7 @@ use crate::code::Frame;
 use crate::tally::Entry;
 use crate::walk::{Step, walk};
 use crate::{View, Weight};
+use std::cmp::Reverse;
 use std::ops::Range;
 
 /// One call of a [`Forest`].
@@ -143,7 +144,7 @@ impl Forest {
                 start += run.len();
             }
             let key = |branch: &Branch| (order(branch.label, branch.total), branch.label);
-            pending[first..].sort_unstable_by(|a, b| key(&b.0).cmp(&key(&a.0)));
+            pending[first..].sort_unstable_by_key(|it| Reverse(key(&it.0)));
 
             let Some((mut branch, range, end)) = pending.pop() else {
                 return Ok(());
