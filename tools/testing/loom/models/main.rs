@@ -85,9 +85,23 @@ fn forgetting_a_cookie_spares_the_one_that_takes_its_slot() {
         let writer = thread::spawn(move || cache_writer.insert(&[5, 5], Cookie(5)));
         cache.forget(&[1, 1], Cookie(1));
         assert_eq!(cache.get(&[1, 1]), None);
-        cache.forget_if(|cookie| cookie.0 == 2);
-        assert_eq!(cache.get(&[2, 2]), None);
         writer.join().unwrap();
+        assert_eq!(cache.get(&[5, 5]), Some(Cookie(5)));
+    });
+}
+
+#[test]
+fn forgetting_many_cookies_spares_the_one_that_takes_a_slot() {
+    loom::model(|| {
+        let mut cache_writer = cookie_cache::CacheWriter::<2>::new(4).unwrap();
+        for cookie in 1..=4 {
+            cache_writer.insert(&[cookie.into(); 2], Cookie(cookie));
+        }
+        let cache = cache_writer.cache().clone();
+        let writer = thread::spawn(move || cache_writer.insert(&[5, 5], Cookie(5)));
+        cache.forget_if(|cookie| cookie.0 == 1);
+        writer.join().unwrap();
+        assert_eq!(cache.get(&[1, 1]), None);
         assert_eq!(cache.get(&[5, 5]), Some(Cookie(5)));
     });
 }
