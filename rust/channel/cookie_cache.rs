@@ -109,7 +109,9 @@ impl<const N: usize> CacheWriter<N> {
         };
         slot[0].count(1);
         write_barrier(); // (A)
-        slot[1].store(cookie.0.into());
+        // This word has other writers. A plain store would do, but loom cannot order one after their
+        // updates.
+        slot[1].update(|_| cookie.0.into());
         slot[2..]
             .iter()
             .zip(key)
