@@ -52,6 +52,12 @@ impl Span {
         [self.start, self.len, self.start.wrapping_add(self.bias)]
     }
 
+    /// Its first address.
+    #[inline(always)]
+    pub(crate) fn start(&self) -> u64 {
+        self.start
+    }
+
     /// How many bytes of the span lie at and after `address`.
     #[inline(always)]
     pub(crate) fn bytes_from(&self, address: u64) -> u64 {

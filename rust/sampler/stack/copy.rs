@@ -28,7 +28,7 @@ const MAX_REGIONS: usize = 128;
 /// The most addresses for which one copy carries the instructions that they point at.
 const MAX_TEXTS: usize = 128;
 
-/// The most comparisons of words with regions and texts in one copy, which a program could
+/// The most comparisons of words with texts in one copy, which a program could
 /// otherwise drive into the millions. Real stacks need a few for each word.
 const MAX_EFFORT: usize = 1 << 17;
 
@@ -53,7 +53,8 @@ static_assert!(WORDS + limit::MAX_DEPTH as usize + 3 + attachment::LEAF_WORDS <=
 
 /// What the words of the current copy point at.
 pub(super) struct Pointers {
-    /// The mappings and gaps that have been found, each with whether it holds code.
+    /// The mappings and gaps that have been found, each with whether it holds code. They are in
+    /// the order of their addresses, because a runtime's heap can have hundreds.
     regions: KVec<(Span, bool)>,
     /// Addresses in anonymous code, each with the eight bytes that it points at.
     texts: KVec<[u64; 2]>,
@@ -110,23 +111,23 @@ impl Pointers {
             return true;
         }
         let call = address - 1;
-        let mut regions = self.regions.iter();
-        let found = regions.find(|(span, _)| span.translate(call).is_some());
-        self.effort += self.regions.len() - regions.len();
-        let (span, is_code) = match found {
-            _ if self.effort > MAX_EFFORT => return false,
+        let after = self
+            .regions
+            .partition_point(|(span, _)| span.start() <= call);
+        let found = self.regions.get(after.wrapping_sub(1));
+        let (span, is_code) = match found.filter(|(span, _)| span.translate(call).is_some()) {
             Some(&region) => region,
             None if self.regions.len() == MAX_REGIONS => return false,
             None => {
                 let region = lookup.region(call);
-                let _ = self.regions.push_within_capacity(region);
+                let _ = self.regions.insert_within_capacity(after, region);
                 region
             }
         };
         if is_code {
             self.note_text(address, span, memory);
         }
-        true
+        self.effort <= MAX_EFFORT
     }
 
     /// Keeps the instructions at `address` in `span`, if no file has them. The reader can recognise
