@@ -147,6 +147,7 @@ impl Producer {
 impl Reservation<'_> {
     /// How many words of the ring are free, whether they are contiguous or not.
     #[inline(always)]
+    #[allow(dead_code)] // The loom models compile this file, and do not ask.
     pub(crate) fn free(&self) -> u64 {
         let used = self.start.wrapping_sub(self.ring.tail.0.load());
         self.ring.size.saturating_sub(used)
