@@ -109,6 +109,7 @@ impl<const N: usize> CacheWriter<N> {
         };
         slot[0].count(1);
         write_barrier(); // (A)
+
         // This word has other writers. A plain store would do, but loom cannot order one after their
         // updates.
         slot[1].update(|_| cookie.0.into());
