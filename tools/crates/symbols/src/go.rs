@@ -246,6 +246,10 @@ impl<'a> GoFunction<'a> {
             "morestack",
             "systemstack",
         ];
+        // C calls this, and on arm64 it lays its frame out as C does, which no flag says.
+        if self.table.format.machine == elf::EM_AARCH64 && self.name() == b"crosscall2" {
+            return true;
+        }
         let name = self.name().strip_prefix(b"runtime.");
         match self.table.version {
             Version::Go116 => names.iter().any(|it| Some(it.as_bytes()) == name),

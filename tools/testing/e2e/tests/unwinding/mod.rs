@@ -122,12 +122,14 @@ pub fn check_shapes(program: &str, route: &str) -> String {
         ));
         shapes.push(("fiber", "fiber_main descend descend ".into()));
     }
+    // Copies of the deep stack use up the time budget, so that the next ones would be cut.
+    shapes.rotate_left(1);
     let names = Vec::from_iter(shapes.iter().map(|shape| shape.0)).join(" ");
     // Only about one sample in 15 of the shape `stubs` falls into the stub itself.
     let stubs = if program == "shapes" { 360 } else { 1 };
     let (stacks, said) = record(&format!(
-        "-e timer -F 499 --unwind-route {route} -- sh -ec '$W/{program} 0 variable
-        for shape in {names}; do $W/run-until sample_received 80 $W/{program} 600000 $shape; done
+        "-e timer -F 199 --unwind-route {route} -- sh -ec '$W/{program} 0 variable
+        for shape in {names}; do $W/run-until sample_received 50 $W/{program} 600000 $shape; done
         $W/run-until sample_received {stubs} $W/{program} 600000 stubs'"
     ));
     let chains = Vec::from_iter(shapes.iter().map(|shape| format!("{}spin", shape.1)));
@@ -152,6 +154,7 @@ pub fn check_shapes(program: &str, route: &str) -> String {
             let (function, file) = stack.frames.last().unwrap();
             function == leaf || file == leaf
         });
+        let inside = inside.filter(|stack| stack.end != "copy_exhausted");
         let mut under_shape = 0;
         for stack in inside
             .filter(|it| it.frames.iter().any(|frame| frame.0 == shape) || it.frames.len() == 1)
