@@ -138,8 +138,11 @@ fn add_switching(
             stage = away.map_or(stage, Stage::Away);
         }
         let rule = match (name, stage) {
-            // These two leave the goroutine for good, and begin the system stack anew.
-            (b"mcall" | b"morestack", _) if has_left => Some(Rule::bare(form::OUTERMOST)),
+            // These two leave the goroutine for good, and begin the system stack anew. On arm64
+            // they give up their return address first.
+            (b"mcall" | b"morestack", _) if has_left || own.is_none() => {
+                Some(Rule::bare(form::OUTERMOST))
+            }
             (b"systemstack", Stage::Away(away)) => own.or(Some(away)),
             (_, Stage::Away(away)) => Some(away),
             (_, Stage::Back) => usual,
