@@ -277,7 +277,7 @@ impl Parser {
             let size = bytes.u64()?;
             if size > 0 {
                 let (room, used) = (bytes.take(size)?, bytes.u64()?);
-                (user.bytes, user.has_end) = (&room[..used.min(size) as usize], used < size);
+                (user.bytes, user.is_short) = (&room[..used.min(size) as usize], used < size);
             }
         }
         Some(sample)

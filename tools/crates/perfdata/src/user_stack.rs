@@ -38,8 +38,8 @@ pub struct UserStack<'a> {
     pub registers: &'a [u8],
     /// The stack from the stack pointer on.
     pub bytes: &'a [u8],
-    /// The copy has stopped short of the requested size, at the end of the stack.
-    pub has_end: bool,
+    /// The copy has stopped short of the requested size, as it does at the end of the stack.
+    pub is_short: bool,
 }
 
 impl UserStack<'_> {
@@ -117,8 +117,9 @@ impl UserStack<'_> {
         let halves = Vec::from_iter(halves.iter().map(|&half| u64::from(half)));
         let (slots, size) = if is_32 { (&halves, 4) } else { (&words, 8) };
         record(out, attachment::STACK, 0, |out| {
-            let end = if self.has_end { copied.end } else { u64::MAX };
-            let origin = self.has_end.then(|| origin(slots, start, size)).flatten();
+            // A copy also stops at a page that is not resident, so only the origin proves the end.
+            let origin = self.is_short.then(|| origin(slots, start, size)).flatten();
+            let end = origin.map_or(u64::MAX, |_| copied.end);
             out.extend([start, end, origin.unwrap_or(0)]);
             out.extend(&words);
         });
@@ -148,21 +149,23 @@ fn record(out: &mut Vec<u64>, kind: u8, detail: u64, body: impl FnOnce(&mut Vec<
 }
 
 /// Finds the stack pointer with which the program began, in the `slots` of `size` bytes that its
-/// stack holds from `start` to its end. It points at the number of arguments, which is followed by
-/// that many rising pointers to higher parts of the stack, and by a null.
+/// stack holds from `start` to its end.
+///
+/// It points at the number of arguments. Then come the pointers to the arguments and those to the
+/// environment, each list ended by a null, and then the small number that begins the auxiliary vector.
 fn origin(slots: &[u64], start: u64, size: u64) -> Option<u64> {
     let address = |index: usize| start + size * index as u64;
     let is_origin = |&index: &usize| {
-        let count = usize::try_from(slots[index]).unwrap_or(0);
-        let arguments = slots[index + 1..]
-            .get(..=count)
-            .and_then(<[u64]>::split_last);
-        arguments.is_some_and(|(&null, arguments)| {
-            let above = address(index + count + 2)..address(slots.len());
-            let is_valid =
-                || arguments.iter().all(|it| above.contains(it)) && arguments.is_sorted();
-            count > 0 && null == 0 && is_valid()
-        })
+        let (count, rest) = (slots[index] as usize, &slots[index + 1..]);
+        if count == 0 || rest.get(count) != Some(&0) {
+            return false;
+        }
+        let above = address(index + count + 2)..address(slots.len());
+        let mut lists = rest.split(|&slot| slot == 0);
+        let arguments = lists.next().unwrap_or_default();
+        arguments.len() == count
+            && arguments.iter().all(|it| above.contains(it))
+            && matches!(lists.nth(1), Some([1..64, ..]))
     };
     (0..slots.len()).rev().find(is_origin).map(address)
 }

@@ -9,11 +9,11 @@ use super::cpus;
 use super::event::Reading;
 use super::events::Events;
 use super::inbox::{Inbox, Item, OwnedSample};
+use super::repeats::Source;
 use anyhow::Result;
 use oxprof_abi::Loss;
 use oxprof_host::clock::{self, MILLISECOND, SECOND};
-use oxprof_perfdata::{Parser, RawRecord, Record, SampleId};
-use rustc_hash::FxHashMap;
+use oxprof_perfdata::{Parser, RawRecord, Record};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use std::os::fd::OwnedFd;
@@ -43,7 +43,7 @@ pub struct Tally {
 pub struct Summary {
     /// The tally of the dummy event, and then of each sampled one.
     pub events: Vec<Tally>,
-    /// The samples that came out of the rings once, plus those that the kernel has lost.
+    /// The samples that came out of the rings, plus those that the kernel has lost.
     pub taken: u64,
     pub throttles: u64,
     /// How often a CPU has come online.
@@ -52,24 +52,11 @@ pub struct Summary {
     pub time: u64,
 }
 
-/// Drops the records of a thread that has two sets of events. The first set that reports on a CPU is
-/// the one that counts there.
-#[derive(Default)]
-struct Repeats(FxHashMap<u32, FxHashMap<(u32, usize), u64>>);
-
-impl Repeats {
-    fn is_repeat(&mut self, cpu: u32, id: &SampleId) -> bool {
-        let firsts = self.0.entry(id.task.tid).or_default();
-        *firsts.entry((cpu, id.attr)).or_insert(id.event) != id.event
-    }
-}
-
 /// What one round has found.
 #[derive(Default)]
 struct Round {
     items: Vec<(u64, Item)>,
     summary: Summary,
-    repeats: Option<Repeats>,
     /// The losses that the rings of samples have reported.
     lost: u64,
     /// What the clock of a time namespace is ahead of that of the records.
@@ -87,7 +74,7 @@ impl Round {
     ) -> Option<u64> {
         let (id, record) = (parser.sample_id(raw)?, parser.parse(raw)?);
         let time = id.time?.saturating_add_signed(self.offset);
-        let mut is_repeat = || (self.repeats.as_mut()).is_some_and(|it| it.is_repeat(cpu, &id));
+        let source = Source::new(cpu, &id);
         let item = match record {
             Record::Lost(count) if of_samples => {
                 self.lost += count;
@@ -99,19 +86,11 @@ impl Round {
             }
             Record::Sample(sample) => {
                 self.summary.events[id.attr].received += 1;
-                if is_repeat() {
-                    return Some(time);
-                }
                 self.summary.taken += 1;
-                Item::Sample(OwnedSample::new(&sample, cpu))
+                Item::Sample(source, OwnedSample::new(&sample, cpu))
             }
-            _ if of_samples || is_repeat() => return Some(time),
-            record => {
-                if let (Record::Exit(task), Some(repeats)) = (record, &mut self.repeats) {
-                    repeats.0.remove(&task.tid);
-                }
-                Item::SideBand(raw.bytes.into())
-            }
+            _ if of_samples => return Some(time),
+            _ => Item::SideBand(source, raw.bytes.into()),
         };
         self.items.push((time, item));
         Some(time)
@@ -134,7 +113,6 @@ impl Collector {
     pub fn new(events: Events, inbox: Inbox, is_machine: bool) -> Result<Self> {
         let own = oxprof_host::process::ProcDir::open(std::process::id());
         let mut round = Round {
-            repeats: events.may_repeat().then(Repeats::default),
             offset: own.ok().and_then(|it| it.clock_offset()).unwrap_or(0),
             ..Round::default()
         };

@@ -113,7 +113,7 @@ impl Events {
     /// Opens the events of every thread of the target on each of `cpus`.
     ///
     /// A thread that starts meanwhile inherits the events that its creator has by then, which may be
-    /// all, some or none. It is attached to in any case, and the collector drops what comes twice.
+    /// all, some or none. It is attached to in any case, and what comes twice is dropped.
     fn attach(&mut self, cpus: &[u32]) -> Result<()> {
         let (Target::Process(pid) | Target::Command(pid)) = self.target else {
             return cpus.iter().try_for_each(|&cpu| self.add(None, cpu));

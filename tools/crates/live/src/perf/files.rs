@@ -220,11 +220,13 @@ impl MappedFiles {
             _ => return Ok(None),
         };
         if time >= valid.end {
-            valid.end = clock::now();
+            let checked = std::mem::replace(&mut valid.end, clock::now());
             // Root cannot look at a file on a user's FUSE mount.
             let now = Found::of(file).map_or(found.version, |now| now.version);
             if !found.version.same_contents(&now) {
-                (valid.start, *cookie) = (settled(&now), None);
+                // A time from before the previous check cannot be that of this change.
+                let start = Some(settled(&now)).filter(|&it| it > checked);
+                (valid.start, *cookie) = (start.unwrap_or_else(clock::now), None);
             }
             found.version = now;
         }

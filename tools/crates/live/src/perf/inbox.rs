@@ -4,6 +4,7 @@
 
 use super::collector::Summary;
 use super::lookup::Facts;
+use super::repeats::Source;
 use oxprof_abi::{Loss, RuntimeAddress};
 use oxprof_helper::lock;
 use oxprof_perfdata::{Mode, Sample, Task, UserStack};
@@ -62,9 +63,9 @@ impl OwnedSample {
 
 /// Something that has happened at a known time.
 pub enum Item {
-    Sample(OwnedSample),
+    Sample(Source, OwnedSample),
     /// The bytes of a side-band record.
-    SideBand(Box<[u8]>),
+    SideBand(Source, Box<[u8]>),
     Lost(Loss, u64),
     /// From now on, side-band records may be missing, up to the given time.
     Gap(u64),
@@ -76,8 +77,8 @@ impl Item {
     fn bytes(&self) -> usize {
         size_of::<Self>()
             + match self {
-                Self::Sample(sample) => sample.bytes.0.len() + 8 * sample.chain.len(),
-                Self::SideBand(bytes) => bytes.len(),
+                Self::Sample(_, sample) => sample.bytes.0.len() + 8 * sample.chain.len(),
+                Self::SideBand(_, bytes) => bytes.len(),
                 _ => 0,
             }
     }
@@ -125,8 +126,8 @@ impl Inbox {
         };
         for (time, item) in items {
             match item {
-                Item::Sample(_) if state.bytes > MAX_BYTES => dropped += 1,
-                Item::SideBand(_) if state.bytes > 2 * MAX_BYTES => {
+                Item::Sample(..) if state.bytes > MAX_BYTES => dropped += 1,
+                Item::SideBand(..) if state.bytes > 2 * MAX_BYTES => {
                     gap = Some(gap.map_or(time, |gap: u64| gap.min(time)));
                 }
                 item => add(state, time, item),

@@ -23,6 +23,7 @@ mod locate;
 mod lookup;
 mod output;
 mod processes;
+mod repeats;
 mod ring;
 mod translate;
 
@@ -85,6 +86,12 @@ impl PerfEvents {
             access.machine || !is_machine,
             "only root may profile the whole machine; use sudo, or name a command or a process"
         );
+        // The kernel gives every task outside our PID namespace the ID of the idle task.
+        ensure!(
+            !is_machine || machine::in_initial_pid_namespace(),
+            "the whole machine cannot be profiled from inside a PID namespace; name a command or a \
+             process, or run oxprof on the host"
+        );
         ensure!(
             config.unwind_route == UnwindRoute::Auto,
             "--unwind-route is about the driver's tables; give --backend driver too"
@@ -108,6 +115,8 @@ impl PerfEvents {
             inbox: inbox.clone(),
             latest: None,
             idle: 0,
+            repeats: events.may_repeat().then(Default::default),
+            repeated: 0,
         };
         look_up_running(&translator.processes.lookups, target);
         translator.settings.numbers = begin(&mut translator.out, config, specs)?;
@@ -134,6 +143,7 @@ impl PerfEvents {
             processes,
             settings,
             idle,
+            repeated,
             ..
         } = &mut self.translator;
         processes.sweep(summary.time, true, out);
@@ -172,7 +182,7 @@ impl PerfEvents {
         }
         out.push(Output::Plain(Record::End(Totals {
             time: summary.time,
-            taken: summary.taken - *idle,
+            taken: summary.taken - *idle - *repeated,
             idle: *idle,
             overruns,
             ..Totals::default()

@@ -8,7 +8,7 @@ use super::output::{Output, Outputs};
 use oxprof_abi::User;
 use oxprof_host::clock::{self, SECOND};
 use oxprof_host::maps;
-use oxprof_host::process::{self, ProcDir};
+use oxprof_host::process::ProcDir;
 use oxprof_perfdata::{Fork, Mmap, Task};
 use oxprof_profile::{ByteSlice, ProcessKey, ProgramKey};
 use oxprof_stream::{Record, until_nul};
@@ -63,6 +63,8 @@ pub struct Process {
     name: Name,
     /// The threads that are known to be alive.
     threads: FxHashMap<u32, Name>,
+    /// Whether those are all, which is not so for threads that began before the run or in a gap.
+    has_all_threads: bool,
     /// The mappings, which a child shares with its parent until either changes them. An unmapping is
     /// not reported, but no code runs there until the next mapping is.
     pub space: Rc<RangeMap<u64, Mapping>>,
@@ -93,6 +95,7 @@ impl Process {
             parent: 0,
             name: name(if pid == 0 { b"swapper" } else { b"[unknown]" }),
             threads: FxHashMap::default(),
+            has_all_threads: false,
             space: Rc::default(),
             is_known: pid == 0,
             began: 0,
@@ -208,6 +211,7 @@ impl Processes {
             parent: parent.pid,
             name,
             threads: FxHashMap::from_iter([(child.tid, name)]),
+            has_all_threads: true,
             space: Rc::clone(&from.space),
             is_known: from.is_known,
             began: time,
@@ -223,7 +227,7 @@ impl Processes {
         let is_complete = time >= self.gap_end;
         let process = self.get(task.pid, time);
         process.program.exec_count += 1;
-        process.has_start = true;
+        (process.has_start, process.has_all_threads) = (true, is_complete);
         process.name = name(text);
         process.threads = FxHashMap::from_iter([(task.pid, process.name)]);
         (process.space, process.is_known, process.began) = (Rc::default(), is_complete, time);
@@ -250,9 +254,8 @@ impl Processes {
             return;
         };
         process.threads.remove(&task.tid);
-        // Threads that are older than the run are not known, but then the process is still there.
-        let is_last = process.threads.is_empty()
-            && (process.parent != 0 || task.tid == task.pid || !process::is_running(task.pid));
+        let is_last =
+            process.threads.is_empty() && (process.has_all_threads || !has_other_thread(task));
         if is_last && !std::mem::replace(&mut process.has_exited, true) {
             // This closes the files that no other process has mapped.
             (process.space, process.is_known, process.seen) = (Rc::default(), false, time);
@@ -361,6 +364,19 @@ impl Processes {
             !is_due
         });
     }
+}
+
+/// Whether the process of `task` has another thread that has not exited.
+fn has_other_thread(task: Task) -> bool {
+    let threads = std::fs::read_dir(format!("/proc/{}/task", task.pid));
+    let tids = threads
+        .into_iter()
+        .flatten()
+        .filter_map(|it| it.ok()?.file_name().to_str()?.parse().ok());
+    let mut others = tids
+        .filter(|&tid| tid != task.tid)
+        .filter_map(|tid| ProcDir::open(tid).ok()?.status());
+    others.any(|status| status.has_memory)
 }
 
 fn backing(

@@ -7,10 +7,11 @@ use super::inbox::{Inbox, Item, OwnedSample};
 use super::kernel::KernelSymbols;
 use super::output::{Frames, Output, Outputs};
 use super::processes::{Backing, Process, Processes};
+use super::repeats::Repeats;
 use super::{MACHINE, Pending, Waited};
 use oxprof_abi::{Cookie, FileOffset, Frame, RuntimeAddress, StackEnd, Task};
 use oxprof_host::clock::{self, SECOND};
-use oxprof_perfdata::{Mode, Parser, RawRecord, Record as PerfRecord};
+use oxprof_perfdata::{Fork, Mode, Parser, RawRecord, Record as PerfRecord};
 use oxprof_profile::CallGraph;
 use oxprof_stream::Record;
 use perf_event_open_sys::bindings::{PERF_CONTEXT_KERNEL, PERF_CONTEXT_MAX, PERF_CONTEXT_USER};
@@ -41,14 +42,21 @@ pub struct Translator {
     pub latest: Option<(u32, Task)>,
     /// How many samples have found a CPU idle, and have been left out.
     pub idle: u64,
+    /// `None` if no thread can have two sets of events.
+    pub repeats: Option<Repeats>,
+    /// How many samples have been dropped as repeats.
+    pub repeated: u64,
 }
 
 impl Translator {
     /// Acts on an item. If that fails, the same item must be offered again later.
     pub fn translate(&mut self, time: u64, item: &Item) -> Waited<()> {
         let (processes, out) = (&mut self.processes, &mut self.out);
+        let repeats = &mut self.repeats;
+        let mut is_repeat = |source| repeats.as_mut().is_some_and(|it| it.is_repeat(source));
         match item {
-            Item::Sample(sample) => return self.sample(time, sample),
+            Item::Sample(source, _) if is_repeat(source) => self.repeated += 1,
+            Item::Sample(_, sample) => return self.sample(time, sample),
             &Item::Lost(cause, count) => {
                 let cause = cause as u8;
                 out.push(Output::Plain(Record::Loss { time, cause, count }));
@@ -59,11 +67,22 @@ impl Translator {
                      raise --buffer-size and `ulimit -l`",
                 );
                 processes.gap(end);
+                repeats.iter_mut().for_each(|it| *it = Repeats::default());
                 self.kernel.iter_mut().for_each(|it| it.invalidate(end));
             }
             Item::Facts(facts) => processes.learn(facts, time, &mut self.files, out),
-            Item::SideBand(bytes) => {
-                match RawRecord::new(bytes).and_then(|raw| Parser::default().parse(&raw)) {
+            Item::SideBand(source, bytes) => {
+                let record = RawRecord::new(bytes).and_then(|raw| Parser::default().parse(&raw));
+                let is_new = !is_repeat(source);
+                if let Some(
+                    PerfRecord::Fork(Fork { child: task, .. })
+                    | PerfRecord::Exec(task, _)
+                    | PerfRecord::Exit(task),
+                ) = record
+                {
+                    repeats.iter_mut().for_each(|it| it.forget(task.tid));
+                }
+                match record.filter(|_| is_new) {
                     Some(PerfRecord::Mmap(mmap)) => processes.map(&mmap, time, &mut self.files),
                     Some(PerfRecord::Comm(task, name)) => processes.rename(task, name, time),
                     Some(PerfRecord::Exec(task, name)) => processes.exec(task, name, time, out),

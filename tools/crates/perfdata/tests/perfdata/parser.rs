@@ -54,6 +54,7 @@ fn each_field_comes_from_its_place() {
         (
             mmap2(2, [9, 40, 41]),
             Record::Mmap(Mmap {
+                device: 9 << 8,
                 inode: (40, 41),
                 ..mmap
             }),
