@@ -15,7 +15,7 @@
 //! - A frame whose return address is in a register may have the same stack pointer as its caller.
 //!   That is allowed only for a frame that was interrupted, which its caller was not.
 //! - A caller may lie on another stack, as it does for a handler on an alternate signal stack, and
-//!   for C that Go has called. That is allowed [`MAX_SWITCHES`] times in a walk; see [`switches`].
+//!   for C that Go has called. That is allowed [`MAX_SWITCHES`] times in a walk; see `switches`.
 
 #[path = "cursor/switches.rs"] // The tools compile this file from another folder.
 mod switches;
