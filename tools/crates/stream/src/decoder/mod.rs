@@ -88,7 +88,7 @@ impl Decoder {
         self.verdicts = Verdicts::needed();
     }
 
-    /// Acts on one record. An error is either the sink's, or a [`Malformed`](crate::Malformed) if
+    /// Acts on one record. An error is either the sink's, or a [`Malformed`] if
     /// the record contradicts those before it.
     #[inline(always)]
     pub fn decode<'a>(&mut self, record: &Record<'a>, sink: &mut dyn Sink) -> Result<Decoded<'a>> {
