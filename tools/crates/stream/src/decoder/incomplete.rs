@@ -38,6 +38,8 @@ pub struct IncompleteSample<'a> {
     /// The row of `task`.
     pub thread: ThreadId,
     cpu: Option<u32>,
+    /// The sample came without attachments, so nothing has been put between its frames.
+    is_plain: bool,
     /// The event's row and period.
     event: (EventId, u64),
     /// The kernel frames. They are named at once, because a later symbol may replace theirs.
@@ -93,6 +95,7 @@ impl Decoder {
             end,
             attachments: raw.attachments.into(),
             verdict: None,
+            is_plain: raw.attachments.is_empty(),
             thread,
             cpu: self.cpu,
             event,
@@ -121,8 +124,8 @@ impl Decoder {
         for &location in sample.kernel.iter().rev() {
             stack = Some(profile.stacks.intern(stack, location));
         }
-        if let (Some(stack), Some(verdict)) = (stack, sample.verdict) {
-            self.verdicts.insert(stack, verdict);
+        if let (Some(stack), Some(verdict)) = (stack, sample.verdict.filter(|_| sample.is_plain)) {
+            self.verdicts.insert(&profile.stacks, stack, verdict);
         }
         let record = sample.record.as_ref();
         let sample = Sample {

@@ -34,7 +34,7 @@ impl Decoder {
             let stack = self.stack_cache.intern(locations, profile, kernel, user);
             let Some(end) = self
                 .verdicts
-                .end(stack, end)
+                .end(&profile.stacks, stack, end)
                 .filter(|_| stack != INCOMPLETE)
             else {
                 return false;
@@ -81,7 +81,7 @@ impl Decoder {
         };
         let Some(end) = self
             .verdicts
-            .end(stack, end)
+            .end(&profile.stacks, stack, end)
             .filter(|_| stack != INCOMPLETE)
         else {
             let sample = self.incomplete(raw, thread, (event, cost), end);

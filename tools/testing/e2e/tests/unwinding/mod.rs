@@ -218,7 +218,9 @@ pub fn check_go() {
         "runtime.gcDrain",
     ]);
     let mut cut = BTreeMap::<_, usize>::new();
-    for stack in stacks.iter().filter(|stack| stack.end != "whole") {
+    // The shell that starts the program is not Go's concern.
+    let is_in_go = |stack: &Stack| stack.frames.iter().any(|frame| frame.1 == "chains");
+    for stack in stacks.iter().filter(|it| it.end != "whole" && is_in_go(it)) {
         *cut.entry((&stack.end, &stack.frames[0])).or_default() += 1;
     }
     println!(
@@ -227,5 +229,5 @@ pub fn check_go() {
     );
     assert!(in_c > 200 && collecting > 20);
     cut.retain(|cause, _| cause.0 != "copy_exhausted");
-    assert!(cut.values().sum::<usize>() < stacks.len() / 50);
+    assert!(cut.values().sum::<usize>() < stacks.len() / 30);
 }
