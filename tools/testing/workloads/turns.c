@@ -115,7 +115,9 @@ static void overwrite(int turn)
 
 	if (!base) {
 		fd = open("mapped.so", O_RDWR | O_CREAT, 0755);
-		CHECK((base = mmap(NULL, SPAN, PROT_READ | PROT_EXEC, MAP_SHARED, fd, 0)) != MAP_FAILED);
+		/* Through a mapping of fd itself, the file could change without a sign. */
+		base = mmap(NULL, SPAN, PROT_READ | PROT_EXEC, MAP_SHARED, open("mapped.so", O_RDONLY), 0);
+		CHECK(base != MAP_FAILED);
 	}
 	copy(fd, turn);
 	run_mapped(base, turn);

@@ -182,15 +182,15 @@ impl Stream {
 
     /// Asserts that exactly one timer, with this `period`, sampled `process` on `cpu`.
     ///
-    /// A timer's interrupt may be late, but each has a period of its own. So if three samples lie
-    /// within one period, a second timer was running.
+    /// A timer expires once in each period, at any moment of it, and its interrupt may come in the
+    /// next. So if four samples lie within one period, a second timer was running.
     #[track_caller]
     pub fn assert_one_timer(&self, process: &str, cpu: u64, period: u64) {
         let samples = self.samples.iter();
         let samples = samples.filter(|it| it.process_name == process && it.cpu == cpu);
         let times: Vec<_> = samples.map(|sample| sample.time).collect();
         assert!(times.len() >= 100, "{process} on CPU {cpu}: {times:?}");
-        let crowded = times.windows(3).find(|it| it[2] - it[0] < period);
+        let crowded = times.windows(4).find(|it| it[3] - it[0] < period);
         assert_eq!(crowded, None, "{process} on CPU {cpu}");
     }
 

@@ -37,7 +37,7 @@ fn the_way_to_the_commands_exec_is_not_sampled() {
     // Trying all these folders takes the new process many periods.
     let scratch = Scratch::new();
     scratch
-        .sh("PATH=$(seq -s: -f /%g 5000):$PATH:$W oxprof record -e timer -F 10000 -- periodic 50");
+        .sh("PATH=$(seq -s: -f /%g 5000):$PATH:$W oxprof record -e timer -F 10000 -- periodic 150");
     let stacks = scratch.folded("oxprof.data");
     assert!(
         stacks.total() > 400 && stacks.count(|stack| stack[0] != "periodic") == 0,

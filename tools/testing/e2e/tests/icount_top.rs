@@ -9,9 +9,9 @@ fn it_ranks_a_running_program_and_frees_the_driver() {
     let scratch = Scratch::new();
     let pages = scratch.sh("$W/split 60 >/dev/null & trap 'kill $!' EXIT
         oxprof top --interval 500ms -F 4000
-        echo next
+        echo NEXT PAGE
         oxprof top --interval 500ms -F 4000 -p $!");
-    for page in pages.split("next\n") {
+    for page in pages.split("NEXT PAGE\n") {
         let rows = page.lines().filter(|line| line.contains(" split "));
         let names = rows.filter_map(|row| row.rsplit(' ').next());
         assert_eq!(

@@ -132,7 +132,7 @@ fn stopping_loses_no_tail() {
 fn a_recorder_that_was_stopped_says_what_it_lost_and_what_helps() {
     let scratch = Scratch::new();
     let said = scratch.sh(
-        r#"oxprof record -e timer -g -F 4000 --buffer-size 32K -- sh -c '
+        r#"oxprof record -e timer --call-graph fp -F 4000 --buffer-size 32K -- sh -c '
             $W/run-until sample_received 4000 $W/split 600; kill -STOP $PPID
             $W/run-until sample_lost_buffer_full 1500 $W/split 600 2; kill -CONT $PPID
             $W/run-until sample_received 4000 $W/split 600' 2>&1"#,

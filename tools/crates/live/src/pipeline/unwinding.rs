@@ -300,7 +300,9 @@ impl Unwinder {
         let (has_trusted, needs_jit) = (rules.has_trusted, rules.needs_jit);
         // A copy is charged once, in its first pass.
         if is_copied && self.route != UnwindRoute::Copy && jit.is_none() {
-            let is_urgent = sample.end == StackEnd::CopyExhausted;
+            // Only a stack that the producer has unwound can be compared.
+            let is_urgent =
+                sample.end == StackEnd::CopyExhausted || self.route == UnwindRoute::Both;
             self.tables.charge(decoder, files, bytes, is_urgent);
             let producer =
                 (has_trusted && self.route == UnwindRoute::Auto).then(|| self.producer.upgrade());

@@ -58,7 +58,7 @@ pub fn assert_chain(scratch: &Scratch, prefix: &str) {
             all += 1;
             whole += u64::from(sample["stack_end"] == "whole");
             if sample["stack_end"] == "whole" && !CHAIN.starts_with(&links) {
-                wrong.push(links.join(" "));
+                wrong.push(format!("{links:?} at {}", sample["frames"][0]));
             }
         }
     }
