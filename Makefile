@@ -45,7 +45,7 @@ help:
 	@echo 'make soak             the slow tests of JITs and names, and 25 minutes of stress on the debug kernel'
 	@echo 'make lint             rustfmt, clippy, rustdoc, import cycles, shellcheck and Sphinx'
 	@echo 'make bench [B=NAME]   the benchmarks beside their peers'
-	@echo 'make fuzz             the parsers of streams and recordings under cargo-fuzz'
+	@echo 'make fuzz             the parsers of files and of seccomp filters under cargo-fuzz'
 
 # build/oprofile.ko is the module that gets installed. When we put the stock kernel's module there,
 # we keep a copy. A file that differs from the copy was built or signed by the user, and stays.
@@ -178,7 +178,7 @@ bench: all
 	@tools/testing/run-benchmarks $(B)
 
 fuzz:
-	for target in stream recording unwind; do \
+	for target in stream recording perfdata unwind seccomp; do \
 		mkdir -p build/fuzz/$$target && cargo +nightly fuzz run --fuzz-dir tools/testing/fuzz/.cargo-fuzz \
 			$$target build/fuzz/$$target -- -max_total_time=60 || exit; done
 

@@ -87,11 +87,11 @@ impl<'a> Input<'a> {
     pub fn open(path: &'a Path) -> Result<Self> {
         let name = path.display();
         let mut magic = Vec::new();
-        let opened = File::open(path).and_then(|file| {
+        let opened = File::open(oxprof_perfdata::main_file(path)).and_then(|file| {
             (&file).take(8).read_to_end(&mut magic)?;
             Ok((file.metadata()?.len(), file))
         });
-        let (size, file) = opened.map_err(|error| match error.kind() {
+        let (mut size, file) = opened.map_err(|error| match error.kind() {
             ErrorKind::NotFound => {
                 anyhow!("{name} does not exist; make it with `oxprof record`, or name another file")
             }
@@ -99,12 +99,16 @@ impl<'a> Input<'a> {
                 anyhow!("{name} may not be read; read it as its owner, or with sudo")
             }
             ErrorKind::IsADirectory if path.join("data.0").is_file() => anyhow!(
-                "{name} is the output of `perf record --threads`; record without that option"
+                "{name} is the output of `perf record --threads`, but lacks its file `data`; \
+                 copy the whole directory"
             ),
             ErrorKind::IsADirectory => anyhow!("{name} is a directory; name a recording"),
             _ => anyhow!("cannot read {name}: {error}"),
         })?;
         let format = recognise(&magic).map_err(|error| anyhow!("{name} {error}"))?;
+        if format == Format::Perf && path.is_dir() {
+            size = oxprof_perfdata::PerfFile::open(path).map_or(size, |perf| perf.size());
+        }
         Ok(Self {
             format,
             size,

@@ -9,6 +9,11 @@ use perf_event_open_sys::bindings::*;
 
 /// perf's `dummy` event.
 const DUMMY: Event = Event::Perf(PERF_TYPE_SOFTWARE, PERF_COUNT_SW_DUMMY as u64);
+/// The event through which `perf record --off-cpu` reports, if it has the name [`OFF_CPU_NAME`].
+const BPF_OUTPUT: Event = Event::Perf(PERF_TYPE_SOFTWARE, PERF_COUNT_SW_BPF_OUTPUT as u64);
+const OFF_CPU_NAME: &str = "offcpu-time";
+/// The depth at which the BPF program of `--off-cpu` cuts a stack off.
+const OFF_CPU_MAX_STACK: usize = 32;
 /// The `PERF_SAMPLE_BRANCH_` bits that each select one kind of branch: calls, returns and so on.
 const SOME_BRANCHES: u32 = 0x3c70;
 
@@ -48,6 +53,21 @@ pub struct Attr {
     pub(crate) no_user_chain: bool,
     /// The depth at which the kernel cuts a call chain off.
     pub(crate) max_stack: usize,
+    /// Whether the samples are those of `perf record --off-cpu`, whose periods are waiting times.
+    pub(crate) is_off_cpu: bool,
+}
+
+/// Where an event's samples have the callers in user space.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum UserCallers {
+    /// The samples have none.
+    Absent,
+    /// The kernel has followed frame pointers, at once or on its return to user space.
+    Chain,
+    /// The branch stack holds the calls that have not returned, as with `--call-graph lbr`.
+    Branches,
+    /// The sample holds registers and a copy of the stack, as with `--call-graph dwarf`.
+    Copy,
 }
 
 impl Attr {
@@ -79,6 +99,35 @@ impl Attr {
             inherit: flag(1),
             no_user_chain: flag(22),
             max_stack: max_stack.unwrap_or(127).into(),
+            is_off_cpu: false,
+        }
+    }
+
+    /// Gives the event the name that the file has for it. perf marks its off-CPU event by that alone.
+    pub(crate) fn set_name(&mut self, name: String) {
+        if name == OFF_CPU_NAME && Event::Perf(self.pmu, self.config) == BPF_OUTPUT {
+            (self.is_off_cpu, self.period, self.max_stack) = (true, None, OFF_CPU_MAX_STACK);
+        }
+        self.name = name;
+    }
+
+    /// Where the event's samples have the callers in user space.
+    #[inline]
+    pub(crate) fn user_callers(&self) -> UserCallers {
+        const USER_CALLS: u32 = PERF_SAMPLE_BRANCH_CALL_STACK | PERF_SAMPLE_BRANCH_USER;
+        let branches = self.branch_sample_type & (USER_CALLS | PERF_SAMPLE_BRANCH_KERNEL);
+        if self.is_off_cpu && self.has(PERF_SAMPLE_RAW | PERF_SAMPLE_CALLCHAIN) {
+            UserCallers::Chain
+        } else if !self.has(PERF_SAMPLE_CALLCHAIN) {
+            UserCallers::Absent
+        } else if self.has(PERF_SAMPLE_BRANCH_STACK) && branches == USER_CALLS {
+            UserCallers::Branches
+        } else if !self.no_user_chain {
+            UserCallers::Chain
+        } else if self.has(PERF_SAMPLE_STACK_USER) && self.has(PERF_SAMPLE_REGS_USER) {
+            UserCallers::Copy
+        } else {
+            UserCallers::Absent
         }
     }
 
@@ -120,10 +169,11 @@ impl Attr {
         Event::Perf(self.pmu, self.config) == DUMMY
     }
 
-    /// The unit of the event's periods. `cpu-clock` and `task-clock` count time.
+    /// The unit of the event's periods. `cpu-clock`, `task-clock` and `offcpu-time` count time.
     pub(crate) fn unit(&self) -> Unit {
         match Event::Perf(self.pmu, self.config).unit() {
             oxprof_counter::Unit::Nanoseconds => Unit::Nanoseconds,
+            _ if self.is_off_cpu => Unit::Nanoseconds,
             _ => Unit::Count,
         }
     }

@@ -1,26 +1,17 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Turns the call chain of a sample into a stack of the profile.
+//! Turns the frames of a sample into a stack of the profile.
 //!
 //! This is the hot path of reading perf.data. Two caches keep most frames from being looked up in
 //! the mappings: the stack of the previous sample, whose outer frames are usually the same, and a
 //! small table of recently seen addresses.
 
-use crate::bytes::Bytes;
+use crate::callers::Frame;
 use crate::objects::Objects;
-use crate::{Attr, Mode, Sample, Tasks};
-use oxprof_abi::{FileOffset, RuntimeAddress};
+use crate::{Mode, SampleId, Tasks};
+use oxprof_abi::FileOffset;
 use oxprof_profile::{FileId, Location, LocationId, Profile, StackEnd, StackId};
-use perf_event_open_sys::bindings::*;
 use rustc_hash::FxHashMap;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Frame {
-    /// An address within the instruction. For a caller this is the return address minus one, which
-    /// lies in the call.
-    address: RuntimeAddress,
-    mode: Mode,
-}
 
 /// The table of recent frames has two to the power of this many slots.
 const RECENT_BITS: u32 = 12;
@@ -29,8 +20,6 @@ const RECENT_BITS: u32 = 12;
 #[derive(Default)]
 pub(crate) struct Chains {
     locations: FxHashMap<(FileId, FileOffset), LocationId>,
-    /// The frames of the current sample, innermost first.
-    frames: Vec<Frame>,
     /// The locations of the frames that the current sample does not share with the previous one.
     found: Vec<LocationId>,
     /// The frames of the previous sample, outermost first, each with the stack that ends at it.
@@ -47,31 +36,32 @@ pub(crate) struct Chains {
 }
 
 impl Chains {
-    /// Adds the sample's stack to `profile`, and returns the stack and the reason why it ends.
+    /// Adds the stack of a sample's `frames`, innermost first, to `profile`. Returns the stack and
+    /// the reason why it ends, which is `end` unless a frame turns out not to be code.
     pub fn stack(
         &mut self,
         profile: &mut Profile,
         tasks: &mut Tasks<'_>,
-        attr: &Attr,
-        sample: &Sample<'_>,
+        id: &SampleId,
+        frames: &[Frame],
+        mut end: StackEnd,
     ) -> (StackId, StackEnd) {
-        let mut end = self.split(attr, sample);
-        let pid = sample.id.task.pid;
-        let time = sample.id.time.unwrap_or(u64::MAX);
+        let pid = id.task.pid;
+        let time = id.time.unwrap_or(u64::MAX);
         let key = Some((pid, tasks.version));
         if key != self.previous_key || time < self.previous_time {
             self.previous.clear();
             self.generation += 1;
-            let stale = (self.frames[0], 0, LocationId(0));
+            let stale = (frames[0], 0, LocationId(0));
             self.recent.resize(1 << RECENT_BITS, stale);
         }
         (self.previous_key, self.previous_time) = (key, time);
-        let pairs = self.frames.iter().rev().zip(&self.previous);
+        let pairs = frames.iter().rev().zip(&self.previous);
         let mut shared = pairs.take_while(|(frame, old)| **frame == old.0).count();
 
         let mut leaf_is_mapped = true;
         self.found.clear();
-        for (depth, &frame) in self.frames[..self.frames.len() - shared].iter().enumerate() {
+        for (depth, &frame) in frames[..frames.len() - shared].iter().enumerate() {
             let hash = frame.address.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - RECENT_BITS);
             let recent = &mut self.recent[hash as usize];
             if (recent.0, recent.1) == (frame, self.generation) {
@@ -97,6 +87,7 @@ impl Chains {
                     (end, shared) = (StackEnd::NotCode, 0);
                     break;
                 }
+                None if frame.mode == Mode::Kernel => (tasks.kernel, FileOffset(frame.address.0)),
                 None => (Objects::UNKNOWN, FileOffset(frame.address.0)),
             };
             let file = tasks.objects.file_id(profile, object);
@@ -113,7 +104,7 @@ impl Chains {
 
         self.previous.truncate(shared);
         let mut caller = self.previous.last().map(|caller| caller.1);
-        let new = self.frames.iter().zip(&self.found).rev();
+        let new = frames.iter().zip(&self.found).rev();
         self.previous.extend(new.map(|(&frame, &location)| {
             let stack = profile.stacks.intern(caller, location);
             (frame, *caller.insert(stack))
@@ -126,41 +117,5 @@ impl Chains {
             self.previous.pop();
         }
         (stack, end)
-    }
-
-    /// Splits the sample's chain into `self.frames`, and returns the reason why the chain ends.
-    fn split(&mut self, attr: &Attr, sample: &Sample<'_>) -> StackEnd {
-        self.frames.clear();
-        let (address, mut mode) = (sample.ip, sample.mode);
-        self.frames.push(Frame { address, mode });
-        let (mut interrupted, mut depth) = (true, 0);
-        for word in Bytes(sample.chain).words() {
-            // Such a word is not an address but a marker, which gives the mode of the addresses
-            // after it.
-            if word >= PERF_CONTEXT_MAX {
-                mode = match word {
-                    PERF_CONTEXT_KERNEL => Mode::Kernel,
-                    PERF_CONTEXT_USER => Mode::User,
-                    _ => return StackEnd::NoUserState,
-                };
-                interrupted = true;
-                continue;
-            }
-            // The chain's first address is the interrupted instruction. `sample.ip` is used
-            // instead, because it is more exact if the event is precise.
-            if depth > 0 || mode != self.frames[0].mode {
-                let address = RuntimeAddress(word.wrapping_sub((!interrupted).into()));
-                self.frames
-                    .extend((word != 0).then_some(Frame { address, mode }));
-            }
-            (interrupted, depth) = (false, depth + 1);
-        }
-        if !attr.has(PERF_SAMPLE_CALLCHAIN) || attr.no_user_chain {
-            StackEnd::NotWalked
-        } else if depth >= attr.max_stack {
-            StackEnd::DepthLimit
-        } else {
-            StackEnd::Whole
-        }
     }
 }

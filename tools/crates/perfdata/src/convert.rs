@@ -2,31 +2,44 @@
 
 //! Turns a perf.data file into a profile and its samples.
 
+use crate::attr::UserCallers;
 use crate::bytes::Bytes;
+use crate::callers::Callers;
 use crate::chain::Chains;
-use crate::{PerfFile, RawRecord, Record, Tasks};
+use crate::deferred::{Deferred, Waiting};
+use crate::unwinder::Unwinder;
+use crate::{PerfFile, RawRecord, Record, Task, Tasks};
 use anyhow::{Context, Result};
 use oxprof_abi::arch_record::{IBS_FETCH, IBS_OP};
+use oxprof_profile::ThreadId;
 use oxprof_profile::{Allowance, ArchRecord, CallGraph, Event, EventId, Profile, Sample, Sink};
 use oxprof_symbols::Search;
 use perf_event_open_sys::bindings::*;
 use rustc_hash::FxHashMap;
 use std::path::Path;
 
-/// Reads the perf.data file at `path`, sends its samples to `sink`, and names their code.
+/// Whether a sample's `time` is when it was taken. `perf record --off-cpu` writes the sums of short
+/// waits when it ends, with times in the last 2^32 nanoseconds so that they are sorted last.
+pub(crate) fn is_real_time(time: u64) -> bool {
+    time < u64::MAX << 32
+}
+
+/// Reads the perf.data file or directory at `path`, sends its samples to `sink`, and names their code.
 ///
 /// If the file is cut or damaged, the part before that place is read, and the profile has a
 /// warning.
 pub fn read(path: &Path, search: &Search, sink: &mut dyn Sink) -> Result<Profile> {
     let perf = PerfFile::open(path).with_context(|| path.display().to_string())?;
-    let mut reader = Reader::new(&perf, sink);
+    let mut reader = Reader::new(&perf, search, sink)?;
     let mut allowance = Allowance::default();
-    allowance.earn(perf.data.end);
+    allowance.earn(perf.size());
     let end = perf.in_order(|record| {
         reader.record(record)?;
         let kept = allowance.check(reader.bytes_kept());
         kept.with_context(|| path.display().to_string())
     })?;
+    let unfinished = reader.deferred.give_up_all();
+    reader.release(unfinished, &[])?;
     Ok(reader.finish(path, end, search))
 }
 
@@ -36,13 +49,17 @@ struct Reader<'a> {
     sink: &'a mut dyn Sink,
     profile: Profile,
     tasks: Tasks<'a>,
+    callers: Callers<'a>,
     chains: Chains,
+    deferred: Deferred,
     /// For each of the file's events: its ID in the profile, which a dummy event lacks, and the
     /// kind of architecture record that its samples carry, if it is an IBS event.
     events: Vec<(Option<EventId>, Option<u8>)>,
     /// The last value of each counter that is read with the samples of its group's leader. The key
     /// is the counter's ID and, if each thread has a counter of its own, the thread.
     values: FxHashMap<(u64, Option<u32>), u64>,
+    /// The buffer for the events that the current sample counts for, each with its cost.
+    costs: Vec<(EventId, u64)>,
     /// The buffer for the current sample's architecture record.
     words: Vec<u64>,
     losses: Losses,
@@ -62,7 +79,9 @@ struct Losses {
 }
 
 impl<'a> Reader<'a> {
-    fn new(perf: &'a PerfFile, sink: &'a mut dyn Sink) -> Self {
+    fn new(perf: &'a PerfFile, search: &'a Search, sink: &'a mut dyn Sink) -> Result<Self> {
+        let mut tasks = Tasks::new(perf);
+        let unwinder = Unwinder::new(perf, &mut tasks, search)?;
         let mut profile = Profile {
             about: perf.about(),
             ..Profile::default()
@@ -85,44 +104,75 @@ impl<'a> Reader<'a> {
                 _ => None,
             };
             events.push((Some(event), record));
-            if attr.has(PERF_SAMPLE_CALLCHAIN) && !attr.no_user_chain {
-                profile.about.call_graph = CallGraph::FramePointers;
-            } else if attr.has(PERF_SAMPLE_CALLCHAIN)
-                && attr.has(PERF_SAMPLE_STACK_USER | PERF_SAMPLE_BRANCH_STACK)
-            {
-                profile.warn(
-                    "the user stacks of `perf record --call-graph dwarf` and `lbr` are not read; \
-                     use `perf record -g` or `oxprof record --call-graph table`",
-                );
-            }
         }
-        Self {
+        let sampled = || perf.attrs().iter().filter(|attr| !attr.is_dummy());
+        let uses = |way| sampled().any(|attr| attr.user_callers() == way);
+        let graphs = [
+            (UserCallers::Copy, CallGraph::Table),
+            (UserCallers::Branches, CallGraph::Branches),
+            (UserCallers::Chain, CallGraph::FramePointers),
+        ];
+        let graph = graphs.into_iter().find(|&(way, _)| uses(way));
+        profile.about.call_graph = graph.map_or(CallGraph::None, |it| it.1);
+        if uses(UserCallers::Copy) && !unwinder.knows_machine() {
+            profile.warn(
+                "the stack copies of `perf record --call-graph dwarf` are unwound only for x86 \
+                 and arm64; use `perf record -g`",
+            );
+        }
+        if perf.has_trace() {
+            profile.warn(
+                "only the ordinary samples are shown, as the file's trace is not Arm CoreSight; \
+                 turn the trace into samples with `perf inject --itrace`",
+            );
+        }
+        Ok(Self {
             perf,
             sink,
             profile,
-            tasks: Tasks::new(perf),
+            tasks,
+            callers: Callers {
+                frames: Vec::new(),
+                unwinder,
+            },
             chains: Chains::default(),
+            deferred: Deferred::default(),
             events,
             values: FxHashMap::default(),
+            costs: Vec::new(),
             words: Vec::new(),
             losses: Losses::default(),
-        }
+        })
     }
 
     /// About how many bytes the profile's tables, their indexes and the sink take.
     fn bytes_kept(&self) -> usize {
         let profile = &self.profile;
         let rows = profile.locations.len() + profile.threads.len() + profile.processes.len();
-        64 * profile.stacks.len() + 128 * rows + self.sink.bytes_kept()
+        let rules = self.callers.unwinder.bytes_kept();
+        64 * profile.stacks.len() + 128 * rows + rules + self.sink.bytes_kept()
     }
 
     fn record(&mut self, raw: &RawRecord<'_>) -> Result<()> {
         let losses = &mut self.losses;
-        match &self.tasks.apply(raw) {
+        match &mut self.tasks.apply(raw) {
             Some(Record::Sample(sample)) => match self.events[sample.id.attr].0 {
-                Some(event) => return self.sample(event, sample),
+                Some(event) => return self.sample(event, raw, sample),
                 None => self.skip(raw),
             },
+            &mut Some(Record::CallchainDeferred(cookie, chain)) => {
+                let id = self.perf.parser.sample_id(raw);
+                let tid = id.map_or(Task::UNKNOWN, |id| id.task).tid;
+                let stale = self.deferred.enter(tid, cookie);
+                self.release(stale, &[])?;
+                let waiting = self.deferred.arrive(tid, cookie, chain);
+                self.release(waiting, chain)?;
+            }
+            // The chain that comes after an exec is the new program's, and not that of its caller.
+            Some(Record::Exec(task, _)) => {
+                let stale = self.deferred.give_up(task.tid);
+                self.release(stale, &[])?;
+            }
             Some(Record::Lost(count)) => losses.records = losses.records.saturating_add(*count),
             Some(Record::LostSamples(n)) => losses.samples = losses.samples.saturating_add(*n),
             Some(Record::Throttle) => losses.throttled = true,
@@ -138,11 +188,101 @@ impl<'a> Reader<'a> {
         self.profile.counts.lost_elsewhere += u64::from(raw.kind == PERF_RECORD_SAMPLE);
     }
 
-    fn sample(&mut self, event: EventId, parsed: &crate::Sample<'_>) -> Result<()> {
+    /// Sends the sample `raw` of `event` to the sink, or keeps it until its user frames have come.
+    fn sample(
+        &mut self,
+        event: EventId,
+        raw: &RawRecord<'_>,
+        parsed: &mut crate::Sample<'_>,
+    ) -> Result<()> {
+        let Task { pid, tid } = parsed.id.task;
+        // The BPF program of `--off-cpu` writes the two IDs in the other order than perf itself.
+        let is_process = |pid| self.tasks.space(pid).is_some();
+        if self.perf.attrs()[parsed.id.attr].is_off_cpu && !is_process(pid) && is_process(tid) {
+            parsed.id.task = Task::new(tid, pid);
+        }
+        let thread = self.tasks.thread(&mut self.profile, parsed.id.task);
+        let mut costs = std::mem::take(&mut self.costs);
+        self.find_costs(event, parsed, &mut costs);
+        let Some(cookie) = parsed.deferred_cookie() else {
+            let sent = self.send(parsed, thread, &costs);
+            self.costs = costs;
+            return sent;
+        };
+        let stale = self.deferred.enter(tid, cookie);
+        self.release(stale, &[])?;
+        let record = raw.bytes.to_vec();
+        let waiting = Waiting {
+            record,
+            thread,
+            costs,
+        };
+        match self.deferred.chain(tid).map(<[u8]>::to_vec) {
+            Some(chain) => self.release(vec![waiting], &chain)?,
+            None => self.deferred.wait(tid, cookie, waiting),
+        }
+        Ok(())
+    }
+
+    /// Sends samples that have waited, with the user frames in `chain`, which is empty if they have
+    /// not come.
+    fn release(&mut self, samples: Vec<Waiting>, chain: &[u8]) -> Result<()> {
+        for waiting in samples {
+            let raw = RawRecord::new(&waiting.record);
+            if let Some(Record::Sample(mut sample)) = raw.and_then(|it| self.perf.parser.parse(&it))
+            {
+                sample.deferred = chain;
+                self.send(&sample, waiting.thread, &waiting.costs)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Fills `costs` with the events that a sample of `event` counts for.
+    fn find_costs(
+        &mut self,
+        event: EventId,
+        parsed: &crate::Sample<'_>,
+        costs: &mut Vec<(EventId, u64)>,
+    ) {
+        costs.clear();
+        let attr = &self.perf.attrs()[parsed.id.attr];
+        if !attr.has(PERF_SAMPLE_READ) || parsed.group(attr).next().is_none() {
+            return costs.push((event, parsed.period));
+        }
+        // In a group that is sampled by its leader, one sample holds the values of all the
+        // counters. Each counter that has advanced gets a sample, whose cost is the increase.
+        let owner = attr.inherit.then_some(parsed.id.task.tid);
+        for (id, value) in parsed.group(attr) {
+            let attr = self.perf.parser.attr_of_id.get(&id);
+            let Some(event) = attr.and_then(|&attr| self.events[attr].0) else {
+                continue;
+            };
+            let before = self.values.insert((id, owner), value).unwrap_or(0);
+            // A thread's counter goes down only if a new thread has reused the thread ID, and the
+            // new thread's counter began at 0.
+            let is_new = owner.is_some() && value < before;
+            let before = if is_new { 0 } else { before };
+            if value > before {
+                self.profile.events[event].period = 0;
+                costs.push((event, value - before));
+            }
+        }
+    }
+
+    /// Finds the stack of `parsed`, and gives the sink a sample for each of `costs`.
+    fn send(
+        &mut self,
+        parsed: &crate::Sample<'_>,
+        thread: ThreadId,
+        costs: &[(EventId, u64)],
+    ) -> Result<()> {
         let (profile, tasks) = (&mut self.profile, &mut self.tasks);
-        let (id, attr) = (parsed.id, &self.perf.attrs()[parsed.id.attr]);
-        let (stack, end) = self.chains.stack(profile, tasks, attr, parsed);
-        let time = id.time.unwrap_or(0);
+        let (id, attr) = (&parsed.id, &self.perf.attrs()[parsed.id.attr]);
+        let end = self.callers.find(tasks, attr, parsed);
+        let (stack, end) = (self.chains).stack(profile, tasks, id, &self.callers.frames, end);
+        let time = Some(id.time.unwrap_or(0)).filter(|&time| is_real_time(time));
+        let time = time.unwrap_or(profile.about.end);
         if profile.counts.recorded == 0 || time < profile.about.start {
             profile.about.start = time;
         }
@@ -159,40 +299,20 @@ impl<'a> Reader<'a> {
             let words = &self.words;
             Some(ArchRecord { kind, words })
         });
-        let mut sample = Sample {
-            time,
-            cpu: id.cpu.filter(|&cpu| cpu != u32::MAX),
-            event,
-            thread: tasks.thread(profile, id.task),
-            stack,
-            end,
-            count: 1,
-            cost: parsed.period,
-            record,
-        };
-        if !attr.has(PERF_SAMPLE_READ) || parsed.group(attr).next().is_none() {
-            profile.counts.recorded += 1;
-            return self.sink.sample(profile, &sample);
-        }
-        // In a group that is sampled by its leader, one sample holds the values of all the
-        // counters. Each counter that has advanced gets a sample, whose cost is the increase.
-        let owner = attr.inherit.then_some(id.task.tid);
-        for (id, value) in parsed.group(attr) {
-            let attr = self.perf.parser.attr_of_id.get(&id);
-            let Some(event) = attr.and_then(|&attr| self.events[attr].0) else {
-                continue;
+        for &(event, cost) in costs {
+            let sample = Sample {
+                time,
+                cpu: id.cpu.filter(|&cpu| cpu != u32::MAX),
+                event,
+                thread,
+                stack,
+                end,
+                count: 1,
+                cost,
+                record,
             };
-            let before = self.values.insert((id, owner), value).unwrap_or(0);
-            // A thread's counter goes down only if a new thread has reused the thread ID, and the
-            // new thread's counter began at 0.
-            let is_new = owner.is_some() && value < before;
-            let before = if is_new { 0 } else { before };
-            if value > before {
-                (sample.event, sample.cost) = (event, value - before);
-                profile.events[event].period = 0;
-                profile.counts.recorded += 1;
-                self.sink.sample(profile, &sample)?;
-            }
+            profile.counts.recorded += 1;
+            self.sink.sample(profile, &sample)?;
         }
         Ok(())
     }

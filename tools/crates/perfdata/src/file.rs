@@ -4,9 +4,11 @@
 //!
 //! A file has a header, a table of events, the records, and last the features, which are optional
 //! sections about the machine and the recording. What perf writes to a pipe has only a short
-//! header, and sends the events and the features as records.
+//! header, and sends the events and the features as records. `perf record --threads` writes a
+//! [directory](crate::directory), in which most of the records are in further files.
 
 use crate::bytes::Bytes;
+use crate::directory::{self, Part, main_file};
 use crate::{Attr, Parser, RawRecords, feature, kind};
 use anyhow::{Context, Result, bail, ensure};
 use perf_event_open_sys::bindings::*;
@@ -24,6 +26,8 @@ pub(crate) const FILE_HEADER: u64 = 104;
 const MAX_ATTRS: u64 = 1 << 16;
 const MAX_IDS: u64 = 1 << 24;
 const MAX_FEATURE: u64 = 256 << 20;
+/// `PERF_AUXTRACE_CS_ETM`, the type of trace that oxprof decodes.
+const CORESIGHT: u32 = 3;
 
 /// An open perf.data file.
 ///
@@ -37,27 +41,31 @@ pub struct PerfFile {
     size: u64,
     /// The range of the file that holds the records.
     pub(crate) data: Range<u64>,
+    /// The further files of records, if perf was given `--threads`.
+    pub(crate) parts: Vec<Part>,
     pub(crate) parser: Parser,
     /// The bytes of each feature, by its number.
     pub(crate) features: BTreeMap<u32, Vec<u8>>,
     cut: bool,
 }
 
-/// Whether the perf.data file at `path` holds an instruction trace.
+/// Whether the perf.data file at `path` holds an instruction trace of Arm CoreSight.
 pub fn is_trace(path: &Path) -> Result<bool> {
-    Ok(PerfFile::open(path)?.has_trace())
+    Ok(PerfFile::open(path)?.trace_type() == Some(CORESIGHT))
 }
 
 impl PerfFile {
-    /// Opens the file and reads everything but its records. An error does not name `path`, so the
-    /// caller should add it.
+    /// Opens the file or directory, and reads everything but its records. An error does not name
+    /// `path`, so the caller should add it.
     pub fn open(path: &Path) -> Result<Self> {
+        let path = &main_file(path);
         let file = oxprof_symbols::open_regular(path)?;
         let size = file.metadata()?.len();
         let mut this = Self {
             file,
             size,
             data: PIPE_HEADER..size,
+            parts: Vec::new(),
             parser: Parser::default(),
             features: BTreeMap::new(),
             cut: false,
@@ -75,12 +83,17 @@ impl PerfFile {
         let mut attrs = attrs
             .filter(|attrs| !attrs.is_empty())
             .context("the perf.data header is cut short or damaged; copy or record it again")?;
+        let has_parts = this.features.contains_key(&feature::DIR_FORMAT);
+        // A perf that was killed has written no features, so only the parts themselves tell.
+        if has_parts || this.cut {
+            this.parts = directory::open_parts(path)?;
+        }
         ensure!(
-            !this.features.contains_key(&feature::DIR_FORMAT),
-            "this is one part of the output of `perf record --threads`; record without that option"
+            !has_parts || !this.parts.is_empty(),
+            "this is one part of the output of `perf record --threads`; name its whole directory"
         );
         for (attr, name) in attrs.iter_mut().zip(this.event_names()) {
-            attr.name = name;
+            attr.set_name(name);
         }
         this.parser = Parser::new(attrs);
         Ok(this)
@@ -178,23 +191,37 @@ impl PerfFile {
         self.cut
     }
 
-    /// The records in the order of the file, from the first, with compressed ones unpacked.
+    /// The records in the order of the file, from the first, with compressed ones unpacked. Of a
+    /// directory, these are only the records of its main file.
     pub fn records(&self) -> RawRecords<'_> {
-        RawRecords::new(self)
+        RawRecords::new(&self.file, self.data.clone())
     }
 
-    /// Whether the file holds an instruction trace. perf announces a trace before the first sample,
-    /// so only the start of the file is read.
+    /// The size in bytes of the file, and of the other files of its directory.
+    pub fn size(&self) -> u64 {
+        let parts = self.parts.iter().map(|part| part.size);
+        parts.fold(self.size, u64::saturating_add)
+    }
+
+    /// Whether the file holds an instruction trace of any kind.
     pub fn has_trace(&self) -> bool {
+        self.trace_type().is_some()
+    }
+
+    /// The `PERF_AUXTRACE_` type of the file's trace. perf announces a trace before the first sample,
+    /// so only the start of the file is read. A trace whose announcement is damaged is taken for
+    /// CoreSight, whose reader then says what is wrong.
+    fn trace_type(&self) -> Option<u32> {
         let mut records = self.records();
         while let Ok(Some(record)) = records.read() {
             match record.kind {
-                kind::AUXTRACE_INFO | kind::AUXTRACE => return true,
+                kind::AUXTRACE_INFO => return Bytes(record.body()).u32().or(Some(CORESIGHT)),
+                kind::AUXTRACE => return Some(CORESIGHT),
                 PERF_RECORD_SAMPLE => break,
                 _ => {}
             }
         }
-        false
+        None
     }
 }
 

@@ -41,8 +41,11 @@
 
 mod attr;
 mod bytes;
+mod callers;
 mod chain;
 mod convert;
+mod deferred;
+mod directory;
 mod features;
 mod file;
 mod jit;
@@ -55,11 +58,13 @@ mod raw;
 mod record;
 mod space;
 mod tasks;
+mod unwinder;
 mod user_stack;
 mod writer;
 
 pub use attr::Attr;
 pub use convert::read;
+pub use directory::main_file;
 use features::feature;
 pub use file::{PerfFile, is_trace};
 pub use kernel::{KernelSymbol, each_kernel_symbol};

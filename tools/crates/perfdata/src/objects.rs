@@ -73,7 +73,7 @@ impl Identity {
 }
 
 /// Every object that was mapped during a recording, each listed once.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Objects {
     pub all: Vec<Object>,
     /// The objects that share a name and, for anonymous memory, a process, or for a BPF program, an
@@ -87,10 +87,14 @@ pub(crate) struct Objects {
 impl Objects {
     /// The object of the addresses that are in no mapping.
     pub const UNKNOWN: ObjectId = ObjectId(0);
+    /// Stands for the kernel if the file has no mapping of it. perf records none for a user from whom
+    /// the kernel's addresses are hidden.
+    pub const UNMAPPED_KERNEL: ObjectId = ObjectId(1);
 
     pub fn new(perf: &PerfFile) -> Self {
         let mut objects = Self::default();
         objects.add(FileKind::Unknown, b"[unknown]", Identity::default(), 0);
+        objects.add(FileKind::Kernel, b"[kernel]", Identity::default(), 0);
         for (path, build_id) in perf.build_ids() {
             objects.note_build_id(path, build_id);
         }
@@ -142,6 +146,10 @@ impl Objects {
         ObjectId(self.all.len() - 1)
     }
 
+    pub fn has(&self, id: ObjectId) -> bool {
+        id.0 < self.all.len()
+    }
+
     pub fn get(&self, id: ObjectId) -> &Object {
         &self.all[id.0]
     }
@@ -152,26 +160,31 @@ impl Objects {
         *id.get_or_insert_with(|| profile.files.push(file.clone()))
     }
 
-    /// Gives the files of `profile` their final build IDs. A file whose path may have led to other
-    /// contents when it was mapped is marked as deleted instead, so that it gets no names.
+    /// Replaces the files of `profile` by their [verified](Self::verified) forms.
     pub fn verify(&self, profile: &mut Profile, origin: &Provenance) {
-        for alike in self.by_name.values() {
-            for &id in alike {
-                let object = self.get(id);
-                let Some(file) = object.id.map(|id| &mut profile.files[id]) else {
-                    continue;
-                };
-                file.build_id.clone_from(&object.file.build_id);
-                if file.kind == FileKind::Vdso && file.build_id.is_empty() {
-                    file.build_id =
-                        crate::kernel::vdso_build_id(self, &file.path).unwrap_or_default();
-                }
-                let by_inode = file.kind == FileKind::Elf && object.identity.inode != 0;
-                if by_inode && !self.is_trusted(id, alike, origin) {
-                    (file.build_id, file.deleted) = (Vec::new(), true);
-                }
+        for (index, object) in self.all.iter().enumerate() {
+            if let Some(file) = object.id {
+                profile.files[file] = self.verified(ObjectId(index), origin);
             }
         }
+    }
+
+    /// The file of the object `id` with its final build ID, which is known once all mappings are. A
+    /// file whose path may have led to other contents when it was mapped is marked as deleted
+    /// instead, so that neither names nor unwind rules are taken from it.
+    pub fn verified(&self, id: ObjectId, origin: &Provenance) -> File {
+        let object = self.get(id);
+        let mut file = object.file.clone();
+        if file.kind == FileKind::Vdso && file.build_id.is_empty() {
+            file.build_id = crate::kernel::vdso_build_id(self, &file.path).unwrap_or_default();
+        }
+        if file.kind == FileKind::Elf && object.identity.inode != 0 {
+            let alike = self.by_name.get(&(file.path.clone(), 0));
+            if !alike.is_some_and(|alike| self.is_trusted(id, alike, origin)) {
+                (file.build_id, file.deleted) = (Vec::new(), true);
+            }
+        }
+        file
     }
 
     /// Whether the build ID of the object `id`, or the file now at its path, describes what was

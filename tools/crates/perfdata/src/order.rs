@@ -21,7 +21,8 @@ const MAX_WAITING: usize = 256 << 20;
 /// Set in a position that refers to `Queue::copies` rather than to the file.
 const COPIED: u64 = 1 << 63;
 
-type Visit<'a> = &'a mut dyn FnMut(&RawRecord<'_>) -> Result<()>;
+pub(crate) type Visit<'a> = &'a mut dyn FnMut(&RawRecord<'_>) -> Result<()>;
+pub(crate) type Wanted<'a> = &'a mut dyn FnMut(&RawRecord<'_>) -> bool;
 
 /// A cache for reading the queued records again. It holds pieces of the file by their offsets,
 /// usually one for each CPU's run of records that is being merged.
@@ -123,6 +124,25 @@ impl PerfFile {
         &self,
         mut visit: impl FnMut(&RawRecord<'_>) -> Result<()>,
     ) -> Result<Result<()>> {
+        self.some_in_order(|_| true, &mut visit)
+    }
+
+    /// The time by which `record` is sorted, if it has one.
+    #[inline]
+    pub(crate) fn time_of(&self, record: &RawRecord<'_>) -> Option<u64> {
+        let time = self.parser.sample_id(record).and_then(|id| id.time);
+        time.filter(|time| ![0, u64::MAX].contains(time))
+    }
+
+    /// Like [`Self::in_order`], but sorts and visits only the records that `wanted` accepts.
+    pub(crate) fn some_in_order(
+        &self,
+        mut wanted: impl FnMut(&RawRecord<'_>) -> bool,
+        visit: Visit<'_>,
+    ) -> Result<Result<()>> {
+        if !self.parts.is_empty() {
+            return crate::directory::merge(self, &mut wanted, visit);
+        }
         let mut queue = Queue::default();
         let (mut records, mut newest, mut settled) = (self.records(), 0, 0);
         let end = loop {
@@ -130,21 +150,22 @@ impl PerfFile {
                 Ok(Some(record)) => record,
                 end => break end.map(drop),
             };
-            match self.parser.sample_id(&record).and_then(|id| id.time) {
-                None | Some(0 | u64::MAX) => visit(&record)?,
+            match self.time_of(&record) {
+                _ if !wanted(&record) => {}
+                None => visit(&record)?,
                 Some(time) => {
                     newest = time.max(newest);
                     queue.push(time, &record);
                 }
             }
             if record.kind == kind::FINISHED_ROUND {
-                queue.flush(self, std::mem::replace(&mut settled, newest), &mut visit)?;
+                queue.flush(self, std::mem::replace(&mut settled, newest), visit)?;
             } else if size_of_val(&queue.waiting[..]) + queue.copies.len() > MAX_WAITING {
                 queue.waiting.sort_by_key(|entry| entry.0);
-                queue.flush(self, queue.waiting[queue.waiting.len() / 2].0, &mut visit)?;
+                queue.flush(self, queue.waiting[queue.waiting.len() / 2].0, visit)?;
             }
         };
-        queue.flush(self, u64::MAX, &mut visit)?;
+        queue.flush(self, u64::MAX, visit)?;
         Ok(end)
     }
 }

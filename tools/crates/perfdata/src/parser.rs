@@ -16,6 +16,9 @@ const IDS: u32 = PERF_SAMPLE_ID | PERF_SAMPLE_STREAM_ID;
 /// The fields that say in which task, and when, a record was written.
 const TASK_AND_TIME: u32 = PERF_SAMPLE_TID | PERF_SAMPLE_TIME;
 
+/// `PERF_CONTEXT_USER_DEFERRED`, which ends a call chain together with the cookie after it.
+const CONTEXT_USER_DEFERRED: u64 = -640i64 as u64;
+
 /// The event, task, time and CPU of a record. A field is unknown if the event did not ask for it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SampleId {
@@ -50,6 +53,8 @@ pub struct Sample<'a> {
     group: &'a [u8],
     /// The call chain as 64-bit words: addresses, innermost first, and markers of their mode.
     pub(crate) chain: &'a [u8],
+    /// The user addresses of a deferred call chain, once they have been found in a later record.
+    pub(crate) deferred: &'a [u8],
     /// The branch stack, with three words for each branch.
     branches: &'a [u8],
 }
@@ -67,6 +72,26 @@ impl<'a> Sample<'a> {
     /// The words of the call chain: addresses, innermost first, and markers of their mode.
     pub fn chain(&self) -> impl Iterator<Item = u64> + use<'a> {
         Bytes(self.chain).words()
+    }
+
+    /// If the user part of the call chain is deferred, the cookie of the record that will bring it.
+    #[inline]
+    pub(crate) fn deferred_cookie(&self) -> Option<u64> {
+        let mut end = Bytes::at(self.chain, self.chain.len().checked_sub(16)?);
+        end.u64().filter(|&word| word == CONTEXT_USER_DEFERRED)?;
+        end.u64()
+    }
+
+    /// Takes the task, the period and the call chain from the raw data, where `perf record --off-cpu`
+    /// puts them. The usual fields are 0, or describe the task that was leaving the CPU.
+    fn read_off_cpu(&mut self) -> Option<()> {
+        let mut raw = Bytes(self.raw);
+        (self.id.task, self.period) = (raw.task()?, raw.u64()?);
+        let count = raw.u64()?;
+        self.chain = raw.take(count.checked_mul(8)?)?;
+        self.ip = Bytes::at(self.chain, 8).address().unwrap_or_default();
+        self.mode = Mode::User;
+        Some(())
     }
 
     /// The sample's branch stack, newest first.
@@ -256,6 +281,9 @@ impl Parser {
         if attr.has(PERF_SAMPLE_RAW) {
             let size = bytes.u32()?;
             sample.raw = bytes.take(size.into())?;
+            if attr.is_off_cpu {
+                sample.read_off_cpu()?;
+            }
         }
         if attr.has(PERF_SAMPLE_BRANCH_STACK) {
             let count = bytes.u64()?;

@@ -2,18 +2,20 @@
 
 //! Cuts the data section of a file into records, and unpacks the compressed ones.
 
+use crate::Mode;
 use crate::bytes::Bytes;
-use crate::{Mode, PerfFile};
 use anyhow::{Context, Result, anyhow, bail};
 use oxprof_profile::Allowance;
 use perf_event_open_sys::bindings::*;
+use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use zstd::stream::raw::{Decoder, Operation};
 
-/// The types of the records that the perf tool adds, from its `enum perf_user_event_type`. The
-/// kernel's types are all lower.
+/// The types of records that the bindings lack. Those from `ATTR` on are added by the perf tool, and
+/// come from its `enum perf_user_event_type`. The kernel's types are all lower.
 pub(crate) mod kind {
+    pub const CALLCHAIN_DEFERRED: u32 = 22;
     pub const ATTR: u32 = 64;
     pub const TRACING_DATA: u32 = 66;
     pub const BUILD_ID: u32 = 67;
@@ -24,6 +26,9 @@ pub(crate) mod kind {
     pub const FEATURE: u32 = 80;
     pub const COMPRESSED: u32 = 81;
     pub const COMPRESSED2: u32 = 83;
+    /// The types that Android's simpleperf adds. Such a record has the upper half of its size in
+    /// `misc`.
+    pub const SIMPLEPERF: std::ops::Range<u32> = 32769..32832;
 }
 
 const HEADER: usize = 8;
@@ -106,15 +111,22 @@ struct Window {
 
 impl Window {
     /// Takes the next record, and returns its type and its range in the buffer. Returns `None` if
-    /// the buffer does not hold the whole record, and an error if the header is impossible.
+    /// the buffer does not hold the whole record, and an error if the header is impossible. Of a
+    /// simpleperf record of 64 KiB or more, only the header is taken.
     #[inline]
     fn take(&mut self) -> Result<Option<(u32, Range<usize>)>, ()> {
         let mut header = Bytes(&self.bytes[self.unread.clone()]);
-        let (Some(kind), Some(_), Some(size)) = (header.u32(), header.u16(), header.u16()) else {
+        let (Some(kind), Some(misc), Some(size)) = (header.u32(), header.u16(), header.u16())
+        else {
             return Ok(None);
         };
-        let size = usize::from(size);
-        if size < HEADER || !(1..256).contains(&kind) {
+        let is_simpleperf = kind::SIMPLEPERF.contains(&kind);
+        let size = if is_simpleperf && misc != 0 {
+            HEADER
+        } else {
+            size.into()
+        };
+        if size < HEADER || !((1..256).contains(&kind) || is_simpleperf) {
             return Err(());
         }
         if size > self.unread.len() {
@@ -176,12 +188,14 @@ impl Unpacker {
     }
 }
 
-/// Reads the records of a [`PerfFile`] in the order in which they are stored.
+/// Reads the records of a [`PerfFile`](crate::PerfFile) in the order in which they are stored.
 ///
 /// This is not an `Iterator`, because each record borrows the reader's buffer until the next call
 /// of [`read`](Self::read).
 pub struct RawRecords<'a> {
-    file: &'a PerfFile,
+    file: &'a File,
+    /// The position in the file at which the records end.
+    end: u64,
     window: Window,
     /// The position in the file of the first byte that has not been read into the window.
     position: u64,
@@ -191,14 +205,16 @@ pub struct RawRecords<'a> {
 }
 
 impl<'a> RawRecords<'a> {
-    pub(crate) fn new(file: &'a PerfFile) -> Self {
+    /// Reads the records in the range `data` of `file`.
+    pub(crate) fn new(file: &'a File, data: Range<u64>) -> Self {
         let mut allowance = Allowance::default();
-        allowance.earn(file.data.end);
+        allowance.earn(data.end);
         Self {
             file,
+            end: data.end,
             allowance,
             window: Window::default(),
-            position: file.data.start,
+            position: data.start,
             unpacker: Unpacker::default(),
         }
     }
@@ -217,7 +233,8 @@ impl<'a> RawRecords<'a> {
             let damaged = |()| anyhow!("the file is damaged at byte {position}");
             if let Some(record) = self.unpacker.take(&self.window.bytes).map_err(damaged)? {
                 self.allowance.spend(record.len())?;
-                return Ok(RawRecord::new(&self.unpacker.window.bytes[record]));
+                let record = RawRecord::new(&self.unpacker.window.bytes[record]);
+                return record.ok_or(()).map(Some).map_err(damaged);
             }
             let Some((kind, record)) = self.window.take().map_err(damaged)? else {
                 if self.refill()? {
@@ -228,7 +245,8 @@ impl<'a> RawRecords<'a> {
             let mut body = Bytes::at(&self.window.bytes[record.clone()], HEADER);
             let payload = match kind {
                 kind::AUXTRACE => body.u64().unwrap_or(0),
-                kind::TRACING_DATA => body.u32().unwrap_or(0).into(),
+                // An old simpleperf counts the data within the record's size, and perf does not.
+                kind::TRACING_DATA if record.len() <= 2 * HEADER => body.u32().unwrap_or(0).into(),
                 kind::COMPRESSED => {
                     self.unpacker.input = Some(record.start + HEADER..record.end);
                     continue;
@@ -238,6 +256,12 @@ impl<'a> RawRecords<'a> {
                     let size = packed.ok_or(()).map_err(damaged)?.len();
                     let start = record.start + HEADER + 8;
                     self.unpacker.input = Some(start..start + size);
+                    continue;
+                }
+                _ if kind::SIMPLEPERF.contains(&kind) => {
+                    let halves = Bytes::at(&self.window.bytes[record.clone()], 4).u32();
+                    let size = halves.unwrap_or(0).rotate_left(16);
+                    self.skip(u64::from(size) - record.len() as u64)?;
                     continue;
                 }
                 _ => 0,
@@ -261,7 +285,7 @@ impl<'a> RawRecords<'a> {
         }
         let start = self.position();
         let end = start.checked_add(size);
-        let end = end.filter(|&end| end <= self.file.data.end);
+        let end = end.filter(|&end| end <= self.end);
         let end = end.with_context(|| format!("the file is cut short after byte {start}"))?;
         (self.position, self.window.unread) = (end, 0..0);
         Ok(start..end)
@@ -270,10 +294,10 @@ impl<'a> RawRecords<'a> {
     /// Reads more of the file into the window. Returns false at the end of the data, and an error
     /// if the data ends within a record.
     fn refill(&mut self) -> Result<bool> {
-        let left = self.file.data.end - self.position;
+        let left = self.end - self.position;
         let room = self.window.room();
         let size = left.min(room.len() as u64) as usize;
-        let read = self.file.file.read_at(&mut room[..size], self.position)?;
+        let read = self.file.read_at(&mut room[..size], self.position)?;
         self.position += read as u64;
         self.window.unread.end += read;
         let has_rest = !self.window.unread.is_empty() || !self.unpacker.window.unread.is_empty();

@@ -6,8 +6,10 @@
 //! `tools/lib/perf/include/perf/event.h` for the records that the perf tool adds.
 
 use crate::bytes::Bytes;
+use crate::objects::KERNEL;
 use crate::{RawRecord, Sample, kind};
 use oxprof_abi::{FileOffset, RuntimeAddress};
+use oxprof_profile::ByteSlice;
 use perf_event_open_sys::bindings::*;
 
 /// A parsed record, as [`Parser::parse`](crate::Parser::parse) returns it.
@@ -19,6 +21,9 @@ use perf_event_open_sys::bindings::*;
 pub enum Record<'a> {
     /// An event's counter overflowed.
     Sample(Sample<'a>),
+    /// The user part of the call chains of the thread's samples that have this cookie, as 64-bit
+    /// words. The kernel writes it when the thread returns to user space.
+    CallchainDeferred(u64, &'a [u8]),
     /// A process or the kernel mapped memory. This stands for both `MMAP` and `MMAP2`.
     Mmap(Mmap<'a>),
     /// The thread changed its name to the given one.
@@ -115,6 +120,9 @@ pub struct Mmap<'a> {
     pub build_id: &'a [u8],
     /// Whether the mapping is known to have been made with `MAP_SHARED`.
     pub shared: bool,
+    /// Whether the memory is not executable. perf asks for such mappings with `-d` and with
+    /// `--call-graph dwarf`.
+    pub is_data: bool,
     /// The file's path, or a name such as `//anon` or `[vdso]`.
     pub path: &'a [u8],
 }
@@ -219,6 +227,10 @@ pub(crate) fn side_band<'a>(raw: &RawRecord<'a>) -> Option<Record<'a>> {
             let (path, build_id) = build_id(raw)?;
             Record::BuildId(path, build_id)
         }
+        kind::CALLCHAIN_DEFERRED => {
+            let (cookie, count) = (body.u64()?, body.u64()?);
+            Record::CallchainDeferred(cookie, body.take(count.checked_mul(8)?)?)
+        }
         PERF_RECORD_LOST => Record::Lost(body.skip(8)?.u64()?),
         // Bit 15 is `PERF_RECORD_MISC_LOST_SAMPLES_BPF`: a filter dropped the samples.
         PERF_RECORD_LOST_SAMPLES if !raw.has(1 << 15) => Record::LostSamples(body.u64()?),
@@ -255,6 +267,7 @@ fn mmap<'a>(raw: &RawRecord<'a>) -> Option<Mmap<'a>> {
         start: body.address()?,
         size: body.u64()?,
         offset: FileOffset(body.u64()?),
+        is_data: raw.has(PERF_RECORD_MISC_MMAP_DATA),
         ..Mmap::default()
     };
     if raw.kind == PERF_RECORD_MMAP2 {
@@ -280,5 +293,15 @@ pub(crate) fn build_id<'a>(raw: &RawRecord<'a>) -> Option<(&'a [u8], &'a [u8])> 
     let mut body = Bytes::at(raw.body(), 4);
     let id = body.take(24)?;
     let size = if raw.has(HAS_SIZE) { id[20] } else { 20 };
-    Some((body.text(), &id[..size.min(20).into()]))
+    let is_kernel = raw.mode() == Mode::Kernel && is_vmlinux(body.text());
+    let path = if is_kernel { KERNEL } else { body.text() };
+    Some((path, &id[..size.min(20).into()]))
+}
+
+/// Whether the kernel's code at `path` is the kernel itself. perf files the kernel's build ID under
+/// the path of its vmlinux if it finds one, and a module's under a `.ko` file or a name in brackets.
+fn is_vmlinux(path: &[u8]) -> bool {
+    let name = path.rsplit_str("/").next().unwrap_or(path);
+    let is_module = name.ends_with(b".ko") || name.contains_str(".ko.");
+    !is_module && (path.contains(&b'/') || name.starts_with(b"vmlinux"))
 }

@@ -20,6 +20,8 @@ pub struct Mapping {
     pub object: ObjectId,
     /// The time at which the mapping was made, or 0 if that is not known.
     pub since: u64,
+    /// Whether the memory is executable.
+    pub(crate) is_code: bool,
     /// How many known ancestors the process had that made the mapping.
     pub(crate) generation: u32,
 }

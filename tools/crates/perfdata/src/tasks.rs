@@ -54,7 +54,12 @@ pub struct Tasks<'a> {
     perf: &'a PerfFile,
     processes: FxHashMap<u32, ProcessState>,
     threads: FxHashMap<u32, ThreadState>,
+    /// The former mappings of each process that may still be in the middle of an exec.
+    before_exec: FxHashMap<u32, Space>,
     pub(crate) kernel_space: Space,
+    /// The kernel itself. Its addresses that are in no mapping count as its own, because perf's
+    /// mapping leaves out some code, such as that which started the idle tasks.
+    pub(crate) kernel: ObjectId,
     /// A symbol of the kernel and its recorded address, which together reveal the KASLR offset.
     anchor: (BString, u64),
     pub(crate) objects: Objects,
@@ -69,7 +74,9 @@ impl<'a> Tasks<'a> {
             perf,
             processes: FxHashMap::default(),
             threads: FxHashMap::default(),
+            before_exec: FxHashMap::default(),
             kernel_space: Space::default(),
+            kernel: Objects::UNMAPPED_KERNEL,
             anchor: Default::default(),
             objects: Objects::new(perf),
             version: 0,
@@ -84,7 +91,14 @@ impl<'a> Tasks<'a> {
         match &record {
             Some(Record::Mmap(mmap)) => self.map(mmap, self.time(raw)),
             Some(Record::Comm(task, name)) => _ = self.rename(*task, name),
-            Some(Record::Exec(task, name)) => self.rename(*task, name).space = Space::default(),
+            Some(Record::Exec(task, name)) => {
+                let old = std::mem::take(&mut self.rename(*task, name).space);
+                self.before_exec.insert(task.pid, old);
+            }
+            Some(Record::Exit(task)) => {
+                self.before_exec.remove(&task.pid);
+                return record;
+            }
             Some(Record::Fork(fork)) => self.fork(fork, self.time(raw)),
             &Some(Record::Ksymbol(start, size @ 1.., name)) => {
                 self.kernel_symbol(start, size, name, self.time(raw));
@@ -137,6 +151,7 @@ impl<'a> Tasks<'a> {
         }
         let mut mapping = Mapping {
             generation: 0,
+            is_code: !mmap.is_data,
             start,
             end: RuntimeAddress(start.0.saturating_add(mmap.size)),
             offset: match kind {
@@ -147,6 +162,9 @@ impl<'a> Tasks<'a> {
             object: self.objects.add(kind, name, identity, since),
             since,
         };
+        if kind == FileKind::Kernel {
+            self.kernel = mapping.object;
+        }
         if kind.is_kernel() {
             self.kernel_space.insert(mapping);
         } else {
@@ -177,6 +195,7 @@ impl<'a> Tasks<'a> {
             offset: FileOffset(start.0),
             object,
             since,
+            is_code: true,
             generation: 0,
         });
     }
@@ -245,6 +264,22 @@ impl<'a> Tasks<'a> {
         self.processes.get(&pid).map(|process| &process.space)
     }
 
+    /// Whether a sample in `mode`, whose user registers point at `pc`, was taken in the middle of an
+    /// exec. The registers are then still those of the old program, and the mappings are the new
+    /// one's. The exec is over once the process is seen at an address that only the new program has.
+    #[inline]
+    pub(crate) fn is_in_exec(&mut self, pid: u32, mode: Mode, pc: RuntimeAddress) -> bool {
+        let Some(old) = self.before_exec.get(&pid) else {
+            return false;
+        };
+        let is_new = || self.space(pid).is_some_and(|new| new.find(pc).is_some());
+        let is_over = mode == Mode::User || (old.find(pc).is_none() && is_new());
+        if is_over {
+            self.before_exec.remove(&pid);
+        }
+        !is_over
+    }
+
     /// The mapping that holds `address` in the process `pid` or, failing that, in the kernel.
     pub fn mapping(&self, pid: u32, address: RuntimeAddress) -> Option<Mapping> {
         let own = self.space(pid).and_then(|space| space.find(address));
@@ -309,6 +344,9 @@ impl<'a> Tasks<'a> {
             }
         }
         addresses.values_mut().for_each(|list| list.sort_unstable());
+        if let Some(unmapped) = self.objects.get(Objects::UNMAPPED_KERNEL).id {
+            addresses.remove(&unmapped);
+        }
         let (mut in_kernel, mut anonymous) = (Vec::new(), Vec::new());
         for object in &self.objects.all {
             let Some(wanted) = object.id.and_then(|id| addresses.remove(&id)) else {

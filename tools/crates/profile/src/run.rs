@@ -59,6 +59,8 @@ pub enum CallGraph {
     FramePointers,
     /// The stacks were walked with unwind tables.
     Table,
+    /// The callers came from the processor's record of calls, as with `perf record --call-graph lbr`.
+    Branches,
 }
 
 /// What became of the samples that were taken.

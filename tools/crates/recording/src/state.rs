@@ -23,7 +23,12 @@ const ORIGINS: &[Origin] = &[
     Origin::Trace,
     Origin::PerfEvents,
 ];
-const CALL_GRAPHS: &[CallGraph] = &[CallGraph::None, CallGraph::FramePointers, CallGraph::Table];
+const CALL_GRAPHS: &[CallGraph] = &[
+    CallGraph::None,
+    CallGraph::FramePointers,
+    CallGraph::Table,
+    CallGraph::Branches,
+];
 const UNITS: &[Unit] = &[Unit::Nanoseconds, Unit::Count];
 
 /// Encodes all of `about` except the end time. That changes at every flush, and so is stored with

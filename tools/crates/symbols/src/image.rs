@@ -103,7 +103,7 @@ impl Image {
     }
 
     /// The image of an open ELF file, with all that unwinding needs.
-    fn with_extras(elf: &Elf) -> Result<Self> {
+    pub(crate) fn with_extras(elf: &Elf) -> Result<Self> {
         let mut image = Self::of(elf)?;
         let names_landmarks = image.symbols.mentions(b"makecontext\0");
         image.extras = UnwindExtras::read(elf, &image.unwind, image.go.as_ref(), names_landmarks);

@@ -58,6 +58,17 @@ impl Found {
         }))
     }
 
+    /// Like [`Self::image`], but with all that unwinding needs.
+    pub fn image_with_rules(&self) -> Option<Result<Image>> {
+        let (_, binary) = self.binary.as_ref()?;
+        Some(Image::with_extras(binary).and_then(|mut image| {
+            if let Some((_, debug)) = &self.debug {
+                image.add_debug_file(debug)?;
+            }
+            Ok(image)
+        }))
+    }
+
     /// The segments that convert the offsets of `file` to addresses. `file` is the file that was
     /// searched for.
     pub fn segments(&self, profile: &Profile, file: FileId) -> Option<Segments> {

@@ -239,7 +239,7 @@ impl Quality {
         {
             let (what, remedy) = breakage.explain(view);
             let [part, all] = [weight, self.broken].map(|it| percent(view.share(it)));
-            let fact = if part == all {
+            let fact = if part == all || what == stacks::BROKEN {
                 format!("{all} of stacks {what}")
             } else {
                 format!("{all} of stacks are broken, and {part} {what}")

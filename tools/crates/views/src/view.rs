@@ -107,7 +107,9 @@ impl<'a> View<'a> {
 
     /// Returns whether costs are CPU time. The time of an arc also runs while its thread waits.
     pub(crate) fn is_cpu_time(&self) -> bool {
-        self.event.unit == Unit::Nanoseconds && !self.counts_calls()
+        // The event of `perf record --off-cpu` counts the time that threads have waited.
+        let is_waiting = self.event.name == "offcpu-time";
+        self.event.unit == Unit::Nanoseconds && !self.counts_calls() && !is_waiting
     }
 
     /// Returns the share, in per cent, below which rows are hidden as noise: `usual`, or 0 for call

@@ -93,6 +93,7 @@ fn facts(profile: &Profile, samples: &SampleCounts, format: Format, bytes: u64) 
             CallGraph::None => "none",
             CallGraph::FramePointers => "fp",
             CallGraph::Table => "table",
+            CallGraph::Branches => "lbr",
         },
         "bytes": bytes,
         "command": about.command.iter().map(ToString::to_string).collect::<Vec<_>>(),

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Files from machines that have IBS or branch stacks, in `$OXPROF_TEST_DATA`.
+//! Files from other machines and other versions of perf, in `$OXPROF_TEST_DATA`.
 
 use crate::support::read;
 use oxprof_perfdata::{PerfFile, Record, is_trace};
@@ -59,4 +59,31 @@ fn branch_stacks_and_traces() {
     assert_eq!(newest.to.0, 0x1085_b598);
     assert!(is_trace(&data("etm/sort/sort.perf.data")).unwrap());
     assert!(!is_trace(&data("ibs/zen4.perf.data")).unwrap());
+}
+
+#[test]
+#[ignore = "needs OXPROF_TEST_DATA"]
+fn public_files_have_all_their_samples_in_the_right_mode() {
+    // Each file has its number of samples, and how many of those are in the kernel.
+    for (name, all, in_kernel) in [
+        ("autofdo/perf-vmlinux.data", 56, 56),
+        ("autofdo/ro_sample.perf", 13, 2),
+        ("linux-perf-data/sleep.data", 7, 5),
+        ("linux-perf-data/sleep.compressed2.data", 7, 6),
+        ("quipper/perf.data.piped.header_features_aligned-6.12", 9, 2),
+        ("quipper/perf.data.intel_pt-4.14", 15, 12),
+        ("quipper/perf.data.piped.intel_pt-4.14", 11, 10),
+    ] {
+        let path = data(&format!("perf/{name}"));
+        let (profile, samples) = read(&path);
+        let kernel = samples.iter().filter(|it| it.frames[0].0 == "[kernel]");
+        assert_eq!((samples.len(), kernel.count()), (all, in_kernel), "{name}");
+        assert!(!profile.counts.cut && !is_trace(&path).unwrap(), "{name}");
+        let warns = |words| profile.warnings.iter().any(|it| it.contains(words));
+        assert_eq!(warns("perf inject --itrace"), name.contains("intel_pt"));
+        assert_eq!(
+            warns("94/8da3c05fff6a515eab7b9dd416e30564b2ccf2"),
+            name.contains("vmlinux")
+        );
+    }
 }

@@ -105,7 +105,8 @@ fn a_record_of_any_type_and_size_is_parsed_or_refused() {
             let mut bytes = whole[..size].to_vec();
             (bytes[0], bytes[6]) = (kind, size as u8);
             let parsed = parse(&bytes);
-            let needs_fields = [1, 2, 3, 4, 7, 9, 10, 11, 13, 15, 17, 21, 67, 71].contains(&kind);
+            let needs_fields =
+                [1, 2, 3, 4, 7, 9, 10, 11, 13, 15, 17, 21, 22, 67, 71].contains(&kind);
             assert!(size > 8 || parsed.is_none() == needs_fields, "{kind}");
         }
     }

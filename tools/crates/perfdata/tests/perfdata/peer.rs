@@ -40,6 +40,9 @@ fn perf_report(directory: &Path) -> Table {
         if let (&[count, cost, thread, file, symbol], false) = (&fields[..], line.starts_with('#'))
         {
             let function = oxprof_symbols::demangle(&symbol.as_bytes()[4..]);
+            // perf has no file for a kernel address that is in no mapping.
+            let is_unmapped = file == "[unknown]" && symbol.starts_with("[k]");
+            let file = if is_unmapped { "[kernel]" } else { file };
             let key = [event, thread, file, std::str::from_utf8(&function).unwrap()];
             add(
                 &mut table,

@@ -6,6 +6,9 @@ use crate::View;
 use oxprof_profile::{CallGraph, FileId, FileKind, Origin, Profile, Runtime, StackEnd};
 use oxprof_profile::{StackId, ThreadId};
 
+/// What is said of stacks if there is nothing more exact to say.
+pub const BROKEN: &str = "are broken";
+
 /// Why some stacks are broken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Breakage {
@@ -34,7 +37,11 @@ impl Breakage {
         let (profile, about) = (view.profile, &view.profile.about);
         let kind = self.file.map(|file| profile.files[file].kind);
         let is_generated = matches!(kind, None | Some(FileKind::Anonymous | FileKind::Jit));
+        let is_perf = about.origin == Origin::Perf;
         let what = match (self.end, self.file) {
+            (StackEnd::DepthLimit, _) if about.call_graph == CallGraph::Branches => {
+                "may lack their outer callers".into()
+            }
             (StackEnd::DepthLimit, _) => "reach the depth limit".into(),
             (StackEnd::KernelUnwinder, _) => "break in the kernel".into(),
             (StackEnd::NoUserState, _) => "have no user part".into(),
@@ -43,24 +50,37 @@ impl Breakage {
                 format!("break in {}", view.code.file_name(file))
             }
             _ if about.call_graph == CallGraph::Table => "are cut short".into(),
-            _ => "are broken".into(),
+            _ => BROKEN.into(),
         };
         let remedy = match self.end {
-            StackEnd::DepthLimit if about.origin == Origin::Perf => "--bottom-up is still right",
+            StackEnd::DepthLimit if about.call_graph == CallGraph::Branches => {
+                "the processor keeps only the latest calls, so record with `oxprof record`"
+            }
+            StackEnd::DepthLimit if is_perf => "--bottom-up is still right",
             StackEnd::DepthLimit => "raise record's --depth; --bottom-up is still right",
             StackEnd::KernelUnwinder => "--bottom-up is still right",
+            StackEnd::NoUserState if is_perf => {
+                "their tasks were in exec or exit, or the kernel did not report that part"
+            }
             StackEnd::NoUserState => "their tasks were in exec or exit",
-            _ if about.call_graph != CallGraph::Table && about.origin == Origin::Perf => {
+            _ if about.call_graph != CallGraph::Table && is_perf => {
                 "record with `oxprof record`, which needs no frame pointers"
             }
             _ if about.call_graph != CallGraph::Table => {
                 "record with `oxprof record` and no --call-graph, which needs no frame pointers"
+            }
+            StackEnd::CopyExhausted if is_perf => {
+                "perf copied too little of them, so give it --call-graph dwarf,65528"
+            }
+            StackEnd::Unreadable if is_perf => {
+                "the kernel could not copy them, as in exit or while a stack grows"
             }
             StackEnd::CopyExhausted => {
                 "that ends once the driver has its tables, so record for longer, or raise --buffer-size"
             }
             StackEnd::Unreadable => "their pages were swapped out",
             StackEnd::UnknownMapping => "their code was being mapped or unmapped",
+            _ if is_perf && is_generated => "record with `oxprof record`, which knows JITs' frames",
             _ if self.is_java && is_generated => "run java with -XX:+PreserveFramePointer",
             _ if is_generated => {
                 "have the JIT keep frame pointers, or write unwind records in a jitdump"
@@ -88,6 +108,10 @@ fn file_remedy(profile: &Profile, file: FileId) -> &'static str {
     };
     if profile.files[file].kind != FileKind::Elf {
         "its code has no unwind rules there"
+    } else if profile.files[file].deleted && profile.about.origin == Origin::Perf {
+        "the file that ran cannot be identified, so give perf record --buildid-mmap"
+    } else if functions.clone().next().is_none() && profile.about.origin == Origin::Perf {
+        "its unwind rules are in the file that ran, so give --symbol-dir a directory that holds it"
     } else if functions.clone().next().is_none() && profile.files[file].build_id.is_empty() {
         "keep the file readable while it is recorded, and build it with unwind tables"
     } else if has(|name| name.starts_with(b"runtime.") || name.starts_with(b"main.")) {
