@@ -175,7 +175,7 @@ fn record_refuses_wrong_options_with_what_would_be_right() {
         ("--duration 0s", "such as 10s"),
         ("--duration soon", "such as 10s"),
         ("--buffer-size 1", "from 3K to 96M"),
-        ("--call-graph lbr", "none, fp, table"),
+        ("--call-graph lbr", "table, dwarf, fp, none"),
         ("-p 4294967295", "no process has the ID"),
     ];
     for (options, words) in cases {
