@@ -6,7 +6,7 @@
 
 use crate::cursor::{self, Cursor, Memory};
 use crate::generated::{self, Leaf};
-use crate::rule::{Machine, Rule, form};
+use crate::rule::{Machine, Rule, form, slot};
 use crate::sources::leaf_rule;
 use oxprof_abi::{
     Cookie, FileOffset, Frame, HOLE, Head, RuntimeAddress, StackEnd, attachment, registers,
@@ -234,6 +234,27 @@ impl<'a> StackCopy<'a> {
         }
     }
 
+    /// Returns `rule` without the slots that lie below the copy.
+    ///
+    /// After an epilogue has popped a register, the rules of x86-64 still point at its old place,
+    /// which is then in the red zone. A copy from perf events lacks the red zone, but the register
+    /// itself has the caller's value again.
+    fn without_popped(&self, mut rule: Rule) -> Rule {
+        let is_from_sp = rule.kind() == form::PLAIN && rule.base == self.machine.sp();
+        if self.machine == Machine::X86_64 && self.cursor.is_interrupted() && is_from_sp {
+            for index in 0..rule.slots.len() {
+                let distance = i64::from(rule.offset) + i64::from(rule.link);
+                let distance = distance + 8 * i64::from(rule.slots[index]);
+                let is_below =
+                    self.cursor.sp().wrapping_add_signed(distance) < self.stacks.now.start;
+                if is_below && rule.slot_kind(index) == slot::NEAR_LINK {
+                    rule.slots[index] = 0;
+                }
+            }
+        }
+        rule
+    }
+
     /// Appends the callers to `frames`, and returns why the walk ended. `frames` holds encoded
     /// [`Frame`]s, of which the last must be the frame at which the copy starts.
     pub fn unwind(mut self, code: &mut impl RuleSource, frames: &mut Vec<u64>) -> StackEnd {
@@ -263,7 +284,7 @@ impl<'a> StackCopy<'a> {
         };
         let rule = match rule.form {
             form::FRAME_POINTER | form::GUESS if of_text.is_none() => self.check_pointer(rule),
-            _ => rule,
+            _ => self.without_popped(rule),
         };
         let place = self.cursor.step(self.machine, &rule, &mut self.stacks)?;
         // A saved register may have the value of a hole, but a return address cannot.

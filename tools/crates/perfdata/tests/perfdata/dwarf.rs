@@ -89,6 +89,25 @@ fn a_32_bit_program_is_unwound() {
     check(&directory.path().join("perf.data"), false, "32 bits");
 }
 
+/// The rule of such a function's last instruction points below the stack pointer.
+#[test]
+fn a_function_with_a_frame_pointer_is_unwound_at_every_instruction() {
+    let directory = tempfile::tempdir().unwrap();
+    let script = format!(
+        "echo 'int f(int n) {{ return n < 2 ? n : f(n - 1) + f(n - 2); }} int main() {{ f(37); }}' |
+             gcc -xc - -o program
+         {RECORD} -F 4000 --call-graph dwarf -o perf.data ./program"
+    );
+    run(directory.path(), &script);
+    let (_, samples) = read(&directory.path().join("perf.data"));
+    let own = Vec::from_iter(samples.iter().filter(|it| it.frames[0].1 == "f"));
+    assert!(own.len() > 50);
+    for sample in own {
+        let is_whole = own_functions(sample).ends_with("f main _start");
+        assert!(is_whole && sample.end == StackEnd::Whole, "{sample:?}");
+    }
+}
+
 #[test]
 fn what_a_killed_perf_leaves_is_unwound_too() {
     let directory = built();

@@ -73,7 +73,7 @@ impl Breakage {
                 "perf copied too little of them, so give it --call-graph dwarf,65528"
             }
             StackEnd::Unreadable if is_perf => {
-                "the kernel could not copy them, as in exit or while a stack grows"
+                "they go on in memory that perf could not copy, such as another stack"
             }
             StackEnd::CopyExhausted => {
                 "that ends once the driver has its tables, so record for longer, or raise --buffer-size"
