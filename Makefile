@@ -26,7 +26,7 @@ kbuild = linux=$$($(setup)/kernel $1 $2) && mkdir -p $4 && MAKEFLAGS= $(setup)/t
 	CONFIG_DEBUG_INFO_BTF_MODULES=
 
 .PHONY: all help module debian-module install deb tools guest fixtures run check test test-host \
-	test-guests test-in-tree soak lint bench fuzz clean FORCE
+	test-guests test-kernels test-in-tree soak lint bench fuzz clean FORCE
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -41,6 +41,7 @@ help:
 	@echo 'make deb              the same as a Debian package'
 	@echo 'make check            the quick tests: those on the host, one stock guest, and KUnit'
 	@echo 'make test             every test but the slow ones of make soak'
+	@echo 'make test-kernels     recording without the driver, on Linux 6.1 and 5.10'
 	@echo 'make test-in-tree     build the driver inside a copy of a kernel tree, through its Kconfig'
 	@echo 'make soak             the slow tests of JITs and names, and 25 minutes of stress on the debug kernel'
 	@echo 'make lint             rustfmt, clippy, rustdoc, import cycles, shellcheck and Sphinx'
@@ -145,7 +146,7 @@ endif
 run: all
 	@tools/testing/demo/run
 
-check test test-host test-guests soak:
+check test test-host test-guests test-kernels soak:
 	@$(setup)/host base test deb
 	@tools/testing/run-tests $@
 

@@ -75,3 +75,15 @@ debian_mirror() {
 		     $3 == "main" && !found++ { print $1, $2 } END { exit !found }' ||
 		die "apt lists no Debian mirror; set DEBIAN_MIRROR to the URL of one"
 }
+
+# private_apt TYPE[/RELEASE] ARGUMENT...: runs apt-get in the current folder with a list of its
+# own, which has one source of TYPE deb or deb-src. This needs no root, and leaves apt's state alone.
+private_apt() {
+	local mirror release
+	read -r mirror release < <(debian_mirror)
+	[[ $1 != */* ]] || release=${1#*/}
+	mkdir -p lists/partial archives/partial
+	echo "${1%/*} [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $release main" >sources.list
+	apt-get -o "Dir::Etc::SourceList=$PWD/sources.list" -o Dir::Etc::SourceParts=- -o Dir::State::status=/dev/null \
+		-o "Dir::State::Lists=$PWD/lists" -o "Dir::Cache=$PWD" -o Acquire::Retries=3 "${@:2}"
+}

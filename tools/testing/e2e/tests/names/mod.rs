@@ -4,10 +4,8 @@
 //!
 //! A case is a shell script in which the variants alpha and omega take turns; see
 //! [`oxprof_e2e::truth`]. No sample may get a wrong name, and at least 99% must be named. With
-//! `OXPROF_PEER` set, each case runs under perf as well, and `bench/names` makes a table.
-//!
-//! With `OXPROF_PERF_EVENTS` set, each case runs with `--backend perf` instead, where samples may stay
-//! unnamed.
+//! `OXPROF_PEER` set, each case also runs under perf, and with `--backend perf`, where samples may
+//! stay unnamed. `bench/names` makes a table of that.
 //!
 //! The slowest cases take more turns if `$FULL` is 1, which it is when `OXPROF_SOAK` is set.
 
@@ -38,7 +36,7 @@ fn profile(record: &str, script: &str, afterwards: &str) -> Scratch {
     let programs = Vec::from_iter(programs.map(|name| format!(r#""$W"/{name}"#))).join(" ");
     scratch.sh(&format!(
         r#"cp -r {programs} "$OXPROF_MODULES"/test/variants/*.ko .
-        FULL=$((${{OXPROF_SOAK:+1}} + 0)) HOME=$PWD TRUTH=$PWD/truth {record} -g -F 2000 -- sh -e case
+        FULL=$((${{OXPROF_SOAK:+1}} + 0)) HOME=$PWD TRUTH=$PWD/truth {record} -F 2000 -- sh -e case
         {afterwards}"#
     ));
     scratch
@@ -61,18 +59,17 @@ pub fn check(case: &str, setting: Setting, script: &str, afterwards: &str) {
         } else {
             "--no-bpf-event"
         };
-        let record = &format!("perf record -q {bpf} -o perf.data -e cpu-clock -k CLOCK_MONOTONIC");
+        let record = &format!("perf record -g -q {bpf} -o perf.data -e cpu-clock -k CLOCK_MONOTONIC");
         let scratch = profile(record, script, afterwards);
         let mut verdict = Verdict::default();
         verdict.add(perf_samples(&scratch), &log(&scratch), setting);
         print("perf", &verdict);
-    }
-    if std::env::var_os("OXPROF_PERF_EVENTS").is_some() {
+
         let scratch = profile("oxprof record --backend perf -e timer", script, afterwards);
         let mut verdict = Verdict::default();
         verdict.add(oxprof_samples(&scratch), &log(&scratch), setting);
         print("perf-events", &verdict);
-        return assert!(verdict.wrong.is_empty(), "{verdict:?}");
+        assert!(verdict.wrong.is_empty(), "{verdict:?}");
     }
     let mut verdict = Verdict::default();
     repeat_until(|| {
