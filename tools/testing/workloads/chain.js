@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
-// Calls a chain of tiny functions, which are mostly prologue and epilogue, for some milliseconds.
+// Calls a chain of tiny functions, which are mostly prologue and epilogue, for some milliseconds of
+// CPU time.
 
 function third(n) { return (n * 31) & 0xffff; }
 function second(n) { return third(n) + 2; }
@@ -11,5 +12,5 @@ function loop() {
   return sum;
 }
 
-const end = Date.now() + Number(process.argv[2]);
-while (Date.now() < end) loop();
+const start = process.cpuUsage();
+while (process.cpuUsage(start).user < 1000 * process.argv[2]) loop();

@@ -19,6 +19,9 @@ pub enum Leaf {
     Frameless(usize),
     /// The instructions do not show which it is.
     Unknown,
+    /// No end of a prologue is in sight, but what may be a return address is on top of the stack. This
+    /// is `InBody` in a JIT whose prologues are short and call nothing, and otherwise `Unknown`.
+    InBodyOrLongPrologue,
 }
 
 /// Finds the state of the function that is about to run `text`. `is_code` says whether the word at
@@ -41,9 +44,12 @@ pub fn leaf(machine: Machine, text: &[u8], is_code: impl Fn(usize) -> bool) -> L
     // By how much the stack pointer has risen.
     let (mut risen, mut index) = (0, 0);
     for _ in 0..code.len() {
-        let Some(instruction) = code.get(index).filter(|it| !it.uses_pointer) else {
+        let Some(instruction) = code.get(index) else {
             break;
         };
+        if instruction.uses_pointer {
+            return Leaf::InBody;
+        }
         index += 1;
         for effect in instruction.effects {
             match effect {
@@ -78,12 +84,15 @@ pub fn leaf(machine: Machine, text: &[u8], is_code: impl Fn(usize) -> bool) -> L
             Flow::Call(_) | Flow::Stop | Flow::Invalid => break,
         }
     }
-    Leaf::InBody
+    match place(risen) {
+        Some(_) if machine != Machine::Arm64 => Leaf::InBodyOrLongPrologue,
+        _ => Leaf::InBody,
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Leaf::{Frameless, InBody, Unknown};
+    use super::Leaf::{Frameless, InBody, InBodyOrLongPrologue, Unknown};
     use super::*;
 
     /// Asserts the states at the given offsets of `code`, with a return address in every place.
@@ -127,6 +136,15 @@ mod tests {
             (12, Unknown),
         ];
         assert_states(Machine::X86_64, code, &states);
+    }
+
+    #[test]
+    fn a_prologue_may_be_a_call() {
+        // mov $8, %ebx; call; mov -8(%rbp), %rax; call
+        let code = b"\xbb\x08\0\0\0\xe8\0\x01\0\0\x48\x8b\x45\xf8\xe8\0\x01\0\0";
+        let states = [(0, InBodyOrLongPrologue), (10, InBody)];
+        assert_states(Machine::X86_64, code, &states);
+        assert_eq!(leaf(Machine::X86_64, code, |_| false), InBody);
     }
 
     #[test]

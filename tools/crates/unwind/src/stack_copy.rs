@@ -20,6 +20,10 @@ pub trait RuleSource {
     fn in_file(&mut self, cookie: Cookie, offset: FileOffset) -> Rule;
     /// Returns the rule for `address` in anonymous memory, such as a JIT's code.
     fn anonymous(&mut self, address: RuntimeAddress) -> Rule;
+    /// Returns whether the program's JIT may run much code before it sets up a function's frame.
+    fn has_long_prologues(&mut self) -> bool {
+        false
+    }
 }
 
 /// A stack copy that is ready to be unwound.
@@ -208,7 +212,7 @@ impl<'a> StackCopy<'a> {
     }
 
     /// Returns the best rule for the current frame, for which `rule` says to follow the frame pointer.
-    fn check_pointer(&self, rule: Rule) -> Rule {
+    fn check_pointer(&self, rule: Rule, code: &mut impl RuleSource) -> Rule {
         let (machine, is_interrupted) = (self.machine, self.cursor.is_interrupted());
         let uses_link = is_interrupted && machine == Machine::Arm64;
         let is_proven = || rule.form == form::FRAME_POINTER || self.hides_nothing();
@@ -225,7 +229,8 @@ impl<'a> StackCopy<'a> {
         let text: Vec<_> = self.text().flat_map(u64::to_le_bytes).collect();
         let is_code = |place| uses_link || self.may_return_to(place as u64) == Some(true);
         match generated::leaf(machine, &text, is_code) {
-            Leaf::InBody => in_body(),
+            Leaf::InBodyOrLongPrologue if code.has_long_prologues() => Rule::bare(form::GUESS),
+            Leaf::InBody | Leaf::InBodyOrLongPrologue => in_body(),
             Leaf::Frameless(place) if !uses_link => leaf_rule(
                 machine,
                 (place as i32).wrapping_mul(machine.word_size().into()),
@@ -283,7 +288,9 @@ impl<'a> StackCopy<'a> {
             (Frame::Unknown(_), _) => return Err(StackEnd::UnknownMapping),
         };
         let rule = match rule.form {
-            form::FRAME_POINTER | form::GUESS if of_text.is_none() => self.check_pointer(rule),
+            form::FRAME_POINTER | form::GUESS if of_text.is_none() => {
+                self.check_pointer(rule, code)
+            }
             _ => self.without_popped(rule),
         };
         let place = self.cursor.step(self.machine, &rule, &mut self.stacks)?;

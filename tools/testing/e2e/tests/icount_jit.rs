@@ -113,9 +113,19 @@ fn node_has_names() {
 }
 
 /// Here an interrupt can come at any instruction, so many samples are in prologues and epilogues.
+/// Interpreted functions would have no names, so all are compiled.
 #[test]
 fn node_has_every_caller() {
     let scratch = Scratch::new();
-    scratch.record("-- node --perf-basic-prof --no-turbo-inlining $W/chain.js 300");
-    jit::assert_chain(&scratch, "JS:");
+    scratch
+        .record("-- node --perf-basic-prof --always-sparkplug --no-turbo-inlining $W/chain.js 300");
+    jit::assert_chain(&scratch, "JS:", 80);
+}
+
+/// Baseline code calls a helper to set up its frame, and most stacks in that helper are cut.
+#[test]
+fn nodes_baseline_code_lacks_no_caller_unmarked() {
+    let scratch = Scratch::new();
+    scratch.record("-- node --perf-basic-prof --always-sparkplug --no-opt $W/chain.js 300");
+    jit::assert_chain(&scratch, "JS:", 50);
 }

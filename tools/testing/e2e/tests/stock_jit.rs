@@ -220,5 +220,5 @@ fn java_has_every_caller() {
     let scratch = Scratch::new();
     scratch
         .record("-F 499 -- java -XX:-Inline -XX:-TieredCompilation -cp $W/classes work.Chain 5000");
-    jit::assert_chain(&scratch, "work.Chain.");
+    jit::assert_chain(&scratch, "work.Chain.", 90);
 }

@@ -19,28 +19,48 @@ const MAX_PROGRAMS: usize = 1 << 14;
 /// How much of a JVM's command line and of its environment is searched.
 const MAX_BYTES: u64 = 1 << 20;
 
+/// How a program's generated code treats the frame pointer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Framing {
+    Unknown,
+    /// Each function sets it up in its first few instructions.
+    Prompt,
+    /// Each function sets it up, but may do much else first, or call a helper for it. V8 does both.
+    Late,
+}
+
+impl Framing {
+    fn of(runtime: Runtime, keeps_frames: bool) -> Self {
+        match runtime {
+            _ if !keeps_frames => Self::Unknown,
+            Runtime::Node => Self::Late,
+            _ => Self::Prompt,
+        }
+    }
+}
+
 /// For each program whose runtime has been recognised, whether its JIT keeps frame pointers.
 #[derive(Default)]
 pub struct Trust {
-    programs: FxHashMap<ProgramKey, Arc<AtomicBool>>,
+    programs: FxHashMap<ProgramKey, (Runtime, Arc<AtomicBool>)>,
     /// Reading a process's options from `/proc` can hang, so a background thread does it.
     strands: Strands,
 }
 
 impl Trust {
-    /// Whether the generated code of `task`, whose row is `thread`, keeps frame pointers. The
+    /// How the generated code of `task`, whose row is `thread`, treats frame pointers. The
     /// runtime is recognised by the name of the process, or else by the files of `cookies`, which
     /// its stack points into.
-    pub fn keeps_frames(
+    pub fn framing(
         &mut self,
         task: &Task,
         thread: ThreadId,
         decoder: &Decoder,
         cookies: &[Cookie],
-    ) -> bool {
+    ) -> Framing {
         let (key, profile) = (ProgramKey::of(task), &decoder.profile);
-        if let Some(keeps) = self.programs.get(&key) {
-            return keeps.load(Relaxed);
+        if let Some((runtime, keeps)) = self.programs.get(&key) {
+            return Framing::of(*runtime, keeps.load(Relaxed));
         }
         let process = &profile.processes[profile.threads[thread].process];
         let files = cookies.iter().filter_map(|&it| decoder.file(it));
@@ -48,14 +68,16 @@ impl Trust {
             Runtime::Other => Runtime::of_paths(files.map(|it| &profile.files[it].path[..])),
             runtime => Some(runtime),
         };
+        let Some(runtime) = runtime else {
+            return Framing::Unknown;
+        };
         let keeps = match runtime {
-            None => return false,
-            Some(Runtime::Node | Runtime::Dotnet) => true,
-            Some(Runtime::Java) => preserves_frame_pointer(&process.arguments),
-            Some(_) => false,
+            Runtime::Node | Runtime::Dotnet => true,
+            Runtime::Java => preserves_frame_pointer(&process.arguments),
+            _ => false,
         };
         let answer = Arc::new(AtomicBool::new(keeps));
-        if runtime == Some(Runtime::Java) && !keeps {
+        if runtime == Runtime::Java && !keeps {
             // The option may be in the environment, or in arguments that were not recorded.
             let (answer, task, (account, resource)) = (answer.clone(), *task, (0, 0));
             self.strands.run(Strand { account, resource }, move || {
@@ -69,8 +91,8 @@ impl Trust {
         if self.programs.len() == MAX_PROGRAMS {
             self.programs.clear();
         }
-        self.programs.insert(key, answer);
-        keeps
+        self.programs.insert(key, (runtime, answer));
+        Framing::of(runtime, keeps)
     }
 }
 

@@ -12,7 +12,7 @@
 
 use super::files::Files;
 use super::tables::UnwindTables;
-use super::trust::Trust;
+use super::trust::{Framing, Trust};
 use crate::{CookieFiles, SamplingConfig, UnwindRoute};
 use oxprof_abi::{Cookie, FileOffset, Frame, RuntimeAddress, StackEnd, attachment};
 use oxprof_jit::FrameNamer;
@@ -49,8 +49,7 @@ struct SampleRules<'a> {
     files: &'a Files,
     /// Knows the JIT's code at the time of the sample. `None` before the sample has waited for it.
     jit: Option<&'a FrameNamer<'a>>,
-    /// Says whether the program's generated code keeps frame pointers.
-    keeps_frames: &'a mut dyn FnMut() -> bool,
+    framing: &'a mut dyn FnMut() -> Framing,
     /// Whether a frame was in generated code that is known to keep frame pointers.
     has_trusted: bool,
     /// Whether a frame was in other anonymous code while `jit` was `None`.
@@ -60,7 +59,7 @@ struct SampleRules<'a> {
 impl SampleRules<'_> {
     /// The rule for generated code of which nothing is known but its program.
     fn generated(&mut self) -> Rule {
-        self.has_trusted = self.has_trusted || (self.keeps_frames)();
+        self.has_trusted = self.has_trusted || (self.framing)() != Framing::Unknown;
         Rule::bare(if self.has_trusted {
             form::FRAME_POINTER
         } else {
@@ -116,6 +115,7 @@ impl SampleRules<'_> {
         let is_code = |place| places.get(place).is_some_and(|&frame| frame != 0);
         match generated::leaf(self.machine, &text, is_code) {
             Leaf::InBody => true,
+            Leaf::InBodyOrLongPrologue => !self.has_long_prologues(),
             Leaf::Frameless(place) if !frames.is_empty() => {
                 frames.to_mut().insert(1, places[place]);
                 // The driver has gone on by the frame pointer that this caller left.
@@ -155,6 +155,10 @@ impl RuleSource for SampleRules<'_> {
             Some(jit_rule(self.machine, &record.eh_frame, section, address))
         });
         rule.unwrap_or(otherwise)
+    }
+
+    fn has_long_prologues(&mut self) -> bool {
+        (self.framing)() == Framing::Late
     }
 }
 
@@ -247,8 +251,10 @@ impl Unwinder {
         let mut cookies: Vec<_> = sample.user.iter().filter_map(cookie).collect();
         cookies.extend(copy.iter().flat_map(StackCopy::cookies));
         // The producer attaches a leaf only once it has been told to trust the program.
-        let mut keeps_frames =
-            || leaf.is_some() || self.trust.keeps_frames(&task, thread, decoder, &cookies);
+        let mut framing = || match self.trust.framing(&task, thread, decoder, &cookies) {
+            Framing::Unknown if leaf.is_some() => Framing::Late,
+            framing => framing,
+        };
         self.tables.begin_stack();
         let mut rules = SampleRules {
             machine: copy.as_ref().map_or(machine, StackCopy::machine),
@@ -256,7 +262,7 @@ impl Unwinder {
             decoder,
             files,
             jit,
-            keeps_frames: &mut keeps_frames,
+            framing: &mut framing,
             has_trusted: false,
             needs_jit: false,
         };

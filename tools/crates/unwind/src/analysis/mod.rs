@@ -72,6 +72,8 @@ struct Analysis {
     trial: Vec<Option<(Frame, usize)>>,
     touched: Vec<usize>,
     stretches: Stretches,
+    /// The present trial has popped its return address, and then pushed the frame pointer.
+    frames_its_caller: bool,
     visits_left: usize,
 }
 
@@ -96,6 +98,7 @@ pub fn analyse(
         trial: vec![None; count],
         touched: Vec::new(),
         stretches: Stretches::default(),
+        frames_its_caller: false,
         visits_left: MAX_VISITS * count,
     };
     analysis.mark_entries(entries);
@@ -172,6 +175,9 @@ impl Analysis {
                 let frame = self.trial[index].take().map(|it| it.0);
                 self.known[index] = frame.filter(|_| outcome.is_ok());
             }
+            if std::mem::take(&mut self.frames_its_caller) && outcome.is_ok() {
+                self.disown(index);
+            }
             let Err(Failure::Calls(calls)) = outcome else {
                 // The blamed calls may have been in another function, whose frames were wrong.
                 for call in blamed {
@@ -183,6 +189,16 @@ impl Analysis {
                 self.never_returns[call] = true;
                 blamed.push(call);
             }
+        }
+    }
+
+    /// Leaves the function at `entry` without rules, because it is a prologue that others call, as in
+    /// V8's baseline code. Its caller has no frame yet, so a walk through it would skip the next one.
+    fn disown(&mut self, entry: usize) {
+        let end = (entry + 1..self.code.len()).find(|&it| self.is_entry[it]);
+        let frames = &mut self.known[entry..end.unwrap_or(self.code.len())];
+        for frame in frames.iter_mut().flatten() {
+            *frame = Frame::unknown();
         }
     }
 
@@ -252,6 +268,10 @@ impl Analysis {
             return Ok(None);
         }
         if frame.has_underflowed(self.machine) {
+            let pointer = self.machine.followed()[0];
+            let push = Effect::Store(pointer, self.machine.sp(), 0);
+            self.frames_its_caller |=
+                frame.has_callers_pointer() && self.code[index].effects.contains(&push);
             self.contradict(stretch, start)?;
             frame = Frame::unknown();
         }

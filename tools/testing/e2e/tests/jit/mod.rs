@@ -43,9 +43,9 @@ pub fn assert_named(scratch: &Scratch, what: &str) {
     assert!(percent(named, hits.len() as u64) >= 95.0);
 }
 
-/// Asserts that nearly all stacks in the chain `loop`, `first`, `second`, `third` are whole, and that
-/// none of those lacks a link. The links' names in the recording begin with `prefix`.
-pub fn assert_chain(scratch: &Scratch, prefix: &str) {
+/// Asserts that `share` per cent of the stacks in the chain `loop`, `first`, `second`, `third` are whole,
+/// and that none of those lacks a link. The links' names begin with `prefix`.
+pub fn assert_chain(scratch: &Scratch, prefix: &str, share: u64) {
     const CHAIN: [&str; 4] = ["loop", "first", "second", "third"];
     let (mut all, mut whole, mut wrong) = (0, 0, Vec::new());
     for line in scratch.sh("oxprof dump --json").lines() {
@@ -67,7 +67,7 @@ pub fn assert_chain(scratch: &Scratch, prefix: &str) {
         wrong.len()
     );
     assert!(
-        all > 200 && 100 * whole >= 90 * all && wrong.is_empty(),
+        all > 200 && 100 * whole >= share * all && wrong.is_empty(),
         "{wrong:?}"
     );
 }

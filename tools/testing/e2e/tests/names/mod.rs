@@ -59,7 +59,8 @@ pub fn check(case: &str, setting: Setting, script: &str, afterwards: &str) {
         } else {
             "--no-bpf-event"
         };
-        let record = &format!("perf record -g -q {bpf} -o perf.data -e cpu-clock -k CLOCK_MONOTONIC");
+        let record =
+            &format!("perf record -g -q {bpf} -o perf.data -e cpu-clock -k CLOCK_MONOTONIC");
         let scratch = profile(record, script, afterwards);
         let mut verdict = Verdict::default();
         verdict.add(perf_samples(&scratch), &log(&scratch), setting);
