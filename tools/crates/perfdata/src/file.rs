@@ -5,7 +5,7 @@
 //! A file has a header, a table of events, the records, and last the features, which are optional
 //! sections about the machine and the recording. What perf writes to a pipe has only a short
 //! header, and sends the events and the features as records. `perf record --threads` writes a
-//! [directory](crate::directory), in which most of the records are in further files.
+//! [directory], in which most of the records are in further files.
 
 use crate::bytes::Bytes;
 use crate::directory::{self, Part, main_file};
