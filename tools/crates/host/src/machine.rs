@@ -57,6 +57,15 @@ pub fn cpus() -> u64 {
 
 /// The devices of the file systems that are mounted in this process's namespace.
 pub fn mounted_devices() -> Vec<u64> {
+    devices_of_mounts(|_| true)
+}
+
+/// Those of [`mounted_devices`] that have a tmpfs.
+pub fn tmpfs_devices() -> Vec<u64> {
+    devices_of_mounts(|line| line.contains_str(" - tmpfs "))
+}
+
+fn devices_of_mounts(is_wanted: fn(&&[u8]) -> bool) -> Vec<u64> {
     let table = fs::read("/proc/self/mountinfo").unwrap_or_default();
     let device = |line: &[u8]| {
         let (major, minor) = line.split_str(" ").nth(2)?.to_str().ok()?.split_once(':')?;
@@ -65,7 +74,8 @@ pub fn mounted_devices() -> Vec<u64> {
             minor.parse().ok()?,
         ))
     };
-    ByteSlice::lines(&table[..]).filter_map(device).collect()
+    let lines = ByteSlice::lines(&table[..]);
+    lines.filter(is_wanted).filter_map(device).collect()
 }
 
 /// The machine's name.

@@ -47,6 +47,14 @@ fn resolve_inside(root: impl AsFd, path: &Path, more: ResolveFlags) -> io::Resul
     Ok(openat2(root, path, flags, Mode::empty(), resolve)?.into())
 }
 
+/// Locates `file` again on a mount of its own, so that holding it does not make `umount` fail. This
+/// takes root, and works only within our own mount namespace.
+pub fn on_private_mount(file: &File) -> io::Result<File> {
+    use rustix::mount::{OpenTreeFlags as Flags, open_tree};
+    let flags = Flags::OPEN_TREE_CLONE | Flags::OPEN_TREE_CLOEXEC | Flags::AT_EMPTY_PATH;
+    Ok(open_tree(file, "", flags)?.into())
+}
+
 /// A path that leads to `file` and to nothing else, whatever is renamed meanwhile.
 pub fn path_of(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()

@@ -9,6 +9,7 @@
 use super::inbox::Inbox;
 use super::locate::{Claim, Found, LOCATE, Version};
 use super::output::{Output, Outputs};
+use super::writers::Writers;
 use super::{Pending, Waited};
 use crate::CookieFiles;
 use oxprof_abi::{Cookie, User, cookie};
@@ -65,13 +66,38 @@ pub struct MappedFile {
 
 /// The files of the cookies that the pipeline has not released. One that was not found has none.
 #[derive(Default)]
-pub struct LiveCookies(Mutex<FxHashMap<Cookie, (Arc<File>, Version)>>);
+pub struct LiveCookies {
+    files: Mutex<FxHashMap<Cookie, (Arc<File>, Found)>>,
+    writers: Mutex<Writers>,
+}
 
 impl LiveCookies {
-    fn get(&self, cookie: Cookie) -> io::Result<(Arc<File>, Version)> {
+    /// The present version of `file`, which has been `found` before.
+    fn version(&self, file: &File, found: &Found) -> Version {
+        // Root cannot look at a file on a user's FUSE mount.
+        let mut version = Found::of(file).unwrap_or(*found).version;
+        if found.is_tmpfs {
+            version.closed = lock(&self.writers).closed(file);
+        }
+        version
+    }
+
+    fn opened(&self, (file, mut found): (File, Found)) -> State {
+        if found.is_tmpfs {
+            found.version = self.version(&file, &found);
+        }
+        State::Open {
+            file: Arc::new(file),
+            valid: settled(&found.version)..0,
+            found,
+            cookie: None,
+        }
+    }
+
+    fn get(&self, cookie: Cookie) -> io::Result<(Arc<File>, Found)> {
         const GONE: &str = "it had been replaced, or its process had exited, before it could be \
                             opened; the driver names such files too";
-        lock(&self.0)
+        lock(&self.files)
             .get(&cookie)
             .cloned()
             .ok_or_else(|| io::Error::other(GONE))
@@ -85,14 +111,14 @@ impl CookieFiles for LiveCookies {
 
     fn check(&self, cookie: Cookie) -> io::Result<()> {
         let (file, sampled) = self.get(cookie)?;
-        if Found::of(&file).is_some_and(|now| !sampled.same_contents(&now.version)) {
+        if !(sampled.version).same_contents(&self.version(&file, &sampled)) {
             return Err(io::Error::from_raw_os_error(libc::ESTALE));
         }
         Ok(())
     }
 
     fn release(&self, cookie: Cookie) {
-        lock(&self.0).remove(&cookie);
+        lock(&self.files).remove(&cookie);
     }
 
     fn takes_tables(&self) -> bool {
@@ -110,6 +136,7 @@ pub struct MappedFiles {
     /// For each user, the cookies that have been made, and a count of the searches under way.
     used: FxHashMap<u32, (u32, Arc<()>)>,
     old_devices: Vec<u64>,
+    old_tmpfs: Vec<u64>,
     root: File,
     strands: Strands,
     helpers: Arc<Pool>,
@@ -125,6 +152,7 @@ impl MappedFiles {
             next: Cookie::FIRST,
             used: FxHashMap::default(),
             old_devices: machine::mounted_devices(),
+            old_tmpfs: machine::tmpfs_devices(),
             root: path::locate(rustix::fs::CWD, "/")?,
             strands: Strands::default(),
             helpers: Arc::new(Pool::new(&LOCATE)),
@@ -142,7 +170,10 @@ impl MappedFiles {
         };
         let known = self.mapped.get(&claim).and_then(Weak::upgrade);
         // Only a file that is open keeps its inode number from being given to another.
-        let known = known.filter(|it| matches!(*it.state.borrow(), State::Open { .. }));
+        let known = known.filter(|it| match &*it.state.borrow() {
+            State::Open { file, found, .. } => found.version == self.live.version(file, found),
+            _ => false,
+        });
         known.unwrap_or_else(|| {
             if self.mapped.len() >= MAX_REMEMBERED {
                 self.mapped.retain(|_, file| file.strong_count() > 0);
@@ -154,16 +185,25 @@ impl MappedFiles {
         })
     }
 
+    /// Opens `file` if that needs no helper. Returns false if it has yet to be looked for.
+    pub fn find_at_once(&self, file: &MappedFile) -> bool {
+        let state = &mut *file.state.borrow_mut();
+        if matches!(state, State::Unsought) {
+            let Some((file, mut found)) = file.claim.find_at_once(&self.root) else {
+                return false;
+            };
+            found.is_tmpfs = self.old_tmpfs.contains(&found.device);
+            *state = self.live.opened((file, found));
+        }
+        true
+    }
+
     /// Begins to look for `file`, unless that has been done.
     pub fn seek(&mut self, file: &MappedFile, mapper: &Mapper) {
+        if self.find_at_once(file) {
+            return;
+        }
         let state = &mut *file.state.borrow_mut();
-        if !matches!(state, State::Unsought) {
-            return;
-        }
-        if let Some(found) = file.claim.find_at_once(&self.root) {
-            *state = opened(found);
-            return;
-        }
         let search = Arc::clone(&self.used.entry(mapper.user.uid).or_default().1);
         if Arc::strong_count(&search) > MAX_SEARCHES {
             *state = State::Missing(None);
@@ -181,7 +221,14 @@ impl MappedFiles {
             });
             let found = reply
                 .ok()
-                .and_then(|(found, file)| Some((file?.into(), found?)));
+                .and_then(|(found, file)| Some((File::from(file?), found?)));
+            // A mount that is new may be unmounted as soon as the program has exited.
+            let found = found.map(|(mut file, found)| {
+                if !request.0.is_on_old_device {
+                    file = path::on_private_mount(&file).unwrap_or(file);
+                }
+                (file, found)
+            });
             drop((sender.send(found), search));
             inbox.ring();
         });
@@ -202,7 +249,9 @@ impl MappedFiles {
         if let State::Sought(reply) = state {
             *state = match reply.try_recv() {
                 Err(TryRecvError::Empty) => return Err(Pending),
-                reply => reply.ok().flatten().map_or(State::Missing(None), opened),
+                reply => {
+                    (reply.ok().flatten()).map_or(State::Missing(None), |it| self.live.opened(it))
+                }
             };
         }
         let claim = &file.claim;
@@ -221,8 +270,7 @@ impl MappedFiles {
         };
         if time >= valid.end {
             let checked = std::mem::replace(&mut valid.end, clock::now());
-            // Root cannot look at a file on a user's FUSE mount.
-            let now = Found::of(file).map_or(found.version, |now| now.version);
+            let now = self.live.version(file, found);
             if !found.version.same_contents(&now) {
                 // A time from before the previous check cannot be that of this change.
                 let start = Some(settled(&now)).filter(|&it| it > checked);
@@ -237,13 +285,15 @@ impl MappedFiles {
             let key = (claim.clone(), found.mount, found.version);
             *cookie = self.cookies.get(&key).copied().or_else(|| {
                 let cookie = self.define(claim, Some(found), mapper.user, out)?;
-                lock(&self.live.0).insert(cookie, (Arc::clone(file), found.version));
+                lock(&self.live.files).insert(cookie, (Arc::clone(file), *found));
                 if self.cookies.len() >= MAX_REMEMBERED {
                     self.cookies.clear();
                 }
                 // The ID of a mount that was made during the run may be given to another.
                 let is_lasting = claim.is_on_old_device || found.mount >= FIRST_UNIQUE_MOUNT;
-                self.cookies.extend(is_lasting.then_some((key, cookie)));
+                let is_watched = !found.is_tmpfs || found.version.closed.is_some();
+                self.cookies
+                    .extend((is_lasting && is_watched).then_some((key, cookie)));
                 Some(cookie)
             });
         }
@@ -288,15 +338,6 @@ impl MappedFiles {
     }
 }
 
-fn opened((file, found): (File, Found)) -> State {
-    State::Open {
-        file: Arc::new(file),
-        valid: settled(&found.version)..0,
-        found,
-        cookie: None,
-    }
-}
-
 /// A time by which the last write to a file was over, on the clock of the samples.
 fn settled(version: &Version) -> u64 {
     let stamp = version.stamp;
@@ -315,9 +356,7 @@ fn settled(version: &Version) -> u64 {
         0 => 2 * SECOND,
         _ => clock_getres(ClockId::RealtimeCoarse).tv_nsec as u64,
     };
-    match u64::try_from(age) {
-        Ok(age) => (now + error).saturating_sub(age),
-        // A time in the future comes from another machine's clock, and says nothing.
-        Err(_) => 0,
-    }
+    // A time in the future comes from another machine's clock, and says nothing.
+    let stamped = u64::try_from(age).map_or(0, |age| (now + error).saturating_sub(age));
+    stamped.max(version.closed.unwrap_or(0))
 }

@@ -8,6 +8,7 @@ use super::repeats::Source;
 use oxprof_abi::{Loss, RuntimeAddress};
 use oxprof_helper::lock;
 use oxprof_perfdata::{Mode, Sample, Task, UserStack};
+use perf_event_open_sys::bindings::PERF_RECORD_MMAP2;
 use rustix::event::{EventfdFlags, eventfd};
 use std::collections::BTreeMap;
 use std::io;
@@ -88,6 +89,8 @@ impl Item {
 struct State {
     /// The items by their times, and then by the order in which they came.
     items: BTreeMap<(u64, u64), Item>,
+    /// The records of mappings among the items that are new since [`Inbox::take_mappings`].
+    mappings: Vec<(u64, Box<[u8]>)>,
     serial: u64,
     bytes: usize,
     /// Every record up to this time has been delivered.
@@ -122,6 +125,12 @@ impl Inbox {
         let (mut dropped, mut gap) = (0, None);
         let add = |state: &mut State, time, item: Item| {
             (state.bytes, state.serial) = (state.bytes + item.bytes(), state.serial + 1);
+            match &item {
+                Item::SideBand(_, bytes) if bytes.starts_with(&PERF_RECORD_MMAP2.to_ne_bytes()) => {
+                    state.mappings.push((time, bytes.clone()));
+                }
+                _ => {}
+            }
             state.items.insert((time, state.serial), item);
         };
         for (time, item) in items {
@@ -160,6 +169,11 @@ impl Inbox {
         let ((time, _), item) = first.remove_entry();
         state.bytes -= item.bytes();
         Some((time, item))
+    }
+
+    /// Takes copies of the new records of mappings, with their times, ahead of their turn.
+    pub fn take_mappings(&self) -> Vec<(u64, Box<[u8]>)> {
+        std::mem::take(&mut lock(&self.0.state).mappings)
     }
 
     /// Takes the collector's summary, once all items have been taken.

@@ -17,6 +17,7 @@ use std::fs;
 use std::ops::Range;
 use std::os::unix::fs::DirEntryExt;
 use std::sync::mpsc::{self, Receiver};
+use std::time::Duration;
 
 /// The least time between two readings of the list, each of which takes a tenth of a second.
 const RELOAD_PAUSE: u64 = 2 * SECOND;
@@ -160,6 +161,16 @@ impl KernelSymbols {
         self.next = thread.spawn(read).ok().map(|_| receiver);
     }
 
+    /// Waits for the first list. All samples wait behind one that needs it, and their files could be
+    /// rewritten meanwhile.
+    pub fn wait(&mut self, timeout: Duration) {
+        self.list = self
+            .next
+            .as_ref()
+            .and_then(|it| it.recv_timeout(timeout).ok());
+        self.next.take_if(|_| self.list.is_some());
+    }
+
     /// Notes that the kernel may have generated code at `time`.
     pub fn invalidate(&mut self, time: u64) {
         self.is_stale |= time >= self.read_at;
@@ -182,9 +193,6 @@ impl KernelSymbols {
     /// whether that is a function that loads a new program.
     pub fn define(&mut self, address: u64, time: u64, out: &mut Outputs) -> Waited<bool> {
         if let Some(list) = self.next.as_ref().and_then(|next| next.try_recv().ok()) {
-            if list.core.is_empty() {
-                out.warn("the kernel has no names, because its addresses are hidden; use sudo");
-            }
             (self.list, self.next) = (Some(list), None);
         }
         let is_core = self.list.as_ref().ok_or(Pending)?.core.contains(&address);
@@ -197,6 +205,9 @@ impl KernelSymbols {
             is_known && (self.sees_bpf || list.text(&list.symbols[index].module) != b"bpf")
         });
         let Some((index, size)) = found else {
+            if list.core.is_empty() {
+                out.warn("the kernel has no names, because its addresses are hidden; use sudo");
+            }
             Self::undefine(address, out);
             return Ok(list.core.is_empty());
         };

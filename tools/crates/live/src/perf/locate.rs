@@ -47,13 +47,16 @@ pub struct Version {
     /// The change time, in seconds and nanoseconds.
     pub changed: (i64, u32),
     pub links: u32,
+    /// On tmpfs, when a writer was last found to have closed the file.
+    pub closed: Option<u64>,
 }
 
 impl Version {
     /// Whether a file that was at this version has the same contents at version `now`. Linking or
     /// deleting a file advances its change time, as a write does.
     pub fn same_contents(&self, now: &Self) -> bool {
-        self.stamp == now.stamp && (self.changed == now.changed || self.links != now.links)
+        (self.stamp, self.closed) == (now.stamp, now.closed)
+            && (self.changed == now.changed || self.links != now.links)
     }
 }
 
@@ -66,6 +69,7 @@ pub struct Found {
     pub owner: (u32, u32),
     pub version: Version,
     pub is_fuse: bool,
+    pub is_tmpfs: bool,
 }
 
 impl Found {
@@ -89,8 +93,10 @@ impl Found {
                 stamp,
                 changed: (stat.stx_ctime.tv_sec, stat.stx_ctime.tv_nsec),
                 links: stat.stx_nlink,
+                closed: None,
             },
             is_fuse: false,
+            is_tmpfs: false,
         })
     }
 }
@@ -117,14 +123,15 @@ impl Claim {
         ];
         ways.into_iter().find_map(|way| {
             let file = way()?;
-            let (found, kind) = (Found::of(&file)?, fstatfs(&file).ok()?.f_type);
+            let (mut found, kind) = (Found::of(&file)?, fstatfs(&file).ok()?.f_type);
             // These two show other devices to `stat` than they do in a list of mappings.
             let hides_device =
                 [libc::BTRFS_SUPER_MAGIC, libc::OVERLAYFS_SUPER_MAGIC].contains(&kind);
             let is_same =
                 found.inode == self.inode && (found.device == self.device || hides_device);
-            let is_fuse = kind == libc::FUSE_SUPER_MAGIC;
-            is_same.then_some((file, Found { is_fuse, ..found }))
+            found.is_fuse = kind == libc::FUSE_SUPER_MAGIC;
+            found.is_tmpfs = kind == libc::TMPFS_MAGIC;
+            is_same.then_some((file, found))
         })
     }
 }

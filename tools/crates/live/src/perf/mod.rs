@@ -26,6 +26,7 @@ mod processes;
 mod repeats;
 mod ring;
 mod translate;
+mod writers;
 
 pub use access::{Access, can_sample};
 
@@ -58,7 +59,8 @@ const MACHINE: u16 = if cfg!(target_arch = "aarch64") {
 };
 /// The most records that one [`Producer::fill`] yields.
 const MAX_RECORDS: usize = 512;
-/// How long the start of a run waits for the mappings of the processes that are running.
+/// How long the start of a run waits for the mappings of the processes that are running, and for the
+/// kernel's symbols.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A background thread has yet to find something out. It rings the inbox when it has.
@@ -119,6 +121,9 @@ impl PerfEvents {
             repeated: 0,
         };
         look_up_running(&translator.processes.lookups, target);
+        if let Some(kernel) = &mut translator.kernel {
+            kernel.wait(LOOKUP_TIMEOUT);
+        }
         translator.settings.numbers = begin(&mut translator.out, config, specs)?;
         if !matches!(target, Target::Command(_)) {
             events.switch(true)?;
@@ -258,6 +263,7 @@ impl Producer for PerfEvents {
     fn fill(&mut self) -> Result<Filled> {
         let inbox = self.translator.inbox.clone();
         inbox.silence();
+        self.translator.open_new_files();
         while !self.has_ended && self.translator.out.len() < MAX_RECORDS {
             let Some((time, item)) = self.held.take().or_else(|| inbox.take()) else {
                 let Translator { processes, out, .. } = &mut self.translator;

@@ -14,6 +14,7 @@ use oxprof_profile::{ByteSlice, ProcessKey, ProgramKey};
 use oxprof_stream::{Record, until_nul};
 use rangemap::RangeMap;
 use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -132,6 +133,8 @@ impl Process {
 pub struct Processes {
     all: FxHashMap<u32, Process>,
     pub lookups: Lookups,
+    /// The files of the mappings whose records are still waiting, by their times, threads and addresses.
+    foreseen: BTreeMap<(u64, u32, u64), Rc<MappedFile>>,
     /// When the latest gap in the side-band records ends.
     gap_end: u64,
     swept: u64,
@@ -146,6 +149,7 @@ impl Processes {
         Self {
             all: FxHashMap::default(),
             lookups,
+            foreseen: BTreeMap::new(),
             gap_end: 0,
             swept: 0,
             closed: Vec::new(),
@@ -266,13 +270,34 @@ impl Processes {
         }
     }
 
+    /// Begins to look for the file of `mmap`, before [`Self::map`] is given that record.
+    pub fn foresee(&mut self, mmap: &Mmap<'_>, time: u64, files: &mut MappedFiles) {
+        let Backing::File(file) = backing(files, mmap.device, mmap.inode.0, mmap.path, mmap.shared)
+        else {
+            return;
+        };
+        let (pid, start) = (mmap.task.pid, mmap.start.0);
+        if !files.find_at_once(&file) {
+            // The user of a process that has exited is known only from the records before this one.
+            let Some(status) = ProcDir::open(pid).ok().and_then(|it| it.status()) else {
+                return;
+            };
+            let (user, range) = (status.user(), start..start.saturating_add(mmap.size));
+            files.seek(&file, &Mapper { pid, user, range });
+        }
+        self.foreseen.insert((time, mmap.task.tid, start), file);
+    }
+
     pub fn map(&mut self, mmap: &Mmap<'_>, time: u64, files: &mut MappedFiles) {
         // A record that was lost just after this one may have replaced the mapping.
         if time < self.gap_end || mmap.size == 0 {
             return;
         }
+        let backing = match self.foreseen.remove(&(time, mmap.task.tid, mmap.start.0)) {
+            Some(file) => Backing::File(file),
+            None => backing(files, mmap.device, mmap.inode.0, mmap.path, mmap.shared),
+        };
         let process = self.get(mmap.task.pid, time);
-        let backing = backing(files, mmap.device, mmap.inode.0, mmap.path, mmap.shared);
         let mapping = Mapping {
             // For memory without a file the kernel reports the address as the offset.
             offset: mmap.offset.0 * u64::from(matches!(backing, Backing::File(_))),
@@ -348,6 +373,11 @@ impl Processes {
             return;
         }
         self.swept = time;
+        if !is_last {
+            self.foreseen = self
+                .foreseen
+                .split_off(&(time.saturating_sub(EXPIRY), 0, 0));
+        }
         self.all
             .retain(|_, it| it.is_known || time < it.seen + EXPIRY);
         self.closed.retain(|&(pid, name, closed)| {

@@ -49,6 +49,19 @@ pub struct Translator {
 }
 
 impl Translator {
+    /// Opens the files of the mappings that have just been reported.
+    ///
+    /// Their records wait until those of all CPUs can be sorted, and behind any sample that waits. By
+    /// then a file may have been replaced, or its process may have exited.
+    pub fn open_new_files(&mut self) {
+        for (time, bytes) in self.inbox.take_mappings() {
+            let record = RawRecord::new(&bytes).and_then(|raw| Parser::default().parse(&raw));
+            if let Some(PerfRecord::Mmap(mmap)) = record {
+                self.processes.foresee(&mmap, time, &mut self.files);
+            }
+        }
+    }
+
     /// Acts on an item. If that fails, the same item must be offered again later.
     pub fn translate(&mut self, time: u64, item: &Item) -> Waited<()> {
         let (processes, out) = (&mut self.processes, &mut self.out);

@@ -42,9 +42,21 @@ fn profile(record: &str, script: &str, afterwards: &str) -> Scratch {
     scratch
 }
 
+fn log(scratch: &Scratch) -> String {
+    std::fs::read_to_string(scratch.path().join("truth")).unwrap()
+}
+
+/// Runs one case with perf events, and asserts that no name is wrong.
+pub fn without_driver(setting: Setting, script: &str, afterwards: &str) -> Verdict {
+    let scratch = profile("oxprof record --backend perf -e timer", script, afterwards);
+    let mut verdict = Verdict::default();
+    verdict.add(oxprof_samples(&scratch), &log(&scratch), setting);
+    assert!(verdict.wrong.is_empty(), "{:?}", verdict.wrong[0]);
+    verdict
+}
+
 /// Runs one case, and asserts that its names are right.
 pub fn check(case: &str, setting: Setting, script: &str, afterwards: &str) {
-    let log = |scratch: &Scratch| std::fs::read_to_string(scratch.path().join("truth")).unwrap();
     let print = |profiler, verdict: &Verdict| {
         let (total, wrong) = (verdict.total(), verdict.wrong.len());
         println!(
@@ -66,11 +78,7 @@ pub fn check(case: &str, setting: Setting, script: &str, afterwards: &str) {
         verdict.add(perf_samples(&scratch), &log(&scratch), setting);
         print("perf", &verdict);
 
-        let scratch = profile("oxprof record --backend perf -e timer", script, afterwards);
-        let mut verdict = Verdict::default();
-        verdict.add(oxprof_samples(&scratch), &log(&scratch), setting);
-        print("perf-events", &verdict);
-        assert!(verdict.wrong.is_empty(), "{verdict:?}");
+        print("perf-events", &without_driver(setting, script, afterwards));
     }
     let mut verdict = Verdict::default();
     repeat_until(|| {
