@@ -104,9 +104,24 @@ pub fn assert_frames(program: &str) {
         "deep deep deep deep deep depth_limit",
     ];
     assert_chains(&samples, &expected);
-    let cut = samples
-        .iter()
-        .filter(|it| it["stack_end"] != "whole")
-        .count();
-    assert_eq!(driver::over_cpus("backtrace_aborted"), cut as u64);
+    // The recorder also marks stacks that the driver took for whole, such as those of a prologue. So
+    // the driver's count lies between the ends that only it can give and all that are not whole.
+    let count = |wanted: fn(&str) -> bool| {
+        let ends = samples.iter().map(|it| it["stack_end"].as_str().unwrap());
+        ends.filter(|end| wanted(end)).count() as u64
+    };
+    let broken_leaves = samples.iter().map(chain).filter(|chain| {
+        let is_broken = chain.starts_with("missing ") || chain.starts_with("misaligned ");
+        is_broken && expected.contains(&chain.as_str())
+    });
+    let least = broken_leaves.count() as u64
+        + count(|end| ["unreadable", "loop", "depth_limit"].contains(&end));
+    let (counted, most) = (
+        driver::over_cpus("backtrace_aborted"),
+        count(|end| end != "whole"),
+    );
+    assert!(
+        (least..=most).contains(&counted),
+        "{counted} is not between {least} and {most}"
+    );
 }
