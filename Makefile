@@ -13,6 +13,7 @@ manifest := --manifest-path tools/Cargo.toml
 libraries := liboxprof_arcs.so liboxprof_jvmti.so
 driver-sources := $(shell find Kbuild Kconfig include rust arch -type f 2>/dev/null)
 scripts = $(shell grep -rlE '^(\#!/bin/(ba)?sh|\# shellcheck shell=)' .ci tools --exclude-dir=target)
+python-scripts = $(shell grep -rlE '^\#!/usr/bin/python3' tools --exclude-dir=target)
 
 MAKEFLAGS += --no-print-directory
 
@@ -44,7 +45,7 @@ help:
 	@echo 'make test-kernels     recording without the driver, on Linux 6.1 and 5.10'
 	@echo 'make test-in-tree     build the driver inside a copy of a kernel tree, through its Kconfig'
 	@echo 'make soak             the slow tests of JITs and names, and 25 minutes of stress on the debug kernel'
-	@echo 'make lint             rustfmt, clippy, rustdoc, import cycles, shellcheck and Sphinx'
+	@echo 'make lint             rustfmt, clippy, rustdoc, import cycles, shellcheck, ruff and Sphinx'
 	@echo 'make bench [B=NAME]   the benchmarks beside their peers'
 	@echo 'make fuzz             the parsers of files and of seccomp filters under cargo-fuzz'
 
@@ -172,6 +173,7 @@ lint:
 		OPROFILE_AVR32_MODEL=y
 	$(call kbuild,stock,arm64,.,build/lint/arm64) CLIPPY=1 KRUSTFLAGS=-Dwarnings rust/lib.o
 	$(setup)/toolchain shellcheck -x $(scripts)
+	$(setup)/ruff check --quiet --no-cache $(python-scripts)
 	sphinx-build -q -W --keep-going -C -D project=oxprof Documentation build/manual
 
 bench: all
