@@ -148,3 +148,11 @@ fn top_shows_a_process_and_what_is_forbidden_gets_its_remedy() {
         assert!(said.contains(words), "{words}: {said}");
     }
 }
+
+#[test]
+fn a_stack_beyond_its_copy_is_marked_with_advice_that_fits() {
+    let (said, _, stacks) = run("oxprof record -- alpha 100 big; oxprof report");
+    assert!(said.contains("perf events copy at most 64 KiB"), "{said}");
+    assert!(stacks.count(&["main;alpha_outer;alpha_inner"]) > 0);
+    assert_eq!(stacks.count(&["_start;", "alpha_inner"]), 0, "{stacks:?}");
+}

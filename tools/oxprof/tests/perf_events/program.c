@@ -5,10 +5,13 @@
  *   program MS           spins for that much CPU time, below two callers
  *   program MS THREADS   does so in each of that many threads, which start one after the other
  *   program MS maps      maps code 20,000 times, waits for a line of input, and then spins
+ *   program MS big       spins below a frame of 100 KiB
  */
+#include <alloca.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
@@ -52,6 +55,6 @@ int main(int argc, char **argv)
 		fflush(stdout);
 		getchar();
 	}
-	OWN(NAME, _outer)(NULL);
+	OWN(NAME, _outer)(argc > 2 && argv[2][0] == 'b' ? memset(alloca(100 << 10), 0, 100 << 10) : NULL);
 	return 0;
 }

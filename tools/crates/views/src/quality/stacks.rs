@@ -15,8 +15,9 @@ pub struct Breakage {
     end: StackEnd,
     /// The file of the outermost frame, if the remedy concerns that file.
     file: Option<FileId>,
-    /// Whether the process is a JVM.
+    /// Whether the process is a JVM, or Node.
     is_java: bool,
+    is_node: bool,
 }
 
 impl Breakage {
@@ -25,10 +26,12 @@ impl Breakage {
         let process = &profile.processes[profile.threads[thread].process];
         let root = || profile.stacks.frames(stack).last();
         let root = (is_about_code(end) && end != StackEnd::Guessed).then(root);
+        let runtime = is_about_code(end).then(|| Runtime::of_process(process));
         Self {
             end,
             file: root.flatten().map(|root| profile.locations[root].file),
-            is_java: is_about_code(end) && Runtime::of_process(process) == Runtime::Java,
+            is_java: runtime == Some(Runtime::Java),
+            is_node: runtime == Some(Runtime::Node),
         }
     }
 
@@ -38,6 +41,7 @@ impl Breakage {
         let kind = self.file.map(|file| profile.files[file].kind);
         let is_generated = matches!(kind, None | Some(FileKind::Anonymous | FileKind::Jit));
         let is_perf = about.origin == Origin::Perf;
+        let lacks_driver = about.origin == Origin::PerfEvents;
         let what = match (self.end, self.file) {
             (StackEnd::DepthLimit, _) if about.call_graph == CallGraph::Branches => {
                 "may lack their outer callers".into()
@@ -75,12 +79,22 @@ impl Breakage {
             StackEnd::Unreadable if is_perf => {
                 "they go on in memory that perf could not copy, such as another stack"
             }
+            StackEnd::CopyExhausted | StackEnd::Unreadable if lacks_driver => {
+                "perf events copy at most 64 KiB of one stack; the driver has no such limit, and \
+                 --bottom-up is still right"
+            }
             StackEnd::CopyExhausted => {
                 "that ends once the driver has its tables, so record for longer, or raise --buffer-size"
             }
             StackEnd::Unreadable => "their pages were swapped out",
             StackEnd::UnknownMapping => "their code was being mapped or unmapped",
             _ if is_perf && is_generated => "record with `oxprof record`, which knows JITs' frames",
+            StackEnd::Guessed if lacks_driver && (self.is_java || self.is_node) => {
+                "perf events do not show whether a JIT's function has its frame yet, and the driver does"
+            }
+            _ if self.is_node && (is_generated || self.end == StackEnd::NoRule) => {
+                "V8 was entering or leaving a function, and no option changes that"
+            }
             _ if self.is_java && is_generated => "run java with -XX:+PreserveFramePointer",
             _ if is_generated => {
                 "have the JIT keep frame pointers, or write unwind records in a jitdump"
