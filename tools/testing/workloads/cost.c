@@ -1,8 +1,10 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 /*
- * cost deep|mmap ROUNDS [PROCESSES]: a fixed amount of work in about 20 frames, spread over eight
- * leaves and 16,384 stacks. With `mmap` it maps and unmaps memory all the while.
- * Prints the nanoseconds that it took.
+ * cost same|deep|mmap ROUNDS [PROCESSES]: a fixed amount of work, 100,000 instructions a round, in 20
+ * frames. Prints the nanoseconds that it took.
+ *
+ * With `same` the callers never change. With `deep` each round draws its inner eight frames anew, from
+ * 1,024 paths. `mmap` is like `deep`, and also maps and unmaps memory in each round.
  */
 
 #include "workload.h"
@@ -29,25 +31,26 @@ FUNCTION void descend(int levels, unsigned int path)
 		leaves[path % 8]();
 		if (maps)
 			munmap(mmap(NULL, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 4096);
-	} else if (levels <= 6 && path & 1) {
+	} else if (levels <= 7 && path & 1) {
 		descend(levels - 1, path >> 1);
 		__asm__ volatile("nop");
 	} else {
-		descend(levels - 1, levels <= 6 ? path >> 1 : path);
+		descend(levels - 1, levels <= 7 ? path >> 1 : path);
 	}
 }
 
 int main(int argc, char **argv)
 {
-	int processes = argc > 3 ? atoi(argv[3]) : 1, child = 0;
+	int processes = argc > 3 ? atoi(argv[3]) : 1, child = 0, is_same;
 	uint64_t start = now();
 
 	CHECK(argc >= 3);
+	is_same = !strcmp(argv[1], "same");
 	maps = !strcmp(argv[1], "mmap");
 	for (int others = 1; others < processes && !child; others++)
 		child = fork() == 0;
 	for (long rounds = atol(argv[2]) / processes; rounds > 0; rounds--)
-		descend(16, random());
+		descend(14, is_same ? 0 : random());
 	while (wait(NULL) > 0)
 		;
 	if (!child)

@@ -1,59 +1,62 @@
 # SPDX-License-Identifier: MIT OR Apache-2.0
 # shellcheck shell=bash
 #
-# The whole cost of a sample, in a guest of `vm --icount`, where a nanosecond is an instruction.
-# `Documentation/figures/cost.rst` explains the method. Work in a folder on tmpfs.
+# Measures jobs in a guest of `vm --icount`, where a nanosecond is an instruction.
+# `Documentation/figures/cost.rst` explains the method. Work in a folder on tmpfs, which is also the home.
 
-RATE=10000
-PERIOD=$((1000000000 / RATE))
+# The timer's period in nanoseconds, where a part does not use the default.
+PERIOD=100000
+# How often each measurement is made.
+RUNS=${OXPROF_RUNS:-2}
 
-# The nanoseconds for which any task has run, with the interrupts that it suffered.
-busy() { awk '/^cpu/ { sum += $8 } END { printf "%.0f\n", sum }' /proc/schedstat; }
+# The profilers take their own options, `--` and a command. Without the two --no options, perf would
+# take seconds to start and to end, and the noise of that would drown the cost of its samples.
+OXPROF="oxprof record -e timer -c $PERIOD"
+PERF="perf record -q --no-buildid --no-bpf-event -e cpu-clock -c $PERIOD"
 
-# instructions COMMAND...: what the whole machine executes while COMMAND runs.
-instructions() {
-	local before
-	before=$(busy)
-	"$@" >/dev/null 2>command.log || { cat command.log >&2 && return 1; }
-	echo $(($(busy) - before))
+# The number of samples in the recording that the latest run has left, or 0.
+samples() {
+	if [ -e oxprof.data ]; then
+		oxprof info --json | sed -E 's/.*"recorded": ?([0-9]+).*/\1/;t;d'
+	elif [ -e perf.data ]; then
+		perf report --stats 2>/dev/null | awk '/SAMPLE events/ { print $3; exit }'
+	else
+		echo 0
+	fi
 }
 
-# Without its two --no options perf would cost far more: it would read its whole file again.
-# Both take the profiler's own options, `--` and a command.
-with_oxprof() { rm -f oxprof.data && oxprof record -e timer -c $PERIOD "$@"; }
-with_perf() { rm -f perf.data && perf record -q --no-buildid --no-bpf-event -o perf.data -e cpu-clock -c $PERIOD "$@"; }
-
-oxprof_samples() { oxprof info --json | sed -E 's/.*"recorded": ?([0-9]+).*/\1/;t;d'; }
-perf_samples() { perf report -i perf.data --stats 2>/dev/null | awk '/SAMPLE events/ { print $3; exit }'; }
-
-# floor BARE COMMAND...: the instructions of an empty timer's interrupt. BARE is what COMMAND takes alone.
-floor() {
-	local bare=$1 total
+# run 'PROFILER' JOB...: runs a job under a profiler, which may be `env`, with that profiler's cache empty
+# unless $WARM names a folder to fill it from. It sets these variables:
+#   job     the instructions of the whole machine from the job's start to its end
+#   all     the same from the profiler's start to its end
+#   before  the nanoseconds from the profiler's start to the job's
+#   after   the nanoseconds from the job's end to the profiler's
+# shellcheck disable=SC2034 # The caller reads them.
+run() {
+	local profiler began ended job_began job_ended
+	read -ra profiler <<<"$1"
 	shift
-	insmod "$OXPROF_MODULES/test/floor/floor.ko" period=$PERIOD
-	total=$(instructions "$@")
-	rmmod floor
-	echo $(((total - bare) * PERIOD / total))
+	rm -rf oxprof.data perf.data .cache .debug
+	[ -z "${WARM-}" ] || cp -a "$WARM" .cache
+	./stopwatch all.time "${profiler[@]}" -- ./stopwatch job.time "$@" >/dev/null 2>run.log ||
+		{ cat run.log >&2 && return 1; }
+	read -r began ended all <all.time
+	read -r job_began job_ended job <job.time
+	before=$((job_began - began)) after=$((ended - job_ended))
 }
 
-# sample_cost oxprof|perf BARE 'OPTIONS' COMMAND...: the instructions of one more sample.
-# What happens only once is taken out by a run of the command in $SHORT.
-sample_cost() {
-	local profiler=$1 bare=$2 flags short fixed few total
-	read -ra flags <<<"$3"
-	shift 3
-	read -ra short <<<"${SHORT:-true}"
-	fixed=$(($(instructions "with_$profiler" "${flags[@]}" -- "${short[@]}") - $(instructions env "${short[@]}")))
-	few=$("${profiler}_samples")
-	total=$(instructions "with_$profiler" "${flags[@]}" -- "$@")
-	echo $(((total - fixed - bare) / ($("${profiler}_samples") - ${few:-0})))
-}
+declare -A results
 
-# Brings both profilers into the page cache. Debug files are hidden: whether one is read, once,
-# depends on where a stray sample lands, and that would drown the cost of the samples.
-warm_up() {
-	[ ! -d /usr/lib/debug ] || mount -t tmpfs none /usr/lib/debug
-	with_oxprof -g -- true 2>/dev/null && with_perf -g -- true && perf_samples >/dev/null
+# note NAME FORMULA: adds one run's result for NAME.
+note() { results[$1]+=" $(awk "BEGIN { printf \"%f\", $2 }")"; }
+
+# median NAME: the median of the results for NAME. Says so on stderr if they spread by over a tenth.
+median() {
+	xargs -n 1 <<<"${results[$1]}" | sort -g | awk -v name="$1" '{ all[NR] = $1 } END {
+		middle = (all[int((NR + 1) / 2)] + all[int(NR / 2) + 1]) / 2
+		if (all[NR] - all[1] > middle / 10) print "unsteady: " name ", from " all[1] " to " all[NR] >"/dev/stderr"
+		printf middle < 100 ? "%.3g" : "%.0f", middle
+	}'
 }
 
 # row WHAT UNIT OURS PEERS PEER TARGET
