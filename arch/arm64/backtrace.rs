@@ -77,11 +77,12 @@ impl<'a> Registers<'a> {
     #[inline(never)]
     fn unwind(self, stack: &mut Stack<'_>) -> Result<(), StackEnd> {
         let it = self.general();
-        let values = core::array::from_fn(|index| *it.regs.get(index).unwrap_or(&it.sp));
-        // Bit 55 tells the kernel's addresses from the user's, and a signature lies below it.
-        let address_mask = strip(RuntimeAddress((1 << 55) - 1)).0;
-        let mut cursor = Cursor::interrupted(MACHINE, it.pc, values, address_mask);
-        stack.unwind(MACHINE, &mut cursor)
+        let cursor = || {
+            let values = core::array::from_fn(|index| *it.regs.get(index).unwrap_or(&it.sp));
+            Cursor::interrupted(MACHINE, it.pc, values, address_mask())
+        };
+        let pointers = [it.sp, it.regs[FRAME_POINTER]];
+        stack.unwind(MACHINE, pointers, address_mask(), cursor)
     }
 
     /// Adds the callers of the user code that these registers belong to.
@@ -97,7 +98,7 @@ impl<'a> Registers<'a> {
         }
         let (sp, fp) = (self.general().sp, self.general().regs[FRAME_POINTER]);
         stack.link(strip(RuntimeAddress(self.general().regs[LINK_REGISTER])));
-        stack.follow_pointers(FRAME_RECORD, [sp, fp], strip)
+        stack.follow_pointers(FRAME_RECORD, [sp, fp], address_mask())
     }
 }
 
@@ -133,6 +134,13 @@ impl Interrupted for Registers<'_> {
 fn strip(address: RuntimeAddress) -> RuntimeAddress {
     // SAFETY: The helper clears bits of a number, and does not follow it as an address.
     RuntimeAddress(unsafe { ffi::oprofile_strip_user_pac(address.0) })
+}
+
+/// The bits of a user's return address that are not its pointer authentication code.
+#[inline]
+fn address_mask() -> u64 {
+    // Bit 55 tells the kernel's addresses from the user's, and a signature lies below it.
+    strip(RuntimeAddress((1 << 55) - 1)).0
 }
 
 /// Whether the kernel instruction before `address` is a call.

@@ -68,7 +68,7 @@ impl<E: Exception> Interrupted for Registers<'_, E> {
 
     fn backtrace(&self, stack: &mut Stack<'_>) -> Result<(), StackEnd> {
         if self.in_user() {
-            stack.user_callers(|callers| self.walk(|address| callers.add(address)))
+            self.walk(|address| stack.user_caller(address))
         } else {
             self.walk(|address| stack.kernel_caller(address))
         }

@@ -84,16 +84,19 @@ impl Registers<'_> {
     }
 
     /// Adds the user's callers by unwind tables.
-    #[inline(never)]
+    #[inline(always)]
     fn unwind(self, stack: &mut Stack<'_>) -> Result<(), StackEnd> {
         let it = self.0;
-        let by_dwarf_number = [
-            it.ax, it.dx, it.cx, it.bx, it.si, it.di, it.bp, it.sp, it.r8, it.r9, it.r10, it.r11,
-            it.r12, it.r13, it.r14, it.r15,
-        ];
-        let values = core::array::from_fn(|index| *by_dwarf_number.get(index).unwrap_or(&0) as u64);
-        let mut cursor = Cursor::interrupted(Machine::X86_64, it.ip as u64, values, u64::MAX);
-        stack.unwind(Machine::X86_64, &mut cursor)
+        let cursor = || {
+            let by_dwarf_number = [
+                it.ax, it.dx, it.cx, it.bx, it.si, it.di, it.bp, it.sp, it.r8, it.r9, it.r10,
+                it.r11, it.r12, it.r13, it.r14, it.r15,
+            ];
+            let values = core::array::from_fn(|at| *by_dwarf_number.get(at).unwrap_or(&0) as u64);
+            Cursor::interrupted(Machine::X86_64, it.ip as u64, values, u64::MAX)
+        };
+        let pointers = [it.sp as u64, it.bp as u64];
+        stack.unwind(Machine::X86_64, pointers, u64::MAX, cursor)
     }
 
     /// Adds the callers of 32-bit user code.
@@ -103,11 +106,11 @@ impl Registers<'_> {
         let by_dwarf_number = [it.ax, it.cx, it.dx, it.bx, it.sp, it.bp, it.si, it.di];
         let low = |register: usize| u64::from(register as u32);
         if !stack.wants_tables() {
-            return stack.follow_pointers(COMPAT, [it.sp, it.bp].map(low), |address| address);
+            return stack.follow_pointers(COMPAT, [it.sp, it.bp].map(low), u64::MAX);
         }
         let values = core::array::from_fn(|index| low(*by_dwarf_number.get(index).unwrap_or(&0)));
-        let mut cursor = Cursor::interrupted(Machine::X86, low(it.ip), values, u64::MAX);
-        stack.unwind(Machine::X86, &mut cursor)
+        let cursor = || Cursor::interrupted(Machine::X86, low(it.ip), values, u64::MAX);
+        stack.unwind(Machine::X86, [it.sp, it.bp].map(low), u64::MAX, cursor)
     }
 
     /// Adds the callers of the user code that these registers belong to.
@@ -119,7 +122,7 @@ impl Registers<'_> {
             self.unwind(stack)
         } else {
             let pointers = [self.0.sp as u64, self.0.bp as u64];
-            stack.follow_pointers(NATIVE, pointers, |address| address)
+            stack.follow_pointers(NATIVE, pointers, u64::MAX)
         }
     }
 }

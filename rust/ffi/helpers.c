@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Inline functions and macros, as functions that Rust can call. No logic belongs here. */
+/* Inline functions and macros, as functions that Rust can call. Logic belongs only in walks.h. */
 
 #include "bindings.h"
 #include "arch_helpers.h"
+#include "walks.h"
 
 /* Contexts */
 unsigned int oprofile_preempt_count(void) { return preempt_count(); }
@@ -52,7 +53,7 @@ unsigned long oprofile_totalram_pages(void) { return totalram_pages(); }
 void oprofile_pagefault_disable(void) { pagefault_disable(); }
 void oprofile_pagefault_enable(void) { pagefault_enable(); }
 
-/* The two reads below run for every frame, so they return their results in registers. */
+/* The two reads below return their results in registers. */
 struct oprofile_pair { u64 first, second; };
 
 /* Gives the word at an address, and 0 or an error number. */
@@ -81,31 +82,6 @@ struct oprofile_pair oprofile_get_user_pair(unsigned long from)
 	return pair;
 fault:
 	return (struct oprofile_pair){ U64_MAX, U64_MAX };
-}
-
-/*
- * Gives how many of the pairs of an address and a word, from the first on, have an aligned address
- * between start and end that still holds that word. This loop is in C because it needs all its reads
- * within one user access, which makes it three times as fast.
- */
-size_t oprofile_count_unchanged(unsigned long start, unsigned long end, const u64 (*pairs)[2], size_t len)
-{
-	u64 __user *words = (u64 __user *)start;
-	size_t count = (end - start) / sizeof(u64), same = 0;
-
-	scoped_user_read_access_size(words, end - start, fault) {
-		for (; same < len; same++) {
-			u64 index = ror64(pairs[same][0] - start, 3), word;
-
-			if (index >= count)
-				break;
-			unsafe_get_user(word, words + index, fault);
-			if (word != pairs[same][1])
-				break;
-		}
-	}
-fault:
-	return same;
 }
 
 /* Files */

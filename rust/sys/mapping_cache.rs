@@ -58,6 +58,12 @@ impl Span {
         self.start
     }
 
+    /// The address that translates into `word`, which must be one of the span's.
+    #[inline(always)]
+    pub(crate) fn address_of(&self, word: u64) -> u64 {
+        word.wrapping_sub(self.bias)
+    }
+
     /// How many bytes of the span lie at and after `address`.
     #[inline(always)]
     pub(crate) fn bytes_from(&self, address: u64) -> u64 {
@@ -106,6 +112,11 @@ impl Sequence {
     }
 }
 
+/// Two of these are equal only if they were taken of the same address space, and no mapping has changed
+/// in between. A stack may have grown.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Layout(u64, u32);
+
 /// Identifies an address space during about one second.
 ///
 /// The address of an `mm_struct` is reused from one exec to the next, so the process and its exec
@@ -141,6 +152,8 @@ pub(crate) struct MappingCache {
     /// The mapping of the stack that was last asked for, and the sequence number at that time.
     stack: (Range<u64>, Sequence),
     key: Option<Key>,
+    /// Counts the keys that the cache has had.
+    keys: u64,
     /// The entry to replace next when all are taken.
     victim: usize,
 }
@@ -163,6 +176,7 @@ impl MappingCache {
             entries: KVec::with_capacity(ENTRIES, GFP_KERNEL)?,
             stack: (0..0, Sequence(0)),
             key: None,
+            keys: 0,
             victim: 0,
         })
     }
@@ -199,7 +213,7 @@ impl MappingCache {
         if self.key != key {
             self.entries.clear();
             self.stack.0.end = 0;
-            self.key = key;
+            (self.key, self.keys) = (key, self.keys.wrapping_add(1));
         }
         // INVARIANT: Either the key was the same, or there are no entries.
         Some(self.serve(space))
@@ -219,6 +233,12 @@ impl<'a> Mappings<'a> {
     #[inline(always)]
     pub(crate) fn space(&self) -> AddressSpace<'a> {
         self.space
+    }
+
+    /// The present layout of the address space, unless that is being changed.
+    pub(crate) fn layout(&self) -> Option<Layout> {
+        let now = self.now;
+        now.is(now).then_some(Layout(self.cache.keys, now.0))
     }
 
     /// The [readable](AddressSpace::readable) addresses around the stack pointer `sp`, which may be
@@ -245,8 +265,9 @@ impl<'a> Mappings<'a> {
         }
     }
 
+    /// The span of code that holds `address`, if the cache has it.
     #[inline(always)]
-    fn cached(&mut self, address: u64) -> Option<Span> {
+    pub(crate) fn cached(&mut self, address: u64) -> Option<Span> {
         let mut entries = self.cache.entries.iter_mut();
         let entry = entries.find(|entry| entry.span.translate(address).is_some())?;
         let mapped = entry.checked.is(self.now)

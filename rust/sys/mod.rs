@@ -25,6 +25,7 @@ pub(crate) mod shared;
 pub(crate) mod task;
 pub(crate) mod timer;
 pub(crate) mod uaccess;
+pub(crate) mod walks;
 pub(crate) mod work;
 
 /// `READ_ONCE(place)`. The caller's `unsafe` block must say why the place is readable.

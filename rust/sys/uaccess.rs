@@ -10,7 +10,6 @@
 use super::interrupt::Interrupt;
 use crate::ffi;
 use core::marker::PhantomData;
-use core::ops::Range;
 use kernel::prelude::*;
 
 /// Access to the user memory of the interrupted task.
@@ -99,21 +98,11 @@ impl<'a> UserMemory<'a> {
         (pair.second != u64::MAX).then_some([pair.first, pair.second])
     }
 
-    /// Returns how many of `words`, from the first on, are unchanged. Each is an address and the word
-    /// that it held. An address that is misaligned or outside `bounds` counts as changed.
+    /// Whether the CPU is known not to be switching page tables. An NMI may have to find that out by
+    /// reading the word at `address`.
     #[inline(always)]
-    pub(crate) fn count_unchanged(&mut self, bounds: Range<u64>, words: &[[u64; 2]]) -> usize {
-        let Some(&[first, _]) = words.first().filter(|first| bounds.contains(&first[0])) else {
-            return 0;
-        };
-        if !self.loaded && self.first_words::<1>(first & !7).is_none() {
-            return 0;
-        }
-        let (start, end) = (bounds.start as usize, bounds.end as usize);
-        // SAFETY: `words` has that many pairs. The helper confines its reads to user space and
-        // catches a fault. By the type invariant page faults are disabled, so it does not sleep.
-        // `loaded` is set, so the CPU is not switching page tables.
-        unsafe { ffi::oprofile_count_unchanged(start, end, words.as_ptr(), words.len()) }
+    pub(super) fn is_loaded(&mut self, address: u64) -> bool {
+        self.loaded || self.first_words::<1>(address).is_some()
     }
 
     /// Reads `N` words by the slow path, which checks the page tables. An NMI starts with this.

@@ -173,12 +173,6 @@ impl Cursor {
         self.known & registers::INTERRUPTED != 0
     }
 
-    /// Returns whether this frame is at a call, and its stack pointer is exact.
-    #[inline]
-    pub fn is_at_call(&self) -> bool {
-        self.known == 0
-    }
-
     /// Returns whether the walk has ended because this frame is no real caller. The walker must
     /// then take the frame out of the stack again.
     #[inline]
@@ -220,6 +214,30 @@ impl Cursor {
         }
     }
 
+    /// Puts the values of the known registers into `values`, in the order of their numbers. Returns a
+    /// bit for each of those registers, and how many there are.
+    #[inline(always)]
+    pub fn known_values(
+        &self,
+        machine: Machine,
+        memory: &mut impl Memory,
+        values: &mut [u64; 32],
+    ) -> (u32, usize) {
+        let (mut all, mut known) = (self.values, self.known as u32);
+        let [pointer, other] = machine.followed();
+        for register in [machine.sp(), pointer, other] {
+            let value = self.value(machine, register, memory);
+            all[usize::from(register % 32)] = value.unwrap_or(0);
+            known = (known & !(1 << register)) | (u32::from(value.is_ok()) << register);
+        }
+        let (mut left, mut len) = (known, 0);
+        while left != 0 {
+            values[len % 32] = all[left.trailing_zeros() as usize % 32];
+            (left, len) = (left & (left - 1), len + 1);
+        }
+        (known, len)
+    }
+
     /// Moves to the caller's frame by `rule`, and returns the caller's [`Self::lookup_address`].
     ///
     /// `rule` is the rule for this frame's place. An error ends the walk and gives the reason,
@@ -238,12 +256,32 @@ impl Cursor {
         Ok(self.lookup_address())
     }
 
+    /// Moves to a caller that the walker has reached by steps of its own.
+    ///
+    /// `pointer` is the value of that caller's frame pointer, and `other` is the address at which the
+    /// other followed register is saved. Each is `None` if the steps have not changed it.
+    #[inline(always)]
+    pub fn skip_to(
+        &mut self,
+        machine: Machine,
+        [pc, sp]: [u64; 2],
+        pointer: Option<u64>,
+        other: Option<u64>,
+    ) {
+        if let Some(pointer) = pointer {
+            self.values[usize::from(machine.followed()[0] % 32)] = pointer;
+            self.saved[0] = IN_REGISTER;
+        }
+        self.saved[1] = other.unwrap_or(self.saved[1]);
+        (self.pc, self.sp, self.known) = (pc, sp, 0);
+    }
+
     /// Returns whether `self.sp` is only a lower bound for the frame's real stack pointer.
     ///
     /// That is so on arm64 after a step by frame pointer. A function there may put its frame record
     /// anywhere in its frame, so the address of the record does not give the CFA.
     #[inline(always)]
-    fn sp_is_lower_bound(&self, machine: Machine) -> bool {
+    pub fn sp_is_lower_bound(&self, machine: Machine) -> bool {
         machine == Machine::Arm64 && self.known & registers::BY_POINTER != 0
     }
 

@@ -57,12 +57,19 @@ impl Layout {
         })
     }
 
+    /// Whether this is the layout of the kernel's own architecture.
+    #[inline(always)]
+    pub(crate) fn is_native(self) -> bool {
+        self.wide && self.big_endian == cfg!(target_endian = "big") && !self.return_address_first
+    }
+
     /// Gives `caller` each return address from `frame` outwards. A return address or a frame
     /// pointer of 0 ends the chain, and any other end is returned as an error.
     ///
     /// The first frame must not lie below `stack_pointer`, and each further one must lie above
     /// the last, so the walk ends whatever the memory holds. `caller` enforces the depth limit.
     #[inline(always)]
+    #[allow(dead_code)] // Only an architecture that reads memory in its own way needs this.
     pub(crate) fn walk(
         self,
         memory: &mut impl Memory,
@@ -70,26 +77,34 @@ impl Layout {
         mut frame: u64,
         mut caller: impl FnMut(RuntimeAddress) -> Result<(), StackEnd>,
     ) -> Result<(), StackEnd> {
-        if frame == 0 || frame < stack_pointer {
+        while let Some(next) = self.step(memory, stack_pointer, frame, &mut caller)? {
+            frame = next;
+        }
+        Ok(())
+    }
+
+    /// Takes one step of [`Self::walk`], and returns the next frame unless the chain has ended.
+    #[inline(always)]
+    pub(crate) fn step(
+        self,
+        memory: &mut impl Memory,
+        stack_pointer: u64,
+        frame: u64,
+        caller: impl FnOnce(RuntimeAddress) -> Result<(), StackEnd>,
+    ) -> Result<Option<u64>, StackEnd> {
+        if frame == 0 || frame < stack_pointer || frame % self.word_size() != 0 {
             return Err(StackEnd::BadPointer);
         }
-        loop {
-            if frame % self.word_size() != 0 {
-                return Err(StackEnd::BadPointer);
-            }
-            let (next, return_address) = self.read(memory, frame).ok_or(StackEnd::Unreadable)?;
-            if return_address == 0 {
-                return Ok(());
-            }
-            caller(RuntimeAddress(return_address))?;
-            if next <= frame {
-                return match next {
-                    0 => Ok(()),
-                    _ if next < stack_pointer => Err(StackEnd::BadPointer),
-                    _ => Err(StackEnd::Loop),
-                };
-            }
-            frame = next;
+        let (next, return_address) = self.read(memory, frame).ok_or(StackEnd::Unreadable)?;
+        if return_address == 0 {
+            return Ok(None);
+        }
+        caller(RuntimeAddress(return_address))?;
+        match next {
+            _ if next > frame => Ok(Some(next)),
+            0 => Ok(None),
+            _ if next < stack_pointer => Err(StackEnd::BadPointer),
+            _ => Err(StackEnd::Loop),
         }
     }
 }

@@ -194,6 +194,10 @@ impl Rule {
     /// must be [bare](Self::bare).
     #[inline(always)]
     pub fn is_valid(&self, machine: Machine) -> bool {
+        // Tables have up to millions of rules, and nearly all are of this form.
+        if self.form == form::PLAIN {
+            return self.link % 4 == 0 && self.base < machine.registers();
+        }
         let link_is_valid = match self.kind() {
             form::NONE | form::OUTERMOST | form::FRAME_POINTER..=form::PLANTED => {
                 return *self == Self::bare(self.kind());
@@ -298,10 +302,12 @@ impl Row {
 ///
 /// Memory safety does not depend on this check. Whatever a rule says, the cursor checks each
 /// address that it reads and each stack pointer that it moves to.
+#[inline]
 pub fn is_table(machine: Machine, rows: &[Row]) -> bool {
+    let mut last = -1;
+    let mut rises = |start: u32| core::mem::replace(&mut last, start.into()) < i64::from(start);
     (1..=MAX_ROWS).contains(&rows.len())
-        && rows.windows(2).all(|pair| pair[0].start < pair[1].start)
-        && rows.iter().all(|row| row.rule.is_valid(machine))
+        && (rows.iter()).all(|row| rises(row.start) && row.rule.is_valid(machine))
 }
 
 /// Returns the rule that the table `rows` has for the code at `offset` in its file. An offset

@@ -12,6 +12,8 @@ use crate::ffi;
 use crate::sys::machine;
 use crate::sys::shared::{large, Word};
 use crate::sys::task::Process;
+use core::mem::offset_of;
+use core::slice::from_raw_parts_mut;
 use kernel::prelude::*;
 use kernel::sync::{new_mutex, Arc, Mutex, SetOnce};
 use kernel::uaccess::{UserSlice, UserSliceReader};
@@ -150,16 +152,20 @@ impl Tables {
 static_assert!(size_of::<Row>() == size_of::<[u64; 2]>());
 static_assert!(size_of::<Row>() == size_of::<ffi::oprofile_unwind_row>());
 
-/// Copies `len` rows from user space, a few at a time.
+// The two words of a row, which `Row::of` decodes, have the layout of the type itself.
+static_assert!(cfg!(target_endian = "little"));
+static_assert!(offset_of!(Row, rule.offset) == 4 && offset_of!(Row, rule.link) == 8);
+static_assert!(offset_of!(Row, rule.slots) == 12 && offset_of!(Row, rule.form) == 15);
+
+/// Copies `len` rows from user space.
 fn read_rows(mut from: UserSliceReader, len: usize) -> Result<KVVec<Row>> {
-    let mut rows = KVVec::with_capacity(len, large())?;
-    let mut batch = [[0u64; 2]; 32];
-    while rows.len() < len {
-        let count = batch.len().min(len - rows.len());
-        from.read_slice(batch[..count].as_mut_bytes())?;
-        for &words in &batch[..count] {
-            rows.push_within_capacity(Row::of(words))?;
-        }
-    }
+    let mut rows = KVVec::<Row>::with_capacity(len, large())?;
+    let room = &mut rows.spare_capacity_mut()[..len];
+    // SAFETY: The bytes are those of `room`, and like it they may be uninitialised.
+    let bytes = unsafe { from_raw_parts_mut(room.as_mut_ptr().cast(), size_of_val(room)) };
+    from.read_raw(bytes)?;
+    // SAFETY: `read_raw` has initialised that many rows. A row holds only integers, so any bytes are
+    // valid for it.
+    unsafe { rows.inc_len(len) };
     Ok(rows)
 }

@@ -1,133 +1,93 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Adds a run of user frames to a stack.
-//!
-//! This is the innermost loop of a sample. [`Callers`] holds the few values that each step needs,
-//! apart from the rest of the [`Stack`], so that the compiler can keep them in registers.
+//! Adds the callers of a user frame to a stack: many at a time where the steps are the usual ones,
+//! and otherwise one by one.
 
 use super::user_stack::SafeMemory;
 use super::Stack;
 use crate::abi::{Frame, RuntimeAddress, StackEnd};
-use crate::channel::record::Writer;
-use crate::sys::mapping_cache::Span;
 use crate::sys::mm::LookupError;
 use crate::sys::uaccess::UserMemory;
+use crate::sys::walks::{Position, Steps};
 use crate::unwind::frame_pointers::Layout;
-use core::slice::IterMut;
 
-/// Takes the callers of a user frame, from the innermost outwards. An error ends the walk.
-pub(crate) struct Callers<'b, 'a> {
-    /// The words that frames are written to. There are as many as the depth limit allows.
-    slots: IterMut<'b, u64>,
-    /// The span of the latest frame, which the next is likely to share.
-    pub(super) span: Span,
-    stack: &'b mut Stack<'a>,
-}
-
-impl Callers<'_, '_> {
-    /// Adds the call that returns to `address`.
+impl Stack<'_> {
+    /// Adds the user call that returns to `address`. An error ends the walk.
     #[inline(always)]
-    pub(crate) fn add(&mut self, address: RuntimeAddress) -> Result<(), StackEnd> {
-        self.frame(address.0.wrapping_sub(1)).map(drop)
-    }
-
-    /// Adds the calls of an earlier stack, each given as its frame and its return address. Returns
-    /// false, and adds none, if one of those addresses has another frame now.
-    #[inline(always)]
-    pub(super) fn repeat(
-        &mut self,
-        calls: impl Iterator<Item = [u64; 2]>,
-    ) -> Result<bool, StackEnd> {
-        let slots = core::mem::take(&mut self.slots).into_slice();
-        let (mut free, mut outcome) = (slots.iter_mut(), Ok(true));
-        for [frame, address] in calls {
-            let call = address.wrapping_sub(1);
-            if self.span.translate(call) != Some(frame) {
-                let now = self.stack.caller_elsewhere(call);
-                self.span = self.stack.span;
-                if now != Ok(frame) {
-                    self.slots = slots.iter_mut();
-                    return Ok(false);
-                }
-            }
-            let Some(slot) = free.next() else {
-                outcome = Err(StackEnd::DepthLimit);
-                break;
-            };
-            *slot = frame;
-        }
-        let left = free.len();
-        let added = slots.len().wrapping_sub(left);
-        self.slots = slots.get_mut(added..).unwrap_or_default().iter_mut();
-        outcome
+    pub(crate) fn user_caller(&mut self, address: RuntimeAddress) -> Result<(), StackEnd> {
+        self.user_frame(address.0.wrapping_sub(1)).map(drop)
     }
 
     /// Adds the frame of `address`, if that is code, and returns it.
     #[inline(always)]
-    pub(super) fn frame(&mut self, address: u64) -> Result<u64, StackEnd> {
-        if self.slots.len() == 0 {
+    pub(super) fn user_frame(&mut self, address: u64) -> Result<u64, StackEnd> {
+        if self.room() == 0 {
             return Err(StackEnd::DepthLimit);
         }
-        let frame = match self.span.translate(address) {
-            Some(frame) => frame,
-            None => {
-                let frame = self.stack.caller_elsewhere(address)?;
-                self.span = self.stack.span;
-                frame
-            }
+        let known = self.span.translate(address);
+        let frame = match known.map_or_else(|| self.find(address), Ok) {
+            Ok(frame) => frame,
+            Err(LookupError::Unknown) => Frame::Unknown(RuntimeAddress(address)).word(),
+            Err(LookupError::NotCode) => return Err(StackEnd::NotCode),
         };
-        *self.slots.next().ok_or(StackEnd::DepthLimit)? = frame;
+        self.out.word(frame);
         Ok(frame)
     }
-}
 
-impl<'a> Stack<'a> {
-    /// Adds the user frames that `walk` finds.
+    /// Runs the walk that has been begun, by `steps` or else by frame pointers, for as long as nothing
+    /// is unusual. Unless `may_leave`, it stays in its first span. Returns whether it has added a frame.
     #[inline(always)]
-    pub(crate) fn user_callers(
+    pub(super) fn run_walk(
         &mut self,
-        walk: impl FnOnce(&mut Callers<'_, 'a>) -> Result<(), StackEnd>,
-    ) -> Result<(), StackEnd> {
-        let room = self.room();
-        let mut out = core::mem::replace(&mut self.out, Writer::new(&mut []));
-        let slots = out.spare().get_mut(..room).unwrap_or_default();
-        let room = slots.len();
-        let mut callers = Callers {
-            slots: slots.iter_mut(),
-            span: self.span,
-            stack: self,
-        };
-        let end = walk(&mut callers);
-        let added = room.wrapping_sub(callers.slots.len());
-        out.skip(added);
-        self.out = out;
-        end
+        memory: &mut UserMemory<'_>,
+        steps: Option<&Steps>,
+        may_leave: bool,
+    ) -> bool {
+        let before = self.out.len();
+        loop {
+            let room = self.room();
+            let out = self.out.spare().get_mut(..room).unwrap_or_default();
+            let (added, wanted) = self.walk.run(memory, steps, out);
+            self.out.skip(added);
+            // A walk takes only a few spans, which bounds this loop whatever other threads do.
+            let is_found = wanted.is_some_and(|call| may_leave && self.find(call).is_ok());
+            if !(is_found && self.walk.add_span(self.span)) {
+                self.span = self.walk.span();
+                return self.out.len() != before;
+            }
+        }
     }
 
-    /// Adds the user frames on the chain of frame pointers that begins at `fp`. `strip` turns a
-    /// saved return address into a plain one.
+    /// Adds the user frames on the chain of frame pointers that begins at `pointer`. Saved return
+    /// addresses are masked with `address_mask`.
     #[inline(always)]
     pub(crate) fn follow_pointers(
         &mut self,
         layout: Layout,
-        [sp, fp]: [u64; 2],
-        strip: impl Fn(RuntimeAddress) -> RuntimeAddress,
+        [sp, mut pointer]: [u64; 2],
+        address_mask: u64,
     ) -> Result<(), StackEnd> {
         let (Some(mappings), Some(memory)) = (&mut self.mappings, UserMemory::new(self.irq)) else {
             return Err(StackEnd::NoUserState);
         };
         let mut memory = SafeMemory::new(memory, mappings, sp);
-        self.user_callers(|callers| layout.walk(&mut memory, sp, fp, |at| callers.add(strip(at))))
-    }
-
-    /// The frame of a caller that lies outside the span of the previous frame.
-    #[cold]
-    #[inline(never)]
-    fn caller_elsewhere(&mut self, address: u64) -> Result<u64, StackEnd> {
-        match self.find(address) {
-            Ok(frame) => Ok(frame),
-            Err(LookupError::Unknown) => Ok(Frame::Unknown(RuntimeAddress(address)).word()),
-            Err(LookupError::NotCode) => Err(StackEnd::NotCode),
+        let bounds = memory.range();
+        loop {
+            let at = Position {
+                frame: 0,
+                sp,
+                pointer,
+                other: 0,
+            };
+            if layout.is_native() && self.walk.begin(at, self.span, bounds.clone(), address_mask) {
+                self.run_walk(&mut memory.memory, None, true);
+                pointer = self.walk.position().pointer;
+            }
+            let add = |at: RuntimeAddress| self.user_caller(RuntimeAddress(at.0 & address_mask));
+            match layout.step(&mut memory, sp, pointer, add)? {
+                Some(next) => pointer = next,
+                None => return Ok(()),
+            }
         }
     }
 }

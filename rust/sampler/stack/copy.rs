@@ -2,35 +2,21 @@
 
 //! Attaches the registers and the rest of the stack to a sample, for the reader to unwind.
 //!
-//! This happens at a frame for which the driver has no unwind table. By the time that the reader
-//! unwinds the copy, the process's mappings may have changed or gone. So each word that could be a
-//! return address is looked up during the interrupt, and the sample carries the mappings that those
-//! words point into. `Documentation/ABI/unwind-tables.rst` describes the attachments.
+//! This happens at a frame for which the driver has no unwind table. The sample also carries the
+//! mappings that the copy's [`pointers`] lead into. `Documentation/ABI/unwind-tables.rst` describes the
+//! attachments.
 
+use super::pointers::{self, Lookup, Pointers};
 use super::user_stack::UserStack;
 use super::Stack;
-use crate::abi::{attachment, limit, registers, Frame, Head, RuntimeAddress, HOLE};
+use crate::abi::{attachment, limit, registers, Head, HOLE};
 use crate::channel::{copies, record::Writer, Notes};
-use crate::sampler::config::Config;
-use crate::sampler::frames::Frames;
-use crate::sys::mapping_cache::{Mappings, Span};
 use crate::sys::uaccess::UserMemory;
 use crate::unwind::cursor::{Cursor, Memory};
 use crate::unwind::rule::Machine;
 use core::ops::Range;
 use kernel::page::PAGE_SIZE;
 use kernel::prelude::*;
-
-/// The most mappings and gaps that one copy may point into. The copy ends before a word that
-/// points into one more.
-const MAX_REGIONS: usize = 128;
-
-/// The most addresses for which one copy carries the instructions that they point at.
-const MAX_TEXTS: usize = 128;
-
-/// The most comparisons of words with texts in one copy, which a program could
-/// otherwise drive into the millions. Real stacks need a few for each word.
-const MAX_EFFORT: usize = 1 << 17;
 
 /// The worker is woken whenever this many words have been copied. The reader then soon sees which
 /// unwind tables are missing and loads them, after which no more copies are needed.
@@ -44,119 +30,25 @@ const FIBER_BYTES: u64 = 32 << 10;
 const CHAIN_MARGIN: u64 = 1 << 10;
 
 /// The words of all attachments, other than those of the stack itself.
-const OTHER_WORDS: usize = (4 + 32) + 2 * 4 + (1 + 3 * MAX_REGIONS) + (1 + 2 * MAX_TEXTS);
+const OTHER_WORDS: usize = (4 + 32) + 2 * 4 + pointers::WORDS;
 
 /// The words that the attachments of a sample can take.
 pub(in crate::sampler) const WORDS: usize = OTHER_WORDS + limit::MAX_COPY_WORDS;
 
+static_assert!(HOLE >= 1 << 56);
 static_assert!(WORDS + limit::MAX_DEPTH as usize + 3 + attachment::LEAF_WORDS <= Head::MAX_WORDS);
 
-/// What the words of the current copy point at.
-pub(super) struct Pointers {
-    /// The mappings and gaps that have been found, each with whether it holds code. They are in
-    /// the order of their addresses, because a runtime's heap can have hundreds.
-    regions: KVec<(Span, bool)>,
-    /// Addresses in anonymous code, each with the eight bytes that it points at.
-    texts: KVec<[u64; 2]>,
-    /// The comparisons that have been made for the current copy.
-    effort: usize,
+/// What one context keeps from one copy to the next.
+pub(super) struct Copies {
+    pointers: KBox<Pointers>,
     /// The words copied since the worker was last woken.
     copied: usize,
 }
 
-/// What it takes to resolve an address.
-struct Lookup<'a, 'b> {
-    mappings: &'a mut Mappings<'b>,
-    notes: &'a mut Notes,
-    config: &'a Config,
-}
-
-impl Lookup<'_, '_> {
-    /// The mapping or the gap that holds `address`, and whether it is code.
-    #[inline(never)]
-    fn region(&mut self, address: u64) -> (Span, bool) {
-        let region = self.mappings.space().region(address);
-        if !region.executable {
-            return (Span::new(region.range, 0), false);
-        }
-        let frames = Frames::new(self.config, self.notes, self.mappings.space());
-        let span = self.mappings.find(address, frames);
-        let page = address & !(PAGE_SIZE as u64 - 1);
-        let first = Frame::Unknown(RuntimeAddress(page)).word();
-        let unknown = |_| Span::new(page..page + PAGE_SIZE as u64, first);
-        (span.unwrap_or_else(unknown), true)
-    }
-}
-
-impl Pointers {
+impl Copies {
     pub(super) fn new() -> Result<Self> {
-        Ok(Self {
-            regions: KVec::with_capacity(MAX_REGIONS, GFP_KERNEL)?,
-            texts: KVec::with_capacity(MAX_TEXTS, GFP_KERNEL)?,
-            effort: 0,
-            copied: 0,
-        })
-    }
-
-    /// Looks up `address` in case it is a return address. Returns false if a limit has been
-    /// reached, so that the copy must end before this word.
-    #[inline(always)]
-    fn note(
-        &mut self,
-        address: u64,
-        lookup: &mut Lookup<'_, '_>,
-        memory: &mut UserMemory<'_>,
-    ) -> bool {
-        if !super::may_be_address(address) {
-            return true;
-        }
-        let call = address - 1;
-        let after = self
-            .regions
-            .partition_point(|(span, _)| span.start() <= call);
-        let found = self.regions.get(after.wrapping_sub(1));
-        let (span, is_code) = match found.filter(|(span, _)| span.translate(call).is_some()) {
-            Some(&region) => region,
-            None if self.regions.len() == MAX_REGIONS => return false,
-            None => {
-                let region = lookup.region(call);
-                let _ = self.regions.insert_within_capacity(after, region);
-                region
-            }
-        };
-        if is_code {
-            self.note_text(address, span, memory);
-        }
-        self.effort <= MAX_EFFORT
-    }
-
-    /// Keeps the instructions at `address` in `span`, if no file has them. The reader can recognise
-    /// a few sequences that do nothing but return.
-    fn note_text(&mut self, address: u64, span: Span, memory: &mut UserMemory<'_>) {
-        let is_anonymous = span.translate(address) == Some(address);
-        if !is_anonymous || span.bytes_from(address) < 8 || self.texts.len() == MAX_TEXTS {
-            return;
-        }
-        self.effort += self.texts.len();
-        if self.texts.iter().all(|it| it[0] != address) {
-            // A read that faults is slow, so it is remembered too and counts towards the limit.
-            let text = memory.word(address).unwrap_or(HOLE);
-            let _ = self.texts.push_within_capacity([address, text]);
-        }
-    }
-
-    /// Writes the regions of code and the instructions as attachments, and forgets them.
-    fn write(&mut self, out: &mut Writer<'_>) {
-        out.record(attachment::CODE, 0, |out| {
-            let code = self.regions.iter().filter(|(_, is_code)| *is_code);
-            code.for_each(|(span, _)| out.words(&span.words()));
-        });
-        out.record(attachment::TEXT, 0, |out| {
-            out.words(self.texts.as_flattened())
-        });
-        self.regions.clear();
-        self.texts.clear();
-        self.effort = 0;
+        let (pointers, copied) = (Pointers::new()?, 0);
+        Ok(Self { pointers, copied })
     }
 }
 
@@ -236,6 +128,21 @@ impl Copier<'_, '_> {
         }
     }
 
+    /// Notes `words` until a limit is reached, and returns how many that were.
+    #[inline(never)]
+    fn note_all(&mut self, words: &[u64], memory: &mut UserMemory<'_>) -> usize {
+        let mut words = words.iter();
+        let all = words.len();
+        let stop = if self.machine == Machine::X86_64 {
+            // A hole is no address, and no bits have to be masked, so this loop is the shortest.
+            let (pointers, lookup) = (&mut *self.pointers, &mut self.lookup);
+            words.position(|&word| !pointers.note(word, lookup, memory))
+        } else {
+            words.position(|&word| word != HOLE && !self.note(word, memory))
+        };
+        stop.unwrap_or(all)
+    }
+
     /// Writes the attachment `kind`, with the words of `stack` from `sp` up to `end`. `look` is
     /// shown those words.
     fn stack(
@@ -255,9 +162,7 @@ impl Copier<'_, '_> {
             let (words, memory) = (words.unwrap_or_default(), &mut stack.safe.memory);
             copy_pages(memory, start, words);
             look(words);
-            let resolved = words.iter();
-            let resolved = resolved.take_while(|&&word| word == HOLE || self.note(word, memory));
-            let len = resolved.count();
+            let len = self.note_all(words, memory);
             self.left -= len;
             out.skip(len);
         });
@@ -277,7 +182,7 @@ impl Stack<'_> {
         flags: u64,
         room: usize,
         stack: &mut UserStack<'_>,
-        pointers: &mut Pointers,
+        Copies { pointers, copied }: &mut Copies,
     ) -> bool {
         let spare = self.out.spare().len();
         let fitting = spare.saturating_sub(OTHER_WORDS + Notes::WORDS);
@@ -285,6 +190,7 @@ impl Stack<'_> {
         let (copies::MIN_WORDS.., Some(mappings)) = (left, &mut self.mappings) else {
             return false;
         };
+        pointers.begin(mappings.layout());
         let mut copier = Copier {
             machine,
             address_mask: cursor.address_mask(),
@@ -304,18 +210,17 @@ impl Stack<'_> {
         out.words(&[0, pc, cursor.address_mask(), room as u64]);
         copier.note(pc, &mut stack.safe.memory);
         // The instructions that follow show whether interrupted code has set up its frame.
-        if cursor.is_interrupted() && !copier.pointers.texts.is_empty() {
+        if cursor.is_interrupted() && copier.pointers.has_texts() {
             for index in 1..attachment::LEAF_TEXT_WORDS as u64 {
                 copier.note(pc.wrapping_add(8 * index), &mut stack.safe.memory);
             }
         }
-        for register in 0..machine.registers() {
-            if let Ok(value) = cursor.value(machine, register, stack) {
-                known |= 1 << register;
-                out.word(value);
-                copier.note(value, &mut stack.safe.memory);
-            }
-        }
+        let mut values = [0; 32];
+        let (registers, len) = cursor.known_values(machine, stack, &mut values);
+        known |= u64::from(registers);
+        let values = values.get(..len).unwrap_or_default();
+        out.words(values);
+        copier.note_all(values, &mut stack.safe.memory);
         let head = Head::new(attachment::REGISTERS, out.len() - before, known);
         out.set(before, head.0);
 
@@ -335,9 +240,9 @@ impl Stack<'_> {
         }
         pointers.write(out);
         self.attached += out.len() - before;
-        pointers.copied += out.len() - before;
-        if pointers.copied >= WAKE_WORDS {
-            pointers.copied = 0;
+        *copied += out.len() - before;
+        if *copied >= WAKE_WORDS {
+            *copied = 0;
             self.notes.wake_worker();
         }
         true

@@ -9,8 +9,8 @@
 mod callers;
 pub(super) mod copy;
 mod leaf;
+mod pointers;
 mod tables;
-mod trail;
 mod user_stack;
 
 use super::config::{Config, Shared};
@@ -22,6 +22,7 @@ use crate::sys::interrupt::Interrupt;
 use crate::sys::mapping_cache::{MappingCache, Mappings, Span};
 use crate::sys::mm::LookupError;
 use crate::sys::task::{CurrentIdentity, Process};
+use crate::sys::walks::Walk;
 use kernel::page::PAGE_SIZE;
 use kernel::prelude::*;
 use tables::Unwinder;
@@ -70,6 +71,7 @@ pub(super) struct Resolver {
     pub(super) notes: Notes,
     generated: GeneratedCode,
     unwinder: Option<KBox<Unwinder>>,
+    walk: Walk,
 }
 
 impl Resolver {
@@ -83,6 +85,7 @@ impl Resolver {
             notes: Notes::new()?,
             generated: GeneratedCode::new()?,
             unwinder: unwinder.transpose()?,
+            walk: Walk::default(),
         })
     }
 }
@@ -112,6 +115,7 @@ pub(crate) struct Stack<'a> {
     generated: &'a mut GeneratedCode,
     notes: &'a mut Notes,
     unwinder: Option<&'a mut Unwinder>,
+    walk: &'a mut Walk,
     shared: &'a Shared,
     irq: &'a Interrupt,
 }
@@ -140,6 +144,7 @@ impl<'a> Stack<'a> {
             generated: &mut resolver.generated,
             notes: &mut resolver.notes,
             unwinder: resolver.unwinder.as_deref_mut(),
+            walk: &mut resolver.walk,
             shared,
             irq,
         }
@@ -218,9 +223,21 @@ impl<'a> Stack<'a> {
     #[inline(always)]
     fn find(&mut self, address: u64) -> Result<u64, LookupError> {
         let mappings = self.mappings.as_mut().ok_or(LookupError::Unknown)?;
+        match mappings.cached(address) {
+            Some(span) => self.span = span,
+            None => self.fetch_span(address)?,
+        }
+        self.span.translate(address).ok_or(LookupError::Unknown)
+    }
+
+    /// The rare part of [`Self::find`], for a mapping that is not cached.
+    #[cold]
+    #[inline(never)]
+    fn fetch_span(&mut self, address: u64) -> Result<(), LookupError> {
+        let mappings = self.mappings.as_mut().ok_or(LookupError::Unknown)?;
         let frames = Frames::new(&self.shared.config, self.notes, mappings.space());
         self.span = mappings.find(address, frames)?;
-        self.span.translate(address).ok_or(LookupError::Unknown)
+        Ok(())
     }
 
     /// Adds a user instruction that was interrupted.

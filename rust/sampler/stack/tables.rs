@@ -7,33 +7,36 @@
 //! Generated code has no tables. The walk follows its frame pointers once the reader has said that
 //! the program keeps them, and until then the stack is copied.
 
-use super::copy::Pointers;
+use super::copy::Copies;
 use super::leaf::Leaf;
-use super::trail::Trail;
 use super::user_stack::UserStack;
 use super::Stack;
 use crate::abi::{registers, Frame, StackEnd};
 use crate::sys::mapping_cache::Span;
 use crate::sys::shared::large;
 use crate::sys::uaccess::UserMemory;
+use crate::sys::walks::{Position, Step, Steps};
 use crate::unwind::cursor::Cursor;
 use crate::unwind::rule::{self, form, Machine, Rule};
 use crate::unwind::{Tables, MACHINE};
 use kernel::prelude::*;
 use kernel::sync::Arc;
 
-/// The rule cache has 2,048 entries of 24 bytes. A large program has about that many call sites on
-/// its hot paths.
-const CACHE_BITS: u32 = 11;
+/// The cache of unusual rules has 1,024 entries of 24 bytes.
+const CACHE_BITS: u32 = 10;
+
+/// Stands for a frame pointer whose value is not known. It is misaligned, so no step uses it.
+const LOST_POINTER: u64 = 0x6c6f_7374_6c6f_7375;
 
 /// What one context keeps for unwinding.
 pub(in crate::sampler) struct Unwinder {
     tables: Arc<Tables>,
-    /// A direct-mapped cache of frames and their rules. A frame names a byte of one version of a
-    /// file, whose table never changes, so an entry is right for every process and never expires.
+    /// The usual rules, by their frames. A frame names a byte of one version of a file, whose table
+    /// never changes, so an entry is right for every process and never expires.
+    steps: Steps,
+    /// The same for all other rules, in a direct-mapped cache.
     cache: KVVec<(u64, Rule)>,
-    trail: Trail,
-    pointers: Pointers,
+    copies: Copies,
     /// Whether stacks that the tables cover are copied too, for the reader to check the walk.
     copy_all: bool,
 }
@@ -42,11 +45,42 @@ impl Unwinder {
     pub(in crate::sampler) fn new(tables: &Arc<Tables>, copy_all: bool) -> Result<Self> {
         Ok(Self {
             tables: tables.clone(),
+            steps: Steps::new()?,
             cache: KVVec::from_elem((0, Rule::default()), 1 << CACHE_BITS, large())?,
-            trail: Trail::new()?,
-            pointers: Pointers::new()?,
+            copies: Copies::new()?,
             copy_all,
         })
+    }
+
+    /// The place of `frame` in the cache of unusual rules.
+    #[inline(always)]
+    fn entry(&mut self, frame: u64) -> Option<&mut (u64, Rule)> {
+        let index = frame.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - CACHE_BITS);
+        self.cache.get_mut(index as usize)
+    }
+
+    /// The rule of `frame`, if it is in the cache of unusual rules.
+    #[inline(always)]
+    fn cached(&mut self, frame: u64) -> Option<Rule> {
+        let entry = self.entry(frame)?;
+        (entry.0 == frame).then_some(entry.1)
+    }
+
+    /// Keeps the `rule` of `frame` in the cache that suits it.
+    fn keep(&mut self, machine: Machine, frame: u64, rule: Rule) {
+        let (link, from_pointer) = (rule.link.into(), rule.base == machine.followed()[0]);
+        let step = Step {
+            from_pointer,
+            size: rule.offset.into(),
+            link,
+            saved: (rule.slots).map(|words| (words != 0).then(|| link + 8 * i64::from(words))),
+        };
+        let is_usual = rule.form == form::PLAIN && (from_pointer || rule.base == machine.sp());
+        if !(machine == MACHINE && is_usual && self.steps.insert(frame, step)) {
+            if let Some(entry) = self.entry(frame) {
+                *entry = (frame, rule);
+            }
+        }
     }
 }
 
@@ -110,26 +144,93 @@ impl Stack<'_> {
         self.unwinder.is_some()
     }
 
-    /// Adds the callers of the latest frame, whose registers `cursor` has. Where a table is
-    /// missing, it attaches what the reader needs to go on.
+    /// Adds the callers of the latest frame, which has these values of its stack and frame pointers.
+    /// Where a table is missing, it attaches what the reader needs to go on.
+    ///
+    /// `cursor` gives all registers of that frame, which most walks do not need. Saved return addresses
+    /// are masked with `address_mask`.
     #[inline(always)]
-    pub(crate) fn unwind(&mut self, machine: Machine, cursor: &mut Cursor) -> Result<(), StackEnd> {
-        let (Some(unwinder), Some(mappings), Some(memory)) = (
+    pub(crate) fn unwind(
+        &mut self,
+        machine: Machine,
+        [sp, pointer]: [u64; 2],
+        address_mask: u64,
+        cursor: impl FnOnce() -> Cursor,
+    ) -> Result<(), StackEnd> {
+        let (Some(unwinder), Some(mappings), Some(memory), Some(frame)) = (
             self.unwinder.take(),
             self.mappings.as_mut(),
             UserMemory::new(self.irq),
+            self.out.last(),
         ) else {
             return Err(StackEnd::NoUserState);
         };
-        let mut stack = UserStack::new(memory, mappings, cursor.sp());
-        let first = unwinder.copy_all.then(|| (cursor.clone(), self.room()));
+        let mut stack = UserStack::new(memory, mappings, sp);
+        let from = Position {
+            frame,
+            sp,
+            pointer,
+            other: 0,
+        };
+        let room = self.room();
+        let has_moved = machine == MACHINE
+            && self.take_steps(from, address_mask, Some(&unwinder.steps), &mut stack);
+        let last = has_moved.then(|| unwinder.cached(self.walk.position().frame));
+        if !unwinder.copy_all && last.flatten().is_some_and(|it| it.form == form::OUTERMOST) {
+            return Ok(());
+        }
+        let moved_from = has_moved.then_some(from);
+        self.go_on(machine, unwinder, cursor, (room, moved_from), &mut stack)
+    }
+
+    /// Adds the callers that `steps` lead to `from` a frame. Without `steps` it follows frame pointers,
+    /// within the span of that frame. Returns whether it has added any.
+    #[inline(always)]
+    fn take_steps(
+        &mut self,
+        from: Position,
+        address_mask: u64,
+        steps: Option<&Steps>,
+        stack: &mut UserStack<'_>,
+    ) -> bool {
+        (self.walk).begin(from, self.span, stack.start..stack.end(), address_mask)
+            && self.run_walk(&mut stack.safe.memory, steps, steps.is_some())
+    }
+
+    /// Moves `cursor`, which is at the frame `from`, to where [`Self::take_steps`] has arrived. Returns
+    /// the frame there.
+    fn catch_up(&self, from: Position, cursor: &mut Cursor) -> u64 {
+        let (to, frame) = (self.walk.position(), self.out.last().unwrap_or(0));
+        let pc = self.span.address_of(frame).wrapping_add(1);
+        let changed = |old, new| (old != new).then_some(new);
+        let (pointer, other) = (changed(from.pointer, to.pointer), changed(0, to.other));
+        cursor.skip_to(MACHINE, [pc, to.sp], pointer, other);
+        frame
+    }
+
+    /// Finishes a walk that is not a plain one. Its first frame had `room` for so many callers. If the
+    /// walk has `moved_from` that frame, it goes on from where it is.
+    #[inline(never)]
+    fn go_on(
+        &mut self,
+        machine: Machine,
+        unwinder: &mut Unwinder,
+        cursor: impl FnOnce() -> Cursor,
+        (room, moved_from): (usize, Option<Position>),
+        stack: &mut UserStack<'_>,
+    ) -> Result<(), StackEnd> {
+        let cursor = &mut cursor();
+        let first = unwinder.copy_all.then(|| (cursor.clone(), room));
         let mut generated = Generated {
             trusted: unwinder.tables.trusts(self.process),
             first_sp: cursor.sp(),
             leaf: None,
         };
+        if let Some(from) = moved_from {
+            self.catch_up(from, cursor);
+        }
 
-        let walked = self.walk(machine, unwinder, cursor, &mut stack, &mut generated);
+        let walked = self.walk(machine, unwinder, cursor, stack, &mut generated);
         if cursor.is_planted() {
             self.out.take_back();
         }
@@ -146,8 +247,8 @@ impl Stack<'_> {
             }
             (Err(end), None) => return Err(end),
         };
-        let pointers = &mut unwinder.pointers;
-        let copied = self.attach_copy(machine, cursor, flags, room, &mut stack, pointers);
+        let copies = &mut unwinder.copies;
+        let copied = self.attach_copy(machine, cursor, flags, room, stack, copies);
         if !copied && flags != registers::REPEAT {
             return Err(StackEnd::CopyExhausted);
         }
@@ -167,42 +268,45 @@ impl Stack<'_> {
         stack: &mut UserStack<'_>,
         generated: &mut Generated,
     ) -> Result<(), StackEnd> {
-        let cache = unwinder.cache.first_chunk_mut::<{ 1 << CACHE_BITS }>();
-        let cache = cache.ok_or(StackEnd::NoRule)?;
         let mut frame = self.out.last().ok_or(StackEnd::NoUserState)?;
-        // The trail deals in whole words, so it cannot serve 32-bit code.
-        let (trail, has_trail) = (&mut unwinder.trail, machine == MACHINE);
-        if has_trail {
-            trail.begin(stack);
+        loop {
+            let rule = match unwinder.cached(frame) {
+                Some(rule) => rule,
+                None => {
+                    let (tables, place) = (&unwinder.tables, (frame, self.span));
+                    match find_rule(machine, tables, place, cursor, stack, generated)? {
+                        Some((rule, true)) => {
+                            unwinder.keep(machine, frame, rule);
+                            rule
+                        }
+                        Some((rule, false)) => rule,
+                        None => return Ok(()),
+                    }
+                }
+            };
+            frame = self.user_frame(cursor.step(machine, &rule, stack)?)?;
+            // The loops deal in whole words, so they cannot serve 32-bit code.
+            if machine != MACHINE {
+                continue;
+            }
+            // Frame pointers leave the stack pointer behind, which the next step does not mind: it
+            // starts in the same span, and so follows a frame pointer too.
+            let is_generated = matches!(Frame::of(frame), Frame::Anonymous(_));
+            let steps = match is_generated {
+                true if generated.trusted && !cursor.is_interrupted() => None,
+                false if !cursor.sp_is_lower_bound(machine) => Some(&unwinder.steps),
+                _ => continue,
+            };
+            let pointer = cursor.value(machine, machine.followed()[0], stack);
+            let from = Position {
+                frame,
+                sp: cursor.sp(),
+                pointer: pointer.unwrap_or(LOST_POINTER),
+                other: 0,
+            };
+            if self.take_steps(from, cursor.address_mask(), steps, stack) {
+                frame = self.catch_up(from, cursor);
+            }
         }
-        self.user_callers(
-            #[inline(always)]
-            |callers| loop {
-                if has_trail && trail.join(frame, cursor, stack, callers)? {
-                    trail.extend(None);
-                    return Err(cursor.outermost_end());
-                }
-                let index = frame.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - CACHE_BITS);
-                let entry = &mut cache[index as usize];
-                if entry.0 != frame {
-                    let (tables, place) = (&unwinder.tables, (frame, callers.span));
-                    let found = find_rule(machine, tables, place, cursor, stack, generated)?;
-                    let Some((rule, lasts)) = found else {
-                        return Ok(());
-                    };
-                    // A rule that must not be cached gets a key that no frame can have: no span
-                    // reaches the greatest offset.
-                    *entry = (if lasts { frame } else { u64::MAX }, rule);
-                }
-                if has_trail && entry.1.form == form::OUTERMOST {
-                    trail.extend(Some([frame, cursor.pc()]));
-                } else if has_trail {
-                    // A rule that must not be cached must not be part of the trail either.
-                    let lasting = (entry.0 == frame).then_some(&entry.1);
-                    trail.note(frame, lasting.unwrap_or(&Rule::default()), cursor, stack);
-                }
-                frame = callers.frame(cursor.step(machine, &entry.1, stack)?)?;
-            },
-        )
     }
 }

@@ -32,6 +32,12 @@ impl<'a> SafeMemory<'a> {
         }
     }
 
+    /// The readable range that was found last, which at first is that of the stack.
+    #[inline(always)]
+    pub(super) fn range(&self) -> Range<u64> {
+        self.range.clone()
+    }
+
     /// Whether the `bytes` at `address` may be read. If so, `self.range` holds them.
     #[inline(always)]
     pub(super) fn allows(&mut self, address: u64, bytes: u64) -> bool {

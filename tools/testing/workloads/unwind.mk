@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: MIT OR Apache-2.0
-all-archs += shapes
+all-archs += shapes twins twins-frameless
 x86_64 += recorded-jit shapes-32 shapes-musl fibers
 
 # These are built as distributions build programs: optimised, and without frame pointers.
@@ -16,6 +16,9 @@ $(OUT)/shapes-musl: shapes.c workload.h
 	musl-gcc $(CFLAGS) -g0 -static -fno-asynchronous-unwind-tables -o $@ $<
 $(OUT)/fibers: fibers.cpp workload.h
 	$(CXX) -O2 -o $@ $< -lboost_context
+
+$(OUT)/twins-frameless: twins.c workload.h
+	$(CC) $(CFLAGS) -fomit-frame-pointer -o $@ $<
 
 x86_64 += stock-program
 $(OUT)/stock-program: stock-program

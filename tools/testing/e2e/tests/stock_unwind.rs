@@ -19,6 +19,15 @@ fn known_chains_are_exact_from_tables() {
 }
 
 #[test]
+fn paths_with_equal_frames_keep_their_own_callers() {
+    unwinding::check_twins("twins", "--call-graph fp");
+    for program in ["twins", "twins-frameless"] {
+        assert_routes_agree(&unwinding::check_twins(program, "--unwind-route both"), 100);
+    }
+    unwinding::check_twins("twins-frameless", "");
+}
+
+#[test]
 fn go_has_its_names_and_its_callers() {
     unwinding::check_go();
 }

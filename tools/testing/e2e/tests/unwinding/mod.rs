@@ -173,6 +173,31 @@ pub fn check_shapes(program: &str, route: &str) -> String {
     said
 }
 
+/// Checks that no sample gets the other's caller, if two call paths with equal frames take turns.
+pub fn check_twins(program: &str, options: &str) -> String {
+    let (stacks, said) = record(&format!(
+        "-e timer -F 999 {options} -- $W/run-until sample_received 1000 $W/{program}"
+    ));
+    for side in ["left", "right"] {
+        let leaf = format!("under_{side}");
+        let inside = stacks
+            .iter()
+            .filter(|it| it.frames.last().unwrap().0 == leaf);
+        let mut whole = 0;
+        for stack in inside {
+            let callers = stack.frames.iter().rev().skip(1).take(4);
+            let callers = Vec::from_iter(callers.map(|frame| &frame.0[..]));
+            let truth = ["inner", "middle", side, "main"];
+            // Frame pointers skip the caller of a leaf that has no frame yet, and the stack says so.
+            let skips = stack.end == "guessed" && callers.starts_with(&truth[1..]);
+            assert!(skips || truth.starts_with(&callers), "{stack:?}");
+            whole += usize::from(callers == truth);
+        }
+        assert!(whole > 200, "only {whole} stacks lead to {leaf}");
+    }
+    said
+}
+
 /// Checks a stripped Go program: frameless leaves, calls into C and back, and the system stack.
 pub fn check_go() {
     let (stacks, _) = record(
