@@ -37,7 +37,7 @@ pub fn since_asked() -> Option<Duration> {
 pub enum Stage {
     /// A JVM that is being attached to before the run begins.
     Attach,
-    /// The latest records of JITs, for a snapshot in the middle of the run.
+    /// Postponed files and the latest records of JITs, for a snapshot in the middle of the run.
     Snapshot,
     /// The sampled files that are still being read.
     Files,

@@ -55,27 +55,52 @@ pub fn cpus() -> u64 {
     unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as u64
 }
 
+/// Whether a CPU that this process may use would be idle, were it not for the caller. That is judged by
+/// the tasks that want to run at this moment on the whole machine.
+pub fn has_spare_cpu() -> bool {
+    let load = fs::read_to_string("/proc/loadavg").unwrap_or_default();
+    let running = load.split([' ', '/']).nth(3).and_then(|it| it.parse().ok());
+    let allowed = rustix::thread::sched_getaffinity(None).map_or(1, |it| it.count());
+    running.is_none_or(|running: u32| running <= allowed)
+}
+
+/// A file system in this process's namespace.
+struct Mount {
+    device: u64,
+    point: Vec<u8>,
+    is_tmpfs: bool,
+}
+
+fn mounts() -> Vec<Mount> {
+    let table = fs::read("/proc/self/mountinfo").unwrap_or_default();
+    let mount = |line: &[u8]| {
+        let mut fields = line.split_str(" ");
+        let (major, minor) = fields.nth(2)?.to_str().ok()?.split_once(':')?;
+        Some(Mount {
+            device: rustix::fs::makedev(major.parse().ok()?, minor.parse().ok()?),
+            point: fields.nth(1)?.to_vec(),
+            is_tmpfs: line.contains_str(" - tmpfs "),
+        })
+    };
+    ByteSlice::lines(&table[..]).filter_map(mount).collect()
+}
+
 /// The devices of the file systems that are mounted in this process's namespace.
 pub fn mounted_devices() -> Vec<u64> {
-    devices_of_mounts(|_| true)
+    mounts().iter().map(|mount| mount.device).collect()
 }
 
 /// Those of [`mounted_devices`] that have a tmpfs.
 pub fn tmpfs_devices() -> Vec<u64> {
-    devices_of_mounts(|line| line.contains_str(" - tmpfs "))
+    let mounts = mounts().into_iter().filter(|mount| mount.is_tmpfs);
+    mounts.map(|mount| mount.device).collect()
 }
 
-fn devices_of_mounts(is_wanted: fn(&&[u8]) -> bool) -> Vec<u64> {
-    let table = fs::read("/proc/self/mountinfo").unwrap_or_default();
-    let device = |line: &[u8]| {
-        let (major, minor) = line.split_str(" ").nth(2)?.to_str().ok()?.split_once(':')?;
-        Some(rustix::fs::makedev(
-            major.parse().ok()?,
-            minor.parse().ok()?,
-        ))
-    };
-    let lines = ByteSlice::lines(&table[..]);
-    lines.filter(is_wanted).filter_map(device).collect()
+/// The device of the file system that holds `/usr`.
+pub fn system_device() -> Option<u64> {
+    let mounts = mounts();
+    let at = |path: &[u8]| mounts.iter().rfind(|mount| mount.point == path);
+    at(b"/usr").or(at(b"/")).map(|mount| mount.device)
 }
 
 /// The machine's name.

@@ -5,7 +5,6 @@
 use anyhow::Result;
 use oxprof_abi::{Cookie, Task};
 use oxprof_stream::{Malformed, Records};
-use oxprof_unwind::rule::Row;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
@@ -79,8 +78,9 @@ pub trait CookieFiles: Send + Sync {
     }
 
     /// Hands over the file's unwind table, so that the producer can unwind through the file's code
-    /// itself instead of copying stacks.
-    fn load_table(&self, _: Cookie, _: &[Row]) -> io::Result<()> {
+    /// itself instead of copying stacks. The table is the bytes of the [words](oxprof_unwind::rule::Row::words)
+    /// of its rows.
+    fn load_table(&self, _: Cookie, _: &[u8]) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }
 

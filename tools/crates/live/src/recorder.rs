@@ -99,6 +99,8 @@ pub fn record(request: &Request, mut agents: Agents, tell: &dyn Fn(&str)) -> Res
     let mut options = PipelineOptions {
         command: request.command_line(),
         agents,
+        // Perf events keep no file within reach, and a flight recorder must be ready at any moment.
+        is_patient: backend != Backend::Perf && request.keep_last.is_none(),
         ..PipelineOptions::default()
     };
     let outside = process.map_or(Target::Machine, Target::Process);

@@ -34,8 +34,9 @@ impl<P: Producer> AnyProducer for P {
 /// [`Pipeline::poll_interval`] asks. [`Self::finish`] ends the run in good order. Dropping the
 /// session stops the sampling too, but discards the samples that are still on their way.
 pub struct LiveSession {
-    /// The pipeline is dropped first, because its threads use the producer's files.
-    pipeline: Pipeline,
+    /// The pipeline is dropped first, because its threads use the producer's files. It is boxed
+    /// to keep the recorder's stack short, which is copied whenever the recorder itself is sampled.
+    pipeline: Box<Pipeline>,
     producer: Box<dyn AnyProducer>,
     /// Whether the timer is used because no event was named and cycles cannot be sampled.
     pub fell_back: bool,
@@ -69,7 +70,7 @@ impl LiveSession {
             },
             events => (start(events)?, false),
         };
-        let mut pipeline = Pipeline::new(producer.files(), config, options);
+        let mut pipeline = Box::new(Pipeline::new(producer.files(), config, options));
         let about = &mut pipeline.profile_mut().about;
         about.processor = processor;
         if backend == Backend::Perf {

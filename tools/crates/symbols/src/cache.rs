@@ -4,6 +4,10 @@
 //!
 //! A hard link would cost less than a copy, but `cp` and mold write a new build into the old inode.
 
+mod tables;
+
+pub use tables::Installed;
+
 use crate::{Image, by_build_id, search, stamp, store};
 use oxprof_host::path::{identity, path_of};
 use oxprof_host::sudo;
@@ -106,8 +110,8 @@ impl Drop for Cache {
     }
 }
 
-/// Whether `path` is in one of the [`PACKAGED`] directories.
-fn is_packaged(path: &[u8]) -> bool {
+/// Whether `path` is in one of the directories that belong to the package manager.
+pub fn is_packaged(path: &[u8]) -> bool {
     let under = |root: &&str| search::path(path).starts_with(root);
     PACKAGED.iter().any(under) && !["/usr/local", "/usr/src"].iter().any(under)
 }
@@ -143,7 +147,7 @@ fn can_reach(original: &Original, file: &File) -> io::Result<bool> {
 /// Removes the copies that were needed longest ago, until the rest fit in `limit`.
 fn trim(root: &Path, limit: u64) {
     let list = |directory: PathBuf| fs::read_dir(directory).into_iter().flatten().flatten();
-    let groups = [".build-id", ".stamp"].map(|kind| list(root.join(kind)));
+    let groups = [".build-id", ".stamp", ".tables"].map(|kind| list(root.join(kind)));
     let files = groups.into_iter().flatten().flat_map(|it| list(it.path()));
     let mut files: Vec<_> = files
         .filter_map(|file| Some((file.metadata().ok()?, file.path())))

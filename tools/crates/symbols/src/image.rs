@@ -253,6 +253,12 @@ impl Image {
         self.stripped
     }
 
+    /// Whether `.eh_frame` describes so nearly all code that a debug file would not help to unwind it.
+    pub fn describes_its_frames(&self) -> bool {
+        let others: usize = self.extras.code.iter().map(|it| it.bytes.len()).sum();
+        16 * others < self.unwind.eh_frame.bytes.len()
+    }
+
     /// Returns the functions that hold `offsets`, and for each offset the index of its function in
     /// that list.
     ///

@@ -63,7 +63,7 @@ mod vdso;
 
 pub use address::{ElfAddress, Segment, Segments};
 pub use bundle::{BUNDLED_SOURCES, Bundle};
-pub use cache::{Cache, Original};
+pub use cache::{Cache, Installed, Original, is_packaged};
 pub use demangle::{demangle, folded_names};
 pub use dwarf::with_dwarf;
 pub use elf::{Blob, Elf, Section};

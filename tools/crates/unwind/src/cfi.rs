@@ -78,7 +78,39 @@ struct State {
 
 impl State {
     /// Converts the state to a rule. Returns `None` if no rule can represent it.
+    #[inline(always)]
     fn rule(&self, machine: Machine, link_register: u16) -> Option<Rule> {
+        self.usual_rule(machine)
+            .or_else(|| self.any_rule(machine, link_register))
+    }
+
+    /// The quick way to [`Self::rule`], for 64-bit code that saves registers only near the CFA.
+    #[inline(always)]
+    fn usual_rule(&self, machine: Machine) -> Option<Rule> {
+        let (Cfa::Sum, [pointer, other, Place::NearCfa(link), Place::Same], 8) =
+            (self.cfa, self.places, machine.word_size())
+        else {
+            return None;
+        };
+        let slot = |place| match place {
+            Place::Same => Some(0),
+            Place::NearCfa(at) if at != link && at % 8 == 0 => {
+                i8::try_from(at.wrapping_sub(link) >> 3).ok()
+            }
+            _ => None,
+        };
+        let is_valid = link % 8 == 0 && self.base < machine.registers().into();
+        is_valid.then_some(Rule {
+            offset: self.offset.try_into().ok()?,
+            link: link.try_into().ok()?,
+            slots: [slot(pointer)?, slot(other)?],
+            base: self.base as u8,
+            form: form::PLAIN,
+        })
+    }
+
+    #[inline(never)]
+    fn any_rule(&self, machine: Machine, link_register: u16) -> Option<Rule> {
         let word = i64::from(machine.word_size());
         let (shape, link) = match (self.cfa, self.places[LINK]) {
             (_, Place::Undefined) => return Some(Rule::bare(form::OUTERMOST)),
@@ -205,24 +237,42 @@ impl<'a, S: UnwindSection<Reader<'a>>> Section<'a, S> {
     /// Returns the rule for the byte that lies `distance` bytes into the code of `entry`.
     pub fn rule(&self, entry: &Fde<'a>, distance: u64) -> Rule {
         let mut found = Rule::default();
-        self.rules(entry, distance.saturating_add(1), |range, rule| {
-            if range.contains(&distance) {
-                found = rule;
-            }
-        });
+        self.rules_from(
+            entry,
+            distance..distance.saturating_add(1),
+            |range, rule| {
+                if range.contains(&distance) {
+                    found = rule;
+                }
+            },
+        );
         found
     }
 
     /// Calls `emit` with each rule for the first `len` bytes of the code of `entry`. The ranges
     /// count from the start of that code, and come in order and without gaps. They end early if an
     /// instruction is invalid.
-    pub fn rules(&self, entry: &Fde<'a>, len: u64, mut emit: impl FnMut(Range<u64>, Rule)) {
-        let len = len.min(entry.len());
+    pub fn rules(&self, entry: &Fde<'a>, len: u64, emit: impl FnMut(Range<u64>, Rule)) {
+        self.rules_from(entry, 0..len, emit);
+    }
+
+    /// Like [`Self::rules`] for the end of `wanted`, but may leave out the ranges before its start.
+    #[inline(always)]
+    fn rules_from(
+        &self,
+        entry: &Fde<'a>,
+        wanted: Range<u64>,
+        mut emit: impl FnMut(Range<u64>, Rule),
+    ) {
+        let len = wanted.end.min(entry.len());
         if entry.is_signal_trampoline() && self.is_signal_frame(entry) {
             return emit(0..len, Rule::bare(form::SIGNAL));
         }
         let link_register = entry.cie().return_address_register().0;
         self.run(entry, len, |range, state| {
+            if range.end <= wanted.start {
+                return;
+            }
             let rule = state.rule(self.machine, link_register).unwrap_or_default();
             match state.cfa {
                 Cfa::Stub(_) if entry.len() > MAX_PLT_BYTES => emit(range, Rule::default()),

@@ -49,5 +49,5 @@ mod sources;
 mod stack_copy;
 
 use oxprof_abi as abi;
-pub use rules::{Rules, jit_rule, machine};
+pub use rules::{Rules, jit_rule, machine, prepare};
 pub use stack_copy::{RuleSource, StackCopy};

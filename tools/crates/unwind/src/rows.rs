@@ -5,6 +5,9 @@
 use crate::rule::{Rule, form};
 use std::ops::Range;
 
+/// So few rows are put into a long list one by one, which is quicker than a merge.
+const FEW_ROWS: usize = 8;
+
 /// Each rule holds from its file offset up to that of the next. The offsets rise, neighbouring rules
 /// differ, and there is no rule before the first offset or from the last.
 #[derive(Clone, Debug, Default)]
@@ -42,10 +45,25 @@ impl Rows {
         pairs.map(|it| (it[0].0..it[1].0, it[0].1))
     }
 
+    /// These rules, with `rule` for `range` in place of any others.
+    fn with(mut self, (range, rule): (Range<u64>, Rule)) -> Self {
+        let after = self.at(range.end).unwrap_or_default();
+        let first = self.0.partition_point(|row| row.0 < range.start);
+        let end = self.0.partition_point(|row| row.0 <= range.end);
+        let before = self.0[..first].last().map(|row| row.1);
+        let starts = (before != Some(rule)).then_some((range.start, rule));
+        let ends = (after != rule).then_some((range.end, after));
+        self.0.splice(first..end, starts.into_iter().chain(ends));
+        self
+    }
+
     /// These rules, and those of `below` wherever there are none.
     pub fn over(self, below: Self) -> Self {
         if self.0.is_empty() || below.0.is_empty() {
             return if self.0.is_empty() { below } else { self };
+        }
+        if self.0.len() <= FEW_ROWS {
+            return self.ranges().fold(below, Self::with);
         }
         let mut merged = Self(Vec::with_capacity(self.0.len() + below.0.len()));
         let mut below = below.ranges().peekable();

@@ -24,6 +24,14 @@ pub fn machine(number: u16) -> Option<Machine> {
     }
 }
 
+/// Sets up the decoder of this machine's instructions. That takes a millisecond, which the first table
+/// would otherwise spend.
+pub fn prepare() {
+    if cfg!(target_arch = "x86_64") {
+        crate::analysis::analyse(Machine::X86_64, &[0xc3], &[0], None);
+    }
+}
+
 /// Returns the rule for `address` from the `.eh_frame` that a JIT gave for a piece of its code.
 /// `section` is the address from which the relative pointers in `eh_frame` count.
 pub fn jit_rule(

@@ -132,8 +132,10 @@ impl<'a> StackCopy<'a> {
         let (known, words) = frame?;
         let (&[pc, address_mask, room], words) = words.split_first_chunk()?;
         let (mut values, mut words) = ([0; 32], words.iter());
-        for register in (0..32).filter(|register| known & (1 << register) != 0) {
-            values[register] = *words.next()?;
+        let mut left = known as u32;
+        while left != 0 {
+            values[left.trailing_zeros() as usize % 32] = *words.next()?;
+            left &= left - 1;
         }
         let is_compat = known & registers::COMPAT != 0;
         let machine = if is_compat { Machine::X86 } else { machine };
@@ -159,11 +161,22 @@ impl<'a> StackCopy<'a> {
 
     /// Lists the files that the copy points into, whose rules [`Self::unwind`] may need.
     pub fn cookies(&self) -> impl Iterator<Item = Cookie> {
-        let ranges = self.code.chunks_exact(3);
-        ranges.filter_map(|range| match Frame::of(range[2]) {
-            Frame::File { cookie, .. } => Some(cookie),
-            _ => None,
-        })
+        Self::cookies_in(self.code)
+    }
+
+    /// Like [`Self::cookies`], for a copy that has not been parsed, and whose [`attachment::CODE`] has
+    /// these words.
+    pub fn cookies_in(code: &[u64]) -> impl Iterator<Item = Cookie> {
+        code.chunks_exact(3)
+            .filter_map(|range| match Frame::of(range[2]) {
+                Frame::File { cookie, .. } => Some(cookie),
+                _ => None,
+            })
+    }
+
+    /// Returns whether the [`attachment::STACK`] with these `words` ends before its stack does.
+    pub fn is_partial(words: &[u64]) -> bool {
+        Stack::of(words).is_some_and(|stack| !stack.holds(stack.end))
     }
 
     /// Converts a run-time address to an encoded [`Frame`]. Returns `None` if the address is not in
@@ -276,7 +289,9 @@ impl<'a> StackCopy<'a> {
     /// Finds the caller of the last of `frames` and appends it. An error is the reason why the walk
     /// ends.
     fn step(&mut self, code: &mut impl RuleSource, frames: &mut Vec<u64>) -> Result<(), StackEnd> {
-        let of_text = self.text().next();
+        let of_text = (!self.texts.is_empty())
+            .then(|| self.text().next())
+            .flatten();
         let of_text = of_text.and_then(|text| Rule::of_text(self.machine, text));
         let rule = match (
             Frame::of(*frames.last().ok_or(StackEnd::NoUserState)?),

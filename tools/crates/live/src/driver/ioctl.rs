@@ -50,18 +50,17 @@ impl CookieFiles for StreamFile {
         Ok(())
     }
 
-    fn load_table(&self, cookie: Cookie, rows: &[Row]) -> io::Result<()> {
+    fn load_table(&self, cookie: Cookie, table: &[u8]) -> io::Result<()> {
         // Such a cookie is the pipeline's own, for code that the driver sees as anonymous.
         if cookie > Cookie::LAST {
             return Ok(());
         }
-        let mut words: Vec<u64> = Vec::with_capacity(2 + 2 * rows.len());
-        words.extend([cookie.0.into(), rows.len() as u64]);
-        words.extend(rows.iter().flat_map(Row::words));
+        let head: [u64; 2] = [cookie.0.into(), (table.len() / size_of::<Row>()) as u64];
+        let request = [bytemuck::cast_slice(&head), table].concat();
         let fd = self.0.as_raw_fd();
         // SAFETY: The driver only reads through the pointer: the two words of the head, and then as
-        // many rows as the head says. `words` holds exactly those.
-        Errno::result(unsafe { libc::ioctl(fd, ioctl::LOAD_TABLE as _, words.as_ptr()) })?;
+        // many rows as the head says. `request` holds those, and need not be aligned.
+        Errno::result(unsafe { libc::ioctl(fd, ioctl::LOAD_TABLE as _, request.as_ptr()) })?;
         Ok(())
     }
 

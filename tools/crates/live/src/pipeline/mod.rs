@@ -13,12 +13,14 @@
 //! ```
 //!
 //! [`queue`] holds the samples that wait. [`files`] has helpers read the sampled files, and names
-//! their code. [`unwinding`] completes stacks with the rules from [`tables`], and [`jits`] follows
+//! their code. [`unwinding`] completes stacks with the rules from [`tables`], which has
+//! the [`compiler`] load tables into the producer. [`jits`] follows
 //! the files in which JITs report their code. [`preexisting`] describes older processes, and
 //! [`quota`] keeps any one process from filling the profile. [`moved_code`] finds the anonymous
 //! frames that are really in a program's own text. [`sweeping`] frees what an endless run no longer
 //! needs.
 
+mod compiler;
 mod files;
 mod jits;
 mod moved_code;
@@ -54,6 +56,9 @@ use unwinding::Unwinder;
 /// How soon to look again at the files that samples wait for, in nanoseconds.
 const FILE_POLL_INTERVAL: u64 = 50 * clock::MILLISECOND;
 
+/// How soon to look again whether the postponed files are due.
+const POSTPONED_POLL_INTERVAL: u64 = 1000 * clock::MILLISECOND;
+
 /// The settings of a [`Pipeline`] that have nothing to do with how samples are taken.
 #[derive(Default)]
 pub struct PipelineOptions {
@@ -65,6 +70,8 @@ pub struct PipelineOptions {
     pub agents: Agents,
     /// The longest that a sample waits for its JIT. The default is 30 seconds.
     pub max_jit_wait: Option<Duration>,
+    /// Whether the system's own files may wait for some seconds while no CPU is idle.
+    pub is_patient: bool,
 }
 
 /// The owner of every live sample, from its record until a sink has it.
@@ -108,13 +115,21 @@ impl Pipeline {
         let about = &mut decoder.profile.about;
         (about.call_graph, about.command) = (config.call_graph, options.command);
         let cache = config.cache.then(Cache::directory).flatten();
+        let place = cache.clone().map(|root| (root, files::caller()));
+        let mut unwinder = Unwinder::new(Arc::downgrade(&files), config, place);
+        let reader = FileReader::new(files, cache, options.symbol_dirs);
+        // A command has not been started yet, so it does not feel what is done now.
+        if options.is_patient && !decoder.profile.about.command.is_empty() {
+            reader.prepare();
+            unwinder.prepare();
+        }
         Self {
             decoder,
             queue: Queue::default(),
             moved_code: MovedCode::default(),
             jits: Jits::new(options.agents, options.max_jit_wait),
-            unwinder: Unwinder::new(Arc::downgrade(&files), config),
-            files: Files::new(FileReader::new(files, cache, options.symbol_dirs)),
+            unwinder,
+            files: Files::new(reader, options.is_patient),
             unpaired: FxHashMap::default(),
             describer: Describer::new(config.arguments),
             quota: Quota::default(),
@@ -137,10 +152,18 @@ impl Pipeline {
                         self.decoder.decode_run(&model, event, run, sink)?;
                     }
                 }
-                Decoded::Incomplete(sample) => self.admit(sample, sink)?,
+                Decoded::Incomplete(sample) => {
+                    self.unwinder.recall_tables(&sample);
+                    self.admit(sample, sink)?;
+                }
                 Decoded::Done => match &record {
                     Record::Task(task) => self.quota.switch(&mut self.decoder.profile, Some(task)),
-                    Record::Cookie(cookie) => self.files.open(&self.decoder, cookie),
+                    Record::Cookie(record) => {
+                        self.files.open(&self.decoder, record);
+                        if let Some(file) = self.files.installed(record) {
+                            self.unwinder.may_cache(record.cookie, file);
+                        }
+                    }
                     Record::Fork { child: process, .. } | Record::Exit { process, .. } => {
                         let is_fork = matches!(record, Record::Fork { .. });
                         if !is_fork {
@@ -166,7 +189,13 @@ impl Pipeline {
             .unwinder
             .awaited(&sample, &mut self.decoder, &mut self.files)
         {
-            Some(cookie) => self.queue.push(Reason::File(cookie), sample),
+            Some(cookie) => {
+                if self.unwinder.is_urgent(&sample) {
+                    self.files.hurry(&self.decoder, cookie, usize::MAX);
+                }
+                (self.unwinder).charge_waiting(&sample, &self.decoder, &self.files);
+                self.queue.push(Reason::File(cookie), sample);
+            }
             None => self.unwind(sample, sink)?,
         }
         Ok(())
@@ -193,8 +222,18 @@ impl Pipeline {
             .poll(&mut self.decoder, &mut self.files, None);
         self.files.collect(&mut self.decoder);
         self.jits.poll(&self.queue, &mut self.decoder.profile);
+        self.files.poll();
         for reason in self.queue.reasons() {
             self.release(reason, 0, sink)?;
+        }
+        for (cookie, cost) in self.queue.file_costs() {
+            // A full queue would cut stacks short.
+            let cost = if self.queue.is_filling() {
+                usize::MAX
+            } else {
+                cost
+            };
+            self.files.hurry(&self.decoder, cookie, cost);
         }
         while let Some((reason, cutoff)) = self.queue.overflow() {
             self.release(reason, cutoff, sink)?;
@@ -205,8 +244,11 @@ impl Pipeline {
     /// How soon [`Self::poll`] should be called again, even if there are no new records. While this
     /// is `None`, the caller can sleep until the producer has something.
     pub fn poll_interval(&self) -> Option<Duration> {
+        let mut awaited = self.queue.file_costs();
+        let is_reading = awaited.any(|it| !self.files.is_postponed(&self.decoder, it.0));
         let intervals = [
-            self.queue.waits_for_files().then_some(FILE_POLL_INTERVAL),
+            is_reading.then_some(FILE_POLL_INTERVAL),
+            (self.files.has_postponed()).then_some(POSTPONED_POLL_INTERVAL),
             self.jits.poll_interval(&self.queue),
         ];
         intervals
@@ -219,6 +261,9 @@ impl Pipeline {
     /// Ends every wait: hands `sink` all queued samples, with what can be known of them at present.
     /// `is_end` says that the run is over, so that slow files are worth a longer wait.
     pub fn release_all(&mut self, is_end: bool, sink: &mut dyn Sink) -> Result<()> {
+        if !is_end && self.files.has_postponed() {
+            (self.files).catch_up(&mut self.decoder, &Wait::new(Stage::Snapshot));
+        }
         for reason in self.queue.reasons() {
             if let Reason::File(_) = reason {
                 self.release(reason, u64::MAX, sink)?;
@@ -249,7 +294,10 @@ impl Pipeline {
             let task = sample.task;
             match reason {
                 // The sample may need another file as well.
-                Reason::File(_) if cutoff == 0 => self.admit(sample, sink)?,
+                Reason::File(_) if cutoff == 0 => {
+                    self.decoder.recall_verdict(&mut sample);
+                    self.admit(sample, sink)?;
+                }
                 Reason::File(_) => self.unwind(sample, sink)?,
                 Reason::Jit(_) => {
                     self.moved_code.restore(&mut sample, &self.decoder);

@@ -2,6 +2,7 @@
 
 //! The one place where a live sample can wait.
 
+use super::tables::COPY_OVERHEAD;
 use oxprof_host::clock;
 use oxprof_profile::{Cookie, Holder, ProgramKey, Sweep};
 use oxprof_stream::IncompleteSample;
@@ -33,6 +34,13 @@ impl Waiting {
     }
 }
 
+/// The samples that wait for one reason, and the memory that they take.
+#[derive(Default)]
+struct List {
+    samples: VecDeque<Waiting>,
+    bytes: usize,
+}
+
 /// The samples that cannot be finished yet.
 ///
 /// Samples that wait for the same [`Reason`] leave in the order in which they came. Those with
@@ -41,7 +49,7 @@ impl Waiting {
 #[derive(Default)]
 pub struct Queue {
     /// The samples for each reason. No list is empty.
-    by_reason: BTreeMap<Reason, VecDeque<Waiting>>,
+    by_reason: BTreeMap<Reason, List>,
     bytes: usize,
 }
 
@@ -51,7 +59,9 @@ impl Queue {
         let (sample, since) = (sample.into_owned(), clock::now());
         let waiting = Waiting { sample, since };
         self.bytes += waiting.bytes();
-        self.by_reason.entry(reason).or_default().push_back(waiting);
+        let list = self.by_reason.entry(reason).or_default();
+        list.bytes += waiting.bytes();
+        list.samples.push_back(waiting);
     }
 
     /// Takes the sample that has waited longest for `reason`, if `is_due` says that its wait is
@@ -62,8 +72,9 @@ impl Queue {
         is_due: impl FnOnce(&Waiting) -> bool,
     ) -> Option<IncompleteSample<'static>> {
         let list = self.by_reason.get_mut(&reason)?;
-        let waiting = is_due(list.front()?).then(|| list.pop_front())??;
-        if list.is_empty() {
+        let waiting = is_due(list.samples.front()?).then(|| list.samples.pop_front())??;
+        list.bytes -= waiting.bytes();
+        if list.samples.is_empty() {
             self.by_reason.remove(&reason);
         }
         self.bytes -= waiting.bytes();
@@ -72,7 +83,8 @@ impl Queue {
 
     /// The samples that wait for `reason`.
     pub fn waiting_for(&self, reason: Reason) -> impl Iterator<Item = &Waiting> {
-        self.by_reason.get(&reason).into_iter().flatten()
+        let list = self.by_reason.get(&reason);
+        list.into_iter().flat_map(|list| &list.samples)
     }
 
     /// The programs whose JITs are waited for.
@@ -90,12 +102,26 @@ impl Queue {
 
     /// The time of the oldest sample.
     pub fn oldest(&self) -> Option<u64> {
-        let all = self.by_reason.values().flatten();
+        let all = self.by_reason.values().flat_map(|list| &list.samples);
         all.map(|waiting| waiting.sample.time).min()
     }
 
-    pub fn waits_for_files(&self) -> bool {
-        matches!(self.by_reason.keys().next(), Some(Reason::File(_)))
+    /// The files that are waited for, each with what its samples have cost, as a number of bytes of
+    /// stack copies.
+    pub fn file_costs(&self) -> impl Iterator<Item = (Cookie, usize)> {
+        self.by_reason
+            .iter()
+            .map_while(|(reason, list)| match *reason {
+                Reason::File(cookie) => {
+                    Some((cookie, list.bytes + COPY_OVERHEAD * list.samples.len()))
+                }
+                Reason::Jit(_) => None,
+            })
+    }
+
+    /// Whether a quarter of the memory limit has been used.
+    pub fn is_filling(&self) -> bool {
+        self.bytes > MAX_BYTES / 4
     }
 
     pub fn is_over_limit(&self) -> bool {
@@ -107,20 +133,19 @@ impl Queue {
     /// that hangs does not cut short the waits for others.
     pub fn overflow(&self) -> Option<(Reason, u64)> {
         let lists = self.by_reason.iter().take_while(|_| self.is_over_limit());
-        let bytes = |list: &VecDeque<Waiting>| list.iter().map(Waiting::bytes).sum::<usize>();
-        let (&reason, list) = lists.max_by_key(|(_, list)| bytes(list))?;
-        Some((reason, list[list.len() / 2].since))
+        let (&reason, list) = lists.max_by_key(|(_, list)| list.bytes)?;
+        Some((reason, list.samples[list.samples.len() / 2].since))
     }
 }
 
 impl Holder for Queue {
     fn mark(&self, sweep: &mut Sweep) {
-        let all = self.by_reason.values().flatten();
+        let all = self.by_reason.values().flat_map(|list| &list.samples);
         all.for_each(|waiting| waiting.sample.mark(sweep));
     }
 
     fn renumber(&mut self, sweep: &Sweep) {
-        let all = self.by_reason.values_mut().flatten();
+        let all = self.by_reason.values_mut().flat_map(|it| &mut it.samples);
         all.for_each(|waiting| waiting.sample.renumber(sweep));
     }
 }

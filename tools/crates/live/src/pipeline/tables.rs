@@ -7,28 +7,32 @@
 //! never repay. So a file gets its table once its copies have cost about as much as the table will.
 //! That wastes at most as much again as the best choice in hindsight would have cost. A file gets
 //! its table at once if a copy has been too short, because only the producer can then find the rest.
+//!
+//! The tables of the system's own files are kept in the cache. Taking one from there costs far less, and
+//! so is tried much sooner.
 
+use super::compiler::{CachePlace, Compiler, Order};
 use super::files::Files;
 use crate::CookieFiles;
 use oxprof_profile::{Cookie, FileId, FileOffset, Sweep};
 use oxprof_stream::Decoder;
+use oxprof_symbols::Installed;
 use oxprof_unwind::Rules;
-use oxprof_unwind::rule::{Row, Rule, form};
+use oxprof_unwind::rule::Rule;
 use rustc_hash::FxHashMap;
 use std::io;
-use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Weak};
 
 /// The fixed cost of one stack copy, as a number of bytes of stack that would cost as much.
-const COPY_OVERHEAD: usize = 2048;
+pub const COPY_OVERHEAD: usize = 2048;
+/// The same for one table.
+const TABLE_OVERHEAD: usize = 32 << 10;
 /// Compiling a byte of `.eh_frame` costs about as much as copying and unwinding this many bytes.
 const BREAK_EVEN: usize = 6;
+/// Loading a file's table from the cache costs about as much as copying one part in this many of the file.
+const RECALL_SHARE: u64 = 16;
 /// How many rules are cached before the cache is emptied.
 const MAX_CACHED: usize = 1 << 18;
-
-/// Asks for the table of these rules to be compiled and loaded for this cookie. A file
-/// without rules holds generated code.
-type Job = (Cookie, Option<Arc<Rules>>);
 
 /// The unwind rules of the sampled files, and what each file's stack copies have cost.
 pub struct UnwindTables {
@@ -40,20 +44,30 @@ pub struct UnwindTables {
     copied: FxHashMap<Cookie, Option<usize>>,
     /// The cookies whose rules the present stack has needed.
     used: Vec<Cookie>,
-    /// Takes the tables. The reference is weak so that a long compilation does not keep the
-    /// producer busy after the run has ended.
+    /// The cookies whose tables the cache may have or get.
+    cacheable: FxHashMap<Cookie, Cacheable>,
+    cache: Option<CachePlace>,
+    /// Takes the tables.
     producer: Weak<dyn CookieFiles>,
-    /// The channels to and from the thread that compiles tables, once it has been started.
-    compiler: Option<(Sender<Job>, Receiver<io::Error>)>,
+    /// It is started when it is first needed.
+    compiler: Option<Compiler>,
+}
+
+struct Cacheable {
+    file: Installed,
+    /// How many bytes have been copied that point into the file. `None` once the cache has been asked.
+    cost: Option<u64>,
 }
 
 impl UnwindTables {
-    pub fn new(producer: Weak<dyn CookieFiles>) -> Self {
+    pub fn new(producer: Weak<dyn CookieFiles>, cache: Option<CachePlace>) -> Self {
         Self {
             rules: FxHashMap::default(),
             cached: FxHashMap::default(),
             copied: FxHashMap::default(),
             used: Vec::new(),
+            cacheable: FxHashMap::default(),
+            cache,
             producer,
             compiler: None,
         }
@@ -74,24 +88,31 @@ impl UnwindTables {
         cookie: Cookie,
         offset: FileOffset,
     ) -> Rule {
-        self.note(cookie);
-        let frame = (cookie, offset);
-        if let Some(&rule) = self.cached.get(&frame) {
+        if let Some(rule) = self.known_rule(cookie, offset) {
             return rule;
         }
+        self.note(cookie);
         let Some(rule) = self.rules(decoder, files, cookie).map(|it| it.at(offset)) else {
             return Rule::default();
         };
         if self.cached.len() == MAX_CACHED {
             self.cached.clear();
         }
-        self.cached.insert(frame, rule);
+        self.cached.insert((cookie, offset), rule);
         rule
+    }
+
+    /// Like [`Self::rule`], if that has been looked up before.
+    #[inline]
+    pub fn known_rule(&mut self, cookie: Cookie, offset: FileOffset) -> Option<Rule> {
+        let rule = *self.cached.get(&(cookie, offset))?;
+        self.note(cookie);
+        Some(rule)
     }
 
     /// Notes that the present stack passes through the file of `cookie`.
     pub fn note(&mut self, cookie: Cookie) {
-        if !self.used.contains(&cookie) {
+        if self.used.last() != Some(&cookie) && !self.used.contains(&cookie) {
             self.used.push(cookie);
         }
     }
@@ -117,7 +138,8 @@ impl UnwindTables {
     /// Charges a copy of `bytes` bytes to each file that the present stack has needed, and orders
     /// the table of each file that has reached its break-even point, or of all if `is_urgent`.
     pub fn charge(&mut self, decoder: &Decoder, files: &Files, bytes: usize, is_urgent: bool) {
-        while let Some(cookie) = self.used.pop() {
+        // After the end, a table would come too late.
+        while let Some(cookie) = self.used.pop().filter(|_| !decoder.has_ended()) {
             let Some(copied) = self.copied.entry(cookie).or_insert(Some(0)) else {
                 continue;
             };
@@ -125,27 +147,51 @@ impl UnwindTables {
             let copied = *copied;
             let rules = self.rules(decoder, files, cookie).cloned();
             let is_due = match &rules {
-                Some(it) => is_urgent || it.switches_stacks() || copied >= BREAK_EVEN * it.bytes(),
+                Some(it) => {
+                    is_urgent
+                        || it.switches_stacks()
+                        || copied >= BREAK_EVEN * it.bytes() + TABLE_OVERHEAD
+                }
                 None => files.is_plain_code(decoder, cookie),
             };
             if is_due {
                 self.copied.insert(cookie, None);
-                self.compile((cookie, rules));
+                // Rules that depend on a debug file can change while their file stays the same.
+                let image = decoder.file(cookie).and_then(|file| files.image(file));
+                let file = self.cacheable.remove(&cookie).map(|it| it.file);
+                let file = file.filter(|_| image.is_some_and(|it| it.describes_its_frames()));
+                let order = rules.map(|rules| Order::Compile(rules, file));
+                self.compiler()
+                    .order(cookie, order.unwrap_or(Order::Generated));
             }
         }
     }
 
-    fn compile(&mut self, job: Job) {
-        let (jobs, _) = self.compiler.get_or_insert_with(|| {
-            let (jobs, queue) = mpsc::channel();
-            let (errors, failures) = mpsc::channel();
-            let producer = self.producer.clone();
-            let thread = std::thread::Builder::new().name("oxprof-tables".into());
-            // If the thread cannot be started, stacks simply go on being copied.
-            let _ = thread.spawn(move || serve(&queue, &producer, &errors));
-            (jobs, failures)
-        });
-        let _ = jobs.send(job);
+    /// Notes that `cookie` stands for a file whose table the cache may keep.
+    pub fn may_cache(&mut self, cookie: Cookie, file: Installed) {
+        if self.cache.is_some() {
+            let cost = Some(0);
+            self.cacheable.insert(cookie, Cacheable { file, cost });
+        }
+    }
+
+    /// Charges a copy of `bytes` bytes to the file of `cookie`, which it points into, and asks the cache
+    /// for that file's table once loading it has become worthwhile. The file need not have been read.
+    pub fn recall(&mut self, cookie: Cookie, bytes: usize) {
+        let Some(Cacheable { file, cost }) = self.cacheable.get_mut(&cookie) else {
+            return;
+        };
+        *cost = cost.map(|cost| cost + (bytes + COPY_OVERHEAD) as u64);
+        if (cost.take_if(|cost| *cost >= file.stamp.size / RECALL_SHARE)).is_some() {
+            let order = Order::Recall(file.clone());
+            self.compiler().order(cookie, order);
+        }
+    }
+
+    /// The compiler, which is started if need be.
+    pub fn compiler(&mut self) -> &Compiler {
+        let start = || Compiler::start(self.producer.clone(), self.cache.clone());
+        self.compiler.get_or_insert_with(start)
     }
 
     /// Forgets the files that `sweep` has removed, and renumbers the others.
@@ -154,26 +200,11 @@ impl UnwindTables {
         let rules = rules.filter_map(|(file, rules)| Some((sweep.files.new_id(file)?, rules)));
         self.rules = rules.collect();
         (self.copied).retain(|&cookie, _| decoder.file(cookie).is_some());
+        (self.cacheable).retain(|&cookie, _| decoder.file(cookie).is_some());
     }
 
     /// Why a table could not be compiled or loaded, if that has happened.
     pub fn failure(&self) -> Option<io::Error> {
-        self.compiler.as_ref()?.1.try_recv().ok()
-    }
-}
-
-/// The work of the compiler thread, which ends with the run.
-fn serve(queue: &Receiver<Job>, producer: &Weak<dyn CookieFiles>, errors: &Sender<io::Error>) {
-    for (cookie, rules) in queue.iter().take_while(|_| producer.strong_count() > 0) {
-        let rule = Rule::bare(form::GENERATED);
-        let rows = rules.map_or(Some(vec![Row { start: 0, rule }]), |rules| rules.table());
-        let loaded = match (rows, producer.upgrade()) {
-            (Some(rows), Some(producer)) => producer.load_table(cookie, &rows),
-            (None, _) => Err(io::ErrorKind::FileTooLarge.into()),
-            (_, None) => return,
-        };
-        if let Err(error) = loaded {
-            let _ = errors.send(error);
-        }
+        self.compiler.as_ref()?.failure()
     }
 }

@@ -10,6 +10,7 @@
 //!   on arm64, or the top of the stack for generated code.
 //! - A stack that was walked by frame pointers alone gets a [`Verdict`] from the files' rules.
 
+use super::compiler::CachePlace;
 use super::files::Files;
 use super::tables::UnwindTables;
 use super::trust::{Framing, Trust};
@@ -18,6 +19,7 @@ use oxprof_abi::{Cookie, FileOffset, Frame, RuntimeAddress, StackEnd, attachment
 use oxprof_jit::FrameNamer;
 use oxprof_profile::{CallGraph, Profile, Sweep};
 use oxprof_stream::{Decoder, IncompleteSample, Verdict, attachments};
+use oxprof_symbols::Installed;
 use oxprof_unwind::generated::{self, Leaf};
 use oxprof_unwind::rule::{Machine, Rule, form};
 use oxprof_unwind::{RuleSource, StackCopy, jit_rule};
@@ -27,11 +29,16 @@ use std::sync::Weak;
 /// The DWARF number of arm64's link register.
 const LINK_REGISTER: i32 = 30;
 
+/// Room for this many frames spares most stacks from growing step by step.
+const USUAL_DEPTH: usize = 48;
+
 /// Adds the missing callers to samples.
 pub struct Unwinder {
     route: UnwindRoute,
     /// Whether the producer follows nothing but frame pointers.
     by_pointers: bool,
+    /// Whether the producer is given tables as they pay off.
+    makes_tables: bool,
     producer: Weak<dyn CookieFiles>,
     tables: UnwindTables,
     trust: Trust,
@@ -128,6 +135,9 @@ impl SampleRules<'_> {
 
 impl RuleSource for SampleRules<'_> {
     fn in_file(&mut self, cookie: Cookie, offset: FileOffset) -> Rule {
+        if let Some(rule) = self.tables.known_rule(cookie, offset) {
+            return rule;
+        }
         // Some JITs keep their code in a file, so as to map it twice. Such a file has no rules.
         if self.files.is_plain_code(self.decoder, cookie) {
             self.tables.note(cookie);
@@ -182,19 +192,72 @@ fn cookie(&frame: &u64) -> Option<Cookie> {
 
 impl Unwinder {
     /// `producer` is given the unwind tables of the files that cause many copies.
-    pub fn new(producer: Weak<dyn CookieFiles>, config: &SamplingConfig) -> Self {
+    pub fn new(
+        producer: Weak<dyn CookieFiles>,
+        config: &SamplingConfig,
+        cache: Option<CachePlace>,
+    ) -> Self {
+        let route = match producer.upgrade() {
+            Some(files) if !files.takes_tables() => UnwindRoute::Copy,
+            _ => config.unwind_route,
+        };
         Self {
-            route: match producer.upgrade() {
-                Some(files) if !files.takes_tables() => UnwindRoute::Copy,
-                _ => config.unwind_route,
-            },
+            route,
+            makes_tables: route == UnwindRoute::Auto && config.call_graph == CallGraph::Table,
             by_pointers: config.call_graph == CallGraph::FramePointers,
-            tables: UnwindTables::new(producer.clone()),
+            tables: UnwindTables::new(producer.clone(), cache),
             producer,
             trust: Trust::default(),
             compared: 0,
             differing: 0,
         }
+    }
+
+    /// Gets ready to make tables, if any will be made.
+    pub fn prepare(&mut self) {
+        if self.makes_tables {
+            self.tables.compiler().prepare();
+        }
+    }
+
+    /// Notes that `cookie` stands for a file whose table the cache may keep.
+    pub fn may_cache(&mut self, cookie: Cookie, file: Installed) {
+        if self.makes_tables {
+            self.tables.may_cache(cookie, file);
+        }
+    }
+
+    /// Notes the cost of a new `sample`, and has tables loaded from the cache that would avoid it.
+    pub fn recall_tables(&mut self, sample: &IncompleteSample<'_>) {
+        let code = attached(&sample.attachments, attachment::CODE);
+        for cookie in code.into_iter().flat_map(StackCopy::cookies_in) {
+            self.tables.recall(cookie, sample.bytes());
+        }
+    }
+
+    /// Charges the copy of a `sample` that has to wait to the file at which the producer stopped. That
+    /// file's table would shorten the later copies, whatever other file is waited for.
+    pub fn charge_waiting(
+        &mut self,
+        sample: &IncompleteSample<'_>,
+        decoder: &Decoder,
+        files: &Files,
+    ) {
+        let has_copy = attached(&sample.attachments, attachment::STACK).is_some();
+        let last = sample.user.last().and_then(cookie);
+        let last = last.filter(|&it| has_copy && !files.is_opening(decoder, it));
+        if let (Some(last), UnwindRoute::Auto) = (last, self.route) {
+            self.tables.begin_stack();
+            self.tables.note(last);
+            self.tables.charge(decoder, files, sample.bytes(), false);
+        }
+    }
+
+    /// Whether `sample` shows that the tables of its files are needed at once. That is so if its copy
+    /// ends before its stack does, or if it is to be compared with the producer's walk.
+    pub fn is_urgent(&self, sample: &IncompleteSample<'_>) -> bool {
+        let stack = attached(&sample.attachments, attachment::STACK);
+        self.route == UnwindRoute::Both || stack.is_some_and(StackCopy::is_partial)
     }
 
     /// A file that unwinding `sample` may need, and that is still being read.
@@ -205,9 +268,9 @@ impl Unwinder {
         files: &mut Files,
     ) -> Option<Cookie> {
         let words = &sample.attachments;
-        let copy = machine(decoder).and_then(|it| StackCopy::of(it, attachments(words)));
-        let frames = match &copy {
-            _ if self.by_pointers => &sample.user[..],
+        let code = attached(words, attachment::CODE);
+        let frames = match code {
+            _ if self.by_pointers && sample.verdict.is_none() => &sample.user[..],
             Some(_) => &sample.user[sample.user.len().saturating_sub(1)..],
             None => &[],
         };
@@ -217,7 +280,11 @@ impl Unwinder {
             .or(attached(words, attachment::LINK))
             .unwrap_or_default();
         let cookies = frames.iter().chain(places).filter_map(cookie);
-        (cookies.chain(copy.iter().flat_map(StackCopy::cookies))).find(|&cookie| {
+        let mut last = None;
+        (cookies.chain(code.into_iter().flat_map(StackCopy::cookies_in))).find(|&cookie| {
+            if last.replace(cookie) == Some(cookie) {
+                return false;
+            }
             if matches!(cookie, Cookie::VDSO | Cookie::VDSO32) {
                 decoder.add_vdso(cookie);
                 files.read_vdso(decoder);
@@ -280,6 +347,7 @@ impl Unwinder {
             }
             Some(copy) => {
                 let known = sample.user.len();
+                sample.user.to_mut().reserve(USUAL_DEPTH);
                 sample.end = copy.unwind(&mut rules, sample.user.to_mut());
                 if rules.needs_jit {
                     sample.user.to_mut().truncate(known);

@@ -103,6 +103,15 @@ impl Decoder {
         }
     }
 
+    /// Gives `sample` its verdict, if that follows from the stacks that have been judged while it waited.
+    pub fn recall_verdict(&mut self, sample: &mut IncompleteSample<'_>) {
+        if sample.is_plain && sample.kernel.is_empty() && sample.verdict.is_none() {
+            let (locations, profile) = (&mut self.locations, &mut self.profile);
+            let stack = (self.stack_cache).intern(locations, profile, &[], &sample.user);
+            sample.verdict = self.verdicts.of(&profile.stacks, stack);
+        }
+    }
+
     /// Counts `sample` as recorded, and hands it to `sink`. `name` is asked for the location of
     /// each anonymous frame, and a frame for which it has none stays an address in `[anon]`.
     pub fn complete(
@@ -112,8 +121,13 @@ impl Decoder {
         sink: &mut dyn Sink,
     ) -> Result<()> {
         let (locations, profile) = (&mut self.locations, &mut self.profile);
-        let mut stack = None;
-        for &word in sample.user.iter().rev() {
+        let is_anonymous = |&word: &u64| matches!(Frame::of(word), Frame::Anonymous(_));
+        // The cache takes the outer frames, up to the first that is anonymous.
+        let inner = sample.user.iter().rposition(is_anonymous);
+        let (inner, outer) = sample.user.split_at(inner.map_or(0, |last| last + 1));
+        let cached = || self.stack_cache.intern(locations, profile, &[], outer);
+        let mut stack = (!outer.is_empty()).then(cached);
+        for &word in inner.iter().rev() {
             let named = match Frame::of(word) {
                 Frame::Anonymous(address) => name(profile, address),
                 _ => None,

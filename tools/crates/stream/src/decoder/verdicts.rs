@@ -54,8 +54,13 @@ impl Verdicts {
         if !self.are_needed || end == StackEnd::NotWalked {
             return Some(end);
         }
-        let verdict = self.get(stack).or_else(|| self.infer(stacks, stack))?;
-        Some(verdict.apply(end))
+        Some(self.of(stacks, stack)?.apply(end))
+    }
+
+    /// The verdict on `stack`, if that is known or can be inferred.
+    #[inline(always)]
+    pub fn of(&mut self, stacks: &Stacks, stack: StackId) -> Option<Verdict> {
+        self.get(stack).or_else(|| self.infer(stacks, stack))
     }
 
     #[inline(always)]

@@ -29,13 +29,14 @@ pub static READ: Job = Job {
         match link.receive_with()? {
             (Request::Read, Some(located)) => read(link, located.into())?,
             (Request::AddDebugFile(wanted), _) => add_debug_file(link, wanted)?,
+            (Request::Greet, _) => link.send(&())?,
             _ => return Ok(()),
         }
     },
 };
 
 /// Copies files into the cache. A request is the cache's directory and an [`Original`], and comes
-/// with the file. The reply is empty: the cache is only a convenience, so a failure is not told.
+/// with the file, or else it is a greeting. The reply is empty: the cache is only a convenience, so a failure is not told.
 pub static COPY: Job = Job {
     name: c"oxprof-cache",
     rights: Rights::OfUser,
@@ -43,12 +44,14 @@ pub static COPY: Job = Job {
     timeout: Duration::from_secs(120),
     serve: |link| {
         let mut cache = None;
-        while let ((root, original), Some(file)) = link.receive_with::<(OsString, Original)>()? {
-            let cache = cache.get_or_insert_with(|| Cache::at(root.as_ref()));
-            let _ = cache.keep(&original, &File::from(file));
+        loop {
+            let request = link.receive_with::<Option<(OsString, Original)>>()?;
+            if let (Some((root, original)), Some(file)) = request {
+                let cache = cache.get_or_insert_with(|| Cache::at(root.as_ref()));
+                let _ = cache.keep(&original, &File::from(file));
+            }
             link.send(&())?;
         }
-        Ok(())
     },
 };
 
@@ -59,6 +62,8 @@ pub enum Request {
     /// Find a debug file. The reply is the warnings of the search, and whether it has found one. If
     /// so, the recorder sends the file's [`Image`] and gets it back completed, or gets an error.
     AddDebugFile(Stripped),
+    /// Do nothing. The empty reply shows that the helper has started.
+    Greet,
 }
 
 /// What a helper has found a file to be.

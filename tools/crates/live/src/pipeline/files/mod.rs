@@ -4,17 +4,20 @@
 
 mod budget;
 mod jobs;
+mod postponed;
 mod reader;
 mod sweeping;
 
-pub use reader::FileReader;
+pub use reader::{FileReader, caller};
 
 use crate::CookieFiles;
 use budget::Budget;
 use oxprof_host::ending::{Stage, Wait};
+use oxprof_host::machine;
 use oxprof_profile::{Cookie, File, FileId, FileKind, Id, LocationId, Profile};
 use oxprof_stream::{CookieRecord, Decoder, UNVERIFIABLE};
-use oxprof_symbols::{Image, Namer, own_vdso, vdso_32};
+use oxprof_symbols::{Image, Installed, Namer, own_vdso, vdso_32};
+use postponed::{Postponed, System, Work};
 use reader::{FileRequest, Finding, Reply, STALLED};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
@@ -23,15 +26,18 @@ use std::time::Duration;
 
 /// The most memory that the names of the functions in one user's files may take.
 const MAX_NAME_BYTES: usize = 256 << 20;
+/// A byte of a file costs about as much to read and to compile as this many bytes of stack copies do.
+const BREAK_EVEN: u64 = 2;
 /// How many unreadable files get a warning of their own.
 const NAMED_FAILURES: usize = 10;
 
 /// How far the reading of a file has come.
 enum State {
-    /// A helper is reading the file.
+    /// The file is being read, or waits to be.
     Opening,
-    /// The file has been read, and a helper is searching for its debug file.
-    Searching(Arc<Image>, u32),
+    /// The file has been read, and the search for its debug file is not over. The flag says whether the
+    /// file can be unwound meanwhile.
+    Searching(Arc<Image>, u32, bool),
     /// The file's symbols and unwind rules are in this image. Its names count against this user.
     Read(Arc<Image>, u32),
     /// The file is the same as the one in this earlier row.
@@ -46,11 +52,14 @@ impl State {
 
 /// The files that cookies have named so far.
 ///
-/// Each file is read as soon as its cookie appears, because it may be rewritten at any moment. Its
-/// samples do not wait for their names: they refer to locations, and [`Self::name`] gives those
-/// their functions later, many at a time.
+/// A file is read as soon as its cookie appears, because it may be rewritten at any moment. Only the
+/// system's own files can be [`postponed`]. Samples do not wait for their names: they refer to
+/// locations, and [`Self::name`] gives those their functions later, many at a time.
 pub struct Files {
     reader: FileReader,
+    system: System,
+    is_patient: bool,
+    postponed: Postponed,
     /// The state of each file. A file that is not listed cannot be named.
     states: FxHashMap<FileId, State>,
     /// The locations that have yet to be named, by their files.
@@ -67,9 +76,13 @@ pub struct Files {
 }
 
 impl Files {
-    pub fn new(reader: FileReader) -> Self {
+    /// If it `is_patient`, the system's own files wait while the machine is busy.
+    pub fn new(reader: FileReader, is_patient: bool) -> Self {
         Self {
             reader,
+            system: System::of_this_machine(),
+            is_patient,
+            postponed: Postponed::default(),
             states: FxHashMap::default(),
             unnamed: BTreeMap::new(),
             seen: 0,
@@ -85,7 +98,56 @@ impl Files {
     pub fn open(&mut self, decoder: &Decoder, record: &CookieRecord<'_>) {
         if let Some(file) = decoder.file(record.cookie) {
             self.states.insert(file, State::Opening);
-            self.reader.request(FileRequest::new(record));
+            let mut request = FileRequest::new(record);
+            request.may_wait = self.is_patient && self.installed(record).is_some();
+            if request.may_wait {
+                self.postponed.push(Work::Read(request));
+            } else {
+                self.reader.request(request);
+            }
+        }
+    }
+
+    /// The file of `record`, if it is one of the system's own.
+    pub fn installed(&self, record: &CookieRecord<'_>) -> Option<Installed> {
+        self.system.installed(record)
+    }
+
+    fn begin(&self, work: Work) {
+        match work {
+            Work::Read(request) => self.reader.request(request),
+            Work::Search(request, image) => self.reader.search(request, image),
+        }
+    }
+
+    /// Whether any file has been postponed.
+    pub fn has_postponed(&self) -> bool {
+        self.postponed.cookies().next().is_some()
+    }
+
+    /// Whether the work on the file of `cookie` has been postponed.
+    pub fn is_postponed(&self, decoder: &Decoder, cookie: Cookie) -> bool {
+        let file = decoder.file(cookie);
+        self.postponed.cookies().any(|it| decoder.file(it) == file)
+    }
+
+    /// Begins the postponed work that is due.
+    pub fn poll(&mut self) {
+        for work in self.postponed.take_due(machine::has_spare_cpu) {
+            self.begin(work);
+        }
+    }
+
+    /// Begins the postponed work on the file of `cookie`, if the samples that wait for it have `cost`
+    /// as much as that work and the file's table will. The cost is in bytes of stack copies.
+    pub fn hurry(&mut self, decoder: &Decoder, cookie: Cookie, cost: usize) {
+        let file = decoder.file(cookie);
+        let stamp = file.and_then(|file| decoder.profile.files[file].stamp);
+        if (cost as u64) < stamp.map_or(0, |it| it.size.saturating_mul(BREAK_EVEN)) {
+            return;
+        }
+        if let Some(work) = self.postponed.take(|it| decoder.file(it) == file) {
+            self.begin(work);
         }
     }
 
@@ -109,12 +171,13 @@ impl Files {
         }
     }
 
-    /// Waits for the files that are still being read, and gives up on those that hang.
-    pub fn wait(&mut self, decoder: &mut Decoder) {
-        // A second call does not wait, because the first leaves no file pending.
-        let wait = Wait::new(Stage::Files);
+    /// Has all files read, and waits for them for as long as `wait` allows.
+    pub fn catch_up(&mut self, decoder: &mut Decoder, wait: &Wait) {
         let mut pending = self.states.values().filter(|it| it.is_pending()).count();
         while pending > 0 {
+            for work in self.postponed.take_due(|| true) {
+                self.begin(work);
+            }
             let Some(reply) = wait.receive(&self.reader.replies) else {
                 break;
             };
@@ -122,11 +185,17 @@ impl Files {
             self.accept(decoder, reply);
         }
         self.collect(decoder);
+    }
+
+    /// Waits for the files that are still being read, and gives up on those that hang.
+    pub fn wait(&mut self, decoder: &mut Decoder) {
+        // A second call does not wait, because the first leaves no file pending.
+        self.catch_up(decoder, &Wait::new(Stage::Files));
         let late = self.states.iter().filter(|(_, state)| state.is_pending());
         for file in Vec::from_iter(late.map(|(&file, _)| file)) {
             match self.states.remove(&file) {
                 // A report searches for the debug file again.
-                Some(State::Searching(image, user)) => {
+                Some(State::Searching(image, user, _)) => {
                     self.states.insert(file, State::Read(image, user));
                 }
                 _ => self.give_up(&mut decoder.profile, file, STALLED),
@@ -156,7 +225,12 @@ impl Files {
                 (self.states).insert(id, State::Read(image, request.account));
             }
             Ok(Finding::Stripped(image)) => {
-                (self.states).insert(id, State::Searching(image, request.account));
+                let is_usable = request.may_wait && image.describes_its_frames();
+                let state = State::Searching(Arc::clone(&image), request.account, is_usable);
+                self.states.insert(id, state);
+                if request.may_wait {
+                    self.postponed.push(Work::Search(request, image));
+                }
             }
             Ok(Finding::Same(first)) => match decoder.file(first) {
                 Some(first) => {
@@ -187,22 +261,22 @@ impl Files {
         profile.warn(warning);
     }
 
-    /// The image of `file`, if it has been read.
+    /// The image of `file`, if it has been read as far as unwinding needs.
     pub fn image(&self, file: FileId) -> Option<&Arc<Image>> {
         match self.states.get(&file)? {
-            State::Read(image, _) => Some(image),
+            State::Read(image, _) | State::Searching(image, _, true) => Some(image),
             State::Same(first) => self.image(*first),
             State::Opening | State::Searching(..) => None,
         }
     }
 
-    /// Whether the file of `cookie` is still being read.
+    /// Whether the file of `cookie` has yet to be read as far as unwinding needs.
     pub fn is_opening(&self, decoder: &Decoder, cookie: Cookie) -> bool {
         let mut state = decoder.file(cookie).and_then(|file| self.states.get(&file));
         if let Some(State::Same(first)) = state {
             state = self.states.get(first);
         }
-        state.is_some_and(State::is_pending)
+        matches!(state, Some(State::Opening | State::Searching(_, _, false)))
     }
 
     /// Whether the file of `cookie` has turned out to be no ELF file.

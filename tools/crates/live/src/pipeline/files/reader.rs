@@ -37,11 +37,19 @@ const PAUSE: Duration = Duration::from_secs(30);
 /// The reason for a file that has not been read in time.
 pub const STALLED: &str = "it could not be read in time; check its file system";
 
+/// The user who ran `sudo`, or else our own. The cache belongs to this user.
+pub fn caller() -> User {
+    let caller = sudo::caller().map(|(uid, gid)| (uid.as_raw(), gid.as_raw()));
+    caller.map_or_else(own_user, |(uid, gid)| User { uid, gid })
+}
+
 /// A file that is to be read.
 pub struct FileRequest {
     pub cookie: Cookie,
     /// The user who answers for the file: its owner, unless a FUSE server claims that.
     pub account: u32,
+    /// Whether the file's steps begin only when they are asked for, and not one after the other.
+    pub may_wait: bool,
     path: BString,
     flags: u64,
     device: u64,
@@ -56,6 +64,7 @@ impl FileRequest {
         Self {
             cookie: record.cookie,
             account: owner.uid,
+            may_wait: false,
             path: record.path.into(),
             flags: record.flags,
             device: record.device,
@@ -139,7 +148,6 @@ struct Shared {
     readers: Pool,
     copiers: Pool,
     cache: Option<PathBuf>,
-    /// The user who ran `sudo`, or else our own.
     caller: User,
     symbol_dirs: Vec<PathBuf>,
     /// The devices that were mounted when the run began. No path is followed to a file on another
@@ -173,7 +181,6 @@ impl FileReader {
         symbol_dirs: Vec<PathBuf>,
     ) -> Self {
         let (strands, (sender, replies)) = (Arc::default(), mpsc::channel());
-        let caller = sudo::caller().map(|(uid, gid)| (uid.as_raw(), gid.as_raw()));
         let shared = Arc::new(Shared {
             files: Arc::downgrade(&files),
             strands: Arc::downgrade(&strands),
@@ -181,7 +188,7 @@ impl FileReader {
             readers: Pool::new(&READ),
             copiers: Pool::new(&COPY),
             cache,
-            caller: caller.map_or_else(own_user, |(uid, gid)| User { uid, gid }),
+            caller: caller(),
             symbol_dirs,
             old_devices: machine::mounted_devices(),
             known: Mutex::default(),
@@ -197,6 +204,22 @@ impl FileReader {
         }
     }
 
+    /// Starts the helpers that the first file will need, so that a command need not compete with that.
+    pub fn prepare(&self) {
+        let shared = &self.shared;
+        let _ = (shared.readers).ask(UNUSED_USER, |link| {
+            link.send(&Request::Greet)?;
+            link.receive::<()>()
+        });
+        // This helper has the lowest priority, and on a busy machine its reply would take long.
+        if shared.cache.is_some() && machine::has_spare_cpu() {
+            let _ = shared.copiers.ask(shared.caller, |link| {
+                link.send(&None::<()>)?;
+                link.receive::<()>()
+            });
+        }
+    }
+
     pub fn request(&self, request: FileRequest) {
         self.request_from(request, self.shared.files.clone());
     }
@@ -208,6 +231,11 @@ impl FileReader {
             cookie: request.cookie,
         };
         Arc::clone(&self.shared).begin(Arc::new(request), hold, 0);
+    }
+
+    /// Has the debug file of a stripped `image` searched for, if its request [may wait](FileRequest::may_wait).
+    pub fn search(&self, request: Arc<FileRequest>, image: Arc<Image>) {
+        Arc::clone(&self.shared).search(request, image);
     }
 
     /// Has the producer forget `cookies`, which are sorted. Their files are read afresh if they come
@@ -272,6 +300,12 @@ impl Shared {
         let image = Arc::clone(image);
         let interim = Finding::Stripped(Arc::clone(&image));
         let _ = self.replies.send((Arc::clone(&request), Ok(interim)));
+        if !request.may_wait {
+            self.search(request, image);
+        }
+    }
+
+    fn search(self: Arc<Self>, request: Arc<FileRequest>, image: Arc<Image>) {
         let user = match request.account {
             _ if !self.symbol_dirs.is_empty() => own_user(),
             // Everybody runs root's files, so their names must not depend on one user's helper.
@@ -411,7 +445,7 @@ impl Shared {
         self.run(Strand { account, resource }, move || {
             if let Ok(located) = hold.locate() {
                 let _ = shared.copiers.ask(shared.caller, |link| {
-                    link.send_with(&(root.as_os_str(), original), Some(located.as_fd()))?;
+                    link.send_with(&Some((root.as_os_str(), original)), Some(located.as_fd()))?;
                     drop(located);
                     link.receive::<()>()
                 });
