@@ -11,11 +11,17 @@
 
 enum { OPROFILE_SPANS = 8, OPROFILE_STEP_BITS = 13 };
 
-/* The addresses from start on, len of them, have frames that count up from first. */
+/* The calls that return to the len addresses from start on have frames that count up from first. */
 struct oprofile_span { u64 start, len, first; };
 
 /*
- * How to step from a frame. The CFA is size above the stack pointer or the frame pointer. The return
+ * What a step's CFA counts from. OPROFILE_FROM_RECORD is the commonest case of OPROFILE_FROM_POINTER, in
+ * which the CFA lies just above the saved frame pointer and the return address.
+ */
+enum { OPROFILE_FROM_SP, OPROFILE_FROM_POINTER, OPROFILE_FROM_RECORD };
+
+/*
+ * How to step from a frame. The CFA is size above the register that base names. The return
  * address and the saved frame pointer lie link and pointer bytes from the CFA, and the other followed
  * register lies other words from it. A register with the distance 0 is not saved.
  */
@@ -24,7 +30,7 @@ struct oprofile_step {
 	u16 size;
 	s16 link, pointer;
 	s8 other;
-	u8 from_pointer;
+	u8 base;
 };
 
 struct oprofile_walk {
@@ -42,7 +48,7 @@ struct oprofile_walk {
 
 static __always_inline size_t step_index(u64 frame)
 {
-	return frame * 0x9e3779b97f4a7c15 >> (64 - OPROFILE_STEP_BITS);
+	return (u32)frame * 0x9e3779b9u >> (32 - OPROFILE_STEP_BITS);
 }
 
 size_t oprofile_step_index(u64 frame) { return step_index(frame); }
@@ -55,15 +61,18 @@ static __always_inline u64 plain_address(const struct oprofile_walk *walk, u64 w
 /* Finds the frame of the call that returns to pc. */
 static __always_inline bool find_frame(struct oprofile_walk *walk, u64 pc, u64 *frame)
 {
-	u64 offset = pc - 1 - walk->span.start;
+	u64 offset = pc - walk->span.start;
 
 	if (unlikely(offset >= walk->span.len)) {
 		const struct oprofile_span *span = walk->spans, *end = span + walk->spans_len;
 
-		while ((offset = pc - 1 - span->start) >= span->len)
+		while ((offset = pc - span->start) >= span->len)
 			if (++span == end)
 				return false;
-		walk->span = *span;
+		/* Assigning the whole structure could call memcpy(), which a user access forbids. */
+		walk->span.start = span->start;
+		walk->span.len = span->len;
+		walk->span.first = span->first;
 	}
 	*frame = walk->span.first + offset;
 	return true;
@@ -114,23 +123,30 @@ u64 oprofile_take_steps(struct oprofile_walk *walk, const struct oprofile_step *
 	scoped_user_read_access_size(stack, walk->end - sp, done) {
 		while (out != walk->out_end) {
 			const struct oprofile_step *step = &cache[step_index(frame)];
-			u64 base = sp, next = pointer, pc;
+			u64 next = pointer, pc;
 			char __user *cfa;
 
 			if (unlikely(step->frame != frame))
 				break;
-			if (step->from_pointer) {
-				if (unlikely(pointer < sp || pointer & BAD_POINTER_BITS))
-					break;
-				base = pointer;
-			}
-			/* The mask keeps a mispredicted branch from reading the kernel's memory. */
-			cfa = mask_user_address((char __user *)base + step->size);
-			if (unlikely((u64)cfa >= walk->end))
+			if (step->base != OPROFILE_FROM_SP && unlikely(pointer < sp || pointer & BAD_POINTER_BITS))
 				break;
-			unsafe_get_user(pc, (u64 __user *)(cfa + step->link), done);
-			if (step->pointer)
-				unsafe_get_user(next, (u64 __user *)(cfa + step->pointer), done);
+			/* The masks keep a mispredicted branch from reading the kernel's memory. */
+			if (step->base == OPROFILE_FROM_RECORD) {
+				cfa = mask_user_address((char __user *)pointer + 16);
+				if (unlikely((u64)cfa >= walk->end))
+					break;
+				unsafe_get_user(pc, (u64 __user *)cfa - 1, done);
+				unsafe_get_user(next, (u64 __user *)cfa - 2, done);
+			} else {
+				u64 base = likely(step->base == OPROFILE_FROM_SP) ? sp : pointer;
+
+				cfa = mask_user_address((char __user *)base + step->size);
+				if (unlikely((u64)cfa >= walk->end))
+					break;
+				unsafe_get_user(pc, (u64 __user *)(cfa + step->link), done);
+				if (step->pointer)
+					unsafe_get_user(next, (u64 __user *)(cfa + step->pointer), done);
+			}
 			pc = plain_address(walk, pc);
 			if (unlikely(!find_frame(walk, pc, &frame))) {
 				wanted = pc ? pc - 1 : 0;

@@ -7,7 +7,7 @@ use super::config::{Config, Shared, ENTRY_WORDS};
 use super::frames::Frames;
 use super::stack::{Interrupted, Pc, Resolver, Stack};
 use crate::abi::{self, attachment, kind, Cookie, Head, Loss, StackEnd};
-use crate::channel::{copies, record::Writer, ArchRecord, Notes, Sender};
+use crate::channel::{record::Writer, ArchRecord, Notes, Sender};
 use crate::sys::interrupt::Interrupt;
 use crate::sys::machine;
 use crate::sys::task::{Identity, Task};
@@ -109,8 +109,7 @@ impl ContextSampler {
                 (self.ring.reserve(ENTRY_WORDS.wrapping_add(config.depth))).ok_or(Loss::RingFull)?
             }
         };
-        let copy_words = copies::allowance(entry.free(), config.ring_words);
-        let copy_words = copy_words.min(self.budget.copy_words());
+        let limits = (entry.free(), &self.budget);
         let mut out = Writer::new(entry.words());
 
         let identity = irq.task().identity();
@@ -129,7 +128,7 @@ impl ContextSampler {
         // The head is filled in last, when the length is known.
         let start = out.len();
         out.words(&[0, irq.now()]);
-        let mut stack = Stack::new(shared, irq, &identity, &mut self.resolver, copy_words, out);
+        let mut stack = Stack::new(shared, irq, &identity, &mut self.resolver, limits, out);
         let end = match stack.begin(at.pc()) {
             _ if config.depth == 0 || record.is_some() => StackEnd::NotWalked,
             first => first

@@ -57,6 +57,11 @@ impl Steps {
             i16::try_from(distance).ok().filter(|_| is_within)
         };
         let words = |distance: i64| i8::try_from(distance / 8).ok().filter(|&it| it != 0);
+        let base = match (step.from_pointer, step.size, step.link, step.saved[0]) {
+            (true, 16, -8, Some(-16)) => ffi::OPROFILE_FROM_RECORD,
+            (true, ..) => ffi::OPROFILE_FROM_POINTER,
+            (false, ..) => ffi::OPROFILE_FROM_SP,
+        };
         let pack = || {
             Some(ffi::oprofile_step {
                 frame,
@@ -64,7 +69,7 @@ impl Steps {
                 link: within(step.link)?,
                 pointer: step.saved[0].map_or(Some(0), within)?,
                 other: step.saved[1].map_or(Some(0), words)?,
-                from_pointer: step.from_pointer.into(),
+                base: base as u8,
             })
         };
         // SAFETY: The function only computes a hash.
@@ -110,6 +115,8 @@ pub(crate) struct Position {
 #[inline(always)]
 fn raw(span: Span) -> ffi::oprofile_span {
     let [start, len, first] = span.words();
+    // A return address lies one byte after its call.
+    let start = start.wrapping_add(1);
     ffi::oprofile_span { start, len, first }
 }
 
@@ -160,6 +167,7 @@ impl Walk {
     #[inline(always)]
     pub(crate) fn span(&self) -> Span {
         let ffi::oprofile_span { start, len, first } = self.0.span;
+        let start = start.wrapping_sub(1);
         Span::new(start..start.wrapping_add(len), first)
     }
 

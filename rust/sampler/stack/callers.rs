@@ -34,6 +34,16 @@ impl Stack<'_> {
         Ok(frame)
     }
 
+    /// Gives the walk the span that an earlier one had to stop for. Nearly every stack ends in the C
+    /// library, and a stop costs more than this does.
+    #[inline(always)]
+    pub(super) fn expect_outer_span(&mut self) {
+        let call = *self.outer_call;
+        if let Some(span) = self.mappings.as_mut().and_then(|it| it.cached(call)) {
+            self.walk.add_span(span);
+        }
+    }
+
     /// Runs the walk that has been begun, by `steps` or else by frame pointers, for as long as nothing
     /// is unusual. Unless `may_leave`, it stays in its first span. Returns whether it has added a frame.
     #[inline(always)]
@@ -50,6 +60,7 @@ impl Stack<'_> {
             let (added, wanted) = self.walk.run(memory, steps, out);
             self.out.skip(added);
             // A walk takes only a few spans, which bounds this loop whatever other threads do.
+            *self.outer_call = wanted.unwrap_or(*self.outer_call);
             let is_found = wanted.is_some_and(|call| may_leave && self.find(call).is_ok());
             if !(is_found && self.walk.add_span(self.span)) {
                 self.span = self.walk.span();
@@ -83,8 +94,14 @@ impl Stack<'_> {
                 self.run_walk(&mut memory.memory, None, true);
                 pointer = self.walk.position().pointer;
             }
-            let add = |at: RuntimeAddress| self.user_caller(RuntimeAddress(at.0 & address_mask));
-            match layout.step(&mut memory, sp, pointer, add)? {
+            let stepped = layout.step(
+                &mut memory,
+                sp,
+                pointer,
+                #[inline(always)]
+                |at| self.user_caller(RuntimeAddress(at.0 & address_mask)),
+            );
+            match stepped? {
                 Some(next) => pointer = next,
                 None => return Ok(()),
             }

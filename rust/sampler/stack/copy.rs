@@ -35,7 +35,7 @@ const OTHER_WORDS: usize = (4 + 32) + 2 * 4 + pointers::WORDS;
 /// The words that the attachments of a sample can take.
 pub(in crate::sampler) const WORDS: usize = OTHER_WORDS + limit::MAX_COPY_WORDS;
 
-static_assert!(HOLE >= 1 << 56);
+static_assert!(!super::may_be_address(HOLE));
 static_assert!(WORDS + limit::MAX_DEPTH as usize + 3 + attachment::LEAF_WORDS <= Head::MAX_WORDS);
 
 /// What one context keeps from one copy to the next.
@@ -186,7 +186,9 @@ impl Stack<'_> {
     ) -> bool {
         let spare = self.out.spare().len();
         let fitting = spare.saturating_sub(OTHER_WORDS + Notes::WORDS);
-        let left = fitting.min(self.copy_words).min(limit::MAX_COPY_WORDS);
+        let allowed = copies::allowance(self.ring_room, self.shared.config.ring_words);
+        let allowed = allowed.min(self.budget.copy_words());
+        let left = fitting.min(allowed).min(limit::MAX_COPY_WORDS);
         let (copies::MIN_WORDS.., Some(mappings)) = (left, &mut self.mappings) else {
             return false;
         };

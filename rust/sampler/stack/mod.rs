@@ -13,6 +13,7 @@ mod pointers;
 mod tables;
 mod user_stack;
 
+use super::budget::Budget;
 use super::config::{Config, Shared};
 use super::frames::Frames;
 use super::generated::GeneratedCode;
@@ -29,8 +30,8 @@ use tables::Unwinder;
 
 /// Whether `word` could be a user address. No architecture maps anything lower or higher.
 #[inline(always)]
-fn may_be_address(word: u64) -> bool {
-    (PAGE_SIZE as u64..1 << 56).contains(&word)
+const fn may_be_address(word: u64) -> bool {
+    word >= PAGE_SIZE as u64 && word < 1 << 56
 }
 
 /// The address of an instruction, and the mode in which it runs.
@@ -72,6 +73,8 @@ pub(super) struct Resolver {
     generated: GeneratedCode,
     unwinder: Option<KBox<Unwinder>>,
     walk: Walk,
+    /// The latest call at which a walk has had to stop for its span.
+    outer_call: u64,
 }
 
 impl Resolver {
@@ -86,6 +89,7 @@ impl Resolver {
             generated: GeneratedCode::new()?,
             unwinder: unwinder.transpose()?,
             walk: Walk::default(),
+            outer_call: 0,
         })
     }
 }
@@ -103,8 +107,9 @@ pub(crate) struct Stack<'a> {
     kernel_frames: usize,
     /// The words of attachments, which follow the last frame.
     attached: usize,
-    /// The most words of the user's stack that may be copied.
-    copy_words: usize,
+    /// The free words of the ring and the budget, which limit a copy of the user's stack.
+    ring_room: usize,
+    budget: &'a Budget,
     process: &'a Process,
     /// The frame that the link register points at, on architectures that have one.
     link: Option<u64>,
@@ -116,6 +121,7 @@ pub(crate) struct Stack<'a> {
     notes: &'a mut Notes,
     unwinder: Option<&'a mut Unwinder>,
     walk: &'a mut Walk,
+    outer_call: &'a mut u64,
     shared: &'a Shared,
     irq: &'a Interrupt,
 }
@@ -127,7 +133,7 @@ impl<'a> Stack<'a> {
         irq: &'a Interrupt,
         task: &'a CurrentIdentity<'_>,
         resolver: &'a mut Resolver,
-        copy_words: usize,
+        (ring_room, budget): (usize, &'a Budget),
         out: Writer<'a>,
     ) -> Self {
         Self {
@@ -136,7 +142,8 @@ impl<'a> Stack<'a> {
             out,
             kernel_frames: 0,
             attached: 0,
-            copy_words,
+            ring_room,
+            budget,
             process: &task.process,
             link: None,
             span: Span::default(),
@@ -145,6 +152,7 @@ impl<'a> Stack<'a> {
             notes: &mut resolver.notes,
             unwinder: resolver.unwinder.as_deref_mut(),
             walk: &mut resolver.walk,
+            outer_call: &mut resolver.outer_call,
             shared,
             irq,
         }

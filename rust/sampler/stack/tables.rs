@@ -173,8 +173,12 @@ impl Stack<'_> {
             other: 0,
         };
         let room = self.room();
-        let has_moved = machine == MACHINE
-            && self.take_steps(from, address_mask, Some(&unwinder.steps), &mut stack);
+        let bounds = stack.start..stack.end();
+        let has_moved =
+            machine == MACHINE && self.walk.begin(from, self.span, bounds, address_mask) && {
+                self.expect_outer_span();
+                self.run_walk(&mut stack.safe.memory, Some(&unwinder.steps), true)
+            };
         let last = has_moved.then(|| unwinder.cached(self.walk.position().frame));
         if !unwinder.copy_all && last.flatten().is_some_and(|it| it.form == form::OUTERMOST) {
             return Ok(());

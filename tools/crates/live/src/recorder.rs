@@ -101,6 +101,7 @@ pub fn record(request: &Request, mut agents: Agents, tell: &dyn Fn(&str)) -> Res
         agents,
         // Perf events keep no file within reach, and a flight recorder must be ready at any moment.
         is_patient: backend != Backend::Perf && request.keep_last.is_none(),
+        prepares: backend != Backend::Perf && request.scope == Scope::Command,
         ..PipelineOptions::default()
     };
     let outside = process.map_or(Target::Machine, Target::Process);

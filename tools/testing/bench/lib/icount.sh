@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: MIT OR Apache-2.0
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2034 # The caller reads the variables.
 #
 # Measures jobs in a guest of `vm --icount`, where a nanosecond is an instruction.
 # `Documentation/figures/cost.rst` explains the method. Work in a folder on tmpfs, which is also the home.
@@ -31,7 +31,6 @@ samples() {
 #   all     the same from the profiler's start to its end
 #   before  the nanoseconds from the profiler's start to the job's
 #   after   the nanoseconds from the job's end to the profiler's
-# shellcheck disable=SC2034 # The caller reads them.
 run() {
 	local profiler began ended job_began job_ended
 	read -ra profiler <<<"$1"

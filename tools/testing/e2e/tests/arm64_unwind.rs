@@ -18,6 +18,11 @@ fn known_chains_are_exact_from_tables() {
 }
 
 #[test]
+fn paths_with_equal_frames_keep_their_own_callers() {
+    assert_routes_agree(&unwinding::check_twins("twins", "--unwind-route both"), 100);
+}
+
+#[test]
 fn go_has_its_names_and_its_callers() {
     unwinding::check_go();
 }

@@ -72,6 +72,8 @@ pub struct PipelineOptions {
     pub max_jit_wait: Option<Duration>,
     /// Whether the system's own files may wait for some seconds while no CPU is idle.
     pub is_patient: bool,
+    /// Whether helpers are started at once, because a command waits and does not feel that yet.
+    pub prepares: bool,
 }
 
 /// The owner of every live sample, from its record until a sink has it.
@@ -118,10 +120,11 @@ impl Pipeline {
         let place = cache.clone().map(|root| (root, files::caller()));
         let mut unwinder = Unwinder::new(Arc::downgrade(&files), config, place);
         let reader = FileReader::new(files, cache, options.symbol_dirs);
-        // A command has not been started yet, so it does not feel what is done now.
-        if options.is_patient && !decoder.profile.about.command.is_empty() {
+        if options.prepares {
             reader.prepare();
             unwinder.prepare();
+            // This writes to all of the cache of stacks, and so takes its page faults.
+            decoder.take_stacks();
         }
         Self {
             decoder,
@@ -153,7 +156,7 @@ impl Pipeline {
                     }
                 }
                 Decoded::Incomplete(sample) => {
-                    self.unwinder.recall_tables(&sample);
+                    self.unwinder.recall_tables(&sample, &self.files);
                     self.admit(sample, sink)?;
                 }
                 Decoded::Done => match &record {
@@ -190,7 +193,9 @@ impl Pipeline {
             .awaited(&sample, &mut self.decoder, &mut self.files)
         {
             Some(cookie) => {
-                if self.unwinder.is_urgent(&sample) {
+                // The recorder's own program is large, and the work on it would cause more such samples.
+                let is_cut = self.unwinder.is_cut(&sample) && !self.files.is_own(cookie);
+                if is_cut || self.unwinder.is_urgent(&sample) {
                     self.files.hurry(&self.decoder, cookie, usize::MAX);
                 }
                 (self.unwinder).charge_waiting(&sample, &self.decoder, &self.files);

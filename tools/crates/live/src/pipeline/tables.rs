@@ -9,7 +9,7 @@
 //! its table at once if a copy has been too short, because only the producer can then find the rest.
 //!
 //! The tables of the system's own files are kept in the cache. Taking one from there costs far less, and
-//! so is tried much sooner.
+//! so is tried first.
 
 use super::compiler::{CachePlace, Compiler, Order};
 use super::files::Files;
@@ -29,8 +29,9 @@ pub const COPY_OVERHEAD: usize = 2048;
 const TABLE_OVERHEAD: usize = 32 << 10;
 /// Compiling a byte of `.eh_frame` costs about as much as copying and unwinding this many bytes.
 const BREAK_EVEN: usize = 6;
-/// Loading a file's table from the cache costs about as much as copying one part in this many of the file.
-const RECALL_SHARE: u64 = 16;
+/// Loading a file's table from the cache costs about as much as copies of the file's size do. With an idle
+/// CPU to do that work, the table is loaded after one part in this many.
+const IDLE_RECALL_SHARE: u64 = 16;
 /// How many rules are cached before the cache is emptied.
 const MAX_CACHED: usize = 1 << 18;
 
@@ -156,6 +157,7 @@ impl UnwindTables {
             };
             if is_due {
                 self.copied.insert(cookie, None);
+                self.recall(cookie, usize::MAX, false);
                 // Rules that depend on a debug file can change while their file stays the same.
                 let image = decoder.file(cookie).and_then(|file| files.image(file));
                 let file = self.cacheable.remove(&cookie).map(|it| it.file);
@@ -177,12 +179,13 @@ impl UnwindTables {
 
     /// Charges a copy of `bytes` bytes to the file of `cookie`, which it points into, and asks the cache
     /// for that file's table once loading it has become worthwhile. The file need not have been read.
-    pub fn recall(&mut self, cookie: Cookie, bytes: usize) {
+    pub fn recall(&mut self, cookie: Cookie, bytes: usize, is_busy: bool) {
+        let share = if is_busy { 1 } else { IDLE_RECALL_SHARE };
         let Some(Cacheable { file, cost }) = self.cacheable.get_mut(&cookie) else {
             return;
         };
-        *cost = cost.map(|cost| cost + (bytes + COPY_OVERHEAD) as u64);
-        if (cost.take_if(|cost| *cost >= file.stamp.size / RECALL_SHARE)).is_some() {
+        *cost = cost.map(|cost| cost.saturating_add(bytes.saturating_add(COPY_OVERHEAD) as u64));
+        if (cost.take_if(|cost| *cost >= file.stamp.size / share)).is_some() {
             let order = Order::Recall(file.clone());
             self.compiler().order(cookie, order);
         }

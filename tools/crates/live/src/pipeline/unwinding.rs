@@ -228,10 +228,11 @@ impl Unwinder {
     }
 
     /// Notes the cost of a new `sample`, and has tables loaded from the cache that would avoid it.
-    pub fn recall_tables(&mut self, sample: &IncompleteSample<'_>) {
+    pub fn recall_tables(&mut self, sample: &IncompleteSample<'_>, files: &Files) {
         let code = attached(&sample.attachments, attachment::CODE);
         for cookie in code.into_iter().flat_map(StackCopy::cookies_in) {
-            self.tables.recall(cookie, sample.bytes());
+            self.tables
+                .recall(cookie, sample.bytes(), files.has_postponed());
         }
     }
 
@@ -253,11 +254,18 @@ impl Unwinder {
         }
     }
 
-    /// Whether `sample` shows that the tables of its files are needed at once. That is so if its copy
-    /// ends before its stack does, or if it is to be compared with the producer's walk.
+    /// Whether `sample` must not wait for a postponed file. That is so if it may be in generated code,
+    /// whose names can vanish, or if it is to be compared with the producer's walk.
     pub fn is_urgent(&self, sample: &IncompleteSample<'_>) -> bool {
-        let stack = attached(&sample.attachments, attachment::STACK);
-        self.route == UnwindRoute::Both || stack.is_some_and(StackCopy::is_partial)
+        let code = attached(&sample.attachments, attachment::CODE).unwrap_or_default();
+        let mut frames = sample.user.iter().chain(code.iter().skip(2).step_by(3));
+        self.route == UnwindRoute::Both
+            || frames.any(|&frame| matches!(Frame::of(frame), Frame::Anonymous(_)))
+    }
+
+    /// Whether the copy of `sample` ends before its stack does. Only tables can give the rest.
+    pub fn is_cut(&self, sample: &IncompleteSample<'_>) -> bool {
+        attached(&sample.attachments, attachment::STACK).is_some_and(StackCopy::is_partial)
     }
 
     /// A file that unwinding `sample` may need, and that is still being read.

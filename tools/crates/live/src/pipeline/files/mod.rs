@@ -59,6 +59,8 @@ pub struct Files {
     reader: FileReader,
     system: System,
     is_patient: bool,
+    /// The latest cookie of the recorder's own program.
+    own: Option<Cookie>,
     postponed: Postponed,
     /// The state of each file. A file that is not listed cannot be named.
     states: FxHashMap<FileId, State>,
@@ -82,6 +84,7 @@ impl Files {
             reader,
             system: System::of_this_machine(),
             is_patient,
+            own: None,
             postponed: Postponed::default(),
             states: FxHashMap::default(),
             unnamed: BTreeMap::new(),
@@ -98,6 +101,9 @@ impl Files {
     pub fn open(&mut self, decoder: &Decoder, record: &CookieRecord<'_>) {
         if let Some(file) = decoder.file(record.cookie) {
             self.states.insert(file, State::Opening);
+            if self.system.is_own(record) {
+                self.own = Some(record.cookie);
+            }
             let mut request = FileRequest::new(record);
             request.may_wait = self.is_patient && self.installed(record).is_some();
             if request.may_wait {
@@ -111,6 +117,11 @@ impl Files {
     /// The file of `record`, if it is one of the system's own.
     pub fn installed(&self, record: &CookieRecord<'_>) -> Option<Installed> {
         self.system.installed(record)
+    }
+
+    /// Whether `cookie` stands for the recorder's own program.
+    pub fn is_own(&self, cookie: Cookie) -> bool {
+        self.own == Some(cookie)
     }
 
     fn begin(&self, work: Work) {

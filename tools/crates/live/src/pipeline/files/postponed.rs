@@ -62,11 +62,16 @@ impl System {
         }
     }
 
+    /// Whether the file of `record` is the recorder's own program.
+    pub fn is_own(&self, record: &CookieRecord<'_>) -> bool {
+        self.own == Some((record.device, record.inode))
+    }
+
     /// The file of `record`, if a package manager has installed it or it is the recorder's own program.
     /// Such a file will still be there, unchanged, in a few seconds.
     pub fn installed(&self, record: &CookieRecord<'_>) -> Option<Installed> {
         let is_roots = self.device == Some(record.device) && record.owner.uid == 0;
-        let is_own = self.own == Some((record.device, record.inode));
+        let is_own = self.is_own(record);
         (record.flags == 0 && (is_own || is_roots && is_packaged(record.path))).then(|| Installed {
             path: record.path.to_vec(),
             inode: record.inode,

@@ -207,10 +207,6 @@ impl FileReader {
     /// Starts the helpers that the first file will need, so that a command need not compete with that.
     pub fn prepare(&self) {
         let shared = &self.shared;
-        let _ = (shared.readers).ask(UNUSED_USER, |link| {
-            link.send(&Request::Greet)?;
-            link.receive::<()>()
-        });
         // This helper has the lowest priority, and on a busy machine its reply would take long.
         if shared.cache.is_some() && machine::has_spare_cpu() {
             let _ = shared.copiers.ask(shared.caller, |link| {
@@ -218,6 +214,10 @@ impl FileReader {
                 link.receive::<()>()
             });
         }
+        let _ = (shared.readers).ask(UNUSED_USER, |link| {
+            link.send(&Request::Greet)?;
+            link.receive::<()>()
+        });
     }
 
     pub fn request(&self, request: FileRequest) {
