@@ -97,7 +97,7 @@ u64 oprofile_follow_pointers(struct oprofile_walk *walk)
 
 			unsafe_get_user(next, record, done);
 			unsafe_get_user(pc, record + 1, done);
-			if (unlikely(next <= pointer))
+			if (unlikely(next < pointer + 16))
 				break;
 			pc = plain_address(walk, pc);
 			if (unlikely(!find_frame(walk, pc, &frame))) {

@@ -253,10 +253,12 @@ impl Image {
         self.stripped
     }
 
-    /// Whether `.eh_frame` describes so nearly all code that a debug file would not help to unwind it.
+    /// Whether `.eh_frame` describes all code but the C runtime's stubs, so that a debug file would not
+    /// help to unwind the file.
     pub fn describes_its_frames(&self) -> bool {
+        const STUB_BYTES: usize = 1024;
         let others: usize = self.extras.code.iter().map(|it| it.bytes.len()).sum();
-        16 * others < self.unwind.eh_frame.bytes.len()
+        others <= STUB_BYTES && 16 * others < self.unwind.eh_frame.bytes.len()
     }
 
     /// Returns the functions that hold `offsets`, and for each offset the index of its function in

@@ -43,7 +43,9 @@ impl Installed {
         let elf = (is_same && it.ctime() < self.since).then(|| Elf::new(file).ok())??;
         let version = (it.ino(), self.stamp, it.ctime(), it.ctime_nsec());
         let contents = (elf.build_id(), identity::code_sum(&elf).ok()?);
-        let compiler = stamp(&fs::metadata("/proc/self/exe").ok()?);
+        // Some package managers give every file the same modification time.
+        let own = fs::metadata("/proc/self/exe").ok()?;
+        let compiler = (own.ino(), own.size(), own.ctime(), own.ctime_nsec());
         Some(format!("{version:?} {contents:?} {compiler:?}\n").into_bytes())
     }
 }
@@ -57,14 +59,16 @@ impl Cache {
     /// The table that [`Self::keep_table`] was given for this very `file`, by this very program.
     pub fn table(&self, file: &Installed) -> Option<Vec<u8>> {
         let mut entry = open_regular(&self.table_place(file)).ok()?;
-        let key = file.key()?;
+        // Anyone can compute a key, so an entry that another user could have written proves nothing.
+        let about = entry.metadata().ok()?;
+        let is_own = about.uid() == rustix::process::geteuid().as_raw() && about.mode() & 0o022 == 0;
+        let key = file.key().filter(|_| is_own)?;
         let (mut found, mut sum) = (vec![0; key.len()], [0; 4]);
         entry
             .read_exact(&mut found)
             .ok()
             .filter(|()| found == key)?;
-        let len = entry.metadata().ok()?.len();
-        let len = len.checked_sub((key.len() + sum.len()) as u64)?;
+        let len = about.len().checked_sub((key.len() + sum.len()) as u64)?;
         let mut table = Vec::with_capacity(len.min(MAX_TABLE) as usize);
         let mut body = (&entry).take(len.min(MAX_TABLE));
         body.read_to_end(&mut table).ok()?;
@@ -91,7 +95,7 @@ impl Cache {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use std::os::unix::fs::FileExt;
+    use std::os::unix::fs::{FileExt, PermissionsExt};
     use std::path::Path;
 
     fn installed(path: &Path) -> Installed {
@@ -125,6 +129,11 @@ mod tests {
         cache.keep_table(&other, b"").unwrap();
         fs::copy(&place, cache.table_place(&other)).unwrap();
         assert_eq!(cache.table(&other), None);
+
+        for (mode, serves) in [(0o606, false), (0o660, false), (0o600, true)] {
+            fs::set_permissions(&place, fs::Permissions::from_mode(mode)).unwrap();
+            assert_eq!(cache.table(&file).is_some(), serves);
+        }
 
         let entry = fs::File::options().write(true).open(place).unwrap();
         let in_rows = entry.metadata().unwrap().len() - 5;

@@ -36,7 +36,8 @@ pub static READ: Job = Job {
 };
 
 /// Copies files into the cache. A request is the cache's directory and an [`Original`], and comes
-/// with the file, or else it is a greeting. The reply is empty: the cache is only a convenience, so a failure is not told.
+/// with the file, or else it is a greeting. The reply is empty: the cache is only a convenience, so a
+/// failure is not told.
 pub static COPY: Job = Job {
     name: c"oxprof-cache",
     rights: Rights::OfUser,
