@@ -15,9 +15,12 @@
 mod codes;
 #[path = "abi/numbers.rs"]
 mod numbers;
+#[path = "abi/periods.rs"]
+mod periods;
 
-pub use codes::{Loss, StackEnd};
+pub use codes::{Loss, StackEnd, ThreadState};
 pub use numbers::{Cookie, FileOffset, RuntimeAddress, User};
+pub use periods::Periods;
 
 /// The first bytes of a version 2 stream.
 pub const MAGIC: [u8; 8] = *b"OXSTRM\0\x02";
@@ -109,6 +112,9 @@ pub mod attachment {
     /// The stack that a signal interrupted, if [`STACK`] is an alternate signal stack. Words: as in
     /// [`STACK`].
     pub const OTHER_STACK: u8 = 39;
+    /// The [`Periods`](super::Periods) that a sample of the wall clock stands for, unless that is one
+    /// period of running. It is the sample's last attachment.
+    pub const PERIODS: u8 = 40;
 
     /// How many words of instructions are sent for an interrupted frame in generated code.
     pub const LEAF_TEXT_WORDS: usize = 12;
@@ -153,6 +159,9 @@ pub mod arch_record {
     pub const IBS_FETCH: u8 = 13;
     /// AMD IBS op, laid out as [`IBS_FETCH`] is.
     pub const IBS_OP: u8 = 14;
+    /// The wait that a sample of [`WAKEUP`](super::event::WAKEUP) has ended: the ID of the waiting
+    /// thread, and the [`begin`](super::Periods::begin) of that wait's sample.
+    pub const WAKEUP: u8 = 15;
 }
 
 /// Event numbers. Those below [`event::TIMER`] are the numbered counter directories.
@@ -163,6 +172,10 @@ pub mod event {
     pub const IBS_FETCH: u8 = 9;
     /// AMD IBS op sampling.
     pub const IBS_OP: u8 = 10;
+    /// The wall clock, which samples each thread whether it runs or not. Its period is in nanoseconds.
+    pub const WALL: u8 = 11;
+    /// The end of a wait that the wall clock has sampled. The stack is that of the waker.
+    pub const WAKEUP: u8 = 12;
 }
 
 /// The flags of a [`kind::COOKIE`] record.
@@ -205,6 +218,14 @@ pub mod ioctl {
     /// Says that a program's generated code keeps frame pointers, so that the driver can walk
     /// through it. The argument points at three words: the pid, the start time and the exec count.
     pub const TRUST_FRAMES: u32 = request(7);
+}
+
+/// The values that can be written to the control file `collect_waits`.
+pub mod collect_waits {
+    /// Sample the waits that are still going on, as far as they have come.
+    pub const SO_FAR: u64 = 1;
+    /// The same, and stop the wall clock for good.
+    pub const LAST: u64 = 2;
 }
 
 /// The words of the classic stream, version 1.
@@ -450,7 +471,8 @@ impl Task {
 pub struct Totals {
     /// When sampling stopped.
     pub time: u64,
-    /// Calls of the sample handler, other than those counted in `idle` and `unrelated`.
+    /// Calls of the sample handler, other than those counted in `idle` and `unrelated`. A sample with
+    /// [`Periods`] counts once for each of them, here and in losses.
     pub taken: u64,
     /// Calls that found the CPU idle while `keep_idle` was clear.
     pub idle: u64,

@@ -45,7 +45,7 @@ use arch::Native;
 use avr32_model::Native;
 use core::marker::PhantomData;
 use kernel::prelude::*;
-use sources::{timer::Timer, Architecture};
+use sources::{timer::Timer, wall::Wall, Architecture};
 use sys::{fs::FileSystem, notify::UnloadBarrier};
 
 module! {
@@ -76,10 +76,10 @@ impl kernel::Module for Oprofile {
             0 => Native::sources()?,
             _ => KVec::new(),
         };
-        sources.push(
-            KBox::new(Timer::<Native>(PhantomData), GFP_KERNEL)?,
-            GFP_KERNEL,
-        )?;
+        let wall = KBox::new(Wall::<Native>(PhantomData), GFP_KERNEL)?;
+        sources.push(wall, GFP_KERNEL)?;
+        let timer = KBox::new(Timer::<Native>(PhantomData), GFP_KERNEL)?;
+        sources.push(timer, GFP_KERNEL)?;
         let root = control::files::tree(&control::Driver::new(sources)?)?;
         Ok(Self {
             // SAFETY: This is the last step of initialisation, and the module keeps the result.

@@ -8,6 +8,7 @@
 use crate::abi::{RuntimeAddress, StackEnd};
 use crate::ffi;
 use crate::sampler::{Interrupted, Pc, Stack};
+use crate::sys::kallsyms;
 use crate::unwind::{cursor::Cursor, frame_pointers::Layout, MACHINE};
 
 const FRAME_RECORD: Layout = Layout {
@@ -122,7 +123,7 @@ impl Interrupted for Registers<'_> {
             }
             // SAFETY: The saved registers are on the task's kernel stack, and the task cannot run
             // until the interrupt ends. Interrupts are masked while it saves and restores them.
-            user = Registers(unsafe { &*stack.interrupt().task().user_registers() });
+            user = Registers(unsafe { &*stack.interrupt().user_registers() });
             stack.user(RuntimeAddress(user.general().pc))?;
         }
         user.user_stack(stack)
@@ -148,12 +149,8 @@ fn address_mask() -> u64 {
 /// The unwinder does not say which of its addresses are those of instructions that an earlier
 /// exception interrupted. Such an instruction may be the first of its function, so its address
 /// must not be moved back by one as a return address is.
-fn follows_call(address: u64) -> bool {
-    let mut bytes = [0u8; 4];
-    let from = address.wrapping_sub(4) as usize as *const _;
-    // SAFETY: `bytes` has room, and the function copes with any address.
-    unsafe { ffi::copy_from_kernel_nofault(bytes.as_mut_ptr().cast(), from, bytes.len()) };
-    let instruction = u32::from_le_bytes(bytes);
+pub(super) fn follows_call(address: u64) -> bool {
+    let instruction = u32::from_le_bytes(kallsyms::code_before(address));
     // BL, or BLR with or without authentication.
     instruction & 0xfc00_0000 == 0x9400_0000 || instruction & 0xfeff_f000 == 0xd63f_0000
 }

@@ -32,6 +32,10 @@ impl Architecture for Native {
     fn registers(saved: &ffi::pt_regs) -> impl Interrupted {
         backtrace::Registers(saved)
     }
+
+    fn follows_call(address: u64) -> bool {
+        backtrace::follows_call(address)
+    }
 }
 
 /// The `config` of a raw event, which on arm64 is a 16-bit number without a unit mask or flags.

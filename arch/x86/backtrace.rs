@@ -8,7 +8,7 @@
 use crate::abi::{RuntimeAddress, StackEnd};
 use crate::ffi;
 use crate::sampler::{Interrupted, Pc, Stack};
-use crate::sys::interrupt::Interrupt;
+use crate::sys::{interrupt::Interrupt, kallsyms};
 use crate::unwind::{cursor::Cursor, frame_pointers::Layout, rule::Machine};
 use core::marker::PhantomData;
 use core::ptr::from_ref;
@@ -48,7 +48,7 @@ impl Registers<'_> {
     /// Adds the kernel's frames, and returns the user registers behind them if they are wanted.
     fn kernel_stack<'b>(self, stack: &mut Stack<'b>) -> Result<Option<Registers<'b>>, StackEnd> {
         let irq = stack.interrupt();
-        let saved = irq.task().user_registers();
+        let saved = irq.user_registers();
         let mut unwinder = Unwinder::start(irq, self);
         while let Some(address) = unwinder.address() {
             if unwinder.was_interrupted() {
@@ -146,6 +146,13 @@ impl Interrupted for Registers<'_> {
     }
 }
 
+/// Whether the kernel's bytes before `address` can be a direct or an indirect call.
+pub(super) fn follows_call(address: u64) -> bool {
+    let bytes: [u8; 7] = kallsyms::code_before(address);
+    let is_indirect = |len: usize| bytes[7 - len] == 0xff && (bytes[8 - len] >> 3) & 7 == 2;
+    bytes[2] == 0xe8 || [2, 3, 4, 6, 7].into_iter().any(is_indirect)
+}
+
 /// The kernel's unwinder, at one of the callers of the interrupted code.
 ///
 /// # Invariants
@@ -157,14 +164,14 @@ struct Unwinder<'a> {
 }
 
 impl<'a> Unwinder<'a> {
-    fn start(irq: &'a Interrupt, from: Registers<'a>) -> Self {
+    fn start(_: &'a Interrupt, from: Registers<'a>) -> Self {
         let mut state = ffi::unwind_state::default();
         // SAFETY: The task is current. The unwinder only reads the registers, and checks each
         // address that it gets from them against the task's and this CPU's stacks.
         unsafe {
             ffi::__unwind_start(
                 &mut state,
-                irq.task().as_ptr(),
+                kernel::task::Task::current_raw(),
                 from.as_ptr(),
                 from.0.sp as *mut usize,
             )

@@ -26,4 +26,8 @@ impl Architecture for Native {
     fn registers(saved: &ffi::pt_regs) -> impl Interrupted {
         backtrace::Registers(saved)
     }
+
+    fn follows_call(address: u64) -> bool {
+        backtrace::follows_call(address)
+    }
 }

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The reasons for which a sample is lost ([`Loss`]) or a stack ends ([`StackEnd`]).
+//! The reasons for which a sample is lost ([`Loss`]) or a stack ends ([`StackEnd`]), and what a sampled
+//! thread was doing ([`ThreadState`]).
 //!
 //! The driver and the tools both compile this file. A variant's position is its code in streams and
 //! recordings, and its name appears in files and JSON. So variants may be added at the end of an
@@ -89,5 +90,22 @@ codes! {
         /// The walk followed a frame pointer through code that may have no frame, so callers may be
         /// missing from the middle of the stack.
         Guessed => "guessed",
+    }
+}
+
+codes! {
+    /// What a thread was doing when it was sampled.
+    ThreadState {
+        /// The thread was on a CPU.
+        Running => "running",
+        /// The thread could run, and was waiting for a CPU.
+        Runnable => "runnable",
+        /// The thread was in a wait that a signal can end, such as that for a lock, a socket or a timer.
+        Sleeping => "sleeping",
+        /// The thread was in a wait that a signal cannot end, as for a disk or for one of the kernel's
+        /// locks. `ps` shows this as `D`.
+        Uninterruptible => "uninterruptible",
+        /// The thread had given up its CPU, and the source cannot tell which kind of wait that was.
+        Blocked => "blocked",
     }
 }

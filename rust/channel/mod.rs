@@ -44,6 +44,8 @@ pub(crate) struct Content {
     pub(crate) executables: bool,
     /// The idle task's samples, whatever `keep_idle` says.
     pub(crate) idle_samples: bool,
+    /// Samples that stand for many periods of the wall clock.
+    pub(crate) periods: bool,
 }
 
 /// Something that is sampled during a run, such as the timer or one counter.

@@ -70,6 +70,11 @@ impl<'a> Writer<'a> {
         self.len = self.len.saturating_sub(1);
     }
 
+    /// Takes back all but the first `len` words.
+    pub(crate) fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
+    }
+
     /// Replaces a word that was written earlier.
     #[inline]
     pub(crate) fn set(&mut self, index: usize, word: u64) {

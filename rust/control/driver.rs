@@ -15,7 +15,7 @@
 
 use super::run::Run;
 use super::session::Session;
-use super::settings::{TARGET_ON_EXEC, TARGET_PID};
+use super::settings::{SKIP_OWN_STACKS, TARGET_ON_EXEC, TARGET_PID};
 use crate::channel::stats::Stats;
 use crate::sources::{Setting, Sources};
 use crate::sys::work::Disposer;
@@ -115,7 +115,18 @@ impl Driver {
 
     /// Stops the run, if there is one, and delivers all of its samples.
     pub(super) fn stop(&self) {
-        self.state.lock().run = None;
+        let mut state = self.state.lock();
+        if let Some(run) = state.run.take() {
+            if let Err(error) = run.collect_waits(true, false) {
+                pr_notice!("the waits that have not ended are missing: {error:?}\n");
+            }
+        }
+    }
+
+    /// Samples the waits that are still going on, as the control file `collect_waits` describes.
+    pub(super) fn collect_waits(&self, is_last: bool) -> Result {
+        let state = self.state.lock();
+        (state.run.iter()).try_for_each(|run| run.collect_waits(is_last, true))
     }
 
     /// Changes a setting, which is not allowed during a run.
@@ -135,5 +146,6 @@ impl Drop for Open {
         state.session = None;
         TARGET_PID.reset();
         TARGET_ON_EXEC.reset();
+        SKIP_OWN_STACKS.reset();
     }
 }

@@ -4,14 +4,16 @@
 
 use super::session::Session;
 use super::settings::{
-    ARGUMENTS, BACKTRACE_DEPTH, KEEP_IDLE, SYNC_INTERVAL, TARGET_ON_EXEC, TARGET_PID, USER_UNWIND,
+    ARGUMENTS, BACKTRACE_DEPTH, KEEP_IDLE, SKIP_OWN_STACKS, SYNC_INTERVAL, TARGET_ON_EXEC,
+    TARGET_PID, USER_UNWIND,
 };
 use crate::abi::user_unwind;
 use crate::sampler::{Config, Sampler};
-use crate::sources::{Running, Sources};
+use crate::sources::{Following, Running, Sources};
 use crate::sys::hooks::{ModuleHook, ModuleStep, ModuleWatcher, ProcessHooks};
 use crate::sys::hotplug::{Hotplug, PerOnlineCpu};
 use crate::sys::shared::{large, Word};
+use crate::sys::thread::Thread;
 use crate::sys::work::JobQueue;
 use kernel::prelude::*;
 use kernel::sync::{new_mutex, Arc, Mutex};
@@ -21,11 +23,12 @@ use kernel::sync::{new_mutex, Arc, Mutex};
 /// Dropping it stops sampling. The fields are dropped in the order of their declaration, which is
 /// the order in which things have to stop.
 pub(super) struct Run {
+    following: KVec<KBox<dyn Following>>,
     _cpus: Hotplug<OnlineCpus>,
     _processes: ProcessHooks<Sampler>,
     /// Empties the rings for the last time. Nothing writes to them by then, so no sample and no
     /// reference is left behind.
-    _started: Started,
+    started: Started,
     /// Keeps modules from being unloaded until that last pass has named their code. It also holds
     /// the last reference to the sampler, whose drop cancels the worker.
     _modules: Pin<KBox<ModuleHook<Modules>>>,
@@ -49,6 +52,9 @@ impl Run {
             content: session.content,
             depth: BACKTRACE_DEPTH.get() as usize,
             target: TARGET_PID.is_set().then(|| TARGET_PID.get() as u32),
+            unwalked: SKIP_OWN_STACKS
+                .is_set()
+                .then(|| Thread::with_current(Thread::pid)),
             target_on_exec: TARGET_ON_EXEC.is_set(),
             keep_idle: KEEP_IDLE.is_set() || session.content.idle_samples,
             arguments: ARGUMENTS.is_set(),
@@ -77,14 +83,32 @@ impl Run {
         session.start(rings, &events);
         let started = Started(session.clone());
         let modules = ModuleHook::register(modules)?;
-        let processes = ProcessHooks::register(sampler)?;
+        let processes = ProcessHooks::register(sampler.clone())?;
         let cpus = Hotplug::register(c"oprofile:online", cpus)?;
         cpus.handler().settled.store(1);
+        let mut following = KVec::new();
+        for &index in &cpus.handler().active {
+            if let Some(source) = sources[index].follow(&sampler)? {
+                following.push(source, GFP_KERNEL)?;
+            }
+        }
         Ok(Self {
+            following,
             _cpus: cpus,
             _processes: processes,
-            _started: started,
+            started,
             _modules: modules,
+        })
+    }
+
+    /// Takes the samples of the waits that are still going on. With `is_last`, the wall clock stops.
+    ///
+    /// If it `may_pause`, it fails with `EAGAIN` when the reader has to make room before it can go on.
+    pub(super) fn collect_waits(&self, is_last: bool, may_pause: bool) -> Result {
+        self.following.iter().try_for_each(|source| {
+            let session = self.started.0.clone();
+            let deliver = move || session.deliver() || !may_pause;
+            source.collect(is_last, KBox::new(deliver, GFP_KERNEL)?)
         })
     }
 }

@@ -38,6 +38,7 @@ pub(super) struct Session {
     pub(super) files: Arc<HeldFiles>,
     /// There are tables only if user stacks are unwound by them.
     pub(super) tables: Option<Arc<Tables>>,
+    buffer_words: usize,
     /// The reader is woken when no more than this many words of the event buffer are free.
     watershed: usize,
     #[pin]
@@ -84,6 +85,7 @@ impl Session {
             stats: stats.clone(),
             files: worker.cookies.files().clone(),
             tables,
+            buffer_words: words as usize,
             watershed: watershed as usize,
             state <- new_mutex!(State { worker, rings: KVVec::new() }),
             readable,
@@ -116,6 +118,14 @@ impl Session {
         self.run();
         self.state.lock().worker.encoder.flush();
         self.readable.notify_all();
+    }
+
+    /// Delivers all samples taken so far. Returns whether most of the event buffer is still free.
+    pub(super) fn deliver(&self) -> bool {
+        self.run();
+        let mut state = self.state.lock();
+        let buffer = state.worker.encoder.buffer();
+        buffer.room() > self.buffer_words / 4 * 3
     }
 
     /// Delivers the samples in a module while their names can still be looked up, and then reports

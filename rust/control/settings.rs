@@ -21,6 +21,7 @@ pub(super) static USER_UNWIND: Setting =
     Setting::new(user_unwind::FRAME_POINTERS, 0..=user_unwind::BOTH).transient();
 pub(super) static SYNC_INTERVAL: Setting = Setting::new(250, 1..=10_000);
 pub(super) static KEEP_IDLE: Setting = Setting::flag();
+pub(super) static SKIP_OWN_STACKS: Setting = Setting::flag().transient();
 pub(super) static ARGUMENTS: Setting = Setting::flag();
 /// A process ID of the initial PID namespace, or 0 for all processes.
 pub(super) static TARGET_PID: Setting = Setting::new(0, 0..=u32::MAX as u64).transient();

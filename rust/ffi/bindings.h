@@ -11,14 +11,19 @@
 #include <linux/irq_work.h>
 #include <linux/iversion.h>
 #include <linux/kallsyms.h>
+#include <linux/kthread.h>
 #include <linux/mm.h>
+#include <linux/module.h>
 #include <linux/oom.h>
 #include <linux/oprofile.h>
 #include <linux/pagemap.h>
 #include <linux/perf_event.h>
+#include <linux/pid_namespace.h>
 #include <linux/random.h>
+#include <linux/sched/mm.h>
 #include <linux/sched/task_stack.h>
 #include <linux/shmem_fs.h>
+#include <linux/stacktrace.h>
 #include <linux/tracepoint.h>
 #include <linux/uaccess.h>
 #include <linux/utsname.h>
@@ -29,6 +34,9 @@
 #endif
 #if !defined(CONFIG_TRACEPOINTS) || !defined(CONFIG_KALLSYMS) || !defined(CONFIG_PERF_EVENTS)
 #error "oprofile.ko needs CONFIG_TRACEPOINTS, CONFIG_KALLSYMS and CONFIG_PERF_EVENTS"
+#endif
+#ifndef CONFIG_STACKTRACE
+#error "oprofile.ko needs CONFIG_STACKTRACE"
 #endif
 #ifndef CONFIG_FSNOTIFY
 #error "oprofile.ko needs CONFIG_FSNOTIFY, which CONFIG_INOTIFY_USER selects"

@@ -8,16 +8,31 @@
 /* Contexts */
 unsigned int oprofile_preempt_count(void) { return preempt_count(); }
 bool oprofile_in_nmi(void) { return in_nmi(); }
+bool oprofile_in_task(void) { return in_task(); }
 bool oprofile_irqs_disabled(void) { return irqs_disabled(); }
 struct pt_regs *oprofile_get_irq_regs(void) { return get_irq_regs(); }
 
 /* Tasks */
-bool oprofile_is_user_task(struct task_struct *task) { return is_user_task(task); }
+struct mm_struct *oprofile_user_mm(struct task_struct *task) { return is_user_task(task) ? task->mm : NULL; }
 bool oprofile_in_execve(struct task_struct *task) { return task->in_execve; }
 bool oprofile_is_oom_victim(struct task_struct *task) { return tsk_is_oom_victim(task); }
 pid_t oprofile_task_ppid_nr(struct task_struct *task) { return task_ppid_nr(task); }
 struct task_struct *oprofile_tgid_task(struct task_struct *task) { guard(rcu)(); return pid_task(task_tgid(task), PIDTYPE_TGID); }
 struct pt_regs *oprofile_task_pt_regs(struct task_struct *task) { return task_pt_regs(task); }
+pid_t oprofile_inner_tgid(struct task_struct *task) { guard(rcu)(); return task_tgid_nr_ns(task, task_active_pid_ns(task)); }
+bool oprofile_task_is_runnable(struct task_struct *task) { return task_is_runnable(task); }
+bool oprofile_is_own_code(unsigned long address) { return within_module(address, THIS_MODULE); }
+
+/* Moves id on to the next ID that is in use, or to 0. Gives a reference to its thread, if it has one. */
+struct task_struct *oprofile_thread_from(int *id)
+{
+	struct pid *pid;
+
+	guard(rcu)();
+	pid = find_ge_pid(*id, &init_pid_ns);
+	*id = pid_nr(pid);
+	return get_pid_task(pid, PIDTYPE_PID);
+}
 
 /* Address spaces */
 unsigned int oprofile_mm_seq(struct mm_struct *mm) { return raw_read_seqcount(&mm->mm_lock_seq); }

@@ -30,6 +30,9 @@ pub(crate) struct Config {
     pub(crate) content: Content,
     /// The most callers that a sample gets. With 0, no stack is walked.
     pub(crate) depth: usize,
+    /// The process whose samples get no callers. If that is the reader, a copy of its stack would give
+    /// it more work, and so more samples with copies.
+    pub(crate) unwalked: Option<u32>,
     /// The process that is sampled together with its descendants, or `None` for all processes.
     pub(crate) target: Option<u32>,
     /// Whether the target is sampled only from the end of its next exec.

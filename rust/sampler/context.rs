@@ -55,6 +55,26 @@ impl ContextSampler {
         outcome
     }
 
+    /// Like [`Self::sample`], for a sample with an attachment or a stand-in. Unless it `is_charged`, the
+    /// budget neither refuses it nor pays for it.
+    pub(super) fn sample_in_full(
+        &mut self,
+        shared: &Shared,
+        irq: &Interrupt,
+        event: u8,
+        at: &impl Interrupted,
+        is_charged: bool,
+    ) -> Result<StackEnd, Loss> {
+        let admitted = self.budget.admit(irq.now());
+        if !is_charged {
+            return self.write(shared, irq, event, at, None);
+        }
+        admitted?;
+        let outcome = self.write(shared, irq, event, at, None);
+        self.budget.charge(machine::now);
+        outcome
+    }
+
     /// Writes the commonest kind of sample without callers, at half the cost of [`Self::write`].
     ///
     /// That is a sample of the same task as the last one, in user code whose mapping is cached.
@@ -113,7 +133,10 @@ impl ContextSampler {
         let mut out = Writer::new(entry.words());
 
         let identity = irq.task().identity();
-        if !identity.is(&self.task) {
+        if let Some(task) = at.stand_in() {
+            out.record(kind::TASK, 0, |out| out.words(&task.words()));
+            self.task = None;
+        } else if !identity.is(&self.task) {
             let notes = &mut self.resolver.notes;
             write_task(
                 irq.task(),
@@ -131,6 +154,7 @@ impl ContextSampler {
         let mut stack = Stack::new(shared, irq, &identity, &mut self.resolver, limits, out);
         let end = match stack.begin(at.pc()) {
             _ if config.depth == 0 || record.is_some() => StackEnd::NotWalked,
+            _ if config.unwalked == Some(identity.process.pid) => StackEnd::NotWalked,
             first => first
                 .and_then(|()| at.backtrace(&mut stack))
                 .err()
@@ -142,6 +166,7 @@ impl ContextSampler {
                 out.words(record.words)
             });
         }
+        out.words(at.attachment());
         let len = out.len();
         let head = Head::new(kind::SAMPLE, len.wrapping_sub(start), sample.detail());
         out.set(start, head.0);

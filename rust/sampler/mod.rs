@@ -27,7 +27,8 @@ pub(crate) use config::{Config, MIN_RING_WORDS};
 pub(crate) use stack::{Interrupted, Pc, Stack};
 
 use crate::abi::{Loss, StackEnd};
-use crate::channel::{self, stats::Stats, ArchRecord, Event, Receiver};
+use crate::channel::stats::{ContextStats, Stats};
+use crate::channel::{self, ArchRecord, Content, Event, Receiver};
 use crate::sys::interrupt::{Context, Interrupt, PerContext};
 use crate::sys::machine;
 use crate::sys::shared::{large, Word};
@@ -125,16 +126,36 @@ impl Sampler {
                 context.sample(&self.shared, irq, event, at.ok_or(Loss::Invalid)?, record)
             },
         );
-        match outcome.unwrap_or(Err(Loss::Invalid)) {
-            Ok(StackEnd::NotWalked | StackEnd::Whole) => {}
-            Ok(_) => stats.cut_stacks.count(1),
-            Err(cause) => stats.lost.of(cause).count(1),
-        }
+        count_outcome(stats, outcome.unwrap_or(Err(Loss::Invalid)), 1);
+    }
+
+    /// Records a sample that counts for `count`, whichever process is running. One that is taken in a
+    /// kernel thread of our own `is_charged` to no budget.
+    ///
+    /// The sampler itself wakes the worker, and nothing is taken of that wake-up.
+    pub(crate) fn sample_many(
+        &self,
+        irq: &Interrupt,
+        (event, count): (u8, u64),
+        at: &impl Interrupted,
+        is_charged: bool,
+    ) {
+        let stats = self.stats().of(irq);
+        self.contexts.with(irq, |context| {
+            stats.taken.count(count);
+            let outcome = context.sample_in_full(&self.shared, irq, event, at, is_charged);
+            count_outcome(stats, outcome, count);
+        });
+    }
+
+    /// What the open stream can express.
+    pub(crate) fn content(&self) -> Content {
+        self.shared.config.content
     }
 
     /// Whether the process `pid` is being profiled.
     #[inline(always)]
-    fn follows(&self, pid: u32) -> bool {
+    pub(crate) fn follows(&self, pid: u32) -> bool {
         let filter = self.filter.as_ref();
         filter.is_none_or(|filter| filter.contains(pid))
     }
@@ -143,5 +164,15 @@ impl Sampler {
     pub(crate) fn forget_modules(&self) {
         let epoch = &self.shared.module_epoch;
         epoch.update(|epoch| epoch.wrapping_add(1));
+    }
+}
+
+/// Counts what has become of a sample that counts for `count`.
+#[inline(always)]
+fn count_outcome(stats: &ContextStats, outcome: Result<StackEnd, Loss>, count: u64) {
+    match outcome {
+        Ok(StackEnd::NotWalked | StackEnd::Whole) => {}
+        Ok(_) => stats.cut_stacks.count(count),
+        Err(cause) => stats.lost.of(cause).count(count),
     }
 }

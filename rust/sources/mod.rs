@@ -3,15 +3,16 @@
 //! Sample sources: the things that raise the interrupts in which samples are taken.
 //!
 //! A source implements [`Ops`], through which the driver sets it up, starts it on each CPU and
-//! stops it. Its interrupt handler calls [`Sampler::sample`]. Two sources are the same on every
-//! architecture and so live here: the [`timer`], and hardware [`counters`] that the kernel's perf
-//! core drives. An [`Architecture`] lists the sources that its machine has, and may add its own.
+//! stops it. Its interrupt handler calls [`Sampler::sample`]. Three sources are the same on every
+//! architecture and so live here: the [`timer`], the [`wall`] clock, and hardware [`counters`] that the
+//! kernel's perf core drives. An [`Architecture`] lists the sources that its machine has, and may add its own.
 
 pub(crate) mod counters;
 pub(crate) mod directory;
 pub(crate) mod perf_event;
 mod setting;
 pub(crate) mod timer;
+pub(crate) mod wall;
 
 pub(crate) use setting::{ControlFiles, Setting};
 
@@ -29,9 +30,13 @@ pub(crate) trait Architecture: Send + Sync + 'static {
 
     /// Wraps the registers that the current interrupt saved, for the sampler to walk their stack.
     fn registers(saved: &ffi::pt_regs) -> impl Interrupted;
+
+    /// Whether the kernel's code before `address` may be a call. If not, the address is that of an
+    /// instruction that was interrupted, and no return address.
+    fn follows_call(address: u64) -> bool;
 }
 
-/// The sources of this machine. The timer comes last.
+/// The sources of this machine. The timer comes last, as it runs only if no other does.
 pub(crate) type Sources = KVec<KBox<dyn Ops>>;
 
 /// The operations of a sample source.
@@ -57,6 +62,11 @@ pub(crate) trait Ops: Send + Sync {
     /// Starts sampling on `cpu`. It is called on that CPU, at the start or when it comes online.
     fn start(&self, cpu: u32, sampler: &Arc<Sampler>) -> Result<KBox<dyn Running>>;
 
+    /// Starts what the source does for threads rather than for CPUs, if anything.
+    fn follow(&self, _sampler: &Arc<Sampler>) -> Result<Option<KBox<dyn Following>>> {
+        Ok(None)
+    }
+
     /// If `record` is of this source's kind, writes its words as [`ArchLayout::write`] asks. A
     /// source that attaches records to its samples must implement it.
     fn encode(&self, _record: &ArchRecord<'_>, _out: &mut Writer<'_>) {}
@@ -70,6 +80,22 @@ pub(crate) trait Ops: Send + Sync {
 /// It is dropped on that CPU, which must stop it: none of its interrupt handlers may run
 /// afterwards.
 pub(crate) trait Running: Send {}
+
+/// For a source that has nothing to start on a CPU.
+impl Running for () {}
+
+/// A source that follows threads, and has their samples only when they have stopped waiting. Dropping it
+/// stops it.
+pub(crate) trait Following: Send {
+    /// Takes the samples of the waits that are still going on. With `is_last`, no later time is sampled.
+    ///
+    /// `deliver` is called after every few samples. If it returns false, this fails with `EAGAIN`, and
+    /// the next call goes on from there.
+    fn collect(&self, is_last: bool, deliver: Deliver) -> Result;
+}
+
+/// Empties the rings, and returns whether there is room for more samples.
+pub(crate) type Deliver = KBox<dyn Fn() -> bool + Send>;
 
 impl ArchLayout for Sources {
     fn write(&self, record: &ArchRecord<'_>, out: &mut Writer<'_>) {

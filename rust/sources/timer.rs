@@ -10,7 +10,8 @@ use crate::channel::Event;
 use crate::ffi;
 use crate::sampler::Sampler;
 use crate::sys::interrupt::Interrupt;
-use crate::sys::{self, machine, timer::Tick};
+use crate::sys::timer::{Grid, Tick};
+use crate::sys::{self, machine};
 use core::marker::PhantomData;
 use kernel::prelude::*;
 use kernel::sync::Arc;
@@ -49,7 +50,7 @@ impl<A: Architecture> Ops for Timer<A> {
 
     fn start(&self, _: u32, sampler: &Arc<Sampler>) -> Result<KBox<dyn Running>> {
         let handler = Handler::<A>(sampler.clone(), PhantomData);
-        let timer = sys::timer::Timer::start(PERIOD.get(), handler)?;
+        let timer = sys::timer::Timer::start(Grid::from_now(PERIOD.get()), 0, handler)?;
         Ok(KBox::new(timer, GFP_KERNEL)?)
     }
 }

@@ -42,7 +42,7 @@ pub(crate) trait ProcessWatcher: Send + Sync + 'static {
 /// # Invariants
 ///
 /// `function` is registered with `data` on `tracepoint`, which is a static of the kernel image.
-struct Probe {
+pub(super) struct Probe {
     tracepoint: *mut ffi::tracepoint,
     function: *mut c_void,
     data: *mut c_void,
@@ -58,7 +58,11 @@ impl Probe {
     ///   tracepoint.
     /// - Calling it with `data` must be safe from now until the probe has been dropped and a grace
     ///   period of `tracepoint_srcu` has passed.
-    unsafe fn register(name: &CStr, function: *mut c_void, data: *mut c_void) -> Result<Self> {
+    pub(super) unsafe fn register(
+        name: &CStr,
+        function: *mut c_void,
+        data: *mut c_void,
+    ) -> Result<Self> {
         /// The name that is wanted, and the tracepoint of that name once it has been found.
         type Search<'a> = (&'a CStr, *mut ffi::tracepoint);
 
@@ -96,6 +100,12 @@ impl Probe {
             function,
             data,
         })
+    }
+
+    /// The address of the kernel's function that calls the tracepoint's probes one after the other.
+    pub(super) fn iterator(&self) -> u64 {
+        // SAFETY: By the type invariant the tracepoint is a static, and this field is never written.
+        unsafe { (*self.tracepoint).iterator }.addr() as u64
     }
 }
 

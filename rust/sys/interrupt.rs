@@ -23,12 +23,15 @@ use kernel::prelude::*;
 ///
 /// # Invariants
 ///
-/// While it lives, its holder runs on `cpu` with interrupts disabled. So `task` is the current
-/// task, and the holder is an RCU reader. `now` was read from the clock when it was made.
+/// While it lives, its holder runs on `cpu` with interrupts disabled, and so is an RCU reader. `task`
+/// and `mm` meet the invariants of a [`Task`]. `now` was read from the clock when it was made.
 pub(crate) struct Interrupt {
     cpu: u32,
     nmi: bool,
+    /// Whether the holder may have a lock of the scheduler's.
+    in_scheduler: bool,
     task: *mut ffi::task_struct,
+    mm: *mut ffi::mm_struct,
     now: u64,
 }
 
@@ -40,23 +43,57 @@ impl Interrupt {
     /// Interrupts must stay disabled while the result lives, and RCU must be watching.
     #[inline]
     pub(crate) unsafe fn enter() -> Self {
+        let task = kernel::task::Task::current_raw();
         // INVARIANT: The caller keeps interrupts off, so neither the CPU nor the task can change.
         Self {
             cpu: CpuId::current().as_u32(),
             // SAFETY: `in_nmi()` reads this CPU's preempt count, which any context may do.
             nmi: unsafe { ffi::oprofile_in_nmi() },
-            task: kernel::task::Task::current_raw(),
+            in_scheduler: false,
+            task,
+            // SAFETY: The current task is alive, and only it changes its `mm`.
+            mm: unsafe { ffi::oprofile_user_mm(task) },
             now: machine::now(),
         }
     }
 
     /// Runs `work` with interrupts disabled. It must not be called from an NMI.
-    pub(super) fn masked<R>(work: impl FnOnce(&Self) -> R) -> R {
+    pub(crate) fn masked<R>(work: impl FnOnce(&Self) -> R) -> R {
+        Self::with_token(|irq| work(&irq))
+    }
+
+    /// Like [`Self::masked`], for a caller that the scheduler has called.
+    pub(super) fn in_scheduler(work: impl FnOnce(&Self)) {
+        let in_scheduler = true;
+        Self::with_token(|irq| {
+            work(&Self {
+                in_scheduler,
+                ..irq
+            })
+        });
+    }
+
+    /// Like [`Self::masked`], with `task` in the place of the current task.
+    ///
+    /// # Safety
+    ///
+    /// The caller must hold a reference to `task`. `mm` must be null, or else have been the address
+    /// space of `task` and now be that of the current task, for the whole call.
+    pub(super) unsafe fn visiting(
+        task: *mut ffi::task_struct,
+        mm: *mut ffi::mm_struct,
+        work: impl FnOnce(&Self),
+    ) {
+        // INVARIANT: The caller vouches for the two pointers.
+        Self::with_token(|irq| work(&Self { task, mm, ..irq }));
+    }
+
+    /// `work` must not keep the token, which is why this function is private.
+    fn with_token<R>(work: impl FnOnce(Self) -> R) -> R {
         let _disabled = local_interrupt_disable();
-        // SAFETY: The guard has called `local_irq_save()` (see `linux/interrupt_rc.h`), and it
-        // outlives the token. No module code runs where RCU is not watching.
-        let irq = unsafe { Self::enter() };
-        work(&irq)
+        // SAFETY: The guard has called `local_irq_save()` (see `linux/interrupt_rc.h`). It outlives the
+        // token, which the three callers only lend. No module code runs where RCU is not watching.
+        work(unsafe { Self::enter() })
     }
 
     /// When the interrupt began, in `CLOCK_MONOTONIC` nanoseconds.
@@ -70,6 +107,12 @@ impl Interrupt {
         self.nmi
     }
 
+    /// Whether the holder may wake a task, which takes the scheduler's locks.
+    #[inline]
+    pub(super) fn may_wake(&self) -> bool {
+        !self.nmi && !self.in_scheduler
+    }
+
     /// The context that the holder runs in.
     #[inline]
     pub(crate) fn context(&self) -> Context {
@@ -79,11 +122,34 @@ impl Interrupt {
         }
     }
 
-    /// The task that was interrupted.
+    /// The task that was interrupted, or that is being [visited](super::thread::Parked::visit).
     #[inline]
     pub(crate) fn task(&self) -> Task<'_> {
-        // SAFETY: By the invariant, the task is current and interrupts are off while `self` lives.
-        unsafe { Task::current(self.task) }
+        // SAFETY: By the invariant, the pointers are fit for a `Task` while `self` lives.
+        unsafe { Task::new(self.task, self.mm) }
+    }
+
+    /// Where the current task saves its user registers when it enters the kernel, on its own stack.
+    #[inline(always)]
+    pub(crate) fn user_registers(&self) -> *mut ffi::pt_regs {
+        // SAFETY: The helper computes an address in the stack of the task, which is current and so
+        // still has one.
+        unsafe { ffi::oprofile_task_pt_regs(kernel::task::Task::current_raw()) }
+    }
+
+    /// The registers that were saved by the hard interrupt in whose handler the holder runs, if that
+    /// handler has published them.
+    pub(crate) fn handlers_registers(&self) -> Option<&ffi::pt_regs> {
+        // SAFETY: A handler sets the pointer to registers on its stack, and restores it before it returns.
+        // The holder runs on the same CPU, and so within that handler.
+        unsafe { ffi::oprofile_get_irq_regs().as_ref() }
+    }
+
+    /// Whether the holder runs on behalf of the current task, rather than in the handler of a hard or
+    /// soft interrupt.
+    pub(crate) fn is_in_task(&self) -> bool {
+        // SAFETY: `in_task()` reads this CPU's preempt count, which any context may do.
+        unsafe { ffi::oprofile_in_task() }
     }
 
     /// Whether the interrupted code was itself serving an interrupt, hard or soft.

@@ -81,3 +81,11 @@ pub(crate) fn is_module_or_generated(address: u64) -> bool {
     // dereferences it, so any value is allowed.
     unsafe { ffi::is_vmalloc_or_module_addr(address as usize as *const c_void) != 0 }
 }
+
+/// The `N` bytes of the kernel's code that end at `address`. Those that cannot be read are 0.
+pub(crate) fn code_before<const N: usize>(address: u64) -> [u8; N] {
+    let (mut bytes, from) = ([0; N], (address as usize).wrapping_sub(N) as *const _);
+    // SAFETY: `bytes` has room, and the function copes with any address in any context.
+    unsafe { ffi::copy_from_kernel_nofault(bytes.as_mut_ptr().cast(), from, N) };
+    bytes
+}

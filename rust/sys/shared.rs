@@ -109,6 +109,19 @@ impl Word {
         self.store(self.load().wrapping_add(more));
     }
 
+    /// Atomically raises the value to `new`, without ordering other accesses. Returns the old value, unless
+    /// that was as high already.
+    pub(crate) fn raise(&self, new: u64) -> Option<u64> {
+        let mut old = self.load();
+        while old < new {
+            match self.0.cmpxchg(old, new, Relaxed) {
+                Ok(_) => return Some(old),
+                Err(now) => old = now,
+            }
+        }
+        None
+    }
+
     /// Atomically replaces the value by `change` of it, without ordering other accesses.
     ///
     /// `change` is called again whenever another writer gets in between.

@@ -16,13 +16,21 @@ use kernel::prelude::*;
 /// One more than the greatest process ID.
 pub(crate) const PID_LIMIT: usize = ffi::OPROFILE_PID_MAX_LIMIT as usize;
 
-/// The current task, seen from an interrupt. IDs are those of the initial PID namespace.
+/// The task that is being sampled, seen from an interrupt. IDs are those of the initial PID namespace.
+///
+/// It is nearly always the current task. It can also be a waiting one, whose address space the
+/// current task has borrowed. That task may wake up and run on another CPU at any moment.
 ///
 /// # Invariants
 ///
-/// The pointer is `current`, and interrupts are off for `'a`.
+/// For `'a`, interrupts are off and the task is not freed. The second pointer is null, or else it is
+/// `current->mm`, and was the task's address space when this value was made or shortly before.
 #[derive(Clone, Copy)]
-pub(crate) struct Task<'a>(*mut ffi::task_struct, PhantomData<&'a ()>);
+pub(crate) struct Task<'a>(
+    *mut ffi::task_struct,
+    *mut ffi::mm_struct,
+    PhantomData<&'a ()>,
+);
 
 /// A process while it runs one program.
 ///
@@ -82,11 +90,11 @@ impl Identity {
     }
 }
 
-/// The [`Identity`] of the current task, which cannot be forged or kept past the interrupt.
+/// The [`Identity`] of the sampled task, which cannot be forged or kept past the interrupt.
 ///
 /// # Invariants
 ///
-/// The identity was read from the current task, and interrupts have been off since then.
+/// The identity was read from a [`Task`], and interrupts have been off since then.
 pub(crate) struct CurrentIdentity<'a>(Identity, PhantomData<Task<'a>>);
 
 impl Deref for CurrentIdentity<'_> {
@@ -101,30 +109,43 @@ impl Deref for CurrentIdentity<'_> {
 impl<'a> Task<'a> {
     /// # Safety
     ///
-    /// `task` must be `current`, and interrupts must be off for `'a`.
+    /// The two pointers must meet the type's invariants for `'a`.
     #[inline(always)]
-    pub(super) unsafe fn current(task: *mut ffi::task_struct) -> Self {
-        Self(task, PhantomData)
+    pub(super) unsafe fn new(task: *mut ffi::task_struct, mm: *mut ffi::mm_struct) -> Self {
+        Self(task, mm, PhantomData)
     }
 
     /// The ID of its process; 0 for the idle task.
     #[inline(always)]
     pub(crate) fn pid(self) -> u32 {
-        // SAFETY: By the invariant the task is current, so its `tgid` is readable.
+        // SAFETY: By the invariant the task is not freed, so its `tgid` is readable.
         unsafe { read_once!((*self.0).tgid) as u32 }
+    }
+
+    /// Its own ID; 0 for the idle task.
+    #[inline(always)]
+    pub(crate) fn tid(self) -> u32 {
+        // SAFETY: By the invariant the task is not freed, so its `pid` is readable.
+        unsafe { read_once!((*self.0).pid) as u32 }
     }
 
     /// The ID of its process in its own PID namespace.
     pub(crate) fn inner_pid(self) -> u32 {
-        current!().tgid_nr_ns(None) as u32
+        // SAFETY: The task is not freed, and the helper reaches its IDs and its namespace under RCU.
+        unsafe { ffi::oprofile_inner_tgid(self.0) as u32 }
     }
 
     /// The user and group as whom it uses files.
     pub(crate) fn user(self) -> User {
-        // SAFETY: Only the current task replaces its credentials. It does so with one store, and the
-        // old ones are freed after that store, which cannot go on while we have interrupted it.
+        // SAFETY: Only the current task replaces its `cred`. It does so with one store, and the old
+        // ones are freed after that store, which cannot go on while we have interrupted it. Another
+        // task's `real_cred` is freed only after a grace period, and we are an RCU reader.
         unsafe {
-            let cred = read_once!((*self.0).cred);
+            let cred = if self.0 == kernel::task::Task::current_raw() {
+                read_once!((*self.0).cred)
+            } else {
+                read_once!((*self.0).real_cred)
+            };
             User {
                 uid: (*cred).fsuid.val,
                 gid: (*cred).fsgid.val,
@@ -134,14 +155,14 @@ impl<'a> Task<'a> {
 
     /// The ID of its parent.
     pub(crate) fn parent_pid(self) -> u32 {
-        // SAFETY: The current task is alive, and `task_ppid_nr()` reaches its parent under RCU.
+        // SAFETY: The task is not freed, and `task_ppid_nr()` reaches its parent under RCU.
         unsafe { ffi::oprofile_task_ppid_nr(self.0) as u32 }
     }
 
     /// Whether it has been reaped, and only has to leave the CPU.
     #[inline(always)]
     pub(crate) fn is_reaped(self) -> bool {
-        // SAFETY: A task that is still on a CPU has not been freed. The pointer is not followed.
+        // SAFETY: By the invariant the task is not freed. The pointer is not followed.
         unsafe { read_once!((*self.0).thread_pid) }.is_null()
     }
 
@@ -159,10 +180,10 @@ impl<'a> Task<'a> {
             let leader = unsafe { ffi::oprofile_tgid_task(self.0) };
             NonNull::new(leader).map_or(self.0, NonNull::as_ptr)
         } else {
-            // SAFETY: By the invariant the task is current, so it is alive.
+            // SAFETY: By the invariant the task is not freed.
             unsafe { read_once!((*self.0).group_leader) }
         };
-        // SAFETY: The current task is alive. A leader is reaped after its threads and freed a grace
+        // SAFETY: The task is not freed. A leader is reaped after its threads and freed a grace
         // period later, and we are an RCU reader. A name is 16 aligned bytes, as asserted below,
         // and any value of them is valid.
         let (process, tid, names) = unsafe {
@@ -189,44 +210,36 @@ impl<'a> Task<'a> {
     /// Whether it is between two programs: its registers and its address space may not match.
     #[inline(always)]
     pub(crate) fn in_exec(self) -> bool {
-        // SAFETY: The helper reads a bit of the current task, which only that task writes.
+        // SAFETY: The task is not freed, and the helper reads one bit of it.
         unsafe { ffi::oprofile_in_execve(self.0) }
     }
 
     /// Its address space. A kernel thread has none, nor has a task late in its exit.
     #[inline(always)]
     pub(crate) fn address_space(self) -> Option<AddressSpace<'a>> {
-        // SAFETY: The current task is alive, and only it changes its `mm`, which is then not null.
-        // For `'a` it runs only the holder of the token, which neither execs nor exits.
-        unsafe { ffi::oprofile_is_user_task(self.0).then(|| AddressSpace::current((*self.0).mm)) }
-    }
-
-    /// Where it saves its user registers when it enters the kernel, on its own stack.
-    #[inline(always)]
-    pub(crate) fn user_registers(self) -> *mut ffi::pt_regs {
-        // SAFETY: The helper computes an address in the stack of the task, which is current and so
-        // still has one.
-        unsafe { ffi::oprofile_task_pt_regs(self.0) }
+        // SAFETY: By the invariant the pointer is `current->mm`. For `'a` the current task runs only the
+        // holder of the token, which neither execs nor exits, and does not return a borrowed space.
+        (!self.1.is_null()).then(|| unsafe { AddressSpace::current(self.1) })
     }
 
     /// The addresses of its alternate signal stack. They are empty if it has none.
     pub(crate) fn signal_stack(self) -> Range<u64> {
-        // SAFETY: The task is current, so it is alive, and only it changes these two fields.
-        let (start, size) = unsafe { ((*self.0).sas_ss_sp as u64, (*self.0).sas_ss_size as u64) };
-        start..start.saturating_add(size)
+        // SAFETY: The task is not freed, and each field is read with one volatile load.
+        let (start, size) = unsafe {
+            let task = self.0;
+            (
+                read_once!((*task).sas_ss_sp),
+                read_once!((*task).sas_ss_size),
+            )
+        };
+        start as u64..(start as u64).saturating_add(size as u64)
     }
 
     /// Whether it is running a virtual machine's guest.
     #[cfg_attr(not(CONFIG_X86), allow(dead_code))]
     pub(crate) fn is_running_guest(self) -> bool {
-        // SAFETY: The task is current, so it is alive, and only it changes its flags.
-        unsafe { (*self.0).flags & ffi::PF_VCPU != 0 }
-    }
-
-    #[inline(always)]
-    #[allow(dead_code)] // Not every architecture's unwinder needs the task.
-    pub(crate) fn as_ptr(self) -> *mut ffi::task_struct {
-        self.0
+        // SAFETY: The task is not freed, and its flags are read with one volatile load.
+        unsafe { read_once!((*self.0).flags) & ffi::PF_VCPU != 0 }
     }
 }
 

@@ -23,39 +23,64 @@ pub(crate) trait Tick: Send + Sync + 'static {
     fn tick(&self, irq: &Interrupt, missed: u64, registers: Option<&ffi::pt_regs>);
 }
 
-/// Chooses the moments at which a [`Timer`] expires. All times are in nanoseconds.
+/// A division of time into periods, with one moment in each. All times are in nanoseconds.
+///
+/// Timers that share a grid expire at the same moments.
+#[derive(Clone, Copy)]
+pub(crate) struct Grid {
+    origin: u64,
+    period: u64,
+    seed: u64,
+}
+
+impl Grid {
+    /// A grid whose first period begins now.
+    pub(crate) fn from_now(period: u64) -> Self {
+        Self {
+            origin: machine::now(),
+            period,
+            // SAFETY: The function has no precondition.
+            seed: unsafe { ffi::get_random_u64() },
+        }
+    }
+
+    /// The number of the present period. The first has the number 0.
+    pub(crate) fn present(&self) -> u64 {
+        let passed = machine::now().saturating_sub(self.origin);
+        passed.checked_div(self.period).unwrap_or(0)
+    }
+
+    /// When the period with this `number` begins.
+    pub(crate) fn start_of(&self, number: u64) -> u64 {
+        self.origin.wrapping_add(number.wrapping_mul(self.period))
+    }
+
+    /// The moment of the period that begins at `start`. It is drawn by a hash of that time.
+    #[inline(always)]
+    fn moment(&self, start: u64) -> u64 {
+        const MULTIPLIER: u64 = 0xd134_2543_de82_ef95;
+        let mixed = (start ^ self.seed).wrapping_mul(MULTIPLIER);
+        let random = (mixed ^ (mixed >> 32)).wrapping_mul(MULTIPLIER);
+        start.wrapping_add((u128::from(random).wrapping_mul(self.period.into()) >> 64) as u64)
+    }
+}
+
+/// Where a [`Timer`] is on its grid.
 #[derive(Clone, Copy)]
 struct Schedule {
-    period: u64,
+    grid: Grid,
     /// When the period that holds `due` begins.
     start: u64,
     /// When the timer expires next.
     due: u64,
-    /// The state of a linear congruential generator, whose high bits are used.
-    random: u64,
 }
 
 impl Schedule {
-    /// A schedule whose first period begins `now`.
-    fn new(now: u64, period: u64, seed: u64) -> Self {
-        let mut this = Self {
-            period,
-            start: now,
-            due: now,
-            random: seed,
-        };
-        this.draw();
-        this
-    }
-
-    /// Sets `due` to a random moment of the period that begins at `start`.
-    #[inline(always)]
-    fn draw(&mut self) {
-        /// Steele and Vigna's multiplier for a generator of 64 bits.
-        const MULTIPLIER: u64 = 0xd134_2543_de82_ef95;
-        self.random = self.random.wrapping_mul(MULTIPLIER).wrapping_add(1);
-        let offset = u128::from(self.random).wrapping_mul(self.period.into()) >> 64;
-        self.due = self.start.wrapping_add(offset as u64);
+    /// A schedule that begins with the period that has the number `first`.
+    fn new(grid: Grid, first: u64) -> Self {
+        let start = grid.start_of(first);
+        let due = grid.moment(start);
+        Self { grid, start, due }
     }
 
     /// Moves on from an expiry that is handled `now`. Returns the number of whole periods by which
@@ -64,12 +89,12 @@ impl Schedule {
     fn advance(&mut self, now: u64) -> u64 {
         // The fast clock can lag the timer's own clock a little, so `now` may be before `due`.
         let missed = match now.saturating_sub(self.due) {
-            late if late < self.period => 0,
-            late => late.checked_div(self.period).unwrap_or(0),
+            late if late < self.grid.period => 0,
+            late => late.checked_div(self.grid.period).unwrap_or(0),
         };
-        let passed = missed.wrapping_add(1).wrapping_mul(self.period);
+        let passed = missed.wrapping_add(1).wrapping_mul(self.grid.period);
         self.start = self.start.wrapping_add(passed);
-        self.draw();
+        self.due = self.grid.moment(self.start);
         missed
     }
 }
@@ -93,11 +118,9 @@ unsafe impl<T: Tick> Send for Timer<T> {}
 impl<T: Tick> Timer<T> {
     const MODE: ffi::hrtimer_mode = ffi::hrtimer_mode_HRTIMER_MODE_ABS_PINNED_HARD;
 
-    /// Starts a timer on the calling CPU, with a period in nanoseconds.
-    pub(crate) fn start(period: u64, handler: T) -> Result<Pin<KBox<Self>>> {
-        // SAFETY: The function has no precondition.
-        let seed = unsafe { ffi::get_random_u64() };
-        let schedule = Schedule::new(machine::now(), period, seed);
+    /// Starts a timer on the calling CPU, which first expires in the period `first` of `grid`.
+    pub(crate) fn start(grid: Grid, first: u64, handler: T) -> Result<Pin<KBox<Self>>> {
+        let schedule = Schedule::new(grid, first);
         let due = i64::try_from(schedule.due)?;
         let timer = Opaque::ffi_init(|timer| {
             let clock = ffi::CLOCK_MONOTONIC as ffi::clockid_t;
@@ -147,9 +170,15 @@ impl<T: Tick> PinnedDrop for Timer<T> {
 mod tests {
     use super::*;
 
+    const GRID: Grid = Grid {
+        origin: 0,
+        period: 1000,
+        seed: 7,
+    };
+
     #[test]
     fn each_period_has_one_expiry_and_each_part_of_it_gets_its_share() {
-        let (mut schedule, mut tenths) = (Schedule::new(5000, 1000, 0), [0u32; 10]);
+        let (mut schedule, mut tenths) = (Schedule::new(GRID, 5), [0u32; 10]);
         for period in 5..100_005 {
             assert_eq!(schedule.due / 1000, period);
             tenths[(schedule.due % 1000 / 100) as usize] += 1;
@@ -161,8 +190,9 @@ mod tests {
 
     #[test]
     fn a_late_expiry_skips_the_periods_that_it_counts() {
-        let mut schedule = Schedule::new(0, 1000, 0);
+        let mut schedule = Schedule::new(GRID, 0);
         assert_eq!(schedule.advance(schedule.due + 3500), 3);
         assert_eq!(schedule.due / 1000, 4);
+        assert_eq!(schedule.due, Schedule::new(GRID, 4).due);
     }
 }

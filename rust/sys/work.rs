@@ -11,7 +11,7 @@ use kernel::container_of;
 use kernel::prelude::*;
 use kernel::sync::Arc;
 use kernel::time::{delay::fsleep, msecs_to_jiffies, Delta, Instant, Jiffies, Monotonic};
-use kernel::types::Opaque;
+use kernel::types::{NotThreadSafe, Opaque};
 
 /// What a [`JobQueue`] runs.
 pub(crate) trait Job: Send + Sync {
@@ -67,6 +67,20 @@ impl Disposer {
     }
 }
 
+/// Proof that the holder is a kernel thread that has no address space.
+pub(crate) struct KernelThread(NotThreadSafe);
+
+impl KernelThread {
+    /// Runs `work` in a kernel thread, and waits for it.
+    pub(crate) fn run(work: impl FnOnce(&mut Self) + Send + 'static) -> Result {
+        let owned = Queue::new(c"oprofile_visit")?;
+        // SAFETY: We own the queue, which outlives this borrow of it.
+        let queue = unsafe { kernel::workqueue::Queue::from_raw(owned.0.as_ptr()) };
+        // Dropping the queue waits for the work.
+        Ok(queue.try_spawn(GFP_KERNEL, move || work(&mut Self(NotThreadSafe)))?)
+    }
+}
+
 /// Sleeps until `is_done` returns true, or for about `limit`. No signal cuts the wait short.
 pub(crate) fn wait_until(limit: Delta, mut is_done: impl FnMut() -> bool) {
     let (began, mut pause) = (Instant::<Monotonic>::now(), 50);
@@ -78,8 +92,9 @@ pub(crate) fn wait_until(limit: Delta, mut is_done: impl FnMut() -> bool) {
 
 /// Runs a [`Job`] on request, either at once or after a fixed delay. Dropping it cancels the job.
 ///
-/// An NMI cannot queue work, because that takes a lock. It raises an `irq_work` instead, one of the
-/// two relays, whose handler queues the work as soon as the NMI has returned.
+/// An NMI cannot queue work, because that takes locks, and nor can the scheduler, which may hold them.
+/// They raise an `irq_work` instead, one of the two relays, whose handler queues the work as soon as
+/// interrupts are enabled again.
 ///
 /// # Invariants
 ///
@@ -130,21 +145,21 @@ impl JobQueue {
         KBox::pin_init(init, GFP_KERNEL)
     }
 
-    /// Asks for a run as soon as possible. The caller must hold no scheduler lock.
+    /// Asks for a run as soon as possible.
     pub(crate) fn run_now(&self, irq: &Interrupt) {
-        if irq.is_nmi() {
-            Self::relay(&self.relay_now);
-        } else {
+        if irq.may_wake() {
             self.queue_now();
+        } else {
+            Self::relay(&self.relay_now);
         }
     }
 
-    /// Asks for a run within the delay. The caller must hold no scheduler or timer lock.
+    /// Asks for a run within the delay.
     pub(crate) fn run_later(&self, irq: &Interrupt) {
-        if irq.is_nmi() {
-            Self::relay(&self.relay_later);
-        } else {
+        if irq.may_wake() {
             self.queue_later();
+        } else {
+            Self::relay(&self.relay_later);
         }
     }
 

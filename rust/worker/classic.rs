@@ -75,6 +75,7 @@ impl Encoder for Classic {
             vdso_cookie: false,
             executables: true,
             idle_samples: true,
+            periods: false,
         }
     }
 

@@ -24,7 +24,7 @@ mod symbols;
 
 pub(crate) use encoder::{ArchLayout, Encoder, NewEncoder};
 
-use crate::abi::{self, Cookie, Loss};
+use crate::abi::{self, Cookie, Head, Loss, Periods};
 use crate::channel::{copies, stats::Stats, Item, Items, Notes, Receiver};
 use crate::sys::{file::FileId, machine};
 use cookies::Cookies;
@@ -105,13 +105,14 @@ impl Worker {
                     } else {
                         record
                     };
+                    let count = count_of(record);
                     let delivered = self.notes.apply(record).and_then(|sample| {
                         let written = self.encoder.sample(&sample, &mut items);
                         written.map_err(refused(&self.stats))
                     });
                     self.notes.clear();
                     if let Err(cause) = delivered {
-                        self.stats.worker.lost.of(cause).count(1);
+                        self.stats.worker.lost.of(cause).count(count);
                     }
                 }
                 Item::SideBand(record) => {
@@ -145,6 +146,15 @@ impl Worker {
             self.notes.file(provisional, cookie);
         }
     }
+}
+
+/// The number of samples that a sample `record` counts for.
+#[inline]
+fn count_of(record: &[u64]) -> u64 {
+    let head = abi::Sample::of(Head(record[0]));
+    let attachments = record.get(2 + head.kernel_frames + head.user_frames..);
+    let attachments = attachments.filter(|_| head.event == abi::event::WALL);
+    (attachments.and_then(Periods::split_off)).map_or(1, |(_, periods)| periods.count())
 }
 
 /// Counts the words that did not fit in the event buffer, and gives the cause of that loss.

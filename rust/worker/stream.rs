@@ -76,6 +76,7 @@ impl Encoder for Stream {
             vdso_cookie: true,
             executables: false,
             idle_samples: false,
+            periods: true,
         }
     }
 

@@ -12,7 +12,7 @@ mod stream;
 
 use super::driver::Driver;
 use super::settings::*;
-use crate::abi::Loss;
+use crate::abi::{collect_waits, Loss};
 use crate::channel::stats::{ContextStats, Stats};
 use crate::sources::{ControlFiles, Setting};
 use crate::sys::fs::Directory;
@@ -109,6 +109,24 @@ impl Value for Enable {
         }
         driver.stop();
         Ok(())
+    }
+}
+
+/// The file `collect_waits`, which samples the threads that are still waiting.
+struct CollectWaits;
+
+impl Value for CollectWaits {
+    fn get(&self, _: &Driver) -> u64 {
+        0
+    }
+
+    fn set(&self, driver: &Driver, value: u64) -> Result {
+        match value {
+            collect_waits::SO_FAR | collect_waits::LAST => {
+                driver.collect_waits(value == collect_waits::LAST)
+            }
+            _ => Err(EINVAL),
+        }
     }
 }
 
@@ -212,6 +230,7 @@ pub(crate) fn tree(driver: &Arc<Driver>) -> Result<Directory> {
 
     let mut root = Files { driver, directory };
     root.number("enable", 0o644, Enable)?;
+    root.number("collect_waits", 0o644, CollectWaits)?;
     root.number("target_pid", 0o600, Target)?;
     root.number(
         "pointer_size",
@@ -226,6 +245,7 @@ pub(crate) fn tree(driver: &Arc<Driver>) -> Result<Directory> {
     root.setting("user_unwind", &USER_UNWIND)?;
     root.setting("sync_interval", &SYNC_INTERVAL)?;
     root.setting("target_on_exec", &TARGET_ON_EXEC)?;
+    root.setting("skip_own_stacks", &SKIP_OWN_STACKS)?;
     root.setting("keep_idle", &KEEP_IDLE)?;
     root.setting("arguments", &ARGUMENTS)?;
     root.subdirectory(fmt!("stats"), statistics)?;

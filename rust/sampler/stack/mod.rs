@@ -64,6 +64,19 @@ pub(crate) trait Interrupted {
     /// An error says why the walk stopped before the outermost frame. The sample keeps the frames
     /// that were added until then.
     fn backtrace(&self, stack: &mut Stack<'_>) -> Result<(), StackEnd>;
+
+    /// The words of an attachment that ends the sample. They may be as many as an
+    /// [`ArchRecord`](crate::channel::ArchRecord) takes. An architecture has none.
+    #[inline(always)]
+    fn attachment(&self) -> &[u64] {
+        &[]
+    }
+
+    /// The task record that the sample gets, if it must not say which task was running.
+    #[inline(always)]
+    fn stand_in(&self) -> Option<&abi::Task> {
+        None
+    }
 }
 
 /// The caches and buffers with which one context turns addresses into frames.
@@ -257,6 +270,12 @@ impl<'a> Stack<'a> {
         let frame = self.find(pc.0).unwrap_or(Frame::Unknown(pc).word());
         self.out.word(frame);
         Ok(())
+    }
+
+    /// Takes back the user frames and their attachments, which have turned out not to be trustworthy.
+    pub(crate) fn forget_user_frames(&mut self) {
+        self.out.truncate(self.start + self.kernel_frames);
+        (self.attached, self.link) = (0, None);
     }
 
     /// Attaches the link register to the sample.

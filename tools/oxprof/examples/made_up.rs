@@ -143,6 +143,7 @@ impl Made {
                 end: StackEnd::Whole,
                 count: 1,
                 cost: PERIOD,
+                state: oxprof_profile::ThreadState::Running,
                 record: None,
             };
             writer.sample(&self.profile, &sample)?;

@@ -6,6 +6,7 @@
 //! help for those are defined here and in each command's `Args`.
 
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use oxprof_profile::ThreadState;
 use oxprof_symbols::Search;
 use oxprof_views::{Detail, Filter, parse_range};
 use std::ops::{Range, RangeInclusive};
@@ -73,6 +74,31 @@ pub struct Filters {
     /// Only samples taken in this function or in what it calls
     #[arg(long, value_name = "FUNCTION")]
     through: Vec<String>,
+    /// Only threads in these states, in a profile of -e wall
+    #[arg(long, value_name = "STATES", value_delimiter = ',', value_parser = one_of(STATES))]
+    state: Vec<ThreadState>,
+    /// Leave out the threads that did nothing but sleep all through the run
+    #[arg(long)]
+    working: bool,
+    /// Show who ended the waits in this function, in place of those waits
+    #[arg(long, value_name = "FUNCTION")]
+    wakers: Vec<String>,
+}
+
+/// The values of `--state`, with their help.
+const STATES: [(&str, ThreadState, &str); 5] = [
+    state(ThreadState::Running, "On a CPU"),
+    state(ThreadState::Runnable, "Waiting for a CPU"),
+    state(ThreadState::Sleeping, "Waiting for a lock, data or a timer"),
+    state(
+        ThreadState::Uninterruptible,
+        "Waiting for a disk or the kernel",
+    ),
+    state(ThreadState::Blocked, "In a wait of an unknown kind"),
+];
+
+const fn state(state: ThreadState, help: &str) -> (&str, ThreadState, &str) {
+    (state.name(), state, help)
 }
 
 impl From<Filters> for Filter {
@@ -87,6 +113,9 @@ impl From<Filters> for Filter {
             functions: options.function,
             lines: options.line,
             through: options.through,
+            states: options.state,
+            working: options.working,
+            wakers: options.wakers,
         }
     }
 }

@@ -6,7 +6,7 @@ use crate::{Pipeline, store};
 use anyhow::Result;
 use oxprof_profile::{ArchRecord, Counts, Id, LocationId, ProcessId, Profile, Sample, Sink};
 use oxprof_profile::{EventId, FileId, FunctionId, StackEnd, StackId, Stacks, ThreadId};
-use oxprof_profile::{Holder, Sweep};
+use oxprof_profile::{Holder, Sweep, ThreadState};
 use oxprof_recording::Writer;
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
@@ -15,11 +15,13 @@ use std::time::Duration;
 /// How many generations make up a window. One more is kept, so that the window is always covered.
 const GENERATIONS: u64 = 4;
 
-/// A sample in compact form. It stands for one period of its event, so its cost is not stored.
+/// A sample in compact form. It stands for `count` periods of its event, so its cost is not stored.
 struct Kept {
     time: u64,
-    cpu: u32,
-    event: EventId,
+    count: u32,
+    cpu: u16,
+    event: u8,
+    state: ThreadState,
     thread: ThreadId,
     stack: StackId,
     end: StackEnd,
@@ -74,10 +76,17 @@ impl FlightRecorder {
             self.present.words.extend(record.words);
             (record.kind, record.words.len() as u16)
         });
+        // At the highest rate, a wait must last for a day to have more periods than fit.
+        let count = u32::try_from(sample.count).unwrap_or(u32::MAX);
+        let early = sample.count - u64::from(count);
+        self.discarded += early;
         self.present.samples.push(Kept {
-            time: sample.time,
-            cpu: sample.cpu.unwrap_or(0),
-            event: sample.event,
+            time: sample.time + early * (sample.cost / sample.count.max(1)),
+            count,
+            // Linux has at most 8,192 CPUs, and a stream at most 256 events.
+            cpu: sample.cpu.unwrap_or(0) as u16,
+            event: sample.event.0 as u8,
+            state: sample.state,
             thread: sample.thread,
             stack: sample.stack,
             end: sample.end,
@@ -113,7 +122,11 @@ impl FlightRecorder {
         // A generation has left the window when the next one began before the window.
         let expired = (self.past.iter().skip(1)).take_while(|next| next.start < oldest);
         for old in self.past.drain(..expired.count()) {
-            self.discarded += old.samples.len() as u64;
+            self.discarded += old
+                .samples
+                .iter()
+                .map(|it| u64::from(it.count))
+                .sum::<u64>();
             for process in old.exited {
                 pipeline.profile_mut().processes[process].arguments = Vec::new();
             }
@@ -141,19 +154,25 @@ impl FlightRecorder {
                     (own, words) = words.split_at(length.into());
                     ArchRecord { kind, words: own }
                 });
-                if kept.time < start {
-                    discarded += 1;
+                // A wait may have begun before the window, and then only its later periods are kept.
+                let event = EventId(kept.event.into());
+                let period = all.events[event].period;
+                let early = start.saturating_sub(kept.time).div_ceil(period.max(1));
+                let count = u64::from(kept.count).saturating_sub(early);
+                discarded += u64::from(kept.count) - count;
+                if count == 0 {
                     continue;
                 }
                 let sample = Sample {
-                    time: kept.time,
-                    cpu: Some(kept.cpu),
-                    event: kept.event,
+                    time: kept.time + early * period,
+                    cpu: Some(kept.cpu.into()),
+                    event,
+                    state: kept.state,
                     thread: copy.thread(kept.thread),
                     stack: copy.stack(stacks, kept.stack),
                     end: kept.end,
-                    count: 1,
-                    cost: all.events[kept.event].period,
+                    count,
+                    cost: count * period,
                     record,
                 };
                 writer.sample(&copy.part, &sample)?;

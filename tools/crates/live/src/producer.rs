@@ -22,6 +22,11 @@ pub trait Producer: Records + AsFd {
     /// Asks for the samples that wait in the kernel's buffers to be delivered at once.
     fn flush(&self) -> Result<()>;
 
+    /// Whether a flush is still delivering, so that the caller should go on reading.
+    fn is_flushing(&self) -> bool {
+        false
+    }
+
     /// Stops sampling. The samples that have been taken are still delivered.
     fn stop(&self) -> Result<()>;
 

@@ -314,7 +314,7 @@ fn run(
 fn snapshot(session: &mut LiveSession, store: &mut Store, tell: &dyn Fn(&str)) -> Result<()> {
     let now = clock::now();
     session.flush()?;
-    session.pump(store)?;
+    session.catch_up(store)?;
     session.pipeline().release_all(false, store)?;
     // The samples are still in memory, so a failure here need not end the run.
     match store.snapshot(session.pipeline(), now) {

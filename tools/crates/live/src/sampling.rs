@@ -16,6 +16,8 @@ use std::str::FromStr;
 /// The default rate is no multiple of a usual timer tick, so that sampling does not fall into step
 /// with periodic work.
 const DEFAULT_HERTZ: u64 = 1999;
+/// The wall clock's rate is lower, because it samples every thread and not only those on a CPU.
+const DEFAULT_WALL_HERTZ: u64 = 499;
 const DEFAULT_DEPTH: u64 = 256;
 /// How many cycles a frequency assumes to pass between two occurrences of a raw event.
 const RAW_CYCLES_APART: u64 = 10;
@@ -53,25 +55,29 @@ impl SamplingConfig {
         self.depth.unwrap_or(DEFAULT_DEPTH)
     }
 
-    /// Fails if `event` is the timer, and its period is out of bounds.
+    /// Fails if `event` is a clock, and its period is out of bounds.
     pub(crate) fn check_period(&self, event: &EventSpec) -> Result<()> {
         let (least, most) = (limit::MIN_TIMER_PERIOD, limit::MAX_TIMER_PERIOD);
         ensure!(
-            event.source != SampleSource::Timer || (least..=most).contains(&self.period_of(event)),
+            !event.source.is_clock() || (least..=most).contains(&self.period_of(event)),
             "the timer's period is in nanoseconds; give -c from {least} to {most}"
         );
         Ok(())
     }
 
-    /// The period of `event`, in nanoseconds for the timer and in occurrences for the others.
+    /// The period of `event`, in nanoseconds for a clock and in occurrences for the others.
     ///
     /// The period stays fixed during a run. A frequency is turned into one by a guess at how often
     /// the event occurs.
     pub(crate) fn period_of(&self, event: &EventSpec) -> u64 {
         self.period.unwrap_or_else(|| {
-            let frequency = self.frequency.unwrap_or(DEFAULT_HERTZ).max(1);
+            let usual = match event.source {
+                SampleSource::Wall => DEFAULT_WALL_HERTZ,
+                _ => DEFAULT_HERTZ,
+            };
+            let frequency = self.frequency.unwrap_or(usual).max(1);
             let cycles_apart = match event.source {
-                SampleSource::Timer => return 1_000_000_000 / frequency,
+                SampleSource::Timer | SampleSource::Wall => return 1_000_000_000 / frequency,
                 SampleSource::Generic(index) => HARDWARE[usize::from(index)].cycles_apart,
                 SampleSource::Raw(_) => RAW_CYCLES_APART,
                 SampleSource::IbsOp => 1,
@@ -137,7 +143,11 @@ impl std::error::Error for Unsupported {}
 /// The name and a description of each event that this machine can sample. `control` is the driver, if
 /// that is loaded.
 pub fn offered_events(control: Option<&Control>) -> Vec<(&'static str, &'static str)> {
-    let mut events = vec![("timer", "CPU time, by a high-resolution timer")];
+    let mut events = vec![
+        ("timer", "CPU time, by a high-resolution timer"),
+        ("wall", "each thread's whole time, whether it runs or waits"),
+    ];
+    let clocks = events.len();
     // The driver gets its counters from perf events. Asking those directly gives the same answer, and
     // does not disturb a recording that is under way.
     if control.is_none_or(|control| control.counters() > 0) {
@@ -147,7 +157,7 @@ pub fn offered_events(control: Option<&Control>) -> Vec<(&'static str, &'static 
             .filter(|it| perf::can_sample(it.0));
         events.extend(working.map(|(_, event)| (event.names[0], event.about)));
     }
-    if events.len() > 1 {
+    if events.len() > clocks {
         events.push((
             "rNNN",
             "the event with this hexadecimal code in the processor's manual",
@@ -185,6 +195,8 @@ pub enum UnwindRoute {
 pub enum SampleSource {
     /// A high-resolution timer.
     Timer,
+    /// The wall clock, which also samples the threads that wait.
+    Wall,
     /// A counter of the event at this index of [`HARDWARE`].
     Generic(u8),
     /// A counter of the event that has this code in the processor's manual.
@@ -193,6 +205,13 @@ pub enum SampleSource {
     IbsOp,
     /// AMD IBS fetch sampling.
     IbsFetch,
+}
+
+impl SampleSource {
+    /// Whether the source counts nanoseconds.
+    pub(crate) fn is_clock(self) -> bool {
+        matches!(self, Self::Timer | Self::Wall)
+    }
 }
 
 /// One event to sample, parsed from a spelling such as `cycles:u`.
@@ -214,6 +233,7 @@ impl FromStr for EventSpec {
             Modes::split(text).ok_or("only :u (user space) and :k (kernel) may follow an event")?;
         let source = match (&name.to_ascii_lowercase()[..], Event::named(name)) {
             ("timer", _) | (_, Some(Event::CPU_CLOCK)) => SampleSource::Timer,
+            ("wall", _) => SampleSource::Wall,
             ("ibs_op" | "ibs_op//", _) => SampleSource::IbsOp,
             ("ibs_fetch" | "ibs_fetch//", _) => SampleSource::IbsFetch,
             (_, Some(Event::Perf(PERF_TYPE_HARDWARE, index))) => SampleSource::Generic(index as u8),
@@ -225,7 +245,11 @@ impl FromStr for EventSpec {
             return Err(format!("only counters take :u or :k; use `-e {name}`"));
         }
         Ok(Self {
-            name: text.trim().into(),
+            // Views know the wall clock by its name.
+            name: match source {
+                SampleSource::Wall => oxprof_profile::Event::WALL.into(),
+                _ => text.trim().into(),
+            },
             source,
             modes,
         })

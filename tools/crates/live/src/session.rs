@@ -114,6 +114,12 @@ impl LiveSession {
         self.producer.flush()
     }
 
+    /// Pumps until all that a [`Self::flush`] has asked for has been read.
+    pub(crate) fn catch_up(&mut self, sink: &mut dyn Sink) -> Result<()> {
+        while self.pump(sink)? && self.producer.is_flushing() {}
+        Ok(())
+    }
+
     /// Stops sampling. The samples that have been taken still arrive.
     pub fn stop(&self) -> Result<()> {
         if self.pipeline.has_ended() {

@@ -55,6 +55,8 @@ pub struct Attr {
     pub(crate) max_stack: usize,
     /// Whether the samples are those of `perf record --off-cpu`, whose periods are waiting times.
     pub(crate) is_off_cpu: bool,
+    /// Whether the event writes a record at each task switch.
+    pub(crate) has_switches: bool,
 }
 
 /// Where an event's samples have the callers in user space.
@@ -78,8 +80,8 @@ impl Attr {
     /// The structure has grown over time, and the fields that `bytes` is too short for are 0.
     pub fn parse(bytes: &[u8], ids: &[u8]) -> Self {
         // The numbers below are the byte offsets of the structure's fields, and the bits of its
-        // word of flags: `inherit` is 1, `freq` 10, `sample_id_all` 18 and `exclude_callchain_user`
-        // 22.
+        // word of flags: `inherit` is 1, `freq` 10, `sample_id_all` 18, `exclude_callchain_user` 22
+        // and `context_switch` 26.
         let word = |offset| Bytes::at(bytes, offset).u64().unwrap_or(0);
         let flag = |bit: u32| word(40) >> bit & 1 != 0;
         let (pmu, config) = (word(0) as u32, word(8));
@@ -100,6 +102,7 @@ impl Attr {
             no_user_chain: flag(22),
             max_stack: max_stack.unwrap_or(127).into(),
             is_off_cpu: false,
+            has_switches: flag(26),
         }
     }
 
@@ -109,6 +112,12 @@ impl Attr {
             (self.is_off_cpu, self.period, self.max_stack) = (true, None, OFF_CPU_MAX_STACK);
         }
         self.name = name;
+    }
+
+    /// Whether a sample is taken as a thread leaves its CPU, and so has the stack of the wait that follows.
+    pub(crate) fn samples_switches(&self) -> bool {
+        let counter = (PERF_TYPE_SOFTWARE, PERF_COUNT_SW_CONTEXT_SWITCHES.into());
+        self.name == "sched:sched_switch" || (self.pmu, self.config) == counter
     }
 
     /// Where the event's samples have the callers in user space.

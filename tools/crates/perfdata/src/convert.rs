@@ -4,15 +4,16 @@
 
 use crate::attr::UserCallers;
 use crate::bytes::Bytes;
-use crate::callers::Callers;
+use crate::callers::{Callers, Frame};
 use crate::chain::Chains;
 use crate::deferred::{Deferred, Waiting};
 use crate::unwinder::Unwinder;
-use crate::{PerfFile, RawRecord, Record, Task, Tasks};
+use crate::wall::{self, Stretch, Timelines};
+use crate::{Fork, Mode, PerfFile, RawRecord, Record, SampleId, Task, Tasks};
 use anyhow::{Context, Result};
 use oxprof_abi::arch_record::{IBS_FETCH, IBS_OP};
-use oxprof_profile::ThreadId;
 use oxprof_profile::{Allowance, ArchRecord, CallGraph, Event, EventId, Profile, Sample, Sink};
+use oxprof_profile::{RuntimeAddress, StackEnd, ThreadId, ThreadState, Unit};
 use oxprof_symbols::Search;
 use perf_event_open_sys::bindings::*;
 use rustc_hash::FxHashMap;
@@ -40,6 +41,8 @@ pub fn read(path: &Path, search: &Search, sink: &mut dyn Sink) -> Result<Profile
     })?;
     let unfinished = reader.deferred.give_up_all();
     reader.release(unfinished, &[])?;
+    let last = reader.timelines.end(reader.profile.about.end);
+    reader.send_stretches(last)?;
     Ok(reader.finish(path, end, search))
 }
 
@@ -63,6 +66,9 @@ struct Reader<'a> {
     /// The buffer for the current sample's architecture record.
     words: Vec<u64>,
     losses: Losses,
+    /// The event that is made from the records of task switches, if the file has those.
+    wall: Option<EventId>,
+    timelines: Timelines,
 }
 
 /// What is missing from the file.
@@ -105,6 +111,15 @@ impl<'a> Reader<'a> {
             };
             events.push((Some(event), record));
         }
+        let has_switches = perf.attrs().iter().any(|it| it.has_switches) && !perf.has_trace();
+        let wall = has_switches.then(|| {
+            profile.events.push(Event {
+                name: Event::WALL.into(),
+                unit: Unit::Nanoseconds,
+                period: wall::PERIOD,
+                ..Event::default()
+            })
+        });
         let sampled = || perf.attrs().iter().filter(|attr| !attr.is_dummy());
         let uses = |way| sampled().any(|attr| attr.user_callers() == way);
         let graphs = [
@@ -142,6 +157,8 @@ impl<'a> Reader<'a> {
             costs: Vec::new(),
             words: Vec::new(),
             losses: Losses::default(),
+            wall,
+            timelines: Timelines::default(),
         })
     }
 
@@ -154,6 +171,9 @@ impl<'a> Reader<'a> {
     }
 
     fn record(&mut self, raw: &RawRecord<'_>) -> Result<()> {
+        if self.wall.is_some() && raw.kind != PERF_RECORD_SAMPLE {
+            self.follow_switches(raw)?;
+        }
         let losses = &mut self.losses;
         match &mut self.tasks.apply(raw) {
             Some(Record::Sample(sample)) => match self.events[sample.id.attr].0 {
@@ -178,6 +198,61 @@ impl<'a> Reader<'a> {
             Some(Record::Throttle) => losses.throttled = true,
             Some(_) => {}
             None => self.skip(raw),
+        }
+        Ok(())
+    }
+
+    /// Shows the wall clock a switch, an exit or a loss. The run begins with the file's first sample.
+    fn follow_switches(&mut self, raw: &RawRecord<'_>) -> Result<()> {
+        let id = self.perf.parser.sample_id(raw).unwrap_or_default();
+        let (task, has_begun) = (id.task, self.profile.counts.recorded > 0);
+        let Some(time) = id.time.filter(|&it| has_begun && is_real_time(it)) else {
+            return Ok(());
+        };
+        let stretches = match (raw.switch(), raw.kind) {
+            // After a loss, any thread may have run unseen.
+            (_, PERF_RECORD_LOST) => self.timelines.end(self.profile.about.end),
+            (_, PERF_RECORD_EXIT) => self.timelines.exit(task.tid, time),
+            (Some(switch), _) if task.tid != 0 && task.tid != Task::UNKNOWN.tid => {
+                self.profile.about.end = self.profile.about.end.max(time);
+                let thread = self.tasks.thread(&mut self.profile, task);
+                Vec::from_iter(self.timelines.switch(task.tid, thread, time, switch))
+            }
+            _ => {
+                if let Some(Record::Fork(Fork { child: task, .. }) | Record::Exec(task, _)) =
+                    self.perf.parser.parse(raw)
+                {
+                    self.timelines.reuse(task.tid);
+                }
+                return Ok(());
+            }
+        };
+        self.send_stretches(stretches)
+    }
+
+    /// Gives the sink the wall clock's samples. They are not perf's, and do not count as recorded.
+    fn send_stretches(&mut self, stretches: impl IntoIterator<Item = Stretch>) -> Result<()> {
+        for (it, event) in stretches.into_iter().zip(self.wall.into_iter().cycle()) {
+            let (stack, end) = it.stack.unwrap_or_else(|| {
+                let (address, mode) = (RuntimeAddress(0), Mode::Unknown);
+                let (id, frames) = (SampleId::default(), [Frame { address, mode }]);
+                let (profile, tasks) = (&mut self.profile, &mut self.tasks);
+                (self.chains).stack(profile, tasks, &id, &frames, StackEnd::NotWalked)
+            });
+            let cost = it.count.saturating_mul(wall::PERIOD);
+            let sample = Sample {
+                time: it.end.saturating_sub(cost),
+                cpu: None,
+                event,
+                thread: it.thread,
+                state: it.state,
+                stack,
+                end,
+                count: it.count,
+                cost,
+                record: None,
+            };
+            self.sink.sample(&self.profile, &sample)?;
         }
         Ok(())
     }
@@ -299,12 +374,18 @@ impl<'a> Reader<'a> {
             let words = &self.words;
             Some(ArchRecord { kind, words })
         });
+        let state = if attr.is_off_cpu {
+            ThreadState::Blocked
+        } else {
+            ThreadState::Running
+        };
         for &(event, cost) in costs {
             let sample = Sample {
                 time,
                 cpu: id.cpu.filter(|&cpu| cpu != u32::MAX),
                 event,
                 thread,
+                state,
                 stack,
                 end,
                 count: 1,
@@ -314,7 +395,12 @@ impl<'a> Reader<'a> {
             profile.counts.recorded += 1;
             self.sink.sample(profile, &sample)?;
         }
-        Ok(())
+        if self.wall.is_none() || id.task.tid == 0 || attr.is_off_cpu {
+            return Ok(());
+        }
+        let (task, is_leaving) = ((id.task.tid, thread), attr.samples_switches());
+        let ran = self.timelines.sample(task, time, (stack, end), is_leaving);
+        self.send_stretches(ran)
     }
 
     /// Adds the warnings, and names the code. `end` says whether the file was read to its end.

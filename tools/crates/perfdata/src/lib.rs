@@ -60,6 +60,7 @@ mod space;
 mod tasks;
 mod unwinder;
 mod user_stack;
+mod wall;
 mod writer;
 
 pub use attr::Attr;
@@ -76,4 +77,5 @@ pub use record::{Aux, Auxtrace, Fork, Mmap, Mode, Record, Task, TimeConv};
 pub use space::Mapping;
 pub use tasks::Tasks;
 pub use user_stack::{UserStack, unwinding_registers};
+pub use wall::Switch;
 pub use writer::{Output, Writer};

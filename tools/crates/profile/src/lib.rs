@@ -58,7 +58,7 @@ pub use allowance::{Allowance, TooLarge};
 pub use bstr::{BStr, BString, ByteSlice};
 pub use code::{File, FileKind, FileStamp, Function, Location, SourceFrame};
 pub use keys::{ProcessKey, ProgramKey};
-pub use oxprof_abi::{Cookie, FileOffset, Loss, RuntimeAddress, StackEnd};
+pub use oxprof_abi::{Cookie, FileOffset, Loss, RuntimeAddress, StackEnd, ThreadState};
 pub use run::{About, CallGraph, Counts, Event, Origin, Process, Thread, Unit};
 pub use runtime::Runtime;
 pub use sample::{ArchRecord, CallArc, Repeat, Sample, Sink};

@@ -136,6 +136,19 @@ pub struct Event {
     pub running: u64,
 }
 
+impl Event {
+    /// The name of the wall clock, which samples threads whether they run or wait.
+    pub const WALL: &str = "wall";
+    /// The name of the event whose samples are the stacks that ended the wall clock's waits.
+    pub const WAKEUP: &str = "wakeup";
+
+    /// Returns whether this is the wall clock.
+    #[inline]
+    pub fn is_wall(&self) -> bool {
+        self.name == Self::WALL
+    }
+}
+
 /// The unit of a cost.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Unit {

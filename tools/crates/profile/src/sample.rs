@@ -3,7 +3,7 @@
 //! The two kinds of measurement. Samples are passed to a [`Sink`] and are not kept in the profile.
 //! Call arcs are already totals, and are kept.
 
-use crate::{EventId, LocationId, Profile, StackEnd, StackId, ThreadId};
+use crate::{EventId, LocationId, Profile, StackEnd, StackId, ThreadId, ThreadState};
 
 /// One sample, or several identical ones that were merged.
 ///
@@ -13,7 +13,8 @@ use crate::{EventId, LocationId, Profile, StackEnd, StackId, ThreadId};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sample<'a> {
     /// When the sample was taken, in nanoseconds on the clock of
-    /// [`About::start`](crate::About::start).
+    /// [`About::start`](crate::About::start). A sample of the [wall clock](crate::Event::is_wall) covers
+    /// the `cost` nanoseconds from then on.
     pub time: u64,
     /// The CPU on which the sample was taken, if known.
     pub cpu: Option<u32>,
@@ -21,6 +22,8 @@ pub struct Sample<'a> {
     pub event: EventId,
     /// The thread that was running.
     pub thread: ThreadId,
+    /// What the thread was doing. Only events that measure waiting find it in any state but running.
+    pub state: ThreadState,
     /// The stack that was running. Any kernel frames are the innermost, and the user frames are
     /// their callers.
     pub stack: StackId,
@@ -30,12 +33,12 @@ pub struct Sample<'a> {
     pub count: u64,
     /// The cost of all `count` samples together, in the event's unit.
     pub cost: u64,
-    /// Further data from the hardware, such as the registers of AMD IBS.
+    /// Further data from the source, such as the registers of AMD IBS.
     pub record: Option<ArchRecord<'a>>,
 }
 
-/// Hardware data that is attached to a sample. Generic code stores the words unchanged, and only
-/// the decoder for that hardware interprets them.
+/// Data that a source attaches to a sample. Generic code stores the words unchanged, and only the code
+/// for that source interprets them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ArchRecord<'a> {
     /// The type of the record: one of [`oxprof_abi::arch_record`].

@@ -32,6 +32,7 @@
 //!     thread: profile.threads.push(Thread { process, tid: 42, name: "app".into() }),
 //!     stack: profile.stacks.intern(None, location),
 //!     end: StackEnd::Whole,
+//!     state: oxprof_profile::ThreadState::Running,
 //!     count: 1,
 //!     cost: 500_000,
 //!     record: None,

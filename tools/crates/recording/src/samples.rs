@@ -2,7 +2,7 @@
 
 //! Encodes and decodes the section that holds samples.
 //!
-//! Consecutive samples with the same CPU, event, thread, count and cost form a *run*, for which
+//! Consecutive samples with the same CPU, event, thread, state, count and cost form a *run*, for which
 //! those fields are stored once. Each sample then needs only its time, its stack, the reason why
 //! its stack ends, and any architecture record. A time is stored as its difference from the
 //! expected time, which is small when samples come at a steady rate.
@@ -11,7 +11,8 @@ use crate::ids::Tables;
 use crate::rows::get_event;
 use crate::wire::{Column, Cursor};
 use anyhow::{Context, Result};
-use oxprof_profile::{ArchRecord, EventId, Profile, Repeat, Sample, Sink, StackEnd, Unit};
+use oxprof_profile::{ArchRecord, EventId, Profile, Repeat, Sample, Sink};
+use oxprof_profile::{StackEnd, ThreadState, Unit};
 
 /// The unit of stored times, in nanoseconds.
 const TICK: u64 = 1000;
@@ -27,6 +28,7 @@ struct Run {
     event_and_thread: u64,
     count: u64,
     cost: u64,
+    state: u8,
 }
 
 impl Run {
@@ -38,6 +40,7 @@ impl Run {
             event_and_thread: (u64::from(sample.event.0) << 32) | u64::from(sample.thread.0),
             count: sample.count,
             cost: sample.cost,
+            state: sample.state as u8,
         }
     }
 }
@@ -52,6 +55,8 @@ pub struct Batch {
     /// One byte for each sample, so the length of this column is the number of samples.
     ends: Column,
     records: Column,
+    /// One byte for each run.
+    states: Column,
     /// The current run.
     run: Run,
     /// How many samples came before the current run.
@@ -130,8 +135,8 @@ impl Batch {
         self.end_run();
         let event = EventId((run.event_and_thread >> 32) as u32);
         self.step = match profile.events[event].unit {
-            Unit::Nanoseconds => run.cost / TICK,
-            Unit::Count => 0,
+            Unit::Nanoseconds if run.count == 1 => run.cost / TICK,
+            _ => 0,
         };
         self.runs.number((run.cpu_and_record >> 1) - 1);
         self.runs.number(event.0);
@@ -140,6 +145,7 @@ impl Batch {
         self.runs.number(run.cost);
         self.runs
             .number((self.step << 1) | (run.cpu_and_record & 1));
+        self.states.0.push(run.state);
         self.run = run;
     }
 
@@ -159,8 +165,10 @@ impl Batch {
     }
 
     /// Ends the last run and returns the section's columns.
-    pub fn finish(mut self) -> [Column; 6] {
+    pub fn finish(mut self) -> [Column; 7] {
         self.end_run();
+        let last_waiting = self.states.0.iter().rposition(|&state| state != 0);
+        self.states.0.truncate(last_waiting.map_or(0, |it| it + 1));
         [
             self.runs,
             self.lengths,
@@ -168,6 +176,7 @@ impl Batch {
             self.stacks,
             self.ends,
             self.records,
+            self.states,
         ]
     }
 }
@@ -196,6 +205,11 @@ pub fn get(section: Cursor<'_>, tables: &mut Tables, sink: &mut dyn Sink) -> Res
         mut ends,
         mut records,
     ] = section.columns()?;
+    // The runs for which this column has no entry are running. Version 0.1.0 did not write it.
+    let states = section
+        .columns::<7>()
+        .map_or(&[][..], |[.., states]| states.0);
+    let mut states = states.iter().copied();
     let (mut total, mut time, mut next_stack) = (0u64, 0u64, 0u64);
     let mut words;
     while !runs.is_empty() {
@@ -204,6 +218,8 @@ pub fn get(section: Cursor<'_>, tables: &mut Tables, sink: &mut dyn Sink) -> Res
         let thread = tables.thread(runs.number()?)?;
         let (count, cost, step) = (runs.number()?, runs.number()?, runs.number()?);
         let (step, has_record) = (step >> 1, step & 1 != 0);
+        let state = ThreadState::from_code(states.next().unwrap_or(0));
+        let state = state.unwrap_or(ThreadState::Blocked);
         for _ in 0..lengths.number()? {
             time = time.wrapping_add(step).wrapping_add(times.difference()?);
             let code = stacks.number()?;
@@ -224,6 +240,7 @@ pub fn get(section: Cursor<'_>, tables: &mut Tables, sink: &mut dyn Sink) -> Res
                 cpu,
                 event,
                 thread,
+                state,
                 stack,
                 // An unknown code comes from a later release. It can only be another reason why a
                 // stack is broken.

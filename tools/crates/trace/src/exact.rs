@@ -64,6 +64,7 @@ pub fn read(path: &Path, search: &Search, sink: &mut dyn Sink) -> Result<Profile
                 end: StackEnd::NotWalked,
                 count,
                 cost: count,
+                state: oxprof_profile::ThreadState::Running,
                 record: None,
             };
             profile.counts.recorded += count;

@@ -4,11 +4,12 @@
 
 use crate::code::{Code, Detail, SourceLookup};
 use crate::filter::Unmatched;
-use crate::tally::{Entry, Sum, merge_equal};
+use crate::tally::{Context, Entry, Sum, merge_equal};
 use crate::view::Counted;
+use crate::waits::Idlers;
 use crate::walk::Layout;
 use crate::{Tally, View, Weight, text};
-use anyhow::{Error, Result, anyhow, bail};
+use anyhow::{Error, Result, anyhow, bail, ensure};
 use oxprof_profile::{CallArc, EventId, Id, Profile};
 
 /// The part of one event that passed the filter. [`View`] explains the fields.
@@ -35,6 +36,8 @@ pub struct Analysis<'a> {
     tally: Tally,
     /// The chosen events that had any samples or arcs before the filter.
     selections: Vec<(EventId, Selection)>,
+    /// The threads that have been left out for doing nothing.
+    pub(crate) idlers: Idlers,
     /// The filter's values that match nothing. They are not an error yet, because a comparison
     /// accepts a value that only one of its two profiles has.
     pub(crate) unmatched: Vec<Unmatched>,
@@ -57,11 +60,38 @@ impl<'a> Analysis<'a> {
         let filter = tally.filter.resolve(profile, &code)?;
         let mut selections = vec![Selection::default(); profile.events.len()];
         let (layout, leaves) = Layout::new(&profile.stacks, &code);
-        let sums = tally.take_sums();
-        let context = |sum: &Sum| tally.contexts[sum.context as usize];
-        let passes = |sum: &Sum| filter.sample(profile, context(sum).thread, sum.stack);
-        for sum in sums.into_iter().filter(passes) {
-            let selection = &mut selections[context(&sum).event.index()];
+        let mut sums = tally.take_sums();
+        let is_wall = |context: Context| profile.events[context.event].is_wall();
+        let all = sums
+            .iter()
+            .map(|it| (tally.contexts[it.context as usize], it));
+        let of_wall = all.filter(|it| is_wall(it.0) && filter.threads[it.0.thread.index()]);
+        let idlers = if tally.longest.is_empty() {
+            Idlers::default()
+        } else {
+            Idlers::find(profile, &code, of_wall, &tally.longest)
+        };
+        let passes = |context: Context, stack| {
+            filter.sample(profile, context.thread, stack)
+                && !(idlers.contains(context.thread) && is_wall(context))
+        };
+        if tally.filter.wakers.is_empty() {
+            let passes = |sum: &Sum| passes(tally.contexts[sum.context as usize], sum.stack);
+            sums.retain(passes);
+            tally.timeline.retain(|timed| passes(&timed.sum));
+        } else {
+            ensure!(
+                tally.wakers.has_wakeups(),
+                "the profile does not say who woke whom; record with -e wall and the driver"
+            );
+            ensure!(
+                !tally.keep_times,
+                "wakers have no timeline; leave out --wakers, or choose another format"
+            );
+            sums = std::mem::take(&mut tally.wakers).charge(&mut tally.contexts, passes);
+        }
+        for sum in sums {
+            let selection = &mut selections[tally.contexts[sum.context as usize].event.index()];
             selection.whole += sum.weight;
             selection.base += sum.weight;
             selection.entries.push(Entry {
@@ -90,13 +120,13 @@ impl<'a> Analysis<'a> {
         }
         let mut selections: Vec<_> = (0..).map(EventId::from_index).zip(selections).collect();
         selections.retain(|(id, it)| filter.events[id.index()] && !it.unfiltered.is_zero());
-        tally.timeline.retain(|timed| passes(&timed.sum));
         Ok(Self {
             profile,
             code,
             layout,
             tally,
             selections,
+            idlers,
             unmatched: filter.unmatched,
         })
     }
@@ -147,6 +177,9 @@ impl<'a> Analysis<'a> {
                 "the profile has no samples, and {} were lost; `oxprof info` gives the causes",
                 text::number(lost)
             ),
+            _ if !self.tally.filter.wakers.is_empty() => {
+                anyhow!("no wait that passes the filters was ended during the run")
+            }
             (count, _) => anyhow!(
                 "none of the {} samples passes the filters; --time counts from the start of the \
                  run, and --through FUNCTION takes in what a function calls",

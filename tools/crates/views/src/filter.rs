@@ -6,7 +6,7 @@ use crate::code::Code;
 use crate::pattern::{matches, matches_path};
 use anyhow::{Error, Result, bail, ensure};
 use oxprof_profile::text::printable;
-use oxprof_profile::{FileId, Id, Location, LocationId, Profile, StackId, ThreadId};
+use oxprof_profile::{FileId, Id, Location, LocationId, Profile, StackId, ThreadId, ThreadState};
 use std::ops::{Range, RangeInclusive};
 
 /// Says which samples to look at.
@@ -34,6 +34,13 @@ pub struct Filter {
     pub lines: Vec<String>,
     /// Functions that are anywhere on the sample's stack.
     pub through: Vec<String>,
+    /// What the threads were doing.
+    pub states: Vec<ThreadState>,
+    /// Whether to leave out the threads that the wall clock found doing nothing all through the run.
+    pub working: bool,
+    /// Functions that are anywhere on the stack of a wait. Such a wait is then charged to the thread and
+    /// the stack that ended it, and the other tests apply to the wait.
+    pub wakers: Vec<String>,
 }
 
 /// Parses a number such as `2`, or a range such as `2-5`. Returns `None` for anything else.
@@ -44,13 +51,32 @@ pub fn parse_range(text: &str) -> Option<RangeInclusive<u32>> {
 }
 
 impl Filter {
-    /// Returns whether a sample passes the tests of time and CPU, which are the only tests that
-    /// need no names. `time` counts from the start of the run.
+    /// Returns whether a sample passes the tests of CPU and state, which need no names.
     #[inline]
-    pub(crate) fn admits(&self, time: u64, cpu: Option<u32>) -> bool {
+    pub(crate) fn admits(&self, cpu: Option<u32>, state: ThreadState) -> bool {
         let has_cpu = |range: &RangeInclusive<u32>| cpu.is_some_and(|cpu| range.contains(&cpu));
-        (self.times.is_empty() || self.times.iter().any(|range| range.contains(&time)))
+        (self.states.is_empty() || self.states.contains(&state))
             && (self.cpus.is_empty() || self.cpus.iter().any(has_cpu))
+    }
+
+    /// Sorts the ranges of time and joins those that overlap, so that no sample lies in two.
+    pub(crate) fn merge_times(&mut self) {
+        self.times.sort_by_key(|range| range.start);
+        self.times.dedup_by(|next, first| {
+            let overlaps = next.start <= first.end;
+            first.end = first.end.max(if overlaps { next.end } else { 0 });
+            overlaps
+        });
+    }
+
+    /// Returns whether every sample of a running thread passes, if its event does.
+    pub(crate) fn passes_all_work(&self) -> bool {
+        let names = [&self.processes, &self.threads, &self.files, &self.functions];
+        let names = names
+            .into_iter()
+            .chain([&self.lines, &self.through, &self.wakers]);
+        names.flatten().next().is_none()
+            && (self.cpus.is_empty() && self.times.is_empty() && self.states.is_empty())
     }
 
     /// Works out which events, threads, locations and stacks of `profile` the names stand for.
@@ -65,8 +91,10 @@ impl Filter {
             events: self.mark_events(profile)?,
             threads: self.mark_threads(profile, &mut matcher),
             leaves: self.mark_leaves(profile, code, &mut matcher),
-            stacks: (!self.through.is_empty())
-                .then(|| stacks_through(profile, code, &matcher.routines(&self.through, code))),
+            stacks: ([&self.through, &self.wakers].into_iter())
+                .filter(|names| !names.is_empty())
+                .map(|names| stacks_through(profile, code, &matcher.routines(names, code)))
+                .collect(),
             unmatched: matcher.unmatched,
         })
     }
@@ -212,8 +240,8 @@ pub(crate) struct ResolvedFilter {
     pub threads: Vec<bool>,
     /// Whether each location passes as the innermost frame of a stack.
     leaves: Vec<bool>,
-    /// `None` if every stack passes.
-    stacks: Option<Vec<bool>>,
+    /// A table for each test of the whole stack.
+    stacks: Vec<Vec<bool>>,
 }
 
 impl ResolvedFilter {
@@ -225,6 +253,6 @@ impl ResolvedFilter {
     /// Returns whether the samples of `thread` with `stack` pass.
     pub fn sample(&self, profile: &Profile, thread: ThreadId, stack: StackId) -> bool {
         self.leaf(thread, profile.stacks.location(stack))
-            && self.stacks.as_ref().is_none_or(|it| it[stack.index()])
+            && self.stacks.iter().all(|it| it[stack.index()])
     }
 }

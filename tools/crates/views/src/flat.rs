@@ -57,8 +57,8 @@ pub(crate) fn sums_where(
     unsorted_rows(view, grouping, |frame| grouping.place_of(view, frame), kept)
 }
 
-/// Puts the first `count` of `rows` in their places, and leaves the rest unsorted. Rows with equal
-/// figures are sorted by name.
+/// Puts the first `count` of `rows` in their places, and leaves the rest unsorted. Slices of time
+/// stay in their order, and rows with equal figures are sorted by name.
 pub(crate) fn sort(view: &View, grouping: Grouping, order: Order, rows: &mut [Row], count: usize) {
     let name = |row: &Row| {
         let place = grouping.place(view, row.place);
@@ -73,8 +73,8 @@ pub(crate) fn sort(view: &View, grouping: Grouping, order: Order, rows: &mut [Ro
         Order::Count => Reverse((row.own.count, row.own, row.total)),
         Order::Name => Reverse(Default::default()),
     };
-    let compare =
-        |a: &Row, b: &Row| (figure(a).cmp(&figure(b))).then_with(|| name(a).cmp(&name(b)));
+    let key = |row: &Row| (row.task.slice, figure(row));
+    let compare = |a: &Row, b: &Row| (key(a).cmp(&key(b))).then_with(|| name(a).cmp(&name(b)));
     if count < rows.len() {
         rows.select_nth_unstable_by(count, compare);
     }

@@ -3,11 +3,13 @@
 //! Groups samples into rows. A row stands for a [`Task`], which says who ran, and a [`Place`],
 //! which says what code ran.
 
-use crate::View;
 use crate::code::{Frame, Routine};
+use crate::tally::Context;
+use crate::{View, time};
 use oxprof_profile::text::printable;
-use oxprof_profile::{FileId, Id, Process, ProcessId, Thread, ThreadId};
+use oxprof_profile::{FileId, Id, Process, ProcessId, Thread, ThreadId, ThreadState};
 use rustc_hash::FxHashMap;
+use std::ops::Range;
 
 /// A property by which samples can be grouped.
 ///
@@ -15,6 +17,10 @@ use rustc_hash::FxHashMap;
 /// Within each of the two series, a later key is finer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Key {
+    /// A slice of the run.
+    Time,
+    /// What the thread was doing.
+    State,
     /// The CPU that took the sample.
     Cpu,
     /// All processes that have the same name.
@@ -37,6 +43,8 @@ pub enum Key {
 /// belongs to one process, and a line to one function.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Grouping {
+    pub time: bool,
+    pub state: bool,
     pub cpu: bool,
     /// One of [`Key::Program`], [`Key::Process`] and [`Key::Thread`].
     pub who: Option<Key>,
@@ -44,9 +52,12 @@ pub(crate) struct Grouping {
     pub what: Option<Key>,
 }
 
-/// Says who ran. The parts that the grouping does not tell apart are `None`.
+/// Says who ran, when and in what state. The parts that the grouping does not tell apart are `None`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Task {
+    /// The start of the slice, in milliseconds.
+    pub(crate) slice: Option<u32>,
+    pub(crate) state: Option<ThreadState>,
     pub(crate) cpu: Option<u32>,
     /// When grouping by program, this is the first process that has the program's name.
     pub(crate) process: Option<ProcessId>,
@@ -70,6 +81,8 @@ impl Grouping {
     pub fn new(keys: &[Key]) -> Self {
         let finest = |from, to| keys.iter().filter(|it| (from..=to).contains(*it)).max();
         Self {
+            time: keys.contains(&Key::Time),
+            state: keys.contains(&Key::State),
             cpu: keys.contains(&Key::Cpu),
             who: finest(Key::Program, Key::Thread).copied(),
             what: finest(Key::File, Key::Line).copied(),
@@ -78,7 +91,7 @@ impl Grouping {
 
     /// Returns whether the grouping tells any tasks apart.
     pub fn has_tasks(self) -> bool {
-        self.cpu || self.who.is_some()
+        self.time || self.state || self.cpu || self.who.is_some()
     }
 
     /// Returns a function that gives the task of a thread that ran on a CPU.
@@ -97,15 +110,20 @@ impl Grouping {
                     _ => process,
                 }),
                 thread: (self.who == Some(Key::Thread)).then_some(thread),
+                ..Task::default()
             }
         }
     }
 
     /// Returns the task of each context, so that an entry's `context` indexes the result.
     pub fn context_tasks(self, view: &View<'_>) -> Vec<Task> {
-        let task = self.tasks(view);
-        let contexts = view.tally.contexts.iter();
-        contexts.map(|it| task(it.thread, it.cpu)).collect()
+        let (task, slicing) = (self.tasks(view), view.tally.slicing.filter(|_| self.time));
+        let task = |context: &Context| Task {
+            slice: slicing.map(|it| it.start_of(context.slice)),
+            state: self.state.then_some(context.state),
+            ..task(context.thread, context.cpu)
+        };
+        view.tally.contexts.iter().map(task).collect()
     }
 
     /// Returns the number of the place that holds `frame`.
@@ -141,7 +159,8 @@ impl Grouping {
 
     /// Describes `task` in a few words, as in `CPU 2: make (1234)`.
     pub fn task_name(self, view: &View<'_>, task: Task) -> String {
-        let mut words = Vec::new();
+        let mut words = Vec::from_iter(task.times(view).as_ref().map(time::spell));
+        words.extend(task.state.map(|state| state.name().to_owned()));
         if self.cpu {
             let cpu = task.cpu.map(|cpu| format!("CPU {cpu}"));
             words.push(cpu.unwrap_or("CPU unknown".to_owned()));
@@ -166,6 +185,11 @@ pub(crate) fn name(name: &[u8]) -> String {
 }
 
 impl Task {
+    /// The nanoseconds since the start of the run that the task's slice covers.
+    pub(crate) fn times(self, view: &View<'_>) -> Option<Range<u64>> {
+        Some(view.tally.slicing?.range(self.slice?))
+    }
+
     pub(crate) fn process<'a>(self, view: &View<'a>) -> Option<&'a Process> {
         self.process.map(|id| &view.profile.processes[id])
     }

@@ -20,7 +20,7 @@
 //!
 //! ```
 //! use oxprof_profile::{Event, File, Function, Location, Process, Profile, Thread};
-//! use oxprof_profile::{Sample, Sink, StackEnd};
+//! use oxprof_profile::{Sample, Sink, StackEnd, ThreadState};
 //! use oxprof_views::{Analysis, Detail, Tally, export};
 //!
 //! let mut profile = Profile::default();
@@ -36,9 +36,9 @@
 //! let stack = profile.stacks.intern_all(frames).unwrap();
 //!
 //! let mut tally = Tally::default();
-//! let (end, count, cost) = (StackEnd::Whole, 3, 3_000_000);
-//! let sample = Sample { time: 0, cpu: None, event, thread, stack, end, count, cost, record: None
-//! };
+//! let (state, end, count, cost) = (ThreadState::Running, StackEnd::Whole, 3, 3_000_000);
+//! let (time, cpu, record) = (0, None, None);
+//! let sample = Sample { time, cpu, event, thread, state, stack, end, count, cost, record };
 //! tally.sample(&profile, &sample)?;
 //!
 //! // The last argument finds source lines, which this level of detail does not need.
@@ -52,6 +52,7 @@
 
 #![forbid(unsafe_code)]
 
+mod activity;
 mod analysis;
 pub mod annotate;
 mod code;
@@ -68,8 +69,11 @@ mod quality;
 pub mod report;
 mod tally;
 pub mod text;
+mod time;
 mod tree;
 mod view;
+mod waits;
+mod wakers;
 mod walk;
 mod weight;
 
@@ -78,7 +82,7 @@ pub use code::{Detail, SourceLookup};
 pub use filter::{Filter, parse_range};
 pub use flat::Order;
 pub use group::{Key, Task};
-pub use quality::{Note, losses};
+pub use quality::{Note, losses, waiting_note};
 pub use tally::Tally;
 pub use view::View;
 

@@ -6,6 +6,7 @@
 //! function to its callers and callees. The caller handles the keys and the drawing. It remembers
 //! the [`Topic`] that the user is looking at, and makes the page again whenever the samples change.
 
+use crate::activity::Course;
 use crate::flat::{self, Row};
 use crate::quality::{Quality, run_notes};
 use crate::report::{calls, rows, summary};
@@ -77,6 +78,7 @@ impl Page {
                     Key::Process => "Processes",
                     Key::Thread => "Threads",
                     Key::File => "Files",
+                    Key::State => "States",
                     _ => "Functions",
                 };
                 (heading.to_owned(), key, all(&[key]).collect())
@@ -166,5 +168,10 @@ fn summary_lines(view: &View<'_>) -> Vec<Cell> {
     notes.extend(Quality::of(view).notes(view));
     let notes = (notes.iter()).map(|note| Cell::styled(format!("! {note}"), Style::Warm));
     let total = std::iter::once(summary::total(view).into());
-    total.chain(notes.take(MOST_NOTES)).collect()
+    let course = Course::of(view);
+    let strip = course.as_ref().and_then(Course::strip).map(Cell::from);
+    let hint = course.and_then(|it| it.hint());
+    let hint = hint.map(|hint| Cell::styled(format!("! {hint}"), Style::Warm));
+    let notes = hint.into_iter().chain(notes).take(MOST_NOTES);
+    total.chain(strip).chain(notes).collect()
 }

@@ -110,6 +110,35 @@ pub fn losses(profile: &Profile) -> Vec<Note> {
     notes
 }
 
+/// Returns a note if a profile of running code covers less than half of its run. `costs` has the total
+/// of some of its events.
+///
+/// Cycles are taken for nanoseconds, which overstates the CPU time of any processor above 1 GHz.
+pub fn waiting_note<'a>(
+    profile: &Profile,
+    costs: impl IntoIterator<Item = (&'a Event, u64)>,
+) -> Option<Note> {
+    /// A shorter run may be all start-up.
+    const LEAST_RUN: u64 = 200_000_000;
+    let wall = wall_time(profile).filter(|&it| it >= LEAST_RUN)?;
+    let is_cpu = |event: &Event| {
+        let clocks = ["timer", "cpu-clock", "task-clock", "cycles", "cpu-cycles"];
+        event
+            .name
+            .split(':')
+            .next()
+            .is_some_and(|it| clocks.contains(&it))
+    };
+    let (_, cost) = costs.into_iter().find(|(event, _)| is_cpu(event))?;
+    let counts = &profile.counts;
+    let is_complete = (counts.lost().saturating_add(counts.overruns)) <= counts.recorded / 2;
+    let has_wall = profile.events.rows().iter().any(Event::is_wall);
+    (cost < wall / 2 && is_complete && !has_wall).then(|| Note {
+        fact: "Nothing was sampled for most of the run, and waiting is left out".to_owned(),
+        remedy: "record with -e wall to see it",
+    })
+}
+
 /// Returns a note if the timer missed so many periods that the CPU time may be far too low.
 ///
 /// The driver counts overruns on all CPUs, and cannot know what ran in a missed period. They are

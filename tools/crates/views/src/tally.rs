@@ -3,10 +3,13 @@
 //! Sums samples while they are read, so that memory grows with the number of distinct stacks and
 //! not with the number of samples.
 
+use crate::activity::Activity;
+use crate::time::{Slicing, Span};
+use crate::waits::is_asleep;
+use crate::wakers::Wakers;
 use crate::{Filter, IndexSet, Weight};
-use oxprof_profile::{
-    EventId, Holder, Id, Profile, Sample, Sink, StackEnd, StackId, Sweep, ThreadId,
-};
+use oxprof_profile::{ArchRecord, Event, EventId, Holder, Id, Profile, Sample, Sink};
+use oxprof_profile::{StackEnd, StackId, Sweep, ThreadId, ThreadState};
 use rustc_hash::FxHashMap;
 
 /// The properties by which a [`Tally`] keeps samples apart, other than their stacks.
@@ -17,6 +20,9 @@ pub(crate) struct Context {
     /// `None` if the CPU is unknown, or if the tally does not keep CPUs apart.
     pub cpu: Option<u32>,
     pub end: StackEnd,
+    pub state: ThreadState,
+    /// A millisecond in the sample's slice of time, or 0 if the tally does not keep slices apart.
+    pub slice: u32,
 }
 
 /// The most sums that a tally keeps in its hash table. A larger table would not fit in the
@@ -54,7 +60,7 @@ pub(crate) struct Timed {
 /// The [`Sink`] that collects samples for every view.
 ///
 /// A tally keeps one sum for each distinct combination of event, thread and stack. It drops the
-/// samples that fail the filter's tests of CPU and time at once. The filter's other tests need
+/// samples that fail the filter's tests of CPU, state and time at once. The filter's other tests need
 /// names, so [`Analysis::new`](crate::Analysis::new) applies those when the input has ended.
 #[derive(Clone, Debug, Default)]
 pub struct Tally {
@@ -76,17 +82,31 @@ pub struct Tally {
     pub(crate) keep_times: bool,
     /// Whether to keep the samples of different CPUs apart, which takes more memory.
     pub(crate) keep_cpus: bool,
+    /// The slices of time that are kept apart, if any are.
+    pub(crate) slicing: Option<Slicing>,
+    /// What ran and waited in each slice of the run, if that is wanted.
+    pub(crate) activity: Option<Activity>,
+    /// The longest sleep of each thread, if the filter leaves idle threads out.
+    pub(crate) longest: FxHashMap<ThreadId, u64>,
+    /// The waits and wake-ups, if the filter asks for wakers. Memory then grows with their number.
+    pub(crate) wakers: Wakers,
     /// The time of the first sample. It stands for the start of a run that does not state its own.
     first_time: Option<u64>,
 }
 
 impl Tally {
     /// Makes an empty tally for the samples that pass `filter`.
-    pub fn new(filter: Filter) -> Self {
+    pub fn new(mut filter: Filter) -> Self {
+        filter.merge_times();
         Self {
             filter,
             ..Self::default()
         }
+    }
+
+    /// Also keeps what it takes to show the activity of the whole run over time.
+    pub fn keep_activity(&mut self) {
+        self.activity = self.filter.passes_all_work().then(Activity::new);
     }
 
     /// Adds the sums of `other`, which must be a tally of the same profile. Its timeline and its
@@ -199,38 +219,98 @@ impl Sink for Tally {
             + self.contexts.len() * 2 * size_of::<Context>()
             + self.ibs.len() * size_of::<oxprof_ibs::Sums>()
             + size_of_val(&self.timeline[..])
+            + self.activity.as_ref().map_or(0, Activity::bytes)
+            + self.wakers.bytes()
     }
 
     fn sample(&mut self, profile: &Profile, sample: &Sample<'_>) -> anyhow::Result<()> {
-        let (stack, cost, count) = (sample.stack, sample.cost, sample.count);
+        let (cost, count) = (sample.cost, sample.count);
+        let is_wakeup = |it: &ArchRecord<'_>| it.kind == oxprof_abi::arch_record::WAKEUP;
+        // Wake-ups explain waits, and make a view of their own only if that is asked for.
+        if let Some(record) = sample.record.filter(is_wakeup) {
+            if !self.filter.wakers.is_empty() {
+                self.wakers.add_wakeup(sample, record);
+            }
+            if self.filter.event.as_deref() != Some(Event::WAKEUP) {
+                return Ok(());
+            }
+        }
         let weight = Weight { cost, count };
         self.add_unfiltered(sample.event.index(), weight);
-        let time = sample.time.saturating_sub(match profile.about.start {
+        if !self.filter.admits(sample.cpu, sample.state) {
+            return Ok(());
+        }
+        let start = sample.time.saturating_sub(match profile.about.start {
             0 => *self.first_time.get_or_insert(sample.time),
             start => start,
         });
-        if !self.filter.admits(time, sample.cpu) {
-            return Ok(());
+        let is_long = count > 1 && profile.events[sample.event].is_wall();
+        let span = Span {
+            start,
+            length: if is_long { cost } else { 0 },
+            weight,
+        };
+        if self.filter.times.is_empty() {
+            self.add_span(profile, sample, span);
         }
+        for index in 0..self.filter.times.len() {
+            let part = span.clip(&self.filter.times[index]);
+            part.into_iter()
+                .for_each(|it| self.add_span(profile, sample, it));
+        }
+        Ok(())
+    }
+}
+
+impl Tally {
+    /// Adds `span`, which is all of `sample` or the part that has passed the filter.
+    #[inline]
+    fn add_span(&mut self, profile: &Profile, sample: &Sample<'_>, span: Span) {
+        if let Some(activity) = &mut self.activity {
+            activity.add(profile, sample, span);
+        }
+        if self.filter.working && is_asleep(sample.state) {
+            let longest = self.longest.entry(sample.thread).or_default();
+            *longest = span.weight.cost.max(*longest);
+        }
+        let Some(slicing) = &mut self.slicing else {
+            return self.add_part(profile, sample, 0, span);
+        };
+        slicing.cover(span.last());
+        for (slice, part) in slicing.split(span) {
+            self.add_part(profile, sample, slice, part);
+        }
+    }
+
+    /// Adds `span`, which is the part of `sample` that lies in `slice`.
+    #[inline]
+    fn add_part(&mut self, profile: &Profile, sample: &Sample<'_>, slice: u32, span: Span) {
+        let (stack, weight) = (sample.stack, span.weight);
         let context = Context {
             event: sample.event,
             thread: sample.thread,
             cpu: sample.cpu.filter(|_| self.keep_cpus),
             end: sample.end,
+            state: sample.state,
+            slice,
         };
         let context = self.add(context, stack, weight);
         let record = sample.record;
         if let Some(record) = record.and_then(|it| oxprof_ibs::Record::new(it.kind, it.words)) {
             self.ibs.entry((context, stack)).or_default().add(&record);
         }
+        let sum = Sum {
+            context,
+            stack,
+            weight,
+        };
         if self.keep_times {
-            let sum = Sum {
-                context,
-                stack,
-                weight,
-            };
+            let time = span.start;
             self.timeline.push(Timed { time, sum });
         }
-        Ok(())
+        let is_blocked = !matches!(sample.state, ThreadState::Running | ThreadState::Runnable);
+        if is_blocked && !self.filter.wakers.is_empty() {
+            self.wakers.add_wait(profile, sample, sum);
+        }
     }
 }

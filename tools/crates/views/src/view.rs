@@ -11,7 +11,7 @@ use crate::tally::{Context, Entry};
 use crate::walk::Layout;
 use crate::{Grouping, Key, Tally, Weight, text};
 use anyhow::{Result, ensure};
-use oxprof_profile::{CallArc, Event, EventId, Origin, Profile, Unit};
+use oxprof_profile::{CallArc, Event, EventId, Origin, Profile, ThreadState, Unit};
 
 /// What the [`Weight::count`] of a profile counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,9 +107,21 @@ impl<'a> View<'a> {
 
     /// Returns whether costs are CPU time. The time of an arc also runs while its thread waits.
     pub(crate) fn is_cpu_time(&self) -> bool {
-        // The event of `perf record --off-cpu` counts the time that threads have waited.
-        let is_waiting = self.event.name == "offcpu-time";
-        self.event.unit == Unit::Nanoseconds && !self.counts_calls() && !is_waiting
+        self.event.unit == Unit::Nanoseconds && !self.counts_calls() && !self.measures_waiting()
+    }
+
+    /// Returns whether the event samples threads that wait, as the wall clock and the event of
+    /// `perf record --off-cpu` do.
+    pub fn measures_waiting(&self) -> bool {
+        self.event.is_wall() || self.event.name == "offcpu-time"
+    }
+
+    /// Returns the entries whose threads were in `state`.
+    pub(crate) fn entries_in(&self, state: ThreadState) -> Vec<Entry> {
+        let entries = self.entries.iter().copied();
+        entries
+            .filter(|it| self.context(it).state == state)
+            .collect()
     }
 
     /// Returns the share, in per cent, below which rows are hidden as noise: `usual`, or 0 for call

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 /// The values of `--by`, with their help.
-const KEYS: [(&str, By, &str); 3] = [
+const KEYS: [(&str, By, &str); 4] = [
     ("function", By::Function, "Functions"),
     (
         "file",
@@ -19,6 +19,7 @@ const KEYS: [(&str, By, &str); 3] = [
         "Program files, libraries and kernel modules",
     ),
     ("program", By::Program, "All processes of one name"),
+    ("state", By::State, "Running, runnable, sleeping and so on"),
 ];
 
 /// Show what grew and what shrank from one profile to another

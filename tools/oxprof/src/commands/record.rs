@@ -98,6 +98,13 @@ fn summarise(request: &Request, outcome: &Outcome) {
     let counts = &profile.counts;
     profile.warnings.iter().for_each(tell);
     oxprof_views::losses(profile).iter().for_each(tell);
+    if let ([event], 1..) = (profile.events.rows(), counts.recorded) {
+        let cost = event.period.saturating_mul(counts.recorded);
+        let note = oxprof_views::waiting_note(profile, [(event, cost)]);
+        note.iter()
+            .filter(|_| request.scope != Scope::Machine)
+            .for_each(tell);
+    }
     tell(format_args!(
         "recorded {} samples and lost {} in {:.2} s; wrote {} to {}",
         counts.recorded,
@@ -116,7 +123,9 @@ fn summarise(request: &Request, outcome: &Outcome) {
     } else if counts.lost() == 0 {
         tell(match request.scope {
             Scope::Machine => "no samples: the machine was idle; record it at work, or add --idle",
-            _ => "no samples: it hardly used a CPU; let it work for longer, or raise -F",
+            _ => {
+                "no samples: it hardly used a CPU; let it work for longer, raise -F, or use -e wall"
+            }
         });
     }
 }

@@ -10,7 +10,9 @@ use oxprof_views::{Key, Order};
 use std::process::ExitCode;
 
 /// The values of `--by`, with their help.
-const KEYS: [(&str, Key, &str); 7] = [
+const KEYS: [(&str, Key, &str); 9] = [
+    ("time", Key::Time, "A slice of the run"),
+    ("state", Key::State, "Running, runnable, sleeping and so on"),
     ("cpu", Key::Cpu, "The CPU"),
     ("program", Key::Program, "All processes of one name"),
     ("process", Key::Process, "A process, with its command line"),

@@ -113,6 +113,7 @@ impl Work {
                 end: StackEnd::Whole,
                 count,
                 cost: count * 1_000_000,
+                state: ThreadState::Running,
                 record: None,
             };
             profile.counts.recorded += count;

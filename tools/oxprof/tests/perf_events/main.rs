@@ -5,8 +5,8 @@
 use serde_json::Value;
 use std::process::Command;
 
-/// Runs `script` as an ordinary user, in a folder that has `oxprof`, `alpha`, `omega` and `toy-jit`.
-/// Whatever the script leaves running is killed.
+/// Runs `script` as an ordinary user, in a folder that has `oxprof`, `alpha`, `omega` and the
+/// workloads that it names. Whatever the script leaves running is killed.
 ///
 /// Returns what it printed, what `info` says of `oxprof.data`, and the stacks of that.
 fn run(script: &str) -> (String, Value, Stacks) {
@@ -30,6 +30,10 @@ fn run(script: &str) -> (String, Value, Stacks) {
                 '{sources}/tests/perf_events/program.c'
         done
         ! grep -q toy-jit case || cc -o toy-jit '{sources}/../testing/workloads/toy-jit.c'
+        for name in server waits; do
+            ! grep -qw $name case || cc -O2 -fno-optimize-sibling-calls -pthread -o $name \
+                '{sources}/../testing/workloads/'$name.c
+        done
         cp '{oxprof}' .; chmod 777 .
         [ "$(id -u)" != 0 ] || as="setpriv --reuid 4001 --regid 4001 --clear-groups"
         PATH=$PWD:$PATH timeout -s KILL 100 $as sh -c 'sh -e case >said 2>&1 && : >passed; kill -9 0' || :
@@ -155,4 +159,35 @@ fn a_stack_beyond_its_copy_is_marked_with_advice_that_fits() {
     assert!(said.contains("perf events copy at most 64 KiB"), "{said}");
     assert!(stacks.count(&["main;alpha_outer;alpha_inner"]) > 0);
     assert_eq!(stacks.count(&["_start;", "alpha_inner"]), 0, "{stacks:?}");
+}
+
+#[test]
+fn the_wall_clock_covers_the_lives_of_threads_and_finds_their_long_waits() {
+    let (said, _, stacks) = run("oxprof record -e wall -- server journal 1000
+        oxprof report --json --thread worker >report; echo total $(cat report)");
+    let field = |name| {
+        said.lines()
+            .find_map(|line| line.strip_prefix(name))
+            .unwrap()
+    };
+    let report: Value = serde_json::from_str(field("total ")).unwrap();
+    let total = number(&report["events"][0]["total"]["cost"]) as f64;
+    // The time that the threads run in the kernel has no samples.
+    let share = total / field("alive ").parse::<f64>().unwrap();
+    assert!((0.8..1.05).contains(&share), "{share}: {said}");
+    assert!(
+        stacks.count(&[";work;handle_request;stall;"]) >= 198,
+        "{stacks:?}"
+    );
+}
+
+#[test]
+fn the_wall_clock_finds_threads_that_never_wake() {
+    let (_, _, stacks) = run("waits sleep 20 >ready &
+        until [ -s ready ]; do sleep 0.05; done
+        oxprof record --off-cpu -p $! -- sleep 1");
+    assert!(
+        stacks.count(&[";sleep_for_good;"]) >= 20 * 490,
+        "{stacks:?}"
+    );
 }

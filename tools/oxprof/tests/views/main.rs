@@ -13,3 +13,4 @@ mod perf;
 mod report;
 mod support;
 mod top;
+mod wall;

@@ -48,6 +48,7 @@ impl Maker {
             end: StackEnd::Whole,
             count: 1,
             cost: 0,
+            state: ThreadState::Running,
             record: None,
         };
         let (samples, named) = Default::default();
@@ -158,11 +159,21 @@ impl Maker {
         }
     }
 
+    /// Adds one sample that stands for `milliseconds` in `state`.
+    pub fn wait(&mut self, state: ThreadState, milliseconds: u64, stack: &str) {
+        let usual = self.next;
+        (self.next.state, self.next.count) = (state, milliseconds);
+        self.next.cost *= milliseconds;
+        self.add(1, stack);
+        let time = usual.time + milliseconds * MILLISECOND;
+        self.next = Sample { time, ..usual };
+    }
+
     pub fn save(mut self) -> Recording {
         let folder = TempDir::new().unwrap();
         let path = folder.path().join("oxprof.data");
         self.profile.about.end = self.next.time;
-        self.profile.counts.recorded = self.samples.len() as u64;
+        self.profile.counts.recorded = self.samples.iter().map(|it| it.count).sum();
         let mut writer = Writer::create(&path).unwrap();
         for sample in &self.samples {
             writer.sample(&self.profile, sample).unwrap();

@@ -17,7 +17,7 @@ use crate::sampler::Interrupted;
 use crate::sources::{Architecture, Sources};
 use crate::sys::interrupt::Interrupt;
 use crate::sys::shared::Word;
-use crate::sys::timer::{Tick, Timer};
+use crate::sys::timer::{Grid, Tick, Timer};
 use crate::sys::uaccess::UserMemory;
 use kernel::prelude::*;
 use kernel::sync::Arc;
@@ -40,6 +40,10 @@ impl Architecture for Native {
 
     fn registers(saved: &ffi::pt_regs) -> impl Interrupted {
         arch::Native::registers(saved)
+    }
+
+    fn follows_call(address: u64) -> bool {
+        arch::Native::follows_call(address)
     }
 }
 
@@ -101,7 +105,7 @@ impl Processor for Model {
     }
 
     fn request_irq(this: &Arc<Self>, handler: Overflows<Self>) -> Result<Self::Irq> {
-        Timer::start(STEP, Clock(this.clone(), handler))
+        Timer::start(Grid::from_now(STEP), 0, Clock(this.clone(), handler))
     }
 }
 

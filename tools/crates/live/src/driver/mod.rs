@@ -15,12 +15,14 @@ pub use control::{Control, MOUNT_POINT, check_module, check_namespace, check_rig
 pub use settings::{MAX_HERTZ, parse_ring_bytes};
 
 use crate::sampling::Unsupported;
-use crate::{CookieFiles, EventSpec, Filled, Producer, SamplingConfig, Target};
+use crate::{CookieFiles, EventSpec, Filled, Producer, SampleSource, SamplingConfig, Target};
 use anyhow::{Context, Result, anyhow};
 use control::{SavedSettings, explain};
 use ioctl::StreamFile;
+use oxprof_abi::collect_waits;
 use oxprof_stream::{Buffer, Malformed, Record, Records, SampleRun};
 use settings::Settings;
+use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -45,6 +47,11 @@ pub(crate) struct Driver {
     buffer: Buffer,
     /// What the user calls each of the driver's event numbers.
     event_names: Vec<(u8, String)>,
+    has_wall: bool,
+    /// What has to be written to `collect_waits` again, once the stream has been read.
+    collecting: Cell<Option<u64>>,
+    /// Whether the stream has yet to be emptied since the latest collection.
+    is_flushing: Cell<bool>,
     stream: Arc<StreamFile>,
     _saved: SavedSettings,
     _lock: File,
@@ -79,10 +86,33 @@ impl Driver {
             control,
             buffer: Buffer::default(),
             event_names: settings.names,
+            has_wall: events.iter().any(|it| it.source == SampleSource::Wall),
+            collecting: Cell::new(None),
+            is_flushing: Cell::new(false),
             stream: Arc::new(StreamFile(stream)),
             _saved: saved,
             _lock: lock,
         })
+    }
+
+    /// Has the threads that are still waiting sampled, and then stops the driver or has it deliver, as
+    /// `request` says. The stacks of many threads may not fit in the stream at once. [`Producer::fill`]
+    /// then calls this again whenever it has emptied the stream.
+    fn collect(&self, request: u64) -> Result<()> {
+        let request = request.max(self.collecting.take().unwrap_or(0));
+        self.is_flushing.set(self.has_wall);
+        let collected = self
+            .has_wall
+            .then(|| self.control.try_set("collect_waits", request));
+        match collected {
+            Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => {
+                self.collecting.set(Some(request));
+                Ok(())
+            }
+            Some(Err(error)) => Err(explain("sample the waiting threads", error)),
+            _ if request == collect_waits::LAST => self.control.set("enable", 0),
+            _ => self.control.set("dump", 1),
+        }
     }
 }
 
@@ -107,7 +137,13 @@ impl Producer for Driver {
     fn fill(&mut self) -> Result<Filled> {
         match self.buffer.fill(&self.stream.0) {
             Ok(0) => Ok(Filled::End),
-            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(Filled::Nothing),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => match self.collecting.get() {
+                Some(request) => self.collect(request).map(|()| Filled::Records),
+                None => {
+                    self.is_flushing.set(false);
+                    Ok(Filled::Nothing)
+                }
+            },
             Err(error) if error.kind() != ErrorKind::Interrupted => {
                 Err(error).context("cannot read the driver's stream")
             }
@@ -116,11 +152,15 @@ impl Producer for Driver {
     }
 
     fn flush(&self) -> Result<()> {
-        self.control.set("dump", 1)
+        self.collect(collect_waits::SO_FAR)
+    }
+
+    fn is_flushing(&self) -> bool {
+        self.is_flushing.get()
     }
 
     fn stop(&self) -> Result<()> {
-        self.control.set("enable", 0)
+        self.collect(collect_waits::LAST)
     }
 
     fn files(&self) -> Arc<dyn CookieFiles> {

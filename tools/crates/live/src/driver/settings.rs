@@ -80,6 +80,7 @@ impl Settings {
             ("cookie_limit", MAX_COOKIES),
             ("backtrace_depth", depth),
             ("user_unwind", unwind),
+            ("skip_own_stacks", 1),
             ("keep_idle", config.idle.into()),
             (
                 "target_on_exec",
@@ -108,6 +109,10 @@ impl Settings {
                     self.set("", [("timer_period", period)]);
                     event::TIMER
                 }
+                SampleSource::Wall => {
+                    self.set("", [("wall_period", period)]);
+                    event::WALL
+                }
                 SampleSource::Generic(_) | SampleSource::Raw(_) => {
                     ensure!(counters > 0, Unsupported(name.clone()));
                     let number = free.next().with_context(|| {
@@ -133,6 +138,7 @@ impl Settings {
 
         let has = |source| events.iter().any(|spec| spec.source == source);
         self.set("", [("timer_enable", has(SampleSource::Timer).into())]);
+        self.set("", [("wall_enable", has(SampleSource::Wall).into())]);
         for number in free {
             self.set(&format!("{number}/"), [("enabled", 0)]);
         }

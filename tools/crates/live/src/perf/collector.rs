@@ -10,6 +10,7 @@ use super::event::Reading;
 use super::events::Events;
 use super::inbox::{Inbox, Item, OwnedSample};
 use super::repeats::Source;
+use super::waits::Waits;
 use anyhow::Result;
 use oxprof_abi::Loss;
 use oxprof_host::clock::{self, MILLISECOND, SECOND};
@@ -61,6 +62,8 @@ struct Round {
     lost: u64,
     /// What the clock of a time namespace is ahead of that of the records.
     offset: i64,
+    /// `None` unless the wall clock is sampled.
+    waits: Option<Waits>,
 }
 
 impl Round {
@@ -74,10 +77,15 @@ impl Round {
     ) -> Option<u64> {
         let (id, record) = (parser.sample_id(raw)?, parser.parse(raw)?);
         let time = id.time?.saturating_add_signed(self.offset);
+        if let Some((waits, switch)) = self.waits.as_mut().zip(raw.switch()) {
+            waits.note(time, id.task, cpu, switch);
+            return Some(time);
+        }
         let source = Source::new(cpu, &id);
         let item = match record {
             Record::Lost(count) if of_samples => {
                 self.lost += count;
+                self.waits.iter_mut().for_each(Waits::doubt);
                 Item::Lost(Loss::RingFull, count)
             }
             Record::Throttle => {
@@ -95,6 +103,19 @@ impl Round {
         self.items.push((time, item));
         Some(time)
     }
+
+    /// Adds the waits that have ended before `now`, and with `takes_all` those that are still going on.
+    fn add_waits(&mut self, now: u64, takes_all: bool) {
+        if let Some(waits) = &mut self.waits {
+            let lost = waits.advance(now, takes_all, |time, sample| {
+                self.summary.taken += sample.periods.map_or(0, |it| it.count());
+                self.items.push((time, Item::Wait(sample)));
+            });
+            self.summary.taken += lost;
+            self.items
+                .extend((lost > 0).then_some((now, Item::Lost(Loss::RingFull, lost))));
+        }
+    }
 }
 
 pub struct Collector {
@@ -110,10 +131,16 @@ pub struct Collector {
 }
 
 impl Collector {
-    pub fn new(events: Events, inbox: Inbox, is_machine: bool) -> Result<Self> {
+    pub fn new(
+        events: Events,
+        inbox: Inbox,
+        is_machine: bool,
+        waits: Option<Waits>,
+    ) -> Result<Self> {
         let own = oxprof_host::process::ProcDir::open(std::process::id());
         let mut round = Round {
             offset: own.ok().and_then(|it| it.clock_offset()).unwrap_or(0),
+            waits,
             ..Round::default()
         };
         round.summary.events = vec![Tally::default(); events.read().len()];
@@ -143,16 +170,18 @@ impl Collector {
 
     /// Collects records until the inbox says to stop, and then delivers the summary.
     pub fn run(mut self) {
-        let timeout = Timespec::try_from(INTERVAL).ok();
         let mut ready = Vec::with_capacity(64);
         while !self.inbox.is_stopping() {
             let began = clock::now();
             self.collect();
+            (self.round).add_waits(began, self.inbox.take_wish_for_waits());
             self.follow_hotplug(began);
             self.inbox
                 .deliver(std::mem::take(&mut self.round.items), began - LATENESS);
             self.previous = began;
             std::thread::sleep(PAUSE);
+            let next = self.round.waits.as_ref().map(Waits::until_next_period);
+            let timeout = Timespec::try_from(next.unwrap_or(INTERVAL).min(INTERVAL)).ok();
             ready.clear();
             let room = rustix::buffer::spare_capacity(&mut ready);
             let _ = epoll::wait(&self.poller, room, timeout.as_ref());
@@ -160,6 +189,7 @@ impl Collector {
         let _ = self.events.switch(false);
         let time = clock::now();
         self.collect();
+        self.round.add_waits(time, true);
         let (mut summary, mut items) = (self.round.summary, self.round.items);
         for (tally, reading) in summary.events.iter_mut().zip(self.events.read()) {
             tally.reading = reading;

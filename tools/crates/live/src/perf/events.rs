@@ -327,7 +327,9 @@ fn sampled(
     ring_bytes: usize,
 ) -> Result<perf_event_attr> {
     let (pmu, code) = match spec.source {
-        SampleSource::Timer => (PERF_TYPE_SOFTWARE, PERF_COUNT_SW_CPU_CLOCK.into()),
+        SampleSource::Timer | SampleSource::Wall => {
+            (PERF_TYPE_SOFTWARE, PERF_COUNT_SW_CPU_CLOCK.into())
+        }
         SampleSource::Generic(index) => (PERF_TYPE_HARDWARE, index.into()),
         SampleSource::Raw(code) => (PERF_TYPE_RAW, code),
         SampleSource::IbsOp | SampleSource::IbsFetch => {
@@ -344,6 +346,7 @@ fn sampled(
     attr.set_exclude_user((!spec.modes.user).into());
     attr.set_exclude_kernel((!spec.modes.kernel || !access.kernel).into());
     attr.set_exclude_guest((pmu != PERF_TYPE_SOFTWARE).into());
+    attr.set_context_switch((spec.source == SampleSource::Wall).into());
     attr.set_enable_on_exec(matches!(target, Target::Command(_)).into());
     if config.call_graph != CallGraph::None {
         attr.sample_type |= u64::from(PERF_SAMPLE_CALLCHAIN);

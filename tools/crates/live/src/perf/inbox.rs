@@ -5,7 +5,7 @@
 use super::collector::Summary;
 use super::lookup::Facts;
 use super::repeats::Source;
-use oxprof_abi::{Loss, RuntimeAddress};
+use oxprof_abi::{Loss, Periods, RuntimeAddress};
 use oxprof_helper::lock;
 use oxprof_perfdata::{Mode, Sample, Task, UserStack};
 use perf_event_open_sys::bindings::PERF_RECORD_MMAP2;
@@ -28,6 +28,8 @@ pub struct OwnedSample {
     pub mode: Mode,
     pub ip: RuntimeAddress,
     pub chain: Vec<u64>,
+    /// The periods of the wait that the sample stands for, if it does.
+    pub periods: Option<Periods>,
     stack: UserStack<'static>,
     /// The registers and then the stack, and the length of the registers.
     bytes: (Vec<u8>, usize),
@@ -43,12 +45,33 @@ impl OwnedSample {
             mode: sample.mode,
             ip: sample.ip,
             chain: sample.chain().collect(),
+            periods: None,
             stack: UserStack {
                 registers: &[],
                 bytes: &[],
                 ..user
             },
             bytes: ([user.registers, user.bytes].concat(), user.registers.len()),
+        }
+    }
+
+    /// The sample of a wait. `user` is the thread's stack, if that is known.
+    pub fn of_wait(
+        event: usize,
+        (task, cpu): (Task, u32),
+        periods: Periods,
+        user: Option<UserStack<'_>>,
+    ) -> Self {
+        let mut sample = Sample::default();
+        sample.user = user.unwrap_or_default();
+        let pc = sample.user.pc(super::MACHINE);
+        Self {
+            event,
+            task,
+            mode: pc.map_or(Mode::Unknown, |_| Mode::User),
+            ip: pc.unwrap_or(RuntimeAddress(0)),
+            periods: Some(periods),
+            ..Self::new(&sample, cpu)
         }
     }
 
@@ -65,6 +88,8 @@ impl OwnedSample {
 /// Something that has happened at a known time.
 pub enum Item {
     Sample(Source, OwnedSample),
+    /// A wait has ended, or is to be sampled as far as it has come.
+    Wait(OwnedSample),
     /// The bytes of a side-band record.
     SideBand(Source, Box<[u8]>),
     Lost(Loss, u64),
@@ -78,7 +103,9 @@ impl Item {
     fn bytes(&self) -> usize {
         size_of::<Self>()
             + match self {
-                Self::Sample(_, sample) => sample.bytes.0.len() + 8 * sample.chain.len(),
+                Self::Sample(_, sample) | Self::Wait(sample) => {
+                    sample.bytes.0.len() + 8 * sample.chain.len()
+                }
                 Self::SideBand(_, bytes) => bytes.len(),
                 _ => 0,
             }
@@ -103,6 +130,7 @@ struct Shared {
     /// Readable when the main thread, or the collector, should wake.
     bells: [OwnedFd; 2],
     is_stopping: AtomicBool,
+    wants_waits: AtomicBool,
 }
 
 /// What the background threads hand to the main thread. A clone refers to the same inbox.
@@ -116,6 +144,7 @@ impl Inbox {
             state: Mutex::default(),
             bells: [bell()?, bell()?],
             is_stopping: AtomicBool::new(false),
+            wants_waits: AtomicBool::new(false),
         })))
     }
 
@@ -136,6 +165,9 @@ impl Inbox {
         for (time, item) in items {
             match item {
                 Item::Sample(..) if state.bytes > MAX_BYTES => dropped += 1,
+                Item::Wait(sample) if state.bytes > 2 * MAX_BYTES => {
+                    dropped += sample.periods.map_or(1, |it| it.count());
+                }
                 Item::SideBand(..) if state.bytes > 2 * MAX_BYTES => {
                     gap = Some(gap.map_or(time, |gap: u64| gap.min(time)));
                 }
@@ -204,6 +236,23 @@ impl Inbox {
     pub fn wake_collector(&self, is_last: bool) {
         self.0.is_stopping.fetch_or(is_last, Relaxed);
         let _ = rustix::io::write(&self.0.bells[1], &1u64.to_ne_bytes());
+    }
+
+    /// Has the collector sample the waits that are still going on, in its next round.
+    pub fn ask_for_waits(&self) {
+        self.0.wants_waits.store(true, Relaxed);
+    }
+
+    /// Whether that has been asked for since the last call.
+    pub fn take_wish_for_waits(&self) -> bool {
+        self.0.wants_waits.swap(false, Relaxed)
+    }
+
+    /// Whether [`Self::take`] has an item.
+    pub fn has_due(&self) -> bool {
+        let state = lock(&self.0.state);
+        let first = state.items.first_key_value();
+        first.is_some_and(|(key, _)| key.0 <= state.horizon)
     }
 
     pub fn is_stopping(&self) -> bool {

@@ -22,10 +22,12 @@ mod kernel;
 mod locate;
 mod lookup;
 mod output;
+mod peek;
 mod processes;
 mod repeats;
 mod ring;
 mod translate;
+mod waits;
 mod writers;
 
 pub use access::{Access, can_sample};
@@ -50,6 +52,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant, SystemTime};
 use translate::{Settings, Translator};
+use waits::Waits;
 
 /// The ELF machine of this kernel.
 const MACHINE: u16 = if cfg!(target_arch = "aarch64") {
@@ -120,7 +123,8 @@ impl PerfEvents {
             repeats: events.may_repeat().then(Default::default),
             repeated: 0,
         };
-        look_up_running(&translator.processes.lookups, target);
+        let running = running_processes(target);
+        look_up(&translator.processes.lookups, &running);
         if let Some(kernel) = &mut translator.kernel {
             kernel.wait(LOOKUP_TIMEOUT);
         }
@@ -128,10 +132,12 @@ impl PerfEvents {
         if !matches!(target, Target::Command(_)) {
             events.switch(true)?;
         }
-        let collector = Collector::new(events, inbox, is_machine)?;
+        let wall = specs.iter().position(|it| it.source == SampleSource::Wall);
+        let waits = wall.map(|index| Waits::new(index, config.period_of(&specs[index]), &running));
+        let collector = Collector::new(events, inbox, is_machine, waits.transpose()?)?;
         let thread = std::thread::Builder::new().name("oxprof-collect".into());
         thread.spawn(|| collector.run())?;
-        let timer = specs.iter().position(|it| it.source == SampleSource::Timer);
+        let timer = specs.iter().position(|it| it.source.is_clock());
         Ok(Self {
             translator,
             held: None,
@@ -155,7 +161,7 @@ impl PerfEvents {
         // The dummy event runs whenever a counter could.
         let (enabled, sampled) = (summary.events[0].reading.running, &summary.events[1..]);
         for (&number, tally) in settings.numbers.iter().zip(sampled) {
-            if number != number::TIMER {
+            if number < number::TIMER {
                 let running = tally.reading.running.min(enabled);
                 out.push(Output::Plain(Record::EventTime {
                     number,
@@ -196,10 +202,9 @@ impl PerfEvents {
     }
 }
 
-/// Has the mappings of the processes that are running read, and waits for that. The side-band records
-/// have begun, so no later change is missed.
-fn look_up_running(lookups: &Lookups, target: Target) {
-    let pids = match target {
+/// The processes of `target` that are running already.
+fn running_processes(target: Target) -> Vec<u32> {
+    match target {
         Target::Command(_) => Vec::new(),
         Target::Process(pid) => vec![pid],
         Target::Machine => {
@@ -208,9 +213,14 @@ fn look_up_running(lookups: &Lookups, target: Target) {
                 .filter_map(|it| it.file_name().to_str()?.parse().ok())
                 .collect()
         }
-    };
+    }
+}
+
+/// Has the mappings of `pids` read, and waits for that. The side-band records have begun, so no later
+/// change is missed.
+fn look_up(lookups: &Lookups, pids: &[u32]) {
     let (done, all_done) = mpsc::channel();
-    for pid in pids {
+    for &pid in pids {
         let owner = ProcDir::open(pid).ok().and_then(|it| it.status());
         lookups.request(
             pid,
@@ -244,6 +254,7 @@ fn begin(out: &mut Outputs, config: &SamplingConfig, specs: &[EventSpec]) -> Res
         );
         let number = match spec.source {
             SampleSource::Timer => Some(number::TIMER),
+            SampleSource::Wall => Some(number::WALL),
             _ => counters.next(),
         };
         let number = number.ok_or_else(|| anyhow!("give -e at most {} counters", number::TIMER))?;
@@ -293,11 +304,16 @@ impl Producer for PerfEvents {
     fn flush(&self) -> Result<()> {
         let (inbox, now) = (&self.translator.inbox, clock::now());
         let deadline = Instant::now() + Duration::from_millis(200);
-        while !inbox.has_reached(now) && Instant::now() < deadline {
+        inbox.ask_for_waits();
+        while !inbox.has_reached(now + LATENESS) && Instant::now() < deadline {
             inbox.wake_collector(false);
             std::thread::sleep(Duration::from_nanos(LATENESS));
         }
         Ok(())
+    }
+
+    fn is_flushing(&self) -> bool {
+        self.held.is_none() && self.translator.inbox.has_due()
     }
 
     fn stop(&self) -> Result<()> {

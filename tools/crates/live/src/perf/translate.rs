@@ -9,7 +9,7 @@ use super::output::{Frames, Output, Outputs};
 use super::processes::{Backing, Process, Processes};
 use super::repeats::Repeats;
 use super::{MACHINE, Pending, Waited};
-use oxprof_abi::{Cookie, FileOffset, Frame, RuntimeAddress, StackEnd, Task};
+use oxprof_abi::{Cookie, FileOffset, Frame, Periods, RuntimeAddress, StackEnd, Task};
 use oxprof_host::clock::{self, SECOND};
 use oxprof_perfdata::{Fork, Mode, Parser, RawRecord, Record as PerfRecord};
 use oxprof_profile::CallGraph;
@@ -69,7 +69,7 @@ impl Translator {
         let mut is_repeat = |source| repeats.as_mut().is_some_and(|it| it.is_repeat(source));
         match item {
             Item::Sample(source, _) if is_repeat(source) => self.repeated += 1,
-            Item::Sample(_, sample) => return self.sample(time, sample),
+            Item::Sample(_, sample) | Item::Wait(sample) => return self.sample(time, sample),
             &Item::Lost(cause, count) => {
                 let cause = cause as u8;
                 out.push(Output::Plain(Record::Loss { time, cause, count }));
@@ -142,6 +142,9 @@ impl Translator {
             CallGraph::None => StackEnd::NotWalked,
             // The registers are still those of the old program, and the mappings are the new one's.
             _ if process.may_be_in_exec && is_in_exec => StackEnd::NoUserState,
+            // Of a waiting thread, only two registers are known, if any.
+            _ if sample.periods.is_some() && sample.mode != Mode::User => StackEnd::NoUserState,
+            CallGraph::FramePointers if sample.periods.is_some() => StackEnd::BadPointer,
             _ if kernel.len() + addresses.len() >= settings.chain_limit => StackEnd::DepthLimit,
             _ => StackEnd::Whole,
         };
@@ -175,6 +178,7 @@ impl Translator {
         if space.is_pending && !must_go_on() {
             return Err(Pending);
         }
+        (frames.attachments).extend(sample.periods.iter().flat_map(Periods::words));
         if self.latest.replace((sample.cpu, task)) != Some((sample.cpu, task)) {
             out.push(Output::Plain(Record::Cpu(sample.cpu)));
             out.push(Output::Plain(Record::Task(task)));

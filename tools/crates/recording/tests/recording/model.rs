@@ -2,6 +2,7 @@
 
 //! Generates random runs that use every field of a profile, and writes and reads their recordings.
 
+use oxprof_profile::ThreadState;
 use oxprof_profile::*;
 use oxprof_recording::{Writer, read_from};
 use proptest::prelude::*;
@@ -88,6 +89,7 @@ fn sample(p: &Profile, [a, b, c, d]: [u64; 4], text: &[u8]) -> Owned {
         end: StackEnd::ALL[text.len() % StackEnd::ALL.len()],
         count: 1 + d % 3,
         cost: d,
+        state: ThreadState::ALL[(d % 7) as usize % ThreadState::ALL.len()],
         record: None,
     };
     (sample, (text.len() > 9).then(|| (text[0], vec![a, b, c])))

@@ -47,6 +47,7 @@ fn large_tables_and_forgotten_stacks_span_chunks() {
             end: StackEnd::Whole,
             count: 1,
             cost: 1000,
+            state: oxprof_profile::ThreadState::Running,
             record: None,
         };
         writer.sample(&profile, &sample).unwrap();

@@ -2,11 +2,11 @@
 
 //! Samples that cannot be finished from the stream alone.
 
-use super::samples::arch_record;
+use super::samples::{arch_record, emit};
 use super::{Decoder, Verdict};
 use crate::RawSample;
 use anyhow::Result;
-use oxprof_abi::{Frame, RuntimeAddress, Task};
+use oxprof_abi::{Frame, Periods, RuntimeAddress, Task, ThreadState};
 use oxprof_profile::{
     ArchRecord, EventId, Holder, LocationId, Profile, Sample, Sink, StackEnd, Sweep, ThreadId,
 };
@@ -46,6 +46,7 @@ pub struct IncompleteSample<'a> {
     kernel: Vec<LocationId>,
     /// The kind and the words of the architecture record.
     record: Option<(u8, Vec<u64>)>,
+    periods: Option<Periods>,
 }
 
 impl IncompleteSample<'_> {
@@ -85,6 +86,7 @@ impl Decoder {
         thread: ThreadId,
         event: (EventId, u64),
         end: StackEnd,
+        periods: Option<Periods>,
     ) -> IncompleteSample<'a> {
         let locate = |&word| (self.locations).kernel(&mut self.profile, RuntimeAddress(word));
         IncompleteSample {
@@ -100,6 +102,7 @@ impl Decoder {
             cpu: self.cpu,
             event,
             record: arch_record(raw.attachments).map(|it| (it.kind, it.words.to_vec())),
+            periods,
         }
     }
 
@@ -141,19 +144,19 @@ impl Decoder {
         if let (Some(stack), Some(verdict)) = (stack, sample.verdict.filter(|_| sample.is_plain)) {
             self.verdicts.insert(&profile.stacks, stack, verdict);
         }
-        let record = sample.record.as_ref();
+        let (record, periods) = (sample.record.as_ref(), sample.periods);
         let sample = Sample {
             time: sample.time,
             cpu: sample.cpu,
             event: sample.event.0,
             thread: sample.thread,
+            state: ThreadState::Running,
             stack: stack.unwrap_or_else(|| self.stack_cache.intern(locations, profile, &[], &[])),
             end: sample.verdict.map_or(sample.end, |it| it.apply(sample.end)),
             count: 1,
             cost: sample.event.1,
             record: record.map(|&(kind, ref words)| ArchRecord { kind, words }),
         };
-        profile.counts.recorded += 1;
-        sink.sample(profile, &sample)
+        emit(profile, &sample, periods, sink)
     }
 }

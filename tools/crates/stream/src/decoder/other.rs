@@ -103,7 +103,7 @@ impl Decoder {
             self.profile.events.push(Event {
                 name,
                 unit: match number {
-                    event::TIMER => Unit::Nanoseconds,
+                    event::TIMER | event::WALL => Unit::Nanoseconds,
                     _ => Unit::Count,
                 },
                 period,

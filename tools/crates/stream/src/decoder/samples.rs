@@ -6,14 +6,42 @@ use super::stacks::INCOMPLETE;
 use super::{Decoded, Decoder};
 use crate::{Malformed, RawSample, SampleRun, attachments};
 use anyhow::Result;
-use oxprof_abi::attachment;
-use oxprof_profile::{ArchRecord, CallGraph, Repeat, Sample, Sink, StackEnd, ThreadId};
+use oxprof_abi::{Periods, attachment, event};
+use oxprof_profile::{ArchRecord, CallGraph, Profile, Repeat, Sample, Sink};
+use oxprof_profile::{StackEnd, ThreadId, ThreadState};
 
 /// The architecture record among a sample's attachments, such as the registers of AMD IBS.
 pub(super) fn arch_record(words: &[u64]) -> Option<ArchRecord<'_>> {
     let (head, words) = attachments(words).find(|(head, _)| head.kind() == attachment::ARCH)?;
     let kind = head.detail() as u8;
     Some(ArchRecord { kind, words })
+}
+
+/// Counts `sample` as recorded and hands it to `sink`. With `periods`, each of their phases becomes a
+/// sample of its own, and `sample` gives the cost of one period.
+pub(super) fn emit(
+    profile: &mut Profile,
+    sample: &Sample<'_>,
+    periods: Option<Periods>,
+    sink: &mut dyn Sink,
+) -> Result<()> {
+    let Some(periods) = periods else {
+        profile.counts.recorded = profile.counts.recorded.saturating_add(1);
+        return sink.sample(profile, sample);
+    };
+    let mut time = periods.begin;
+    periods.phases().try_for_each(|(state, count)| {
+        let phase = Sample {
+            time,
+            state,
+            count,
+            cost: sample.cost.saturating_mul(count),
+            ..*sample
+        };
+        time = time.saturating_add(phase.cost);
+        profile.counts.recorded = profile.counts.recorded.saturating_add(count);
+        sink.sample(profile, &phase)
+    })
 }
 
 impl Decoder {
@@ -47,7 +75,8 @@ impl Decoder {
             return Ok(());
         };
         profile.about.end = profile.about.end.max(last.time);
-        profile.counts.recorded += self.repeats.len() as u64;
+        profile.counts.recorded =
+            (profile.counts.recorded).saturating_add(self.repeats.len() as u64);
         sink.repeats(profile, model, &self.repeats)
     }
 
@@ -70,7 +99,13 @@ impl Decoder {
         if end != StackEnd::NotWalked && self.profile.about.call_graph == CallGraph::None {
             self.profile.about.call_graph = CallGraph::FramePointers;
         }
-        // Every attachment but an architecture record is for unwinding, which is done only live.
+        let (mut raw, mut periods) = (*raw, None);
+        if raw.event == event::WALL {
+            if let Some((others, found)) = Periods::split_off(raw.attachments) {
+                (raw.attachments, periods) = (others, Some(found));
+            }
+        }
+        // Every other attachment but an architecture record is for unwinding, which is done only live.
         let mut kinds = attachments(raw.attachments).map(|(head, _)| head.kind());
         let needs_unwinding = self.live && kinds.any(|kind| kind != attachment::ARCH);
         let (locations, profile) = (&mut self.locations, &mut self.profile);
@@ -84,7 +119,7 @@ impl Decoder {
             .end(&profile.stacks, stack, end)
             .filter(|_| stack != INCOMPLETE)
         else {
-            let sample = self.incomplete(raw, thread, (event, cost), end);
+            let sample = self.incomplete(&raw, thread, (event, cost), end, periods);
             return Ok(Decoded::Incomplete(sample));
         };
         let sample = Sample {
@@ -92,6 +127,7 @@ impl Decoder {
             cpu: self.cpu,
             event,
             thread,
+            state: ThreadState::Running,
             stack,
             end,
             count: 1,
@@ -99,10 +135,9 @@ impl Decoder {
             record: None,
         };
         let record = arch_record(raw.attachments);
-        profile.counts.recorded += 1;
-        sink.sample(profile, &Sample { record, ..sample })?;
-        // The next sample of this event will have an architecture record too, so no run follows.
-        if record.is_some() {
+        emit(profile, &Sample { record, ..sample }, periods, sink)?;
+        // The next sample of this event will probably have such an attachment too, so no run follows.
+        if record.is_some() || periods.is_some() {
             return Ok(Decoded::Done);
         }
         Ok(Decoded::Sample(sample, raw.event))

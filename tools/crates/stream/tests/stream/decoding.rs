@@ -265,3 +265,26 @@ proptest! {
         prop_assert_eq!(read(&stream.bytes()[..]).1, expected);
     }
 }
+
+#[test]
+fn each_phase_of_a_wait_is_a_sample_and_all_its_periods_are_counted() {
+    let mut stream = Stream::new();
+    stream.record(3, 11, &[vec![1000], crate::words::text("wall")].concat());
+    stream.task(7, 0, 0, "app");
+    // The event 11 with one user frame, and the attachment 40 of five words with the state 3.
+    let periods = [40 | (5 << 8) | (3 << 24), 2000, 5, 0, 1];
+    let body = [&[9000, UNKNOWN | 0x10][..], &periods].concat();
+    stream.record(6, 11 | (1 << 28), &body).end(9000, 6);
+    let mut found = Vec::new();
+    let mut sink = |_: &Profile, it: &Sample<'_>| {
+        found.push((it.time, it.state.name(), it.count, it.cost));
+        Ok(())
+    };
+    let profile = read_from(&stream.bytes()[..], None, &mut sink).unwrap();
+    let expected = [
+        (2000, "uninterruptible", 5, 5000),
+        (7000, "running", 1, 1000),
+    ];
+    assert_eq!(found, expected);
+    assert_eq!((profile.counts.recorded, profile.counts.lost()), (6, 0));
+}

@@ -61,7 +61,8 @@ impl Cache {
         let mut entry = open_regular(&self.table_place(file)).ok()?;
         // Anyone can compute a key, so an entry that another user could have written proves nothing.
         let about = entry.metadata().ok()?;
-        let is_own = about.uid() == rustix::process::geteuid().as_raw() && about.mode() & 0o022 == 0;
+        let is_own =
+            about.uid() == rustix::process::geteuid().as_raw() && about.mode() & 0o022 == 0;
         let key = file.key().filter(|_| is_own)?;
         let (mut found, mut sum) = (vec![0; key.len()], [0; 4]);
         entry

@@ -15,7 +15,6 @@ mod renamed;
 
 use crate::code::Frame;
 use crate::filter::Unmatched;
-use crate::group::name;
 use crate::report::trim;
 use crate::text::Printer;
 use crate::{Analysis, Grouping, Key, Order, View, Weight, flat};
@@ -35,6 +34,8 @@ pub enum By {
     File,
     /// Programs, each of which is all the processes that have one name.
     Program,
+    /// What the threads were doing.
+    State,
 }
 
 /// Describes a comparison.
@@ -152,7 +153,8 @@ impl Comparison<'_> {
     fn rows(&self, settings: &Settings) -> (Vec<Row>, usize) {
         let scale = Scale::new(self.views, settings.shares);
         let sums = match settings.by {
-            By::Program => self.sum_programs(),
+            By::Program => self.sum_tasks(Key::Program),
+            By::State => self.sum_tasks(Key::State),
             By::File => self.sum_code(Key::File, settings.total),
             By::Function => self.sum_code(Key::Function, settings.total),
         };
@@ -178,13 +180,13 @@ impl Comparison<'_> {
         (rows, hidden)
     }
 
-    /// Sums both sides by the name of the program.
-    fn sum_programs(&self) -> Vec<(Item, [Weight; 2])> {
+    /// Sums both sides by the name of the program, or of the state, as `key` says.
+    fn sum_tasks(&self, key: Key) -> Vec<(Item, [Weight; 2])> {
+        let grouping = Grouping::new(&[key]);
         let mut sums = FxHashMap::<String, [Weight; 2]>::default();
         for (side, view) in self.views.iter().enumerate() {
-            for row in flat::rows(view, Grouping::new(&[Key::Program]), Order::Own) {
-                let program = row.task.process(view).map(|process| name(&process.name));
-                sums.entry(program.unwrap_or_default()).or_default()[side] += row.own;
+            for row in flat::rows(view, grouping, Order::Own) {
+                sums.entry(grouping.task_name(view, row.task)).or_default()[side] += row.own;
             }
         }
         let item = |(name, sums): (String, _)| (Item::new("", &name), sums);

@@ -92,6 +92,7 @@ fn table(comparison: &Comparison<'_>, rows: &[Row], settings: &Settings) -> Text
         By::Function => &[Column::Text("File"), Column::Text("Function")],
         By::File => &[Column::Text("File")],
         By::Program => &[Column::Text("Program")],
+        By::State => &[Column::Text("State")],
     });
     let cells = |Row { item, change }: &Row| {
         let (verdict, style) = match change.amount {
@@ -108,7 +109,9 @@ fn table(comparison: &Comparison<'_>, rows: &[Row], settings: &Settings) -> Text
             Counted::Executions => {}
             Counted::Samples => cells.push(Cell::styled(verdict, style)),
         }
-        cells.extend((settings.by != By::Program).then(|| item.file.as_str().into()));
+        cells.extend(
+            matches!(settings.by, By::Function | By::File).then(|| item.file.as_str().into()),
+        );
         cells.extend((settings.by != By::File).then(|| item.name.as_str().into()));
         cells
     };
@@ -130,12 +133,13 @@ pub(super) fn json(
             "margin": change.margin,
             "noise": change.noise,
         });
-        if settings.by != By::Program {
+        if matches!(settings.by, By::Function | By::File) {
             value["file"] = item.file.as_str().into();
         }
         match settings.by {
             By::Function => value["function"] = item.name.as_str().into(),
             By::Program => value["program"] = item.name.as_str().into(),
+            By::State => value["state"] = item.name.as_str().into(),
             By::File => {}
         }
         value

@@ -9,29 +9,49 @@
 use super::labels::Labels;
 use crate::group::name;
 use crate::report::summary;
-use crate::tally::Timed;
+use crate::tally::{Sum, Timed};
+use crate::time::{Slicing, Span};
 use crate::{Grouping, Key, View, text};
 use fxprof_processed_profile::{
     CategoryColor, CategoryHandle, CpuDelta, Frame, FrameFlags, FrameInfo, Profile,
     ReferenceTimestamp, SamplingInterval, ThreadHandle, Timestamp,
 };
-use oxprof_profile::{ByteSlice, FileKind, Id, ProcessId, Unit};
+use oxprof_profile::{ByteSlice, FileKind, Id, ProcessId, ThreadState, Unit};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::io::{self, Write};
 
 /// What precedes the first thread in the library's output.
 const THREADS: &str = "\"threads\":[";
 
+/// The viewer draws a sample at one moment, so a long wait is cut into pieces: at most this many for a run.
+const PIECES: u64 = 500;
+
 pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
     let (profile, labels) = (view.profile, Labels::by_program(view));
     let program_of = Grouping::new(&[Key::Program]).tasks(view);
     let subject = summary::subject(profile);
     let mut timelines = vec![Vec::new(); profile.threads.len()];
-    for &sample in &view.tally.timeline {
-        let context = view.tally.contexts[sample.sum.context as usize];
-        if context.event == view.event_id {
-            timelines[context.thread.index()].push(sample);
+    let mut slicing = Slicing::new(PIECES);
+    slicing.cover(summary::wall_time(profile).unwrap_or(0));
+    for &Timed { time, sum } in &view.tally.timeline {
+        let context = view.tally.contexts[sum.context as usize];
+        if context.event != view.event_id {
+            continue;
         }
+        let is_long = view.event.is_wall() && sum.weight.count > 1;
+        let span = Span {
+            start: time,
+            length: if is_long { sum.weight.cost } else { 0 },
+            weight: sum.weight,
+        };
+        slicing.cover(span.last());
+        let pieces = slicing
+            .split(span)
+            .filter(|it| !is_long || it.1.weight.count > 0);
+        timelines[context.thread.index()].extend(pieces.map(|(_, Span { start, weight, .. })| {
+            let (time, sum) = (start, Sum { weight, ..sum });
+            Timed { time, sum }
+        }));
     }
     // The library tells tasks with equal IDs apart by a suffix, so those must be in one part. Most
     // parts have one process ID. The first has all that share a thread ID with another.
@@ -78,6 +98,16 @@ pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
     out.write_all(tail)
 }
 
+fn colour(state: ThreadState) -> CategoryColor {
+    match state {
+        ThreadState::Running => CategoryColor::Yellow,
+        ThreadState::Runnable => CategoryColor::LightGreen,
+        ThreadState::Sleeping => CategoryColor::LightBlue,
+        ThreadState::Uninterruptible => CategoryColor::Purple,
+        ThreadState::Blocked => CategoryColor::Gray,
+    }
+}
+
 fn at(time: u64) -> Timestamp {
     Timestamp::from_nanos_since_reference(time)
 }
@@ -89,6 +119,8 @@ struct Part<'a> {
     user: CategoryHandle,
     kernel: CategoryHandle,
     jit: CategoryHandle,
+    /// The category of each state, if the view has states.
+    states: Vec<CategoryHandle>,
 }
 
 impl<'a> Part<'a> {
@@ -106,6 +138,9 @@ impl<'a> Part<'a> {
             user: firefox.add_category("User", CategoryColor::Yellow),
             kernel: firefox.add_category("Kernel", CategoryColor::Orange),
             jit: firefox.add_category("JIT", CategoryColor::Green),
+            states: (ThreadState::ALL.iter().filter(|_| view.measures_waiting()))
+                .map(|&state| firefox.add_category(state.name(), colour(state)))
+                .collect(),
             firefox,
         }
     }
@@ -154,7 +189,20 @@ impl<'a> Part<'a> {
                 }
                 stacks.extend(stack.map(|stack| (id, stack)));
             }
+            // A wait gets one more frame, whose category gives the sample its colour.
+            let state = view.tally.contexts[sum.context as usize].state;
+            let category = self.states.get(state as usize);
+            if let Some(&category) = category.filter(|_| state != ThreadState::Running) {
+                let info = FrameInfo {
+                    frame: Frame::Label(firefox.intern_string(&format!("[{}]", state.name()))),
+                    category_pair: category.into(),
+                    flags: FrameFlags::empty(),
+                };
+                let frame = firefox.intern_frame(track, info);
+                stack = Some(firefox.intern_stack(track, stack, frame));
+            }
             let busy = match view.event.unit {
+                _ if state != ThreadState::Running => 0,
                 Unit::Nanoseconds => sum.weight.cost,
                 Unit::Count => 1_000_000,
             };

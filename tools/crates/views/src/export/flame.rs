@@ -6,7 +6,8 @@
 //! library draws it, because the usual ones take folded stacks as input, and those cannot hold
 //! every name.
 
-use super::labels::named_tree;
+use super::labels::{Labels, named_tree};
+use super::states::{self, Paths, States};
 use crate::quality::run_notes;
 use crate::report::summary;
 use crate::text::{number, percent, shorten, width};
@@ -65,7 +66,12 @@ pub(crate) struct Picture {
 }
 
 pub(super) fn write(view: &View, threshold: Option<f64>, out: &mut dyn Write) -> io::Result<()> {
-    let block = |row, total: Weight, name: &str, file: Option<FileId>| {
+    let (labels, threshold) = (Labels::by_program(view), threshold.unwrap_or(THRESHOLD));
+    let states = view
+        .measures_waiting()
+        .then(|| States::of(view, &labels, threshold));
+    let (states, mut paths) = (states.transpose()?, Paths::default());
+    let mut block = |row: usize, total: Weight, name: &str, file: Option<FileId>| {
         let share = view.share(total);
         let mut detail = format!(
             "{} {}, {}, {}",
@@ -76,7 +82,16 @@ pub(super) fn write(view: &View, threshold: Option<f64>, out: &mut dyn Write) ->
         );
         detail.extend(file.map(|file| format!(", in {}", view.code.file_name(file))));
         let kind = file.map(|file| view.profile.files[file].kind);
-        let colour = kind.map_or(GREY, |kind| colour(kind, name));
+        let mut colour = kind.map_or(GREY, |kind| colour(kind, name));
+        if let Some(states) = states.as_ref().filter(|_| row > 0) {
+            let shares = states.shares(paths.enter(row - 1, name), total);
+            if let Some(&(state, _)) = shares.first().filter(|_| file.is_some()) {
+                colour = states::colour(state, hash(name));
+            }
+            for (state, share) in shares {
+                detail += &format!("; {} {}", percent(share), state.name());
+            }
+        }
         Block {
             row,
             share,
@@ -86,9 +101,10 @@ pub(super) fn write(view: &View, threshold: Option<f64>, out: &mut dyn Write) ->
         }
     };
     let mut blocks = vec![block(0, view.whole, BASE, None)];
-    let kept = |total| view.share(total) >= threshold.unwrap_or(THRESHOLD);
+    let kept = |total| view.share(total) >= threshold;
     named_tree(
         view,
+        &labels,
         |name| name.into(),
         kept,
         |branch, name| {
@@ -101,17 +117,25 @@ pub(super) fn write(view: &View, threshold: Option<f64>, out: &mut dyn Write) ->
     for note in run_notes(view.profile) {
         subtitle += &format!(". {}", note.fact);
     }
+    let legend = match states {
+        Some(_) => states::LEGEND,
+        None => "Orange is user code, blue the kernel, green a JIT's.",
+    };
     let picture = Picture {
         title: summary::subject(view.profile),
-        subtitle: subtitle + ". Orange is user code, blue the kernel, green a JIT's.",
+        subtitle: format!("{subtitle}. {legend}"),
     };
     draw(&picture, &blocks, out)
+}
+
+fn hash(name: &str) -> u32 {
+    BuildHasherDefault::<rustc_hash::FxHasher>::default().hash_one(name) as u32
 }
 
 /// Chooses a frame's colour. The kind of code gives the hue, and a hash of the name varies it a
 /// little, so that neighbouring frames differ.
 fn colour(kind: FileKind, name: &str) -> Colour {
-    let hash = BuildHasherDefault::<rustc_hash::FxHasher>::default().hash_one(name) as u32;
+    let hash = hash(name);
     let (hue, lightness) = (hash % 32, 62 + (hash >> 8) % 14);
     match kind {
         FileKind::Elf | FileKind::Vdso => (14 + hue, 92, lightness),

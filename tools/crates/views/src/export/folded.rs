@@ -2,7 +2,7 @@
 
 //! Folded stacks: one line of the form `process;outer;...;leaf count` for each distinct stack.
 
-use super::labels::named_tree;
+use super::labels::{Labels, named_tree};
 use crate::View;
 use std::borrow::Cow;
 use std::io::{self, Write};
@@ -11,19 +11,25 @@ pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
     // `line` is the path to the current branch, and `ends` holds its length at each depth.
     let (mut line, mut ends) = (String::new(), Vec::new());
     let all = |_| true;
-    named_tree(view, one_frame, all, |branch, name| {
-        ends.truncate(branch.depth);
-        line.truncate(ends.last().copied().unwrap_or(0));
-        if branch.depth > 0 {
-            line.push(';');
-        }
-        line += name;
-        ends.push(line.len());
-        match branch.own.count {
-            0 => Ok(()),
-            count => writeln!(out, "{line} {count}"),
-        }
-    })
+    named_tree(
+        view,
+        &Labels::by_program(view),
+        one_frame,
+        all,
+        |branch, name| {
+            ends.truncate(branch.depth);
+            line.truncate(ends.last().copied().unwrap_or(0));
+            if branch.depth > 0 {
+                line.push(';');
+            }
+            line += name;
+            ends.push(line.len());
+            match branch.own.count {
+                0 => Ok(()),
+                count => writeln!(out, "{line} {count}"),
+            }
+        },
+    )
 }
 
 /// Changes `name` so that readers take it for exactly one frame.

@@ -120,18 +120,19 @@ impl Names {
 }
 
 /// Lists the call tree of `view`, with one root for each program, with frames merged by name, and
-/// with siblings in alphabetical order. `spell` adapts a name to the format. A branch is left out
+/// with siblings in alphabetical order. `labels` are [by program](Labels::by_program), and
+/// `spell` adapts a name to the format. A branch is left out
 /// unless `kept` is true of its total.
 ///
 /// `visit` is given each branch and its name. The label of a branch is a routine of that name,
 /// unless the branch is a root.
 pub(super) fn named_tree(
     view: &View<'_>,
+    labels: &Labels<'_>,
     spell: fn(&str) -> Cow<'_, str>,
     kept: impl Fn(Weight) -> bool,
     mut visit: impl FnMut(Branch, &str) -> io::Result<()>,
 ) -> io::Result<()> {
-    let labels = Labels::by_program(view);
     let tasks = Grouping::new(&[Key::Program]).context_tasks(view);
     let parts = walk::split(view, &tasks).into_iter();
     let mut parts = Vec::from_iter(parts.map(|(task, entries)| {

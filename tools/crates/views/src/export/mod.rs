@@ -17,6 +17,7 @@ pub(crate) mod flame;
 mod folded;
 mod labels;
 mod pprof;
+mod states;
 
 use crate::{Detail, Filter, Tally, View};
 use anyhow::{Result, bail};

@@ -8,7 +8,7 @@ use crate::report::summary;
 use crate::{IndexSet, View};
 use flate2::{Compression, write::GzEncoder};
 use oxprof_profile::text::printable;
-use oxprof_profile::{ByteSlice, FileKind, Id, Unit};
+use oxprof_profile::{ByteSlice, FileKind, Id, ThreadState, Unit};
 use prost::Message;
 use rustc_hash::FxHashMap;
 use std::io::{self, Write};
@@ -124,6 +124,7 @@ pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
     // The format requires the first string to be empty.
     text("");
     let cost = match view.event.unit {
+        Unit::Nanoseconds if view.measures_waiting() => ("wall", "nanoseconds"),
         Unit::Nanoseconds => ("cpu", "nanoseconds"),
         Unit::Count => (&*view.event.name, "count"),
     };
@@ -148,6 +149,12 @@ pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
             })
         })
         .collect();
+    let states = ThreadState::ALL.iter().filter(|_| view.measures_waiting());
+    let states = Vec::from_iter(states.map(|state| proto::Label {
+        key: text("state"),
+        text: text(state.name()),
+    }));
+
     // A reader merges protocol buffers that follow each other. Each sample is therefore written as
     // a profile of its own, and the samples are never all in memory.
     let mut out = io::BufWriter::new(GzEncoder::new(out, Compression::fast()));
@@ -155,10 +162,15 @@ pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
     for entry in view.entries {
         let frames = profile.stacks.frames(entry.stack);
         let frames = frames.inspect(|id| used[id.index()] = true);
+        let context = view.context(entry);
+        let (tags, state) = (
+            &tags[context.thread.index()],
+            states.get(context.state as usize),
+        );
         let sample = proto::Sample {
             locations: frames.map(id).collect(),
             values: vec![entry.weight.count, entry.weight.cost],
-            labels: tags[view.context(entry).thread.index()].to_vec(),
+            labels: tags.iter().chain(state).copied().collect(),
         };
         let piece = proto::Profile {
             samples: vec![sample],

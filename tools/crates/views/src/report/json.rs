@@ -183,6 +183,12 @@ pub(super) fn place(view: &View<'_>, grouping: Grouping, place: u32) -> Value {
 
 /// Adds the keys that describe `task` to the object `value`.
 fn add_task(value: &mut Value, view: &View<'_>, grouping: Grouping, task: Task) {
+    if let Some(times) = task.times(view) {
+        (value["from_ns"], value["to_ns"]) = (times.start.into(), times.end.into());
+    }
+    if let Some(state) = task.state {
+        value["state"] = state.name().into();
+    }
     if grouping.cpu {
         value["cpu"] = task.cpu.into();
     }

@@ -18,11 +18,15 @@ pub(crate) use json::{VERSION as JSON_VERSION, with_caveats};
 pub use summary::subject;
 
 use crate::text::{Printer, Style, number};
+use crate::time::Slicing;
 use crate::tree::{Branch, Forest};
 use crate::{Analysis, Filter, Grouping, Key, Order, Tally, Task, View, Weight, flat, graph, walk};
 use anyhow::{Result, ensure};
 use std::cmp::Reverse;
 use std::convert::Infallible;
+
+/// The most slices into which a report by time cuts a run.
+const TIME_SLICES: u64 = 60;
 
 /// The kinds of report.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,8 +62,14 @@ pub struct Settings {
 
 impl Settings {
     /// Makes the tally that keeps what this report needs of the samples that pass `filter`.
-    pub fn tally(&self, filter: Filter) -> Tally {
+    pub fn tally(&self, mut filter: Filter) -> Tally {
+        let is_overview = self.shape == Shape::Overview;
+        filter.working |= is_overview && filter.threads.is_empty() && filter.wakers.is_empty();
         let mut tally = Tally::new(filter);
+        if is_overview {
+            tally.keep_activity();
+        }
+        tally.slicing = (self.by.contains(&Key::Time)).then(|| Slicing::new(TIME_SLICES));
         tally.keep_cpus = self.by.contains(&Key::Cpu);
         tally
     }
@@ -118,7 +128,7 @@ impl CallTree {
             (total, task, entries)
         }));
         parts.retain(|&(total, ..)| kept(total));
-        parts.sort_by_key(|&(total, ..)| Reverse(total));
+        parts.sort_by_key(|&(total, task, _)| (task.slice, Reverse(total)));
         let (mut branches, mut tasks) = (Vec::new(), Vec::new());
         for (total, task, entries) in parts {
             if grouping.has_tasks() {
@@ -175,8 +185,8 @@ pub(crate) fn trim<T>(rows: &mut Vec<T>, limit: usize, kept: impl FnMut(&T) -> b
 fn body(view: &View<'_>, settings: &Settings) -> Result<(Body, usize)> {
     let grouping = settings.grouping();
     ensure!(
-        !(grouping.cpu && view.counts_calls()),
-        "call arcs have no CPUs; group them by something else"
+        !((grouping.cpu || grouping.time || grouping.state) && view.counts_calls()),
+        "call arcs have no CPUs, times or states; group them by something else"
     );
     let least = settings.threshold(view);
     let limit = settings.limit.unwrap_or(usize::MAX);

@@ -3,9 +3,12 @@
 //! The default report, which fits the costliest processes, files and functions on one screen.
 
 use super::{rows, summary};
+use crate::activity::Course;
 use crate::flat::{self, Row};
-use crate::text::{Printer, Style, number, percent};
-use crate::{Analysis, Grouping, Key, Order, View};
+use crate::text::{Cell, Column, Printer, Style, TextTable, duration, number, percent};
+use crate::waits::{self, Idlers};
+use crate::{Analysis, Grouping, Key, Order, View, waiting_note};
+use oxprof_profile::ThreadState;
 use std::io;
 
 /// The most lines that the overview takes. It is also the height that is assumed for a pipe.
@@ -22,6 +25,8 @@ pub(super) fn write(analysis: &Analysis<'_>, printer: &mut Printer) -> io::Resul
     summary::write_run(analysis.profile, printer)?;
     let hint = if analysis.views().any(|view| view.counts_calls()) {
         "More: --by function, --sort count, --callers FUNCTION"
+    } else if analysis.views().any(|view| view.measures_waiting()) {
+        "More: --wakers FUNCTION, --by state|thread|time, --state STATE, --tree"
     } else if analysis.views().any(|view| super::memory::applies(&view)) {
         "More: --memory, --by function|process|line"
     } else {
@@ -35,9 +40,78 @@ pub(super) fn write(analysis: &Analysis<'_>, printer: &mut Printer) -> io::Resul
         let end = printer.lines + room;
         printer.section(index)?;
         summary::write_event(&view, printer)?;
-        write_tables(&view, end.saturating_sub(printer.lines), printer)?;
+        let totals = [(view.event, view.unfiltered.cost)];
+        summary::write_notes(waiting_note(view.profile, totals).as_slice(), printer)?;
+        if let Some(course) = Course::of(&view) {
+            let (strip, hint) = (course.strip(), course.hint());
+            (strip.iter()).try_for_each(|it| printer.paragraph(Style::Plain, it))?;
+            (hint.iter()).try_for_each(|it| printer.paragraph(Style::Warm, &format!("! {it}")))?;
+        }
+        if !view.measures_waiting() {
+            write_tables(&view, end.saturating_sub(printer.lines), printer)?;
+            continue;
+        }
+        write_idlers(&view, &analysis.idlers, printer)?;
+        let entries = &view.entries_in(ThreadState::Running);
+        let parts = if entries.is_empty() { 1 } else { 2 };
+        write_waits(&view, end.saturating_sub(printer.lines) / parts, printer)?;
+        if !entries.is_empty() {
+            printer.line("")?;
+            printer.paragraph(Style::Bold, "While running")?;
+            write_tables(
+                &View { entries, ..view },
+                end.saturating_sub(printer.lines),
+                printer,
+            )?;
+        }
     }
     printer.paragraph(Style::Dim, hint)
+}
+
+/// Says which threads have been left out of `view` for doing nothing.
+fn write_idlers(view: &View<'_>, idlers: &Idlers, printer: &mut Printer) -> io::Result<()> {
+    let Some(site) = idlers.site.filter(|_| view.event.is_wall()) else {
+        return Ok(());
+    };
+    let (time, site) = (duration(idlers.weight.cost), site.name(view.code));
+    let which = match idlers.threads {
+        1 => format!("1 thread that only slept ({time}), in {site}"),
+        all => format!(
+            "{} threads that only slept ({time}), most in {site}",
+            number(all as u64)
+        ),
+    };
+    printer.paragraph(
+        Style::Dim,
+        &format!("Left out: {which}. --by thread shows all."),
+    )
+}
+
+/// Writes the costliest waits of `view` in at most `room` lines.
+fn write_waits(view: &View<'_>, room: usize, printer: &mut Printer) -> io::Result<()> {
+    let heading = match view.tally.filter.wakers[..] {
+        [] => "Waiting in",
+        _ => "Woken by",
+    };
+    let [time, _] = rows::amount_columns(view);
+    let columns = vec![
+        Column::Figure("Share"),
+        time,
+        Column::Text("State"),
+        Column::Text(heading),
+    ];
+    let waits = waits::by_site(view).into_iter();
+    let waits = waits.take(room.saturating_sub(TABLE_OVERHEAD).max(LEAST_FUNCTIONS));
+    let rows = Vec::from_iter(waits.map(|(weight, state, site)| {
+        let site = site.map_or("the queue for a CPU".into(), |it| it.name(view.code));
+        let (share, time) = (Cell::share(view.share(weight)), view.cost(weight.cost));
+        vec![share, time.into(), state.name().into(), site.into()]
+    }));
+    if rows.is_empty() {
+        return Ok(());
+    }
+    printer.line("")?;
+    printer.table(&TextTable { columns, rows })
 }
 
 /// Writes as many tables and rows of `view` as fit in `room` lines.

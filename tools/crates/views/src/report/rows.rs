@@ -87,6 +87,8 @@ pub(crate) fn table(
         columns.extend([cost, count]);
         columns.extend(totals.then_some(Column::Figure("Total")));
     }
+    columns.extend(grouping.time.then_some(Column::Figure("Seconds")));
+    columns.extend(grouping.state.then_some(Column::Text("State")));
     columns.extend(grouping.cpu.then_some(Column::Figure("CPU")));
     columns.extend_from_slice(match grouping.who {
         None => &[],
@@ -114,6 +116,12 @@ pub(crate) fn table(
             cells.extend([cost, count]);
             cells.extend(totals.then_some(total));
         }
+        cells.extend(
+            row.task
+                .times(view)
+                .map(|it| crate::time::spell(&it).into()),
+        );
+        cells.extend(row.task.state.map(|state| state.name().into()));
         if grouping.cpu {
             let cpu = row.task.cpu.map_or("?".to_owned(), |cpu| cpu.to_string());
             cells.push(cpu.into());

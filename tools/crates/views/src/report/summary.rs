@@ -77,6 +77,14 @@ pub(crate) fn write_event(view: &View<'_>, printer: &mut Printer) -> io::Result<
         None => {}
     }
     printer.paragraph(Style::Plain, &line)?;
+    if !view.tally.filter.wakers.is_empty() {
+        let text = "Each wait is charged to the thread and the stack that ended it.";
+        printer.paragraph(Style::Plain, text)?;
+    } else if view.measures_waiting() {
+        let states = crate::waits::by_state(view).into_iter();
+        let states = states.map(|(it, sum)| format!("{} {}", percent(view.share(sum)), it.name()));
+        printer.paragraph(Style::Plain, &Vec::from_iter(states).join(", "))?;
+    }
     let quality = Quality::of(view);
     let [kernel, unnamed, broken] =
         [quality.kernel, quality.unnamed, quality.broken].map(|it| percent(view.share(it)));

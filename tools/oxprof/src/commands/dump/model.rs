@@ -92,6 +92,8 @@ fn object(profile: &Profile, kind: &str, event: EventId, thread: ThreadId) -> Va
 fn sample_object(profile: &Profile, sample: &Sample<'_>) -> Value {
     let mut object = object(profile, "sample", sample.event, sample.thread);
     object["time"] = sample.time.into();
+    object["since_start"] = sample.time.saturating_sub(profile.about.start).into();
+    object["state"] = sample.state.name().into();
     object["cpu"] = sample.cpu.into();
     object["count"] = sample.count.into();
     object["cost"] = sample.cost.into();

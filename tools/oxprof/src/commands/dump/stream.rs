@@ -5,7 +5,7 @@
 use super::{add_arch_record, hex};
 use crate::input::Input;
 use anyhow::Result;
-use oxprof_abi::{Frame, Loss, StackEnd, attachment, cookie};
+use oxprof_abi::{Frame, Loss, Periods, StackEnd, attachment, cookie};
 use oxprof_profile::ArchRecord;
 use oxprof_stream::{RawSample, Record, attachments, each_record, split_arguments, until_nul};
 use serde_json::{Value, json};
@@ -95,6 +95,13 @@ fn sample_object(sample: &RawSample<'_>) -> Value {
         "stack_end": StackEnd::from_code(sample.end).map(StackEnd::name),
         "frames": Value::from_iter(kernel.chain(sample.user.iter().map(user_frame))),
     });
+    if let Some((_, periods)) = Periods::split_off(sample.attachments) {
+        object["begin"] = periods.begin.into();
+        object["periods"] = periods
+            .phases()
+            .map(|(it, count)| (it.name(), count))
+            .collect();
+    }
     for (head, words) in attachments(sample.attachments) {
         let kind = head.detail() as u8;
         match head.kind() {

@@ -8,7 +8,7 @@ use oxprof_abi::limit;
 use oxprof_live::UnwindRoute::{self, Auto, Both, Copy};
 use oxprof_live::driver::{MAX_HERTZ, parse_ring_bytes};
 use oxprof_live::{Backend, EventSpec, SamplingConfig};
-use oxprof_profile::CallGraph;
+use oxprof_profile::{CallGraph, Event};
 use std::ffi::OsStr;
 
 /// The values of `--call-graph`, with their help.
@@ -60,7 +60,11 @@ pub struct Sampling {
     /// Sample these events, which `oxprof list` names [default: cycles, or else timer]
     #[arg(short, long = "event", value_name = "EVENT", value_delimiter = ',')]
     events: Vec<EventSpec>,
-    /// Take this many samples a second on a busy CPU [default: 1999]
+    /// Also sample the time for which threads wait: the same as -e wall
+    #[arg(long)]
+    off_cpu: bool,
+
+    /// Take this many samples a second on a busy CPU [default: 1999; 499 of each thread for wall]
     #[arg(short = 'F', long, value_name = "HZ", conflicts_with = "period",
           value_parser = clap::value_parser!(u64).range(1..=MAX_HERTZ))]
     frequency: Option<u64>,
@@ -128,7 +132,10 @@ impl TypedValueParser for CallGraphParser {
 
 impl Sampling {
     /// The settings that the options ask for.
-    pub fn into_config(self) -> SamplingConfig {
+    pub fn into_config(mut self) -> SamplingConfig {
+        let wall = Event::WALL.parse().into_iter();
+        let missing = wall.filter(|wall| self.off_cpu && !self.events.contains(wall));
+        self.events.extend(Vec::from_iter(missing));
         SamplingConfig {
             backend: self.backend,
             events: self.events,

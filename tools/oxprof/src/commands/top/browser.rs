@@ -9,8 +9,14 @@ use oxprof_views::page::{Page, Topic};
 use oxprof_views::text::{Cell, Screen, Style, width};
 use oxprof_views::{Analysis, Key, Order};
 
-/// The lists that Tab cycles through.
-const LISTS: [Key; 4] = [Key::Function, Key::Process, Key::Thread, Key::File];
+/// The lists that Tab cycles through. The last is only for an event that measures waiting.
+const LISTS: [Key; 5] = [
+    Key::Function,
+    Key::Process,
+    Key::Thread,
+    Key::File,
+    Key::State,
+];
 /// The orders that `s` cycles through.
 const ORDERS: [Order; 4] = [Order::Own, Order::Total, Order::Count, Order::Name];
 
@@ -101,7 +107,8 @@ impl Browser {
             self.page.heading = "No samples yet".to_owned();
             return;
         };
-        let (visit, list) = (&mut self.visit, Topic::List(LISTS[self.list % LISTS.len()]));
+        let lists = LISTS.len() - usize::from(!view.measures_waiting());
+        let (visit, list) = (&mut self.visit, Topic::List(LISTS[self.list % lists]));
         let topic = visit.topic.as_ref().unwrap_or(&list);
         let order = ORDERS[self.order % ORDERS.len()];
         self.page = Page::new(&view, topic, order, crate::output::screen().width);

@@ -55,6 +55,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let search = args.search.get();
     if let Some(path) = &args.input {
         let mut tally = Tally::default();
+        tally.keep_activity();
         let profile = input::read(path, &search, &mut tally)?;
         let analysis = input::analyse(&profile, tally, Detail::Functions, &search)?;
         return browse(&analysis);

@@ -166,6 +166,7 @@ mod tests {
                 end: StackEnd::Whole,
                 count: *calls,
                 cost: 1,
+                state: oxprof_profile::ThreadState::Running,
                 record: None,
             };
             sink.sample(profile, &sample).map(|()| true)
