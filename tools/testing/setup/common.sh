@@ -32,6 +32,15 @@ key() { sha256sum | cut -c1-12; }
 # Prints the words of the given files, one a line, without their comments.
 words() { sed 's/#.*//' "$@" | xargs -r -n1; }
 
+# Prints the series of Linux that the driver supports, one a line and the newest first.
+supported_series() { words "$CHECKOUT/tools/packaging/kernel-series"; }
+
+# series_of RELEASE: prints the series of a release of Linux, or ends the script if that is not supported.
+series_of() {
+	supported_series | grep -xF "$(grep -oE '^[0-9]+\.[0-9]+' <<<"$1")" ||
+		die "this is Linux $1, and the driver needs $(supported_series | xargs | sed 's/ / or /g'); use such a kernel"
+}
+
 # step DIR MESSAGE COMMAND...: runs COMMAND to fill DIR, unless an earlier run finished that.
 # COMMAND must cope with what an interrupted run left behind.
 step() {
@@ -86,4 +95,19 @@ private_apt() {
 	echo "${1%/*} [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $release main" >sources.list
 	apt-get -o "Dir::Etc::SourceList=$PWD/sources.list" -o Dir::Etc::SourceParts=- -o Dir::State::status=/dev/null \
 		-o "Dir::State::Lists=$PWD/lists" -o "Dir::Cache=$PWD" -o Acquire::Retries=3 "${@:2}"
+}
+
+# install_debian DIR MMDEBSTRAP-OPTION...: makes DIR a tree of Debian 13 that can draw on the backports.
+install_debian() {
+	local mirror options mmdebstrap=(mmdebstrap --mode=unshare)
+	mirror=$(debian_mirror)
+	# The host's apt knows whether its mirror is a snapshot, whose indexes expire.
+	options="$(apt-config dump Acquire::Check-Valid-Until) Acquire::Retries \"3\";"
+	# For root too, mmdebstrap gets a mount namespace of its own, so that the host sees no mounts.
+	[ "$(id -u)" != 0 ] || mmdebstrap=(unshare --mount mmdebstrap --mode=root)
+	find "$1" -mindepth 1 -delete
+	# The tree is passed through tar, so that the caller owns every file and can delete the cache.
+	"${mmdebstrap[@]}" --skip=check/qemu --aptopt="$options" "${@:2}" trixie - \
+		"deb ${mirror% *} trixie main" "deb ${mirror% *} trixie-backports main" |
+		tar -x --no-same-owner --exclude=./dev -C "$1"
 }
