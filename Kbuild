@@ -12,7 +12,7 @@ ccflags-y := -I$(src)/include/uapi -I$(src)/arch/$(SRCARCH)
 CFLAGS_rust/ffi/helpers.o := -Wno-missing-prototypes -Wno-missing-declarations
 # The helpers wrap inline functions, which ftrace would not see either.
 CFLAGS_REMOVE_rust/ffi/helpers.o := $(CC_FLAGS_FTRACE)
-RUSTFLAGS_rust/lib.o := --crate-name oprofile
+RUSTFLAGS_rust/lib.o := --crate-name oprofile --cfg linux_$(VERSION)_$(PATCHLEVEL)
 
 # For tests only: sample through the AVR32 source, on a model of its hardware.
 ifdef OPROFILE_AVR32_MODEL

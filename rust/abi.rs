@@ -258,6 +258,8 @@ pub mod limit {
     pub const MIN_TIMER_PERIOD: u64 = 20_000;
     /// The longest `timer_period`, in nanoseconds.
     pub const MAX_TIMER_PERIOD: u64 = 60_000_000_000;
+    /// The greatest `overflow_time`, in nanoseconds.
+    pub const MAX_OVERFLOW_TIME: u64 = 1_000_000_000;
     /// The greatest `backtrace_depth`.
     pub const MAX_DEPTH: u64 = 1024;
     /// The smallest `buffer_size`, in words.

@@ -153,6 +153,22 @@ pub(super) fn follows_call(address: u64) -> bool {
     bytes[2] == 0xe8 || [2, 3, 4, 6, 7].into_iter().any(is_indirect)
 }
 
+/// Finds the innermost registers that `is_wanted`, among those that the interrupts in progress have saved.
+/// Most of x86's handlers do not publish theirs.
+#[inline(never)]
+pub(super) fn find_registers(
+    irq: &Interrupt,
+    is_wanted: impl Fn(&ffi::pt_regs) -> bool,
+) -> Option<&ffi::pt_regs> {
+    /// The most frames that are searched, which is enough for an interrupt within a soft interrupt.
+    const FRAMES: usize = 48;
+    let mut unwinder = Unwinder::from_caller(irq);
+    (0..FRAMES).find_map(|_| {
+        unwinder.step();
+        unwinder.saved_registers().filter(|it| is_wanted(it))
+    })
+}
+
 /// The kernel's unwinder, at one of the callers of the interrupted code.
 ///
 /// # Invariants
@@ -180,6 +196,32 @@ impl<'a> Unwinder<'a> {
             state,
             irq: PhantomData,
         }
+    }
+
+    /// Starts at the caller's own frame, or at one further out.
+    fn from_caller(_: &'a Interrupt) -> Self {
+        let mut state = ffi::unwind_state::default();
+        let (task, local) = (kernel::task::Task::current_raw(), &raw mut state);
+        // SAFETY: The task is current. The unwinder skips the frames up to that of `local`, which are the
+        // only ones that end before the result is used.
+        unsafe { ffi::__unwind_start(local, task, core::ptr::null_mut(), local.cast()) };
+        Self {
+            state,
+            irq: PhantomData,
+        }
+    }
+
+    /// The registers of the current frame, if an interrupt has saved all of them.
+    fn saved_registers(&mut self) -> Option<&'a ffi::pt_regs> {
+        let mut is_partial = false;
+        // SAFETY: By the invariant the state has been started, and `is_partial` is writable.
+        let saved = unsafe { ffi::oprofile_unwind_regs(&mut self.state, &mut is_partial) };
+        if is_partial {
+            return None;
+        }
+        // SAFETY: The unwinder has checked that whole registers lie on a stack of this task or CPU. They
+        // belong to an interrupt that the holder of the token runs within.
+        unsafe { saved.as_ref() }
     }
 
     /// The current frame's address. `None` at the end of the stack, or if it is not kernel code.

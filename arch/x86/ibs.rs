@@ -192,6 +192,7 @@ impl Ops for Ibs {
             name: unit.name,
             period,
             nmi: true,
+            in_guests: true,
         };
         Ok(events.push(event, GFP_KERNEL)?)
     }
@@ -208,7 +209,7 @@ impl Ops for Ibs {
             // These PMUs refuse to exclude anything.
             ..Default::default()
         };
-        let mut events = SampledEvents::<Self>::new();
+        let mut events = SampledEvents::<Overflows>::new();
         let event = SampledEvent::start(&request, cpu, self.unit.event, sampler)?;
         events.push(event, GFP_KERNEL)?;
         Ok(KBox::new(events, GFP_KERNEL)?)
@@ -232,8 +233,12 @@ impl Ops for Ibs {
     }
 }
 
-impl OnOverflow for Ibs {
-    fn sample(sampler: &Sampler, irq: &Interrupt, event: u8, overflow: &Overflow<'_>) {
+/// Charges each sample to the instruction that the hardware has followed.
+#[derive(Default)]
+struct Overflows;
+
+impl OnOverflow for Overflows {
+    fn sample(&self, sampler: &Sampler, irq: &Interrupt, event: u8, overflow: &Overflow<'_>) {
         let unit = if event == OP.event { &OP } else { &FETCH };
         let mut room = [0; ArchRecord::MAX_WORDS];
         let record = ArchRecord {
@@ -241,8 +246,6 @@ impl OnOverflow for Ibs {
             words: unpack(overflow.raw, &mut room),
         };
         let tagged = Tagged::of(unit, record.words, overflow.registers);
-        // A guest's address would be given the name of the host's code.
-        let tagged = tagged.filter(|_| !irq.task().is_running_guest());
         sampler.sample(irq, event, tagged.as_ref(), Some(&record));
     }
 }

@@ -9,6 +9,7 @@ mod ibs;
 use crate::ffi;
 use crate::sampler::Interrupted;
 use crate::sources::{self, Architecture, Sources};
+use crate::sys::interrupt::Interrupt;
 use kernel::prelude::*;
 
 /// The x86-64 architecture.
@@ -25,6 +26,13 @@ impl Architecture for Native {
     #[inline]
     fn registers(saved: &ffi::pt_regs) -> impl Interrupted {
         backtrace::Registers(saved)
+    }
+
+    fn find_registers(
+        irq: &Interrupt,
+        is_wanted: impl Fn(&ffi::pt_regs) -> bool,
+    ) -> Option<&ffi::pt_regs> {
+        backtrace::find_registers(irq, is_wanted)
     }
 
     fn follows_call(address: u64) -> bool {

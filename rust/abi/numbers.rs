@@ -38,6 +38,11 @@ pub struct FileOffset(pub u64);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RuntimeAddress(pub u64);
 
+impl RuntimeAddress {
+    /// The kernel frame that stands for all code of a virtual machine's guest. No kernel has code there.
+    pub const GUEST: Self = Self(0xffff_ffff_ffff_f000);
+}
+
 /// A user and a group, by their IDs in the initial user namespace.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct User {

@@ -31,7 +31,7 @@ use kernel::sync::aref::ARef;
 
 /// Makes a ring of at least `words` words for the samples of `cpu`, and returns its two ends.
 pub(crate) fn new(cpu: u32, words: usize) -> Result<(Sender, Receiver)> {
-    let (ring, consumer) = ring::new(words)?;
+    let (ring, consumer) = ring::new(words, cpu)?;
     let (woken_at, task) = Default::default();
     Ok((
         Sender { ring, woken_at },

@@ -46,6 +46,8 @@ pub(crate) struct Content {
     pub(crate) idle_samples: bool,
     /// Samples that stand for many periods of the wall clock.
     pub(crate) periods: bool,
+    /// Samples without an [`ArchRecord`] from a source whose samples usually have one.
+    pub(crate) optional_records: bool,
 }
 
 /// Something that is sampled during a run, such as the timer or one counter.
@@ -57,6 +59,8 @@ pub(crate) struct Event {
     pub(crate) period: u64,
     /// Whether its samples can come from NMIs.
     pub(crate) nmi: bool,
+    /// Whether it goes on while a virtual machine's guest runs.
+    pub(crate) in_guests: bool,
 }
 
 /// Words that a source attaches to a sample, such as the registers of a hardware unit.

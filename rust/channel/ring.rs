@@ -76,11 +76,11 @@ impl Ring {
     }
 }
 
-/// Makes a ring of at least `words` words. It takes any entry of up to half its size when empty.
-pub(crate) fn new(words: usize) -> Result<(Producer, Consumer)> {
+/// Makes a ring of at least `words` words near `cpu`. It takes any entry of up to half its size when empty.
+pub(crate) fn new(words: usize, cpu: u32) -> Result<(Producer, Consumer)> {
     let size = words.next_power_of_two();
     let ring = share(Ring {
-        slots: Slots::new(size)?,
+        slots: Slots::new(size, cpu)?,
         size: size as u64,
         written: Padded(Written {
             head: Word::new(0),

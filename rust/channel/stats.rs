@@ -78,7 +78,7 @@ pub(crate) type EventTime = [Word; 2];
 pub(crate) struct Stats {
     contexts: KVVec<Padded<ContextStats>>,
     pub(crate) worker: WorkerStats,
-    /// Indexed by event number. Sources add to these as they stop, which they do one at a time.
+    /// Indexed by event number. They are added to as a CPU starts or stops, which CPUs do one at a time.
     pub(crate) event_times: [EventTime; EVENTS],
 }
 

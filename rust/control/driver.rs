@@ -6,21 +6,26 @@
 //! # Lock order
 //!
 //! 1. [`Driver::state`]
-//! 2. the CPU hotplug lock, or the module notifier's lock
-//! 3. the list of running sources, or the session's lock
-//! 4. the reader's `mmap_lock`, as a read copies out; the lock of the held files; or that of an
+//! 2. the lock of a notifier chain, or that of the survey of CPUs
+//! 3. the CPU hotplug lock
+//! 4. the list of running sources
+//! 5. the session's lock
+//! 6. the reader's `mmap_lock`, as a read copies out; the lock of the held files; or that of an
 //!    fsnotify group
 //!
-//! The worker takes only the session's lock, and the sampler takes none of these.
+//! The worker takes only the session's lock, and an interrupt takes none of these.
 
 use super::run::Run;
 use super::session::Session;
 use super::settings::{SKIP_OWN_STACKS, TARGET_ON_EXEC, TARGET_PID};
 use crate::channel::stats::Stats;
 use crate::sources::{Setting, Sources};
+use crate::sys::cpus::CpuSet;
 use crate::sys::work::Disposer;
 use crate::worker::NewEncoder;
+use kernel::new_poll_condvar;
 use kernel::prelude::*;
+use kernel::sync::poll::PollCondVar;
 use kernel::sync::{new_mutex, Arc, Mutex};
 
 /// The module's one instance of the driver.
@@ -33,12 +38,15 @@ pub(crate) struct Driver {
     pub(super) stats: Arc<Stats>,
     /// This outlives the sessions, so that closing a stream need not wait for it.
     disposer: Arc<Disposer>,
+    /// Wakes the reader. It too outlives the sessions, as dropping it waits for a grace period.
+    readable: Arc<PollCondVar>,
     #[pin]
     state: Mutex<State>,
 }
 
-#[derive(Default)]
 struct State {
+    /// The CPUs that the file `cpus` chooses.
+    chosen: CpuSet,
     session: Option<Arc<Session>>,
     /// There is a run only while there is a session.
     run: Option<Run>,
@@ -55,11 +63,18 @@ impl Driver {
         let sources = Arc::new(sources, GFP_KERNEL)?;
         let stats = Arc::new(Stats::new()?, GFP_KERNEL)?;
         let disposer = Disposer::new(c"oprofile_put")?;
+        let readable = Arc::pin_init(new_poll_condvar!(), GFP_KERNEL)?;
+        let state = State {
+            chosen: CpuSet::full()?,
+            session: None,
+            run: None,
+        };
         let init = pin_init!(Self {
             sources,
             stats,
             disposer,
-            state <- new_mutex!(State::default()),
+            readable,
+            state <- new_mutex!(state),
         });
         Arc::pin_init(init, GFP_KERNEL)
     }
@@ -70,7 +85,14 @@ impl Driver {
         if state.session.is_some() {
             return Err(EBUSY);
         }
-        let session = Session::new(encoder, &this.stats, &this.sources, &this.disposer)?;
+        let session = Session::new(
+            encoder,
+            &this.stats,
+            &this.sources,
+            &this.disposer,
+            &this.readable,
+            &state.chosen,
+        )?;
         for (index, ops) in this.sources.iter().enumerate() {
             ops.setup().inspect_err(|_| this.shut_down(index))?;
         }
@@ -108,7 +130,7 @@ impl Driver {
             .filter(|session| session.can_start())
             .ok_or(EINVAL)?;
         if state.run.is_none() {
-            state.run = Some(Run::start(session, &self.sources)?);
+            state.run = Some(Run::start(session, &self.sources, &state.chosen)?);
         }
         Ok(())
     }
@@ -129,6 +151,20 @@ impl Driver {
         (state.run.iter()).try_for_each(|run| run.collect_waits(is_last, true))
     }
 
+    /// The list of the chosen CPUs.
+    pub(super) fn cpus(&self) -> Result<KVVec<u8>> {
+        self.state.lock().chosen.list()
+    }
+
+    /// Chooses the CPUs, which is not allowed during a run.
+    pub(super) fn choose_cpus(&self, cpus: CpuSet) -> Result {
+        match &mut *self.state.lock() {
+            State { run: Some(_), .. } => return Err(EBUSY),
+            State { chosen, .. } => *chosen = cpus,
+        }
+        Ok(())
+    }
+
     /// Changes a setting, which is not allowed during a run.
     pub(super) fn set(&self, setting: &Setting, value: u64) -> Result {
         match self.state.lock().run {
@@ -144,6 +180,7 @@ impl Drop for Open {
         state.run = None;
         self.driver.shut_down(self.driver.sources.len());
         state.session = None;
+        (0..kernel::cpu::nr_cpu_ids()).for_each(|cpu| state.chosen.insert(cpu));
         TARGET_PID.reset();
         TARGET_ON_EXEC.reset();
         SKIP_OWN_STACKS.reset();

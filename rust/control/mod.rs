@@ -15,6 +15,7 @@
 //! This is the only layer that reads the [`settings`], and the one that connects the sampler to the
 //! worker. [`files`] is oprofilefs.
 
+mod cpus;
 mod driver;
 pub(crate) mod files;
 mod run;

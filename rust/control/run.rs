@@ -2,21 +2,22 @@
 
 //! A run: everything that exists from a start of sampling to its stop.
 
+use super::cpus::{Plan, SampledCpus};
 use super::session::Session;
 use super::settings::{
     ARGUMENTS, BACKTRACE_DEPTH, KEEP_IDLE, SKIP_OWN_STACKS, SYNC_INTERVAL, TARGET_ON_EXEC,
     TARGET_PID, USER_UNWIND,
 };
-use crate::abi::user_unwind;
+use crate::abi::{event, user_unwind};
 use crate::sampler::{Config, Sampler};
-use crate::sources::{Following, Running, Sources};
-use crate::sys::hooks::{ModuleHook, ModuleStep, ModuleWatcher, ProcessHooks};
-use crate::sys::hotplug::{Hotplug, PerOnlineCpu};
-use crate::sys::shared::{large, Word};
+use crate::sources::{Following, Sources};
+use crate::sys::cpus::CpuSet;
+use crate::sys::hooks::ProcessHooks;
+use crate::sys::notifier::Notifier;
 use crate::sys::thread::Thread;
 use crate::sys::work::JobQueue;
 use kernel::prelude::*;
-use kernel::sync::{new_mutex, Arc, Mutex};
+use kernel::sync::Arc;
 
 /// The running sources, and the hooks that feed the sampler.
 ///
@@ -24,21 +25,25 @@ use kernel::sync::{new_mutex, Arc, Mutex};
 /// the order in which things have to stop.
 pub(super) struct Run {
     following: KVec<KBox<dyn Following>>,
-    _cpus: Hotplug<OnlineCpus>,
+    _cpus: SampledCpus,
     _processes: ProcessHooks<Sampler>,
     /// Empties the rings for the last time. Nothing writes to them by then, so no sample and no
     /// reference is left behind.
     started: Started,
     /// Keeps modules from being unloaded until that last pass has named their code. It also holds
     /// the last reference to the sampler, whose drop cancels the worker.
-    _modules: Pin<KBox<ModuleHook<Modules>>>,
+    _modules: Pin<KBox<Notifier>>,
 }
 
 impl Run {
-    /// Reads the settings and starts sampling on every online CPU.
+    /// Reads the settings and starts sampling on the `chosen` CPUs.
     ///
     /// A failure after the session has been told of the start counts as a stop.
-    pub(super) fn start(session: &Arc<Session>, sources: &Arc<Sources>) -> Result<Self> {
+    pub(super) fn start(
+        session: &Arc<Session>,
+        sources: &Arc<Sources>,
+        chosen: &CpuSet,
+    ) -> Result<Self> {
         let mut events = KVec::new();
         let mut active = KVec::new();
         for (index, ops) in sources.iter().enumerate() {
@@ -47,6 +52,11 @@ impl Run {
             if events.len() > earlier {
                 active.push(index, GFP_KERNEL)?;
             }
+        }
+        // The wall clock samples a thread on whichever CPU wakes it or looks for it.
+        let has_wall = events.iter().any(|it| it.number == event::WALL);
+        if has_wall && (0..kernel::cpu::nr_cpu_ids()).any(|cpu| !chosen.has(cpu)) {
+            return Err(EINVAL);
         }
         let config = Config {
             content: session.content,
@@ -65,29 +75,29 @@ impl Run {
             stats: session.stats.clone(),
         };
         let worker = JobQueue::new(c"oprofile", session.clone(), SYNC_INTERVAL.get() as u32)?;
-        let (sampler, rings) = Sampler::new(config, &events, worker)?;
-        let cpus = OnlineCpus {
+        let target = config.target;
+        let (sampler, spare_ring) = Sampler::new(config, &events, worker)?;
+
+        session.stats.reset();
+        session.start(&events);
+        let started = Started(session.clone());
+        spare_ring
+            .into_iter()
+            .try_for_each(|ring| session.add_ring(ring))?;
+        let modules = watch_modules(sampler.clone(), session.clone())?;
+        sampler.code().add_existing()?;
+        let processes = ProcessHooks::register(sampler.clone())?;
+        let mut plan = Plan {
+            session: session.clone(),
             sampler: sampler.clone(),
             sources: sources.clone(),
-            active,
-            running: KBox::pin_init(new_mutex!(KVVec::new()), GFP_KERNEL)?,
-            settled: Word::new(0),
+            active: KVec::new(),
+            events,
         };
-        let modules = Modules {
-            sampler: sampler.clone(),
-            session: session.clone(),
-        };
-
-        let modules = Arc::new(modules, GFP_KERNEL)?;
-        session.stats.reset();
-        session.start(rings, &events);
-        let started = Started(session.clone());
-        let modules = ModuleHook::register(modules)?;
-        let processes = ProcessHooks::register(sampler.clone())?;
-        let cpus = Hotplug::register(c"oprofile:online", cpus)?;
-        cpus.handler().settled.store(1);
+        plan.active.extend_from_slice(&active, GFP_KERNEL)?;
+        let cpus = SampledCpus::start(plan, chosen, target.filter(|_| !has_wall))?;
         let mut following = KVec::new();
-        for &index in &cpus.handler().active {
+        for &index in &active {
             if let Some(source) = sources[index].follow(&sampler)? {
                 following.push(source, GFP_KERNEL)?;
             }
@@ -122,53 +132,10 @@ impl Drop for Started {
     }
 }
 
-/// Passes the loading and unloading of modules on to those who cache kernel addresses.
-struct Modules {
-    sampler: Arc<Sampler>,
-    session: Arc<Session>,
-}
-
-impl ModuleWatcher for Modules {
-    fn module(&self, step: ModuleStep, name: &[u8]) {
-        self.sampler.forget_modules();
-        self.session.module(step, name);
-    }
-}
-
-/// A CPU, and a source that is running on it.
-type RunningOn = (u32, KBox<dyn Running>);
-
-/// Runs the sources on each CPU that is online.
-///
-/// Without this, a counter would stop for good when its CPU goes offline, as happens in every
-/// suspend, and a timer would move to another CPU.
-struct OnlineCpus {
-    sampler: Arc<Sampler>,
-    sources: Arc<Sources>,
-    /// The indices of the sources that have events in this run.
-    active: KVec<usize>,
-    running: Pin<KBox<Mutex<KVVec<RunningOn>>>>,
-    /// Not 0 once sampling has started on the CPUs that were online at first.
-    settled: Word,
-}
-
-impl PerOnlineCpu for OnlineCpus {
-    fn online(&self, cpu: u32) -> Result {
-        let started = self.active.iter().try_for_each(|&index| {
-            let source = self.sources[index].start(cpu, &self.sampler)?;
-            Ok(self.running.lock().push((cpu, source), large())?)
-        });
-        match started {
-            // Profiling must not keep a CPU from coming online.
-            Err(error) if self.settled.load() != 0 => {
-                pr_notice!("not sampling on CPU {cpu}: {error:?}\n");
-                Ok(())
-            }
-            started => started.inspect_err(|_: &Error| self.offline(cpu)),
-        }
-    }
-
-    fn offline(&self, cpu: u32) {
-        self.running.lock().retain(|source| source.0 != cpu);
-    }
+/// Passes the loading and unloading of modules on to those who keep facts about kernel addresses.
+fn watch_modules(sampler: Arc<Sampler>, session: Arc<Session>) -> Result<Pin<KBox<Notifier>>> {
+    Notifier::on_modules(move |step, module| {
+        sampler.code().module(step, module);
+        session.module(step, module.name());
+    })
 }

@@ -7,16 +7,17 @@ use crate::abi::limit::RING_UNIT_BYTES;
 use crate::channel::{stats::Stats, Content, Event, Receiver};
 use crate::sampler::MIN_RING_WORDS;
 use crate::sources::Sources;
-use crate::sys::hooks::ModuleStep;
-use crate::sys::interrupt::Context;
+use crate::sys::cpus::CpuSet;
 use crate::sys::machine;
+use crate::sys::modules::ModuleStep;
+use crate::sys::shared::large;
 use crate::sys::work::{Disposer, Job};
 use crate::unwind::Tables;
 use crate::worker::{cookies::Cookies, held_files::HeldFiles, NewEncoder, Worker};
 use kernel::fs::file::File;
 use kernel::prelude::*;
-use kernel::sync::poll::{PollCondVarBox, PollTable};
-use kernel::sync::{new_mutex, static_lock_class, Arc, Mutex};
+use kernel::sync::poll::{PollCondVar, PollTable};
+use kernel::sync::{new_mutex, Arc, Mutex};
 use kernel::uaccess::UserSliceWriter;
 
 const WORD: u64 = size_of::<u64>() as u64;
@@ -43,7 +44,7 @@ pub(super) struct Session {
     watershed: usize,
     #[pin]
     state: Mutex<State>,
-    readable: PollCondVarBox,
+    readable: Arc<PollCondVar>,
 }
 
 struct State {
@@ -59,6 +60,8 @@ impl Session {
         stats: &Arc<Stats>,
         sources: &Arc<Sources>,
         disposer: &Arc<Disposer>,
+        readable: &Arc<PollCondVar>,
+        chosen: &CpuSet,
     ) -> Result<Arc<Self>> {
         let (words, watershed) = (BUFFER_SIZE.get(), BUFFER_WATERSHED.get());
         if watershed >= words {
@@ -67,7 +70,8 @@ impl Session {
         // The limits of the settings keep all this far from overflowing.
         let ring_words = (CPU_BUFFER_SIZE.get() * RING_UNIT_BYTES / WORD).next_power_of_two();
         let ring_words = ring_words.max(MIN_RING_WORDS as u64);
-        let all_words = words + ring_words * Context::all().count() as u64;
+        let cpus = chosen.iter().filter(|&cpu| machine::is_online(cpu)).count();
+        let all_words = words + 2 * ring_words * cpus as u64;
         if all_words * WORD > machine::memory() / MEMORY_SHARE {
             return Err(ENOMEM);
         }
@@ -78,7 +82,6 @@ impl Session {
         let worker = Worker::new(encoder, cookies, stats.clone())?;
         let by_tables = USER_UNWIND.is_set() && content.stack_copies;
         let tables = by_tables.then(Tables::new).transpose()?;
-        let readable = PollCondVarBox::new(c"oprofile_readable", static_lock_class!())?;
         let init = pin_init!(Self {
             content,
             ring_words: ring_words as usize,
@@ -88,7 +91,7 @@ impl Session {
             buffer_words: words as usize,
             watershed: watershed as usize,
             state <- new_mutex!(State { worker, rings: KVVec::new() }),
-            readable,
+            readable: readable.clone(),
         });
         Arc::pin_init(init, GFP_KERNEL)
     }
@@ -97,11 +100,14 @@ impl Session {
         self.state.lock().worker.encoder.can_start()
     }
 
-    /// A run is about to start, and its samples will arrive in `rings`.
-    pub(super) fn start(&self, rings: KVVec<Receiver>, events: &[Event]) {
-        let mut state = self.state.lock();
-        state.rings = rings;
-        state.worker.encoder.start(events);
+    /// A run is about to start.
+    pub(super) fn start(&self, events: &[Event]) {
+        self.state.lock().worker.encoder.start(events);
+    }
+
+    /// Has `ring` emptied from now until the run stops.
+    pub(super) fn add_ring(&self, ring: Receiver) -> Result {
+        Ok(self.state.lock().rings.push(ring, large())?)
     }
 
     /// Delivers the last samples of a run. Nothing may write to the rings any more.

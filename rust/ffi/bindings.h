@@ -3,11 +3,13 @@
 
 #include <linux/backing-dev-defs.h>
 #include <linux/blkdev.h>
+#include <linux/cpu.h>
 #include <linux/cpuhotplug.h>
 #include <linux/device.h>
 #include <linux/fs.h>
 #include <linux/fs_context.h>
 #include <linux/fsnotify_backend.h>
+#include <linux/interrupt.h>
 #include <linux/irq_work.h>
 #include <linux/iversion.h>
 #include <linux/kallsyms.h>
@@ -24,23 +26,11 @@
 #include <linux/sched/task_stack.h>
 #include <linux/shmem_fs.h>
 #include <linux/stacktrace.h>
+#include <linux/suspend.h>
 #include <linux/tracepoint.h>
 #include <linux/uaccess.h>
 #include <linux/utsname.h>
 #include <asm/irq_regs.h>
-
-#ifndef CONFIG_PER_VMA_LOCK
-#error "oprofile.ko needs CONFIG_PER_VMA_LOCK to find mappings from an interrupt"
-#endif
-#if !defined(CONFIG_TRACEPOINTS) || !defined(CONFIG_KALLSYMS) || !defined(CONFIG_PERF_EVENTS)
-#error "oprofile.ko needs CONFIG_TRACEPOINTS, CONFIG_KALLSYMS and CONFIG_PERF_EVENTS"
-#endif
-#ifndef CONFIG_STACKTRACE
-#error "oprofile.ko needs CONFIG_STACKTRACE"
-#endif
-#ifndef CONFIG_FSNOTIFY
-#error "oprofile.ko needs CONFIG_FSNOTIFY, which CONFIG_INOTIFY_USER selects"
-#endif
 
 enum {
 	OPROFILE_ELF_MACHINE = ELF_ARCH,

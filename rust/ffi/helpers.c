@@ -2,6 +2,7 @@
 /* Inline functions and macros, as functions that Rust can call. Logic belongs only in walks.h. */
 
 #include "bindings.h"
+#include "compat.h"
 #include "arch_helpers.h"
 #include "walks.h"
 
@@ -11,8 +12,20 @@ bool oprofile_in_nmi(void) { return in_nmi(); }
 bool oprofile_in_task(void) { return in_task(); }
 bool oprofile_irqs_disabled(void) { return irqs_disabled(); }
 struct pt_regs *oprofile_get_irq_regs(void) { return get_irq_regs(); }
+bool oprofile_regs_irqs_disabled(struct pt_regs *regs) { return regs_irqs_disabled(regs); }
+unsigned long oprofile_regs_sp(struct pt_regs *regs) { return kernel_stack_pointer(regs); }
+bool oprofile_has_exit_work(void) { return local_softirq_pending() || need_resched(); }
+
+/* CPUs */
+bool oprofile_cpu_online(unsigned int cpu) { return cpu_online(cpu); }
+int oprofile_cpu_to_node(unsigned int cpu) { return cpu_to_node(cpu); }
+void oprofile_cpus_read_lock(void) { cpus_read_lock(); }
+void oprofile_cpus_read_unlock(void) { cpus_read_unlock(); }
+int oprofile_call_on(int cpu, void (*func)(void *), void *data, bool wait) { return smp_call_function_single(cpu, func, data, wait); }
+int oprofile_print_cpus(char *to, size_t size, const unsigned long *cpus) { return scnprintf(to, size, "%*pbl\n", nr_cpu_ids, cpus); }
 
 /* Tasks */
+unsigned int oprofile_task_cpu(struct task_struct *task) { return task_cpu(task); }
 struct mm_struct *oprofile_user_mm(struct task_struct *task) { return is_user_task(task) ? task->mm : NULL; }
 bool oprofile_in_execve(struct task_struct *task) { return task->in_execve; }
 bool oprofile_is_oom_victim(struct task_struct *task) { return tsk_is_oom_victim(task); }
@@ -137,12 +150,16 @@ u32 oprofile_perf_raw_size(struct perf_sample_data *data) { return data->raw->fr
 
 /* Deferred work and hooks */
 void oprofile_hrtimer_set_expires(struct hrtimer *timer, ktime_t time) { hrtimer_set_expires(timer, time); }
-void oprofile_init_irq_work(struct irq_work *work, void (*func)(struct irq_work *)) { init_irq_work(work, func); }
+/* On PREEMPT_RT a plain item runs in a thread, which a real-time task can starve. */
+void oprofile_init_irq_work(struct irq_work *work, void (*func)(struct irq_work *)) { *work = IRQ_WORK_INIT_HARD(func); }
 void oprofile_init_work(struct work_struct *work, work_func_t func) { INIT_WORK(work, func); }
 void oprofile_init_delayed_work(struct delayed_work *work, work_func_t func) { INIT_DELAYED_WORK(work, func); }
 bool oprofile_queue_work(struct workqueue_struct *queue, struct work_struct *work) { return queue_work(queue, work); }
 struct workqueue_struct *oprofile_alloc_workqueue(const char *name, unsigned int flags) { return alloc_workqueue("%s", flags, 0, name); }
 bool oprofile_queue_delayed_work(struct workqueue_struct *queue, struct delayed_work *work, unsigned long delay) { return queue_delayed_work(queue, work, delay); }
+int oprofile_register_pm(struct notifier_block *block) { return register_pm_notifier(block); }
+int oprofile_unregister_pm(struct notifier_block *block) { return unregister_pm_notifier(block); }
+struct kset *oprofile_module_set(void) { return THIS_MODULE->mkobj.kobj.kset; }
 
 /* The other half of tracepoint_synchronize_unregister() serves only system-call tracepoints. */
 void oprofile_tracepoint_synchronize(void) { synchronize_srcu_expedited(&tracepoint_srcu); }

@@ -2,10 +2,10 @@
 
 //! What the sampler is told when a run starts, and what all of its contexts share.
 
+use super::generated::OrdinaryCode;
 use crate::abi;
 use crate::channel::{stats::Stats, ArchRecord, Content, FileCookies, Notes, Wake};
 use crate::sys::interrupt::Interrupt;
-use crate::sys::shared::Word;
 use crate::sys::work::JobQueue;
 use crate::unwind::Tables;
 use kernel::prelude::*;
@@ -22,6 +22,9 @@ pub(super) const ENTRY_WORDS: usize = Notes::WORDS
 
 /// The size of the smallest ring, in words. An empty ring takes any entry of half its size.
 pub(crate) const MIN_RING_WORDS: usize = 4096;
+
+/// Room for the records of about a thousand short-lived processes.
+const SIDE_BAND_WORDS: usize = 1 << 15;
 
 static_assert!(ENTRY_WORDS + abi::limit::MAX_DEPTH as usize <= MIN_RING_WORDS / 2);
 
@@ -41,7 +44,7 @@ pub(crate) struct Config {
     pub(crate) keep_idle: bool,
     /// Whether exec records carry the command line.
     pub(crate) arguments: bool,
-    /// The size of each ring, which is at least [`MIN_RING_WORDS`].
+    /// The size of a ring that takes samples of any kind. It is a power of two, and at least [`MIN_RING_WORDS`].
     pub(crate) ring_words: usize,
     /// The unwind tables, if user stacks are walked by them rather than by frame pointers.
     pub(crate) tables: Option<Arc<Tables>>,
@@ -51,16 +54,19 @@ pub(crate) struct Config {
     pub(crate) stats: Arc<Stats>,
 }
 
+impl Config {
+    /// The size of a ring that takes no samples.
+    pub(super) fn side_band_words(&self) -> usize {
+        self.ring_words.min(SIDE_BAND_WORDS)
+    }
+}
+
 /// The part of the sampler that every context reads.
 pub(super) struct Shared {
     pub(super) config: Config,
     /// Runs the worker, which empties the rings.
     pub(super) worker: Pin<KBox<JobQueue>>,
-    /// Counts the loads and unloads of modules, after which cached facts about kernel addresses
-    /// may be wrong.
-    pub(super) module_epoch: Word,
-    /// The words that a sample reserves if the ring has them, a copy of its stack included.
-    pub(super) entry_words: usize,
+    pub(super) code: OrdinaryCode,
 }
 
 impl Shared {

@@ -5,9 +5,9 @@
 use super::budget::Budget;
 use super::config::{Config, Shared, ENTRY_WORDS};
 use super::frames::Frames;
-use super::stack::{Interrupted, Pc, Resolver, Stack};
+use super::stack::{copy, Interrupted, Pc, Resolver, Stack};
 use crate::abi::{self, attachment, kind, Cookie, Head, Loss, StackEnd};
-use crate::channel::{record::Writer, ArchRecord, Notes, Sender};
+use crate::channel::{copies, record::Writer, ArchRecord, Notes, Sender};
 use crate::sys::interrupt::Interrupt;
 use crate::sys::machine;
 use crate::sys::task::{Identity, Task};
@@ -20,16 +20,30 @@ pub(super) struct ContextSampler {
     /// no task record of its own.
     task: Option<Identity>,
     budget: Budget,
+    ring_words: usize,
+    /// The words that a sample reserves if the ring has them, a copy of its stack included.
+    entry_words: usize,
     resolver: Resolver,
 }
 
 impl ContextSampler {
     /// `sharers` is the number of contexts among which the CPU's budget is divided.
-    pub(super) fn new(config: &Config, ring: Sender, sharers: u32) -> Result<Self> {
+    pub(super) fn new(
+        config: &Config,
+        ring: Sender,
+        ring_words: usize,
+        sharers: u32,
+    ) -> Result<Self> {
+        let copy_words = config
+            .tables
+            .as_ref()
+            .map_or(0, |_| copy::WORDS.min(ring_words / 4));
         Ok(Self {
             ring,
             task: None,
             budget: Budget::new(sharers),
+            ring_words,
+            entry_words: ENTRY_WORDS + config.depth + copy_words,
             resolver: Resolver::new(config)?,
         })
     }
@@ -122,14 +136,17 @@ impl ContextSampler {
         let config = &shared.config;
         // Room for the worst case is reserved first. The walk may take references to files, which
         // only a committed entry can hand on, so it must not fail for lack of room afterwards.
-        let mut entry = match self.ring.reserve(shared.entry_words) {
+        let mut entry = match self.ring.reserve(self.entry_words) {
             Some(entry) => entry,
             // A short copy of the stack is better than no sample.
             None => {
                 (self.ring.reserve(ENTRY_WORDS.wrapping_add(config.depth))).ok_or(Loss::RingFull)?
             }
         };
-        let limits = (entry.free(), &self.budget);
+        let copy_words = copies::allowance(entry.free(), self.ring_words);
+        let copy_words = copy_words
+            .min(self.budget.copy_words())
+            .min(at.copy_words());
         let mut out = Writer::new(entry.words());
 
         let identity = irq.task().identity();
@@ -151,7 +168,7 @@ impl ContextSampler {
         // The head is filled in last, when the length is known.
         let start = out.len();
         out.words(&[0, irq.now()]);
-        let mut stack = Stack::new(shared, irq, &identity, &mut self.resolver, limits, out);
+        let mut stack = Stack::new(shared, irq, &identity, &mut self.resolver, copy_words, out);
         let end = match stack.begin(at.pc()) {
             _ if config.depth == 0 || record.is_some() => StackEnd::NotWalked,
             _ if config.unwalked == Some(identity.process.pid) => StackEnd::NotWalked,

@@ -24,19 +24,19 @@ mod side_band;
 mod stack;
 
 pub(crate) use config::{Config, MIN_RING_WORDS};
-pub(crate) use stack::{Interrupted, Pc, Stack};
+pub(crate) use stack::{Guest, Interrupted, Pc, Stack};
 
-use crate::abi::{Loss, StackEnd};
+use crate::abi::{event, Loss, StackEnd};
 use crate::channel::stats::{ContextStats, Stats};
-use crate::channel::{self, ArchRecord, Content, Event, Receiver};
+use crate::channel::{self, ArchRecord, Content, Event, Receiver, Sender};
 use crate::sys::interrupt::{Context, Interrupt, PerContext};
-use crate::sys::machine;
-use crate::sys::shared::{large, Word};
+use crate::sys::shared::Word;
 use crate::sys::work::JobQueue;
-use config::{Shared, ENTRY_WORDS};
+use config::Shared;
 use context::ContextSampler;
+use generated::OrdinaryCode;
 use kernel::prelude::*;
-use kernel::sync::Arc;
+use kernel::sync::{new_mutex, Arc, Mutex};
 use process_filter::ProcessFilter;
 
 /// What the sources hand their samples to. One sampler serves all CPUs for the length of a run.
@@ -47,45 +47,66 @@ pub(crate) struct Sampler {
     shared: Shared,
     /// The processes that are sampled, unless all are.
     filter: Option<ProcessFilter>,
+    /// The ring for the side-band records of CPUs that have no ring of their own.
+    spare: Pin<KBox<Mutex<Option<Sender>>>>,
+    /// Whether any event comes from ordinary interrupts, and whether any comes from NMIs.
+    is_used: [bool; 2],
+    /// A bit for each event that goes on while a virtual machine's guest runs.
+    guest_events: u32,
 }
 
 impl Sampler {
-    /// Makes a sampler for `events`, and returns it with the reading ends of its rings.
-    ///
-    /// Every CPU gets a ring for ordinary interrupts, which also carries its side-band records, and
-    /// a second one if any of the events comes from NMIs.
+    /// Makes a sampler for `events`, which has no CPUs yet. It comes with the reading end of its spare ring.
     pub(crate) fn new(
         config: Config,
         events: &[Event],
         worker: Pin<KBox<JobQueue>>,
-    ) -> Result<(Arc<Self>, KVVec<Receiver>)> {
-        let uses = |nmi| events.iter().any(|event| event.nmi == nmi);
-        let sharers = u32::from(uses(false)) + u32::from(uses(true));
-        let mut receivers = KVVec::new();
-        let contexts = PerContext::new(|Context { cpu, nmi }| {
-            if !machine::is_possible(cpu) || (nmi && !uses(true)) {
-                return Ok(None);
-            }
-            let (sender, receiver) = channel::new(cpu, config.ring_words)?;
-            receivers.push(receiver, large())?;
-            ContextSampler::new(&config, sender, sharers).map(Some)
-        })?;
-        let copy_words = match config.tables {
-            Some(_) => stack::copy::WORDS.min(config.ring_words / 4),
-            None => 0,
-        };
+    ) -> Result<(Arc<Self>, Option<Receiver>)> {
+        let spare = (config.content.side_band).then(|| channel::new(0, config.side_band_words()));
+        let (spare, receiver) = spare.transpose()?.unzip();
         let filter = |target| ProcessFilter::of(target, config.target_on_exec);
+        let in_guests = events.iter().filter(|event| event.in_guests);
         let this = Self {
-            contexts,
+            contexts: PerContext::new()?,
             filter: config.target.map(filter).transpose()?,
+            spare: KBox::pin_init(new_mutex!(spare), GFP_KERNEL)?,
+            is_used: [false, true].map(|nmi| events.iter().any(|event| event.nmi == nmi)),
+            guest_events: in_guests.fold(0, |all, event| all | (1 << event.number)),
             shared: Shared {
                 worker,
-                module_epoch: Word::new(0),
-                entry_words: ENTRY_WORDS + config.depth + copy_words,
+                code: OrdinaryCode::new()?,
                 config,
             },
         };
-        Ok((Arc::new(this, GFP_KERNEL)?, receivers))
+        Ok((Arc::new(this, GFP_KERNEL)?, receiver))
+    }
+
+    /// Gives an online `cpu` its rings, unless it has them, and hands their reading ends to `read`.
+    ///
+    /// It gets one for ordinary interrupts, which also carries its side-band records, and a second one if
+    /// any of the events comes from NMIs.
+    pub(crate) fn add_cpu(&self, cpu: u32, read: impl Fn(Receiver) -> Result) -> Result {
+        let (config, [has_interrupts, has_nmis]) = (&self.shared.config, self.is_used);
+        // NMIs leave the samples that cost much to ordinary interrupts. Those with long copies are among them.
+        let takes_samples = has_interrupts || config.depth > 0;
+        let ordinary = if takes_samples {
+            config.ring_words
+        } else {
+            config.side_band_words()
+        };
+        let of_nmis =
+            (config.ring_words / config.tables.as_ref().map_or(1, |_| 4)).max(MIN_RING_WORDS);
+        let sharers = u32::from(has_interrupts) + u32::from(has_nmis);
+        let mut rings = [(false, ordinary), (true, of_nmis)]
+            .into_iter()
+            .take(1 + usize::from(has_nmis));
+        rings.try_for_each(|(nmi, words)| {
+            self.contexts.fill(Context { cpu, nmi }, || {
+                let (sender, receiver) = channel::new(cpu, words)?;
+                let context = ContextSampler::new(config, sender, words, sharers)?;
+                read(receiver).map(|()| context)
+            })
+        })
     }
 
     #[inline(always)]
@@ -107,13 +128,11 @@ impl Sampler {
         record: Option<&ArchRecord<'_>>,
     ) {
         let stats = self.stats().of(irq);
-        let pid = irq.task().pid();
-        // Another interrupt's handler that runs on the idle task is real work, and is sampled.
-        if pid == 0 && !self.shared.config.keep_idle && !irq.is_nested() {
-            return stats.idle.count(1);
+        if let Some(counter) = self.passes_over(irq, stats) {
+            return counter.count(1);
         }
-        if !self.follows(pid) {
-            return stats.unrelated.count(1);
+        if irq.is_from_guest() && self.guest_events & (1 << event) != 0 {
+            return self.sample_guest(irq, event, record.is_some());
         }
         stats.taken.count(1);
         let outcome = self.contexts.with(
@@ -129,6 +148,39 @@ impl Sampler {
         count_outcome(stats, outcome.unwrap_or(Err(Loss::Invalid)), 1);
     }
 
+    /// The counter for what `irq` has interrupted, if that is not to be sampled.
+    #[inline(always)]
+    fn passes_over<'a>(&self, irq: &Interrupt, stats: &'a ContextStats) -> Option<&'a Word> {
+        let pid = irq.task().pid();
+        // Another interrupt's handler that runs on the idle task is real work, and is sampled.
+        if pid == 0 && !self.shared.config.keep_idle && !irq.is_nested() {
+            return Some(&stats.idle);
+        }
+        (!self.follows(pid)).then_some(&stats.unrelated)
+    }
+
+    /// Whether [`Self::sample`] would walk a stack now.
+    pub(crate) fn would_walk(&self, irq: &Interrupt) -> bool {
+        self.shared.config.depth > 0 && self.passes_over(irq, self.stats().of(irq)).is_none()
+    }
+
+    /// Records a sample of a guest. Its architecture record is left out, as that holds the guest's addresses.
+    #[cold]
+    #[inline(never)]
+    fn sample_guest(&self, irq: &Interrupt, event: u8, had_record: bool) {
+        if had_record && !self.content().optional_records {
+            return self.lose(irq, Loss::Invalid, 1);
+        }
+        self.sample_many(irq, (event, 1), &Guest, true);
+    }
+
+    /// Counts samples that could not be taken.
+    pub(crate) fn lose(&self, irq: &Interrupt, cause: Loss, count: u64) {
+        let stats = self.stats().of(irq);
+        stats.taken.count(count);
+        stats.lost.of(cause).count(count);
+    }
+
     /// Records a sample that counts for `count`, whichever process is running. One that is taken in a
     /// kernel thread of our own `is_charged` to no budget.
     ///
@@ -141,11 +193,13 @@ impl Sampler {
         is_charged: bool,
     ) {
         let stats = self.stats().of(irq);
-        self.contexts.with(irq, |context| {
+        let write =
+            |it: &mut ContextSampler| it.sample_in_full(&self.shared, irq, event, at, is_charged);
+        let outcome = self.contexts.with(irq, write);
+        if outcome.is_some() || event != event::WAKEUP {
             stats.taken.count(count);
-            let outcome = context.sample_in_full(&self.shared, irq, event, at, is_charged);
-            count_outcome(stats, outcome, count);
-        });
+            count_outcome(stats, outcome.unwrap_or(Err(Loss::Invalid)), count);
+        }
     }
 
     /// What the open stream can express.
@@ -160,10 +214,9 @@ impl Sampler {
         filter.is_none_or(|filter| filter.contains(pid))
     }
 
-    /// A module has come or gone, so what the contexts know about kernel addresses may be wrong.
-    pub(crate) fn forget_modules(&self) {
-        let epoch = &self.shared.module_epoch;
-        epoch.update(|epoch| epoch.wrapping_add(1));
+    /// What has to be told about modules.
+    pub(crate) fn code(&self) -> &OrdinaryCode {
+        &self.shared.code
     }
 }
 

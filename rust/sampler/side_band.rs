@@ -9,9 +9,11 @@ use super::config::MIN_RING_WORDS;
 use super::Sampler;
 use crate::abi::{kind, limit::MAX_ARGUMENT_BYTES, pair};
 use crate::channel::record::{text_words, Writer};
+use crate::channel::Sender;
 use crate::sys::hooks::ProcessWatcher;
 use crate::sys::interrupt::Interrupt;
 use crate::sys::task::Process;
+use crate::sys::thread::Thread;
 use crate::sys::uaccess::UserMemory;
 use crate::sys::work::wait_until;
 use kernel::prelude::*;
@@ -23,34 +25,45 @@ const RECORD_WORDS: usize = 5 + text_words(MAX_ARGUMENT_BYTES);
 static_assert!(RECORD_WORDS <= MIN_RING_WORDS / 2);
 
 impl Sampler {
-    /// Writes a record about the current process: the time, and then what `body` adds.
-    fn side_band(&self, irq: &Interrupt, kind: u8, body: impl FnOnce(Process, &mut Writer<'_>)) {
-        if !self.shared.config.content.side_band || !self.follows(irq.task().pid()) {
+    /// Writes a record about the current process: the time, and then what `body` adds. This may sleep.
+    fn side_band(&self, kind: u8, body: impl Fn(&Interrupt, Process, &mut Writer<'_>)) {
+        if !self.shared.config.content.side_band || !self.follows(current_pid()) {
             return;
         }
-        let wake = self.contexts.with(irq, |context| {
-            let mut entry = context.ring.reserve(RECORD_WORDS)?;
-            let mut out = Writer::new(entry.words());
-            out.record(kind, 0, |out| {
-                out.word(irq.now());
-                body(irq.task().identity().process, out);
+        let write = |irq: &Interrupt, ring: &mut Sender| {
+            let wake = ring.reserve(RECORD_WORDS).and_then(|mut entry| {
+                let mut out = Writer::new(entry.words());
+                out.record(kind, 0, |out| {
+                    out.word(irq.now());
+                    body(irq, irq.task().identity().process, out);
+                });
+                let len = out.len();
+                entry.commit(len, None)
             });
-            let len = out.len();
-            entry.commit(len, None)
-        });
-        match wake.flatten() {
-            Some(wake) => self.shared.wake(irq, wake),
-            None => self.stats().of(irq).lost_side_band.count(1),
+            match wake {
+                Some(wake) => self.shared.wake(irq, wake),
+                None => self.stats().of(irq).lost_side_band.count(1),
+            }
+        };
+        let own = Interrupt::masked(|irq| self.contexts.with(irq, |it| write(irq, &mut it.ring)));
+        if own.is_none() {
+            if let Some(spare) = &mut *self.spare.lock() {
+                Interrupt::masked(|irq| write(irq, spare));
+            }
         }
     }
 }
 
+fn current_pid() -> u32 {
+    Thread::with_current(Thread::pid)
+}
+
 impl ProcessWatcher for Sampler {
-    fn forked(&self, irq: &Interrupt, child: Process) {
+    fn forked(&self, child: Process) {
         if let Some(filter) = &self.filter {
-            filter.forked(irq.task().pid(), child.pid);
+            filter.forked(current_pid(), child.pid);
         }
-        self.side_band(irq, kind::FORK, |parent, out| {
+        self.side_band(kind::FORK, |_, parent, out| {
             out.words(&[
                 pair(child.pid, parent.pid),
                 child.start_time,
@@ -60,11 +73,11 @@ impl ProcessWatcher for Sampler {
         });
     }
 
-    fn executed(&self, irq: &Interrupt) {
+    fn executed(&self) {
         if let Some(filter) = &self.filter {
-            filter.executed(irq.task().pid());
+            filter.executed(current_pid());
         }
-        self.side_band(irq, kind::EXEC, |process, out| {
+        self.side_band(kind::EXEC, |irq, process, out| {
             let task = irq.task();
             out.words(&[
                 pair(process.pid, task.parent_pid()),
@@ -83,8 +96,8 @@ impl ProcessWatcher for Sampler {
         });
     }
 
-    fn exited(&self, irq: &Interrupt) {
-        self.side_band(irq, kind::EXIT, |process, out| {
+    fn exited(&self) {
+        self.side_band(kind::EXIT, |_, process, out| {
             out.words(&[process.pid.into(), process.start_time])
         });
     }

@@ -7,19 +7,21 @@
 //! all the numbered directories, however many counters it has.
 
 use super::directory::{self, Counter};
-use super::perf_event::{OnOverflow, SampledEvent, SampledEvents};
-use super::{Architecture, ControlFiles, Ops, Running, Sources};
+use super::overflows::{Overflows, OVERFLOW_TIME};
+use super::perf_event::{SampledEvent, SampledEvents};
+use super::{Architecture, ControlFiles, Ops, Running, Setting, Sources};
 use crate::channel::Event;
 use crate::ffi;
 use crate::sampler::Sampler;
-use crate::sys::interrupt::Interrupt;
-use crate::sys::perf::{find_pmu, Overflow, Request};
+use crate::sys::perf::{find_pmu, Request};
 use core::marker::PhantomData;
 use kernel::prelude::*;
 use kernel::sync::{new_mutex, Arc, Mutex};
 
 /// The least `count`. The perf core's throttle guards against events that are too frequent for it.
 const MIN_COUNT: u64 = 100;
+
+static COUNT_GUESTS: Setting = Setting::flag().transient();
 
 /// What is particular to an architecture's performance monitoring unit.
 pub(crate) struct Pmu {
@@ -51,9 +53,12 @@ pub(crate) fn probe<A: Architecture>(pmu: Pmu, sources: &mut Sources) -> Result 
         pmu: ffi::perf_type_id_PERF_TYPE_HARDWARE,
         config: ffi::perf_hw_id_PERF_COUNT_HW_CPU_CYCLES.into(),
         period: 1 << 20,
+        // While a virtual machine has a mediated PMU, the core refuses any event that counts in guests.
+        exclude_guest: true,
         ..Default::default()
     };
-    if !cycles.is_possible() {
+    if let Err(error) = cycles.check() {
+        pr_info!("no hardware counters, because cycles cannot be sampled: {error:?}\n");
         return Ok(());
     }
     let mut other_cores = KVec::new();
@@ -90,8 +95,8 @@ impl<A> Counters<A> {
             period: counter.count,
             exclude_user: !counter.user,
             exclude_kernel: !counter.kernel,
-            // A guest's addresses would be given the names of the host's code.
-            exclude_guest: true,
+            // A guest is neither the user space nor the kernel of this machine.
+            exclude_guest: !(COUNT_GUESTS.is_set() && counter.user && counter.kernel),
             raw: false,
         })
     }
@@ -121,6 +126,8 @@ impl<A: Architecture> Ops for Counters<A> {
     }
 
     fn create_files(&self, root: &mut dyn ControlFiles) -> Result {
+        root.setting("overflow_time", &OVERFLOW_TIME)?;
+        root.setting("count_guests", &COUNT_GUESTS)?;
         directory::create(root, directory::MAX)
     }
 
@@ -134,14 +141,18 @@ impl<A: Architecture> Ops for Counters<A> {
     }
 
     fn events(&self, events: &mut KVec<Event>) -> Result {
-        for (counter, _) in self.latched.lock().iter() {
-            events.push(counter.describe(self.pmu.nmi), GFP_KERNEL)?;
+        for (counter, request) in self.latched.lock().iter() {
+            let event = Event {
+                in_guests: !request.exclude_guest,
+                ..counter.describe(self.pmu.nmi)
+            };
+            events.push(event, GFP_KERNEL)?;
         }
         Ok(())
     }
 
     fn start(&self, cpu: u32, sampler: &Arc<Sampler>) -> Result<KBox<dyn Running>> {
-        let mut events = SampledEvents::<Self>::new();
+        let mut events = SampledEvents::<Overflows<A>>::new();
         for (counter, request) in self.latched.lock().iter() {
             let start = |it: &Request| SampledEvent::start(it, cpu, counter.number, sampler);
             let event = if counter.generic {
@@ -152,14 +163,5 @@ impl<A: Architecture> Ops for Counters<A> {
             events.push(event?, GFP_KERNEL)?;
         }
         Ok(KBox::new(events, GFP_KERNEL)?)
-    }
-}
-
-/// A counter's sample is charged to the code that its overflow interrupted.
-impl<A: Architecture> OnOverflow for Counters<A> {
-    #[inline]
-    fn sample(sampler: &Sampler, irq: &Interrupt, event: u8, overflow: &Overflow<'_>) {
-        let registers = overflow.registers.map(A::registers);
-        sampler.sample(irq, event, registers.as_ref(), None);
     }
 }

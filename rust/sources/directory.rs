@@ -56,6 +56,7 @@ impl Counter {
             name: NAMES[usize::from(self.number)],
             period: self.count,
             nmi,
+            in_guests: false,
         }
     }
 }

@@ -9,6 +9,8 @@
 
 pub(crate) mod counters;
 pub(crate) mod directory;
+mod overflows;
+mod pace;
 pub(crate) mod perf_event;
 mod setting;
 pub(crate) mod timer;
@@ -19,6 +21,7 @@ pub(crate) use setting::{ControlFiles, Setting};
 use crate::channel::{record::Writer, ArchRecord, Event};
 use crate::ffi;
 use crate::sampler::{Interrupted, Sampler};
+use crate::sys::interrupt::Interrupt;
 use crate::worker::ArchLayout;
 use kernel::prelude::*;
 use kernel::sync::Arc;
@@ -30,6 +33,14 @@ pub(crate) trait Architecture: Send + Sync + 'static {
 
     /// Wraps the registers that the current interrupt saved, for the sampler to walk their stack.
     fn registers(saved: &ffi::pt_regs) -> impl Interrupted;
+
+    /// The innermost registers that `is_wanted`, among those that the interrupts in progress have saved.
+    fn find_registers(
+        irq: &Interrupt,
+        is_wanted: impl Fn(&ffi::pt_regs) -> bool,
+    ) -> Option<&ffi::pt_regs> {
+        irq.handlers_registers().filter(|it| is_wanted(it))
+    }
 
     /// Whether the kernel's code before `address` may be a call. If not, the address is that of an
     /// instruction that was interrupted, and no return address.
@@ -59,7 +70,7 @@ pub(crate) trait Ops: Send + Sync {
     /// events of the sources before it. A source that adds none is not started.
     fn events(&self, events: &mut KVec<Event>) -> Result;
 
-    /// Starts sampling on `cpu`. It is called on that CPU, at the start or when it comes online.
+    /// Starts sampling on `cpu`. It is called on any CPU, while `cpu` cannot go offline.
     fn start(&self, cpu: u32, sampler: &Arc<Sampler>) -> Result<KBox<dyn Running>>;
 
     /// Starts what the source does for threads rather than for CPUs, if anything.
@@ -77,8 +88,7 @@ pub(crate) trait Ops: Send + Sync {
 
 /// A source that is running on one CPU.
 ///
-/// It is dropped on that CPU, which must stop it: none of its interrupt handlers may run
-/// afterwards.
+/// Dropping it, on any CPU, must stop it: none of its interrupt handlers may run afterwards.
 pub(crate) trait Running: Send {}
 
 /// For a source that has nothing to start on a CPU.

@@ -12,14 +12,16 @@ use crate::sys::interrupt::Interrupt;
 use crate::sys::machine;
 use crate::sys::perf::{Handler, Overflow, PerfEvent, Request};
 use crate::sys::shared::Word;
-use core::marker::PhantomData;
 use kernel::prelude::*;
 use kernel::sync::Arc;
 
-/// Turns overflows into samples.
-pub(crate) trait OnOverflow: Send + Sync + 'static {
-    /// Calls [`Sampler::sample`] exactly once, so that every overflow is counted.
-    fn sample(sampler: &Sampler, irq: &Interrupt, event: u8, overflow: &Overflow<'_>);
+/// Turns the overflows of one event on one CPU into samples. Each overflow must lead to exactly one call of
+/// [`Sampler::sample`], so that all are counted.
+pub(crate) trait OnOverflow: Default + Send + Sync + 'static {
+    fn sample(&self, sampler: &Sampler, irq: &Interrupt, event: u8, overflow: &Overflow<'_>);
+
+    /// Follows each [`Overflow::relay`] that has succeeded.
+    fn relayed(&self, _: &Sampler, _: &Interrupt, _event: u8) {}
 }
 
 /// The time for which the perf core has throttled a counter. The core reports that time as running.
@@ -52,13 +54,17 @@ struct Context<S> {
     sampler: Arc<Sampler>,
     event: u8,
     pauses: Pauses,
-    on_overflow: PhantomData<S>,
+    on_overflow: S,
 }
 
 impl<S: OnOverflow> Handler for Context<S> {
     fn overflow(&self, irq: &Interrupt, overflow: &Overflow<'_>) {
         self.pauses.note(irq.now(), overflow.throttled);
-        S::sample(&self.sampler, irq, self.event, overflow);
+        (self.on_overflow).sample(&self.sampler, irq, self.event, overflow);
+    }
+
+    fn relayed(&self, irq: &Interrupt) {
+        (self.on_overflow).relayed(&self.sampler, irq, self.event);
     }
 }
 
@@ -82,7 +88,7 @@ impl<S: OnOverflow> SampledEvent<S> {
             sampler: sampler.clone(),
             event,
             pauses: Pauses::default(),
-            on_overflow: PhantomData,
+            on_overflow: S::default(),
         };
         PerfEvent::start(request, cpu, context).map(Self)
     }

@@ -42,15 +42,16 @@ impl<A: Architecture> Ops for Timer<A> {
                 name: "timer",
                 period: PERIOD.get(),
                 nmi: false,
+                in_guests: true,
             };
             events.push(event, GFP_KERNEL)?;
         }
         Ok(())
     }
 
-    fn start(&self, _: u32, sampler: &Arc<Sampler>) -> Result<KBox<dyn Running>> {
+    fn start(&self, cpu: u32, sampler: &Arc<Sampler>) -> Result<KBox<dyn Running>> {
         let handler = Handler::<A>(sampler.clone(), PhantomData);
-        let timer = sys::timer::Timer::start(Grid::from_now(PERIOD.get()), 0, handler)?;
+        let timer = sys::timer::Timer::start(cpu, Grid::from_now(PERIOD.get()), 0, handler)?;
         Ok(KBox::new(timer, GFP_KERNEL)?)
     }
 }

@@ -189,7 +189,7 @@ impl FileSystem {
         let (kind, slot) = unsafe { (&mut *REGISTRY.kind.get(), &mut *REGISTRY.contents.get()) };
         *slot = &*contents;
         kind.name = name.as_char_ptr();
-        kind.owner = kernel::module::this_module::<crate::LocalModule>().as_ptr();
+        kind.owner = super::compat::THIS_MODULE;
         kind.init_fs_context = Some(Self::init_context);
         kind.kill_sb = Some(ffi::kill_anon_super);
         // SAFETY: The type and its name are static, and its callbacks are set. The caller drops the

@@ -1,37 +1,32 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Callbacks for the life cycles of processes and kernel modules.
+//! Probes on the kernel's tracepoints, and callbacks for the life cycles of processes.
 //!
 //! [`ProcessHooks`] attaches to the scheduler's fork, exec and exit tracepoints, and calls a
-//! [`ProcessWatcher`]. [`ModuleHook`] joins the module notifier chain, and calls a
-//! [`ModuleWatcher`]. Each keeps its watcher alive, and stops the calls when it is dropped. The
+//! [`ProcessWatcher`]. It keeps its watcher alive, and stops the calls when it is dropped. The
 //! drop waits for calls that are still running, so registering and dropping both need process
 //! context and may sleep.
 
-use super::interrupt::Interrupt;
 use super::task::Process;
 use crate::ffi;
 use core::ptr::null_mut;
 use kernel::error::to_result;
 use kernel::prelude::*;
 use kernel::sync::Arc;
-use kernel::types::Opaque;
 
 /// Is told when a process forks, executes a program or exits.
 ///
-/// Each method is called by the task that does so. One that is given an [`Interrupt`] is called with
-/// interrupts disabled, and must not sleep.
-/// The type is `'static` because the calls never stop if the [`ProcessHooks`] are leaked.
+/// Each method is called by the task that does so, and may sleep. The type is `'static` because the calls never stop if the [`ProcessHooks`] are leaked.
 pub(crate) trait ProcessWatcher: Send + Sync + 'static {
     /// The current task has created the process `child`, which has not run yet. New threads are not
     /// reported.
-    fn forked(&self, irq: &Interrupt, child: Process);
+    fn forked(&self, child: Process);
     /// The current task has loaded a new program, which has not run yet.
-    fn executed(&self, irq: &Interrupt);
+    fn executed(&self);
     /// The current task is exiting, and is the last thread of its process to do so.
-    fn exited(&self, irq: &Interrupt);
-    /// Follows [`Self::exited`] for the process `pid`, while that still has its mappings. This may
-    /// sleep. It is not called for a kernel thread, or for a process that is killed for its memory.
+    fn exited(&self);
+    /// Follows [`Self::exited`] for the process `pid`, while that still has its mappings. It
+    /// is not called for a kernel thread, or for a process that is killed for its memory.
     fn before_unmapping(&self, pid: u32);
 }
 
@@ -89,7 +84,7 @@ impl Probe {
         unsafe { ffi::for_each_kernel_tracepoint(Some(compare), (&raw mut search).cast()) };
         let tracepoint = search.1;
         if tracepoint.is_null() {
-            return Err(EOPNOTSUPP);
+            return Err(super::compat::error(ffi::EOPNOTSUPP));
         }
         // SAFETY: The tracepoint is part of the kernel image, so it is never freed. The caller
         // guarantees that `function` has its prototype and accepts `data` for long enough.
@@ -155,17 +150,6 @@ impl<T: ProcessWatcher> ProcessHooks<T> {
         Ok(this)
     }
 
-    /// Runs `call` on the watcher, with interrupts disabled.
-    ///
-    /// # Safety
-    ///
-    /// `data` must point at a `T` that stays alive during the call.
-    unsafe fn call_watcher(data: *mut c_void, call: impl FnOnce(&T, &Interrupt)) {
-        // SAFETY: The caller keeps the `T` alive, and `T` is `Sync`, so this task may share it.
-        let watcher = unsafe { &*data.cast::<T>() };
-        Interrupt::masked(|irq| call(watcher, irq));
-    }
-
     /// The probe of `sched_process_fork`, which fires for new threads as well as new processes.
     ///
     /// # Safety
@@ -184,7 +168,7 @@ impl<T: ProcessWatcher> ProcessHooks<T> {
             // leader.
             let process = unsafe { Process::of(child, child) };
             // SAFETY: Our caller guarantees that `data` points at a `T` that outlives this call.
-            unsafe { Self::call_watcher(data, |watcher, irq| watcher.forked(irq, process)) };
+            unsafe { &*data.cast::<T>() }.forked(process);
         }
     }
 
@@ -200,7 +184,7 @@ impl<T: ProcessWatcher> ProcessHooks<T> {
         _: *mut ffi::linux_binprm,
     ) {
         // SAFETY: Our caller guarantees that `data` points at a `T` that outlives this call.
-        unsafe { Self::call_watcher(data, T::executed) };
+        unsafe { &*data.cast::<T>() }.executed();
     }
 
     /// The probe of `sched_process_exit`, which fires for each thread. `group_dead` is set for the
@@ -212,7 +196,8 @@ impl<T: ProcessWatcher> ProcessHooks<T> {
     unsafe extern "C" fn exit(data: *mut c_void, _: *mut ffi::task_struct, group_dead: bool) {
         if group_dead {
             // SAFETY: Our caller guarantees that `data` points at a `T` that outlives this call.
-            unsafe { Self::call_watcher(data, T::exited) };
+            let watcher = unsafe { &*data.cast::<T>() };
+            watcher.exited();
             let task = current!().as_ptr();
             // SAFETY: The current task is alive. Only it changes its `mm`, and its `tgid` is constant.
             let (pid, may_wait) = unsafe {
@@ -221,8 +206,7 @@ impl<T: ProcessWatcher> ProcessHooks<T> {
             };
             // `do_exit()` holds no lock here, and a tracepoint is an SRCU reader, which may sleep.
             if may_wait {
-                // SAFETY: Our caller keeps the `T` alive, and `T` is `Sync`.
-                unsafe { &*data.cast::<T>() }.before_unmapping(pid as u32);
+                watcher.before_unmapping(pid as u32);
             }
         }
     }
@@ -236,87 +220,5 @@ impl<T: ProcessWatcher> Drop for ProcessHooks<T> {
         // sleep. Unregistering the probes, which takes a mutex, has the same requirement, and this
         // type is documented to be dropped in such a context.
         unsafe { ffi::oprofile_tracepoint_synchronize() };
-    }
-}
-
-/// A step in the life of a kernel module. At each step, its symbols can be looked up.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum ModuleStep {
-    /// The module is in memory, and its initialisation has not run yet (`MODULE_STATE_COMING`).
-    Loaded,
-    /// The module's initialisation code has run, and is about to be freed (`MODULE_STATE_LIVE`).
-    Initialised,
-    /// The module's code has run for the last time, and is about to be freed
-    /// (`MODULE_STATE_GOING`). A module that fails to load also takes this step.
-    Unloading,
-}
-
-/// Is told when a kernel module is loaded or unloaded.
-///
-/// The type is `'static` because the calls never stop if the [`ModuleHook`] is leaked.
-pub(crate) trait ModuleWatcher: Send + Sync + 'static {
-    /// The module `name` has reached `step`. The call is made in process context and may sleep. The
-    /// loading or unloading of the module does not go on until it returns.
-    fn module(&self, step: ModuleStep, name: &[u8]);
-}
-
-/// Reports every [`ModuleStep`] of every module to a `T`, until this value is dropped.
-#[pin_data(PinnedDrop)]
-pub(crate) struct ModuleHook<T: ModuleWatcher> {
-    #[pin]
-    block: Opaque<ffi::notifier_block>,
-    watcher: Arc<T>,
-}
-
-// SAFETY: Only the notifier chain accesses `block`, under the chain's lock, and any thread may
-// unregister it. `Arc<T>` is `Send` because a `ModuleWatcher` is `Send` and `Sync`.
-unsafe impl<T: ModuleWatcher> Send for ModuleHook<T> {}
-
-impl<T: ModuleWatcher> ModuleHook<T> {
-    /// Starts calling `watcher`. Steps that modules have already taken are not reported.
-    pub(crate) fn register(watcher: Arc<T>) -> Result<Pin<KBox<Self>>> {
-        let block = Opaque::new(ffi::notifier_block {
-            notifier_call: Some(Self::notify),
-            ..Default::default()
-        });
-        let this = KBox::pin_init(pin_init!(Self { block, watcher }), GFP_KERNEL)?;
-        // SAFETY: The block is initialised, and is part of a `Self` as `notify` requires. It is
-        // pinned, so it stays valid until `drop` has unregistered it and waited for running calls.
-        to_result(unsafe { ffi::register_module_notifier(this.block.get()) })?;
-        Ok(this)
-    }
-
-    /// The callback on the module notifier chain.
-    ///
-    /// # Safety
-    ///
-    /// `block` must point at the `block` field of a `Self`, and `module` at a `struct module`. Both
-    /// must stay valid during the call.
-    unsafe extern "C" fn notify(
-        block: *mut ffi::notifier_block,
-        state: usize,
-        module: *mut c_void,
-    ) -> c_int {
-        let step = match state as ffi::module_state {
-            ffi::module_state_MODULE_STATE_COMING => ModuleStep::Loaded,
-            ffi::module_state_MODULE_STATE_LIVE => ModuleStep::Initialised,
-            _ => ModuleStep::Unloading,
-        };
-        let module = module.cast::<ffi::module>();
-        // SAFETY: The caller keeps the module valid, and its name is NUL-terminated and constant.
-        let name = unsafe { CStr::from_char_ptr((&raw const (*module).name).cast()) };
-        // SAFETY: The caller guarantees that `block` is that field of a `Self` that stays valid.
-        let this = unsafe { &*kernel::container_of!(Opaque::cast_from(block), Self, block) };
-        this.watcher.module(step, name.to_bytes());
-        ffi::NOTIFY_DONE as c_int
-    }
-}
-
-#[pinned_drop]
-impl<T: ModuleWatcher> PinnedDrop for ModuleHook<T> {
-    fn drop(self: Pin<&mut Self>) {
-        // SAFETY: The block is valid. If its registration failed it is not on the chain, and the
-        // function returns `ENOENT` without changing anything.
-        unsafe { ffi::unregister_module_notifier(self.block.get()) };
     }
 }

@@ -3,24 +3,35 @@
 //! Starts and stops per-CPU work as CPUs come online and go offline.
 //!
 //! A perf counter stops for good when its CPU goes offline, as all but one do in every suspend, and
-//! a pinned timer moves to another CPU. Whatever must run on each CPU is therefore started and
-//! stopped from CPU hotplug callbacks. [`Hotplug`] registers a [`PerOnlineCpu`] for those.
+//! a pinned timer moves to another CPU. Whatever must run on each CPU therefore follows CPU hotplug.
+//!
+//! The hotplug core could also start the work on the CPUs that are online already. It would do that in an
+//! ordinary thread on each of them, and wait for any real-time task there. So [`Hotplug`] has the caller
+//! do it instead, while no CPU can come or go.
 
+use super::machine;
+use super::shared::large;
 use crate::ffi;
+use kernel::cpu::nr_cpu_ids;
 use kernel::error::to_result;
 use kernel::prelude::*;
-use kernel::types::Opaque;
+use kernel::sync::{new_mutex, Mutex};
+use kernel::types::{Opaque, ScopeGuard};
 
-/// Work that is started on each online CPU.
+/// Work that is started for each online CPU.
 ///
-/// Both methods are called on `cpu` itself, in process context, and may sleep. The type is
-/// `'static` because the calls never stop if the [`Hotplug`] is leaked.
+/// The methods are called one at a time, on any CPU, in process context and under the hotplug lock. The
+/// type is `'static` because the calls never stop if the [`Hotplug`] is leaked.
 pub(crate) trait PerOnlineCpu: Send + Sync + 'static {
-    /// Starts the work on `cpu`. During [`Hotplug::register`], an error makes the registration
-    /// fail. Later, an error keeps the CPU from coming online.
-    fn online(&self, cpu: u32) -> Result;
-    /// Stops the work on `cpu`. It is called once for each call of `online` that succeeded.
-    fn offline(&self, cpu: u32);
+    /// The work of one CPU, which stops when this is dropped.
+    type Started: Send;
+
+    /// Whether `cpu` is to have the work. A change takes effect at [`Hotplug::update`].
+    fn is_wanted(&self, _cpu: u32) -> bool {
+        true
+    }
+
+    fn start(&self, cpu: u32) -> Result<Self::Started>;
 }
 
 /// A dynamically allocated CPU hotplug state, which is removed on drop.
@@ -43,17 +54,37 @@ impl Drop for State {
 /// The callbacks of a plain hotplug state get only a CPU number. Those of a multi-instance state
 /// also get this node, from which they can find the handler without a global variable.
 #[pin_data]
-struct Instance<T> {
+struct Instance<T: PerOnlineCpu> {
     #[pin]
     node: Opaque<ffi::hlist_node>,
     handler: T,
+    /// The work of each CPU. This is emptied at the end, after which nothing is started.
+    #[pin]
+    started: Mutex<KVVec<Option<T::Started>>>,
 }
 
-/// The registration of a handler for CPU hotplug.
-///
-/// Registering calls [`PerOnlineCpu::online`] on each CPU that is already online, and dropping
-/// calls [`PerOnlineCpu::offline`] on each CPU that still is. So the handler needs no separate code
-/// for starting and stopping. Both need process context and may sleep.
+impl<T: PerOnlineCpu> Instance<T> {
+    /// Starts or stops the work of `cpu` as need be. The caller holds the hotplug lock.
+    fn settle(&self, cpu: u32, is_online: bool) -> Result {
+        match self.started.lock().get_mut(cpu as usize) {
+            Some(work) if !is_online || !self.handler.is_wanted(cpu) => *work = None,
+            Some(work @ None) => *work = Some(self.handler.start(cpu)?),
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+/// Keeps CPUs from coming and going until the result is dropped.
+fn hold_cpus() -> impl Sized {
+    // SAFETY: The function may sleep, and has no other precondition.
+    unsafe { ffi::oprofile_cpus_read_lock() };
+    // SAFETY: This undoes the call above. The callers drop the guard in the task that made it.
+    ScopeGuard::new(|| unsafe { ffi::oprofile_cpus_read_unlock() })
+}
+
+/// Keeps a handler's work running on the online CPUs that it wants, until this is dropped. Dropping and all
+/// methods may sleep.
 ///
 /// # Invariants
 ///
@@ -64,20 +95,22 @@ pub(crate) struct Hotplug<T: PerOnlineCpu> {
 }
 
 // SAFETY: Only the hotplug core accesses the list node, under its own mutex, and any thread may
-// remove the instance and the state. The handler is `Send`.
+// remove the instance and the state. The handler and its work are `Send`.
 unsafe impl<T: PerOnlineCpu> Send for Hotplug<T> {}
+// SAFETY: Shared references reach only the handler, which is `Sync`, and a mutex.
+unsafe impl<T: PerOnlineCpu> Sync for Hotplug<T> {}
 
 impl<T: PerOnlineCpu> Hotplug<T> {
-    /// Starts `handler` on every online CPU. `name` appears in
+    /// Starts `handler`, or fails if that is not possible on one of its CPUs. `name` appears in
     /// `/sys/devices/system/cpu/hotplug/states`.
-    ///
-    /// If the handler fails on one CPU, it is stopped again on those where it had started.
     pub(crate) fn register(name: &'static CStr, handler: T) -> Result<Self> {
         type Single = unsafe extern "C" fn(c_uint) -> c_int;
         type Multi = unsafe extern "C" fn(c_uint, *mut ffi::hlist_node) -> c_int;
 
+        let mut started = KVVec::new();
+        (0..nr_cpu_ids()).try_for_each(|_| started.push(None, large()))?;
         let instance = KBox::pin_init(
-            pin_init!(Instance { node <- Opaque::zeroed(), handler }),
+            pin_init!(Instance { node <- Opaque::zeroed(), handler, started <- new_mutex!(started) }),
             GFP_KERNEL,
         )?;
         // SAFETY: The core keeps the pointer to the name, which is static. Function pointers all
@@ -88,8 +121,10 @@ impl<T: PerOnlineCpu> Hotplug<T> {
                 ffi::cpuhp_state_CPUHP_AP_ONLINE_DYN,
                 name.as_char_ptr(),
                 false,
-                Some(core::mem::transmute::<Multi, Single>(Self::online)),
-                Some(core::mem::transmute::<Multi, Single>(Self::offline)),
+                Some(core::mem::transmute::<Multi, Single>(Self::changed::<true>)),
+                Some(core::mem::transmute::<Multi, Single>(
+                    Self::changed::<false>,
+                )),
                 true,
             )
         };
@@ -100,52 +135,62 @@ impl<T: PerOnlineCpu> Hotplug<T> {
         // SAFETY: The node is part of an `Instance<T>`, as the state's callbacks require. It is
         // pinned, and `drop` removes it and waits for running callbacks before it is freed. After
         // a failure, the core does not keep the node.
-        to_result(unsafe { ffi::__cpuhp_state_add_instance(state.0, instance.node.get(), true) })?;
+        to_result(unsafe { ffi::__cpuhp_state_add_instance(state.0, instance.node.get(), false) })?;
         // INVARIANT: The instance has just been added.
-        Ok(Self { state, instance })
+        let this = Self { state, instance };
+        this.update().map(|()| this)
     }
 
-    /// Returns the handler that was registered.
     pub(crate) fn handler(&self) -> &T {
         &self.instance.handler
     }
 
-    /// Returns the handler that `node` belongs to.
-    ///
+    /// Starts and stops work as [`PerOnlineCpu::is_wanted`] says now. It goes on after a failure.
+    pub(crate) fn update(&self) -> Result {
+        self.for_each_cpu(|cpu| self.instance.settle(cpu, machine::is_online(cpu)))
+    }
+
+    /// Stops the work of each CPU, and starts it again.
+    pub(crate) fn restart(&self) -> Result {
+        self.for_each_cpu(|cpu| {
+            self.instance.settle(cpu, false)?;
+            self.instance.settle(cpu, machine::is_online(cpu))
+        })
+    }
+
+    fn for_each_cpu(&self, work: impl Fn(u32) -> Result) -> Result {
+        let _held = hold_cpus();
+        let errors = (0..nr_cpu_ids()).filter_map(|cpu| work(cpu).err());
+        errors.reduce(|first, _| first).map_or(Ok(()), Err)
+    }
+
     /// # Safety
     ///
-    /// `node` must point at the `node` field of an `Instance<T>` that stays alive for `'a`.
-    unsafe fn handler_of<'a>(node: *mut ffi::hlist_node) -> &'a T {
+    /// `node` must point at the `node` field of an `Instance<T>` that stays alive during the call.
+    unsafe extern "C" fn changed<const IS_ONLINE: bool>(
+        cpu: c_uint,
+        node: *mut ffi::hlist_node,
+    ) -> c_int {
         // SAFETY: `node` is that field of a live `Instance<T>`, so `container_of!` yields a valid
-        // pointer. No mutable reference to the handler exists, and `T` is `Sync`.
-        unsafe { &(*kernel::container_of!(Opaque::cast_from(node), Instance<T>, node)).handler }
-    }
-
-    /// # Safety
-    ///
-    /// `node` must point at the `node` field of an `Instance<T>` that stays alive during the call.
-    unsafe extern "C" fn online(cpu: c_uint, node: *mut ffi::hlist_node) -> c_int {
-        // SAFETY: The caller keeps the instance of `node` alive, and the borrow ends with this
-        // call.
-        let handler = unsafe { Self::handler_of(node) };
-        kernel::error::from_result(|| handler.online(cpu).map(|()| 0))
-    }
-
-    /// # Safety
-    ///
-    /// `node` must point at the `node` field of an `Instance<T>` that stays alive during the call.
-    unsafe extern "C" fn offline(cpu: c_uint, node: *mut ffi::hlist_node) -> c_int {
-        // SAFETY: The caller keeps the instance of `node` alive, and the borrow ends with this
-        // call.
-        unsafe { Self::handler_of(node) }.offline(cpu);
+        // pointer. No mutable reference to the instance exists.
+        let instance =
+            unsafe { &*kernel::container_of!(Opaque::cast_from(node), Instance<T>, node) };
+        // Profiling must not keep a CPU from coming online.
+        if let Err(error) = instance.settle(cpu, IS_ONLINE) {
+            pr_notice!("not sampling on CPU {cpu}: {error:?}\n");
+        }
         0
     }
 }
 
 impl<T: PerOnlineCpu> Drop for Hotplug<T> {
     fn drop(&mut self) {
-        // SAFETY: By the type invariant, the instance has been added to this state. It stays alive
-        // for the `offline` calls, because the fields are dropped after this function returns.
-        unsafe { ffi::__cpuhp_state_remove_instance(self.state.0, self.instance.node.get(), true) };
+        let held = hold_cpus();
+        self.instance.started.lock().clear();
+        drop(held);
+        // SAFETY: By the type invariant, the instance has been added to this state.
+        unsafe {
+            ffi::__cpuhp_state_remove_instance(self.state.0, self.instance.node.get(), false)
+        };
     }
 }

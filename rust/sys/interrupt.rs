@@ -6,14 +6,13 @@
 //! probe turns interrupts off to get into the same state. [`Interrupt`] is the proof of that state,
 //! and [`PerContext`] turns the proof into exclusive access to a value.
 
-use super::machine;
 use super::shared::{large, Padded, Word};
 use super::task::Task;
+use super::{compat, cpus, machine};
 use crate::ffi;
 use core::cell::UnsafeCell;
 use core::sync::atomic::{compiler_fence, Ordering};
 use kernel::cpu::CpuId;
-use kernel::interrupt::local_interrupt_disable;
 use kernel::prelude::*;
 
 /// Proof that the holder runs with interrupts off, so that nothing but an NMI can interrupt it.
@@ -90,8 +89,8 @@ impl Interrupt {
 
     /// `work` must not keep the token, which is why this function is private.
     fn with_token<R>(work: impl FnOnce(Self) -> R) -> R {
-        let _disabled = local_interrupt_disable();
-        // SAFETY: The guard has called `local_irq_save()` (see `linux/interrupt_rc.h`). It outlives the
+        let _disabled = compat::local_interrupt_disable();
+        // SAFETY: The guard has called `local_irq_save()`. It outlives the
         // token, which the three callers only lend. No module code runs where RCU is not watching.
         work(unsafe { Self::enter() })
     }
@@ -137,6 +136,20 @@ impl Interrupt {
         unsafe { ffi::oprofile_task_pt_regs(kernel::task::Task::current_raw()) }
     }
 
+    /// The registers with which the current task last left user space, unless it is a kernel thread or the
+    /// holder is an NMI, which may find them half saved.
+    pub(crate) fn saved_user_registers(&self) -> Option<&ffi::pt_regs> {
+        // SAFETY: They lie on the current task's stack. Only that task changes them, and it runs nothing but
+        // the holder for now.
+        (!self.nmi && !self.mm.is_null()).then(|| unsafe { &*self.user_registers() })
+    }
+
+    /// Whether the kernel will run soft interrupts or another task before the interrupted code goes on.
+    pub(crate) fn has_exit_work(&self) -> bool {
+        // SAFETY: The helper reads two words of this CPU, which any context may do.
+        unsafe { ffi::oprofile_has_exit_work() }
+    }
+
     /// The registers that were saved by the hard interrupt in whose handler the holder runs, if that
     /// handler has published them.
     pub(crate) fn handlers_registers(&self) -> Option<&ffi::pt_regs> {
@@ -152,6 +165,13 @@ impl Interrupt {
         unsafe { ffi::oprofile_in_task() }
     }
 
+    /// Whether the interrupt has ended a run of a virtual machine's guest. Its registers are then those of
+    /// the hypervisor's exit path, which has had no part in that time.
+    #[inline(always)]
+    pub(crate) fn is_from_guest(&self) -> bool {
+        self.task().is_running_guest() && !self.is_nested()
+    }
+
     /// Whether the interrupted code was itself serving an interrupt, hard or soft.
     pub(crate) fn is_nested(&self) -> bool {
         const SERVING_SOFTIRQ: u32 = 1 << ffi::SOFTIRQ_SHIFT;
@@ -160,6 +180,12 @@ impl Interrupt {
         let count = unsafe { ffi::oprofile_preempt_count() };
         count & SERVING_SOFTIRQ != 0 || (count >> ffi::HARDIRQ_SHIFT) & HARDIRQS > 1
     }
+}
+
+/// The stack pointer of the code that has saved these `registers`.
+pub(crate) fn stack_pointer(registers: &ffi::pt_regs) -> u64 {
+    // SAFETY: The helper only reads the registers.
+    unsafe { ffi::oprofile_regs_sp(core::ptr::from_ref(registers).cast_mut()) as u64 }
 }
 
 /// A CPU, and whether the code on it is an NMI handler.
@@ -185,35 +211,57 @@ impl Context {
     }
 }
 
-/// Per-CPU data for interrupt handlers: a value for each [`Context`] that needs one.
+/// Per-CPU data for interrupt handlers: a value for each [`Context`] that has been given one.
 ///
 /// Only code in a value's own context can reach it, so it can be changed without a lock.
 ///
 /// # Invariants
 ///
-/// A slot is used only on its own CPU, and its value only while `busy` is set.
+/// A slot is written only on its own CPU. Its value is used only by whoever has set its state to `BUSY`,
+/// or is about to end the state `EMPTY`.
 pub(crate) struct PerContext<T>(KVVec<Padded<Slot<T>>>);
 
 struct Slot<T> {
-    busy: Word,
+    state: Word,
     value: UnsafeCell<Option<T>>,
 }
+
+const FREE: u64 = 0;
+const BUSY: u64 = 1;
+const EMPTY: u64 = 2;
 
 // SAFETY: By the invariant, each value has one user at a time, as if behind a lock.
 unsafe impl<T: Send> Sync for PerContext<T> {}
 
-impl<T> PerContext<T> {
-    /// Calls `make` once for each context, in process context.
-    pub(crate) fn new(mut make: impl FnMut(Context) -> Result<Option<T>>) -> Result<Self> {
+impl<T: Send> PerContext<T> {
+    /// No context has a value at first.
+    pub(crate) fn new() -> Result<Self> {
         let mut slots = KVVec::with_capacity(Context::all().count(), large())?;
-        for context in Context::all() {
-            let slot = Slot {
-                busy: Word::new(0),
-                value: UnsafeCell::new(make(context)?),
-            };
-            slots.push(Padded(slot), large())?;
+        for _ in Context::all() {
+            let (state, value) = (Word::new(EMPTY), UnsafeCell::new(None));
+            slots.push(Padded(Slot { state, value }), large())?;
         }
         Ok(Self(slots))
+    }
+
+    /// Gives `context` the value that `make` returns, unless it has one. Its CPU must be online. This may
+    /// sleep.
+    pub(crate) fn fill(&self, context: Context, make: impl FnOnce() -> Result<T>) -> Result {
+        let Padded(slot) = self.0.get(context.index()).ok_or(EINVAL)?;
+        if slot.state.load() != EMPTY {
+            return Ok(());
+        }
+        let mut value = Some(make()?);
+        cpus::call_on(context.cpu, || {
+            let Padded(slot) = &self.0[context.index()];
+            if slot.state.load() == EMPTY {
+                // SAFETY: We are on the slot's CPU with interrupts off, so only an NMI can get in between.
+                // An NMI leaves an empty slot alone.
+                unsafe { slot.value.get().write(value.take()) };
+                compiler_fence(Ordering::SeqCst);
+                slot.state.store(FREE);
+            }
+        })
     }
 
     /// Runs `work` on the value of the caller's context.
@@ -224,15 +272,15 @@ impl<T> PerContext<T> {
         let Padded(slot) = self.0.get(irq.context().index())?;
         // Whatever interrupts us between this test and the store finishes before we go on, so the
         // two need not be one atomic step.
-        if slot.busy.load() != 0 {
+        if slot.state.load() != FREE {
             return None;
         }
-        slot.busy.store(1);
+        slot.state.store(BUSY);
         compiler_fence(Ordering::SeqCst);
-        // SAFETY: `irq` keeps us on the slot's CPU, and we are the one who set `busy`.
+        // SAFETY: `irq` keeps us on the slot's CPU, and we are the one who set `BUSY`.
         let result = unsafe { &mut *slot.value.get() }.as_mut().map(work);
         compiler_fence(Ordering::SeqCst);
-        slot.busy.store(0);
+        slot.state.store(FREE);
         result
     }
 }

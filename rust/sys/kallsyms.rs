@@ -82,6 +82,11 @@ pub(crate) fn is_module_or_generated(address: u64) -> bool {
     unsafe { ffi::is_vmalloc_or_module_addr(address as usize as *const c_void) != 0 }
 }
 
+/// An address in the code of the kernel's image.
+pub(crate) fn in_image() -> u64 {
+    (ffi::sprint_symbol as *const ()).addr() as u64
+}
+
 /// The `N` bytes of the kernel's code that end at `address`. Those that cannot be read are 0.
 pub(crate) fn code_before<const N: usize>(address: u64) -> [u8; N] {
     let (mut bytes, from) = ([0; N], (address as usize).wrapping_sub(N) as *const _);

@@ -3,6 +3,7 @@
 //! Facts about the machine: its clocks, memory, CPUs and names, and who may profile it.
 
 use crate::ffi;
+use kernel::alloc::NumaNode;
 use kernel::cpu::CpuId;
 use kernel::cpumask::Cpumask;
 use kernel::error::to_result;
@@ -42,6 +43,18 @@ pub(crate) fn is_possible(cpu: u32) -> bool {
     CpuId::from_u32(cpu).is_some_and(|cpu| possible.test(cpu))
 }
 
+pub(crate) fn is_online(cpu: u32) -> bool {
+    // SAFETY: The helper tests a bit of a static mask, and the number is in that mask's range.
+    is_possible(cpu) && unsafe { ffi::oprofile_cpu_online(cpu) }
+}
+
+/// The NUMA node whose memory is nearest to `cpu`.
+pub(super) fn node_of(cpu: u32) -> NumaNode {
+    // SAFETY: The helper reads a per-CPU variable, which every possible CPU has.
+    let node = is_possible(cpu).then(|| unsafe { ffi::oprofile_cpu_to_node(cpu) });
+    (node.and_then(|node| NumaNode::new(node).ok())).unwrap_or(NumaNode::NO_NODE)
+}
+
 /// A name from `uname`, padded with NULs.
 pub(crate) type Name = [u8; ffi::OPROFILE_UTS_LEN as usize];
 
@@ -71,6 +84,8 @@ pub(crate) fn require_profiler() -> Result {
     require_admin()?;
     // SAFETY: `perf_allow_kernel()` takes no argument, and examines only the current task.
     to_result(unsafe { ffi::oprofile_perf_allow_kernel() })?;
+    // SAFETY: The same is true of `perf_allow_cpu()`, which perf asks for events of a whole CPU.
+    to_result(unsafe { ffi::oprofile_perf_allow_cpu() })?;
     // SAFETY: The helper asks the security modules about a constant, valid lockdown reason.
     to_result(unsafe { ffi::oprofile_locked_down() })
 }

@@ -8,6 +8,8 @@
 //! read without a lock only in that state, such as the current [`task`] and its mappings ([`mm`]),
 //! borrows from the token.
 
+pub(crate) mod compat;
+pub(crate) mod cpus;
 pub(crate) mod file;
 pub(crate) mod fs;
 pub(crate) mod hooks;
@@ -16,8 +18,11 @@ pub(crate) mod interrupt;
 pub(crate) mod kallsyms;
 pub(crate) mod machine;
 pub(crate) mod mapping_cache;
+pub(crate) mod migration;
 pub(crate) mod mm;
+pub(crate) mod modules;
 pub(crate) mod node;
+pub(crate) mod notifier;
 pub(crate) mod notify;
 pub(crate) mod path;
 pub(crate) mod perf;

@@ -81,7 +81,7 @@ impl<T: Node> Operations<T> {
     /// The table for an inode whose `i_private` points at a `T` that outlives the inode. For such
     /// an inode, the VFS meets the safety requirements of each function in the table.
     pub(super) const TABLE: &'static ffi::file_operations = &ffi::file_operations {
-        owner: kernel::module::this_module::<crate::LocalModule>().as_ptr(),
+        owner: super::compat::THIS_MODULE,
         open: Some(Self::open),
         release: Some(Self::release),
         llseek: if T::STREAM {

@@ -12,6 +12,7 @@ use core::ptr::{from_ref, null_mut};
 use kernel::error::from_err_ptr;
 use kernel::prelude::*;
 use kernel::task::Task;
+use kernel::types::Opaque;
 
 static_assert!(size_of::<ffi::perf_event_attr>() == ffi::OPROFILE_PERF_ATTR_SIZE as usize);
 
@@ -58,9 +59,9 @@ impl Request {
         Ok(Handle(event))
     }
 
-    /// Whether a PMU of this machine accepts the request.
-    pub(crate) fn is_possible(&self) -> bool {
-        self.disabled_event().is_ok()
+    /// Succeeds if a PMU of this machine accepts the request.
+    pub(crate) fn check(&self) -> Result {
+        self.disabled_event().map(drop)
     }
 }
 
@@ -115,30 +116,84 @@ pub(crate) struct Overflow<'a> {
     pub(crate) raw: &'a [u8],
     /// Whether the perf core has just stopped the counter until the next tick, for being too fast.
     pub(crate) throttled: bool,
+    relay: &'a Opaque<ffi::irq_work>,
+}
+
+impl Overflow<'_> {
+    /// Has [`Handler::relayed`] called from an interrupt of its own, right after the present one. Returns
+    /// false if that could not happen before the interrupted code goes on.
+    pub(crate) fn relay(&self) -> bool {
+        // SAFETY: The helper only reads the registers.
+        let is_masked = |it: &ffi::pt_regs| unsafe {
+            ffi::oprofile_regs_irqs_disabled(from_ref(it).cast_mut())
+        };
+        // SAFETY: The item is initialised, and the drop of its `Target` waits for it.
+        !self.registers.is_none_or(is_masked) && unsafe { ffi::irq_work_queue(self.relay.get()) }
+    }
 }
 
 /// What a [`PerfEvent`] calls.
 pub(crate) trait Handler: Send + Sync + 'static {
     /// Called at each overflow. For a hardware PMU, that is in a hard interrupt or an NMI.
     fn overflow(&self, irq: &Interrupt, overflow: &Overflow<'_>);
+    /// Called once for each [`Overflow::relay`] that has succeeded.
+    fn relayed(&self, irq: &Interrupt);
+}
+
+/// A handler, with the item by which it is called a second time.
+///
+/// # Invariants
+///
+/// `relay` is initialised with [`Self::relayed`], to run in a hard interrupt.
+#[pin_data(PinnedDrop)]
+struct Target<T: Handler> {
+    #[pin]
+    relay: Opaque<ffi::irq_work>,
+    handler: T,
+}
+
+// SAFETY: Any thread may wait for the item, and the handler is `Send`.
+unsafe impl<T: Handler> Send for Target<T> {}
+
+impl<T: Handler> Target<T> {
+    /// # Safety
+    ///
+    /// Only the `irq_work` core may call it, for the `relay` of a `Self`.
+    unsafe extern "C" fn relayed(item: *mut ffi::irq_work) {
+        // SAFETY: The item is part of a `Self`, whose `drop` waits for this call.
+        let this = unsafe { &*kernel::container_of!(Opaque::cast_from(item), Self, relay) };
+        Interrupt::masked(|irq| this.handler.relayed(irq));
+    }
+}
+
+#[pinned_drop]
+impl<T: Handler> PinnedDrop for Target<T> {
+    fn drop(self: Pin<&mut Self>) {
+        // SAFETY: By the invariant the item is initialised.
+        unsafe { ffi::irq_work_sync(self.relay.get()) };
+    }
 }
 
 /// A hardware counter on one CPU, which calls `T` until it is dropped.
 ///
 /// # Invariants
 ///
-/// The context of `event` is `handler`.
-pub(crate) struct PerfEvent<T> {
+/// The context of `event` is `target`.
+pub(crate) struct PerfEvent<T: Handler> {
     /// This field comes first, so that the event is released before its handler is freed.
     event: Handle,
-    handler: Pin<KBox<T>>,
+    target: Pin<KBox<Target<T>>>,
 }
 
 impl<T: Handler> PerfEvent<T> {
     /// Starts counting on `cpu`.
     pub(crate) fn start(request: &Request, cpu: u32, handler: T) -> Result<Self> {
-        let handler = KBox::pin(handler, GFP_KERNEL)?;
-        let context = from_ref::<T>(&handler).cast_mut().cast();
+        // SAFETY: `item` is a pinned slot for an `irq_work`, the field that `relayed` expects.
+        let relay = Opaque::ffi_init(|item| unsafe {
+            ffi::oprofile_init_irq_work(item, Some(Target::<T>::relayed))
+        });
+        let target = KBox::pin_init(pin_init!(Target { relay <- relay, handler }), GFP_KERNEL)?;
+        let context = from_ref::<Target<T>>(&target).cast_mut().cast();
         let (mut attr, cpu) = (request.attributes(), cpu.try_into()?);
         // SAFETY: The attributes are copied, and the context outlives the event.
         let event = from_err_ptr(unsafe {
@@ -146,11 +201,11 @@ impl<T: Handler> PerfEvent<T> {
             ffi::perf_event_create_kernel_counter(&mut attr, cpu, null_mut(), call, context)
         })?;
         let event = Handle(event);
-        Ok(Self { event, handler })
+        Ok(Self { event, target })
     }
 
     pub(crate) fn handler(&self) -> &T {
-        &self.handler
+        &self.target.handler
     }
 
     /// Stops counting. Returns the nanoseconds for which the event was enabled, and those for which
@@ -173,8 +228,9 @@ impl<T: Handler> PerfEvent<T> {
         data: *mut ffi::perf_sample_data,
         registers: *mut ffi::pt_regs,
     ) {
-        // SAFETY: By the invariant the context is a `T`, which is freed after the event.
-        let handler = unsafe { &*ffi::oprofile_perf_context(event).cast::<T>() };
+        // SAFETY: By the invariant the context is a `Target<T>`, which is freed after the event.
+        let Target { relay, handler } =
+            unsafe { &*ffi::oprofile_perf_context(event).cast::<Target<T>>() };
         // SAFETY: All three arguments are valid during the call. So are the bytes of the first raw
         // fragment, if the flag says that there is one.
         let overflow = unsafe {
@@ -187,6 +243,7 @@ impl<T: Handler> PerfEvent<T> {
                     &[]
                 },
                 throttled: ffi::oprofile_perf_throttled(event),
+                relay,
             }
         };
         // SAFETY: `irqs_disabled()` reads a flag of this CPU, which any context may do.

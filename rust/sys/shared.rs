@@ -10,11 +10,13 @@
 //! The functions that allocate need process context. Everything else may be called in any context,
 //! including NMIs.
 
+use super::{compat, machine};
+use core::alloc::Layout;
 use core::cell::UnsafeCell;
 use core::ops::Range;
+use kernel::alloc::{allocator::KVmalloc, Allocator, NumaNode};
 use kernel::prelude::*;
 use kernel::sync::atomic::{Acquire, Atomic, Relaxed, Release};
-use kernel::sync::barrier::{smp_mb, Read, Write};
 
 pub(crate) use kernel::error::Result;
 pub(crate) use kernel::sync::Arc;
@@ -25,6 +27,19 @@ pub(crate) fn large() -> kernel::alloc::Flags {
     GFP_KERNEL | __GFP_NOWARN
 }
 
+/// Allocates a [`large`] array of zeroes.
+pub(crate) fn zeroed<T: Zeroable>(len: usize) -> Result<KVVec<T>> {
+    zeroed_on(NumaNode::NO_NODE, len)
+}
+
+fn zeroed_on<T: Zeroable>(node: NumaNode, len: usize) -> Result<KVVec<T>> {
+    let layout = Layout::array::<T>(len).map_err(|_| ENOMEM)?;
+    let memory = KVmalloc::alloc(layout, large() | __GFP_ZERO, node)?;
+    // SAFETY: The vector's allocator has just returned this memory, for the layout of `len` values. It has
+    // zeroed them, which makes them valid.
+    Ok(unsafe { KVVec::from_raw_parts(memory.as_ptr().cast(), len, len) })
+}
+
 /// Moves `value` into a new [`Arc`].
 pub(crate) fn share<T>(value: T) -> Result<Arc<T>> {
     Ok(Arc::new(value, GFP_KERNEL)?)
@@ -33,13 +48,18 @@ pub(crate) fn share<T>(value: T) -> Result<Arc<T>> {
 /// Orders earlier loads before later loads, as `smp_rmb()` does.
 #[inline]
 pub(crate) fn read_barrier() {
-    smp_mb(Read);
+    compat::smp_rmb();
 }
 
 /// Orders earlier stores before later stores, as `smp_wmb()` does.
 #[inline]
 pub(crate) fn write_barrier() {
-    smp_mb(Write);
+    compat::smp_wmb();
+}
+
+/// Orders all earlier accesses before all later ones, as `smp_mb()` does.
+pub(crate) fn full_barrier() {
+    compat::smp_mb();
 }
 
 /// Gives a value cache lines of its own, so that writes to it do not slow down CPUs that use the
@@ -138,7 +158,7 @@ pub(crate) type Words = KVVec<Word>;
 
 /// Allocates `len` atomic words, all zero.
 pub(crate) fn words(len: usize) -> Result<Words> {
-    Ok(KVVec::zeroed(len, large())?)
+    zeroed(len)
 }
 
 /// An array of plain words, in which each range belongs to one user at a time.
@@ -153,9 +173,9 @@ pub(crate) struct Slots(KVVec<UnsafeCell<u64>>);
 unsafe impl Sync for Slots {}
 
 impl Slots {
-    /// Allocates `len` words, all zero.
-    pub(crate) fn new(len: usize) -> Result<Self> {
-        Ok(Self(KVVec::zeroed(len, large())?))
+    /// Allocates `len` words, all zero, on the node of `cpu` if that has room.
+    pub(crate) fn new(len: usize, cpu: u32) -> Result<Self> {
+        zeroed_on(machine::node_of(cpu), len).map(Self)
     }
 
     /// Borrows the words in `range`. The slice is empty if the range is out of bounds.

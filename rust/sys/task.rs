@@ -236,8 +236,8 @@ impl<'a> Task<'a> {
     }
 
     /// Whether it is running a virtual machine's guest.
-    #[cfg_attr(not(CONFIG_X86), allow(dead_code))]
-    pub(crate) fn is_running_guest(self) -> bool {
+    #[inline(always)]
+    pub(super) fn is_running_guest(self) -> bool {
         // SAFETY: The task is not freed, and its flags are read with one volatile load.
         unsafe { read_once!((*self.0).flags) & ffi::PF_VCPU != 0 }
     }

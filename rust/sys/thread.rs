@@ -5,6 +5,7 @@
 //! An interrupt has registers from which a stack can be walked. A thread that waits has none, so a
 //! [`Snapshot`] takes their place. [`Parked`] takes one of another thread, without waking that thread.
 
+use super::cpus::CpuSet;
 use super::interrupt::Interrupt;
 use super::read_once;
 use super::shared::{read_barrier, Word};
@@ -63,6 +64,29 @@ impl Thread {
     pub(crate) fn pid(&self) -> u32 {
         // SAFETY: The reference keeps the task readable.
         unsafe { read_once!((*self.0.as_ptr()).tgid) as u32 }
+    }
+
+    /// The CPU on which it runs or last ran.
+    pub(crate) fn cpu(&self) -> u32 {
+        // SAFETY: The reference keeps the task readable, and the helper reads one field of it.
+        unsafe { ffi::oprofile_task_cpu(self.0.as_ptr()) }
+    }
+
+    /// A word of the bitmap of the CPUs on which it may run.
+    fn affinity(&self, index: usize) -> u64 {
+        // SAFETY: The reference keeps the task readable. The index is checked against the array's length,
+        // and the word is read with one volatile load.
+        unsafe { read_once!((*self.0.as_ptr()).cpus_mask.bits[index]) as u64 }
+    }
+
+    /// Adds the CPUs on which it may run to `cpus`, and the one that it may have yet to leave.
+    pub(crate) fn add_cpus_to(&self, cpus: &CpuSet) {
+        cpus.add_words(|index| self.affinity(index));
+        cpus.insert(self.cpu());
+    }
+
+    pub(crate) fn may_run_on_all(&self, cpus: &CpuSet) -> bool {
+        cpus.is_within(|index| self.affinity(index))
     }
 
     /// Whether it is a zombie, or about to be freed.

@@ -10,7 +10,7 @@
 //! sample would have to read the clock twice: once to move the timer on, and once for its time.
 
 use super::interrupt::Interrupt;
-use super::machine;
+use super::{compat, cpus, machine};
 use crate::ffi;
 use core::cell::Cell;
 use kernel::prelude::*;
@@ -118,8 +118,8 @@ unsafe impl<T: Tick> Send for Timer<T> {}
 impl<T: Tick> Timer<T> {
     const MODE: ffi::hrtimer_mode = ffi::hrtimer_mode_HRTIMER_MODE_ABS_PINNED_HARD;
 
-    /// Starts a timer on the calling CPU, which first expires in the period `first` of `grid`.
-    pub(crate) fn start(grid: Grid, first: u64, handler: T) -> Result<Pin<KBox<Self>>> {
+    /// Starts a timer on `cpu`, which first expires in the period `first` of `grid`.
+    pub(crate) fn start(cpu: u32, grid: Grid, first: u64, handler: T) -> Result<Pin<KBox<Self>>> {
         let schedule = Schedule::new(grid, first);
         let due = i64::try_from(schedule.due)?;
         let timer = Opaque::ffi_init(|timer| {
@@ -127,12 +127,15 @@ impl<T: Tick> Timer<T> {
             // SAFETY: `ffi_init` passes a pinned slot that is valid for writing an `hrtimer`.
             unsafe { ffi::hrtimer_setup(timer, Some(Self::expired), clock, Self::MODE) }
         });
-        let this = KBox::pin_init(
+        let mut this = KBox::pin_init(
             pin_init!(Self { timer <- timer, schedule: Cell::new(schedule), handler }),
             GFP_KERNEL,
         )?;
-        // SAFETY: The timer is set up and pinned, and is cancelled before `this` is freed.
-        unsafe { ffi::hrtimer_start_range_ns(this.timer.get(), due, 0, Self::MODE) };
+        let lent = this.as_mut();
+        cpus::call_on(cpu, move || {
+            // SAFETY: The timer is set up and pinned, and is cancelled before `this` is freed.
+            unsafe { ffi::hrtimer_start_range_ns(lent.timer.get(), due, 0, Self::MODE) };
+        })?;
         Ok(this)
     }
 
@@ -153,7 +156,7 @@ impl<T: Tick> Timer<T> {
         // SAFETY: A timer is not queued during its own callback, so its expiry may be changed.
         unsafe { ffi::oprofile_hrtimer_set_expires(timer, schedule.due as i64) };
         this.handler.tick(&irq, missed, registers);
-        ffi::hrtimer_restart::HRTIMER_RESTART
+        compat::HRTIMER_RESTART
     }
 }
 

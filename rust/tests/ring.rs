@@ -24,7 +24,7 @@ mod tests {
 
     #[test]
     fn only_what_is_committed_is_seen() -> Result {
-        let (mut producer, mut consumer) = ring::new(16)?;
+        let (mut producer, mut consumer) = ring::new(16, 0)?;
         producer.reserve(4).ok_or(ENOSPC)?.words.fill(9);
         assert!(!consumer.drain(|_| ()));
         let entry = producer.reserve(4).ok_or(ENOSPC)?;
@@ -36,7 +36,7 @@ mod tests {
 
     #[test]
     fn a_full_ring_refuses_and_keeps_what_it_has() -> Result {
-        let (mut producer, mut consumer) = ring::new(8)?;
+        let (mut producer, mut consumer) = ring::new(8, 0)?;
         assert_eq!(put(&mut producer, &[1, 2]), Some(Level::First));
         assert_eq!(put(&mut producer, &[3]), Some(Level::Low));
         assert_eq!(put(&mut producer, &[4, 5, 6]), Some(Level::High(0)));
@@ -50,7 +50,7 @@ mod tests {
 
     #[test]
     fn entries_of_any_length_come_out_as_they_went_in() -> Result {
-        let (mut producer, mut consumer) = ring::new(32)?;
+        let (mut producer, mut consumer) = ring::new(32, 0)?;
         let (mut seed, mut next, mut expected) = (1u32, 0, 0);
         for _ in 0..2000 {
             seed = seed.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);

@@ -7,7 +7,7 @@ use crate::abi::{FileOffset, Frame, Loss};
 use crate::channel::{self, stats::Stats, Notes, Receiver, Sender};
 use crate::sources::Sources;
 use crate::sys::file::{scratch_file, Reference};
-use crate::sys::hooks::ModuleStep;
+use crate::sys::modules::ModuleStep;
 use crate::sys::work::Disposer;
 use crate::worker::{classic, cookies::Cookies, stream, NewEncoder, Worker};
 use kernel::prelude::*;

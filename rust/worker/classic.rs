@@ -13,7 +13,7 @@ use super::sample_notes::Sample;
 use crate::abi::classic::*;
 use crate::abi::{attachment, event, Cookie, Frame, Head, StackEnd, Task};
 use crate::channel::{record::Writer, stats::Stats, ArchRecord, Content, Items};
-use crate::sys::hooks::ModuleStep;
+use crate::sys::modules::ModuleStep;
 use kernel::prelude::*;
 use kernel::sync::Arc;
 
@@ -76,6 +76,7 @@ impl Encoder for Classic {
             executables: true,
             idle_samples: true,
             periods: false,
+            optional_records: false,
         }
     }
 

@@ -7,7 +7,7 @@ use super::event_buffer::{EventBuffer, Full};
 use super::sample_notes::Sample;
 use crate::abi::{Cookie, Task};
 use crate::channel::{record::Writer, stats::Stats, ArchRecord, Content, Event, Items};
-use crate::sys::hooks::ModuleStep;
+use crate::sys::modules::ModuleStep;
 use kernel::prelude::*;
 use kernel::sync::Arc;
 

@@ -6,7 +6,7 @@
 //! it likes. Both hold the session's lock.
 
 use crate::channel::{copies, record::Writer};
-use crate::sys::shared::large;
+use crate::sys::shared::zeroed;
 use kernel::prelude::*;
 
 const WORD: usize = size_of::<u64>();
@@ -46,11 +46,11 @@ impl EventBuffer {
     /// A buffer of `words` words, of which `reserve` are kept free at first.
     pub(crate) fn new(words: usize, reserve: usize) -> Result<Self> {
         Ok(Self {
-            words: KVVec::zeroed(words.max(1), large())?,
+            words: zeroed(words.max(1))?,
             start: 0,
             len: 0,
             reserve,
-            scratch: KVVec::zeroed(SCRATCH_WORDS, large())?,
+            scratch: zeroed(SCRATCH_WORDS)?,
         })
     }
 

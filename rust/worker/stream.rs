@@ -14,8 +14,8 @@ use super::symbols::Symbols;
 use crate::abi::{self, cookie, kind, Cookie, Head, Loss, Task, Totals};
 use crate::channel::stats::{Stats, EVENTS};
 use crate::channel::{Content, Event, Items};
-use crate::sys::hooks::ModuleStep;
 use crate::sys::machine;
+use crate::sys::modules::ModuleStep;
 use kernel::prelude::*;
 use kernel::sync::Arc;
 
@@ -77,6 +77,7 @@ impl Encoder for Stream {
             executables: false,
             idle_samples: false,
             periods: true,
+            optional_records: true,
         }
     }
 

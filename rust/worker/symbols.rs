@@ -6,8 +6,9 @@
 //! longer lists a module that has been unloaded.
 
 use super::event_buffer::{EventBuffer, Full};
-use crate::sys::kallsyms::Lookup;
-use crate::sys::shared::large;
+use crate::abi::RuntimeAddress;
+use crate::sys::kallsyms::{Lookup, Symbol};
+use crate::sys::shared::{large, zeroed};
 use kernel::prelude::*;
 use kernel::rbtree::RBTree;
 
@@ -31,7 +32,7 @@ impl Symbols {
         Ok(Self {
             sent: RBTree::new(),
             count: 0,
-            recent: KVVec::zeroed(RECENT, large())?,
+            recent: zeroed(RECENT)?,
             lookup: Lookup::new()?,
         })
     }
@@ -63,7 +64,14 @@ impl Symbols {
         if self.count == MAX_SENT {
             self.forget();
         }
-        let symbol = self.lookup.symbol(address);
+        let symbol = match RuntimeAddress(address) {
+            RuntimeAddress::GUEST => Symbol {
+                range: address..address + 1,
+                name: b"[guest]",
+                module: b"guest",
+            },
+            _ => self.lookup.symbol(address),
+        };
         buffer.compose(|out| out.symbol(&symbol))?;
         // If this allocation fails, the symbol is written again when it is next needed.
         let _ = self

@@ -7,6 +7,7 @@
 //! `Documentation/ABI/oprofilefs.rst` describes each file.
 
 pub(crate) mod cookies;
+mod cpus;
 mod number;
 mod stream;
 
@@ -171,7 +172,12 @@ fn cpu_statistics(files: &mut Files<'_>, cpu: u32) -> Result {
         ("timer_overruns", |stats| &stats.overruns),
     ];
     for (name, counter) in counters {
-        files.statistic(name, move |stats| stats.of_cpu(cpu, counter))?;
+        // These would show anyone, period by period, how many events another user's code causes.
+        files.number(
+            name,
+            0o400,
+            Statistic(move |stats: &Stats| stats.of_cpu(cpu, counter)),
+        )?;
     }
     Ok(())
 }
@@ -227,6 +233,7 @@ pub(crate) fn tree(driver: &Arc<Driver>) -> Result<Directory> {
         stream::Stream(driver.clone(), worker::stream::new),
     )?;
     directory.file(fmt!("cookies"), 0o444, cookies::Listing(driver.clone()))?;
+    directory.file(fmt!("cpus"), 0o644, cpus::ChosenCpus(driver.clone()))?;
 
     let mut root = Files { driver, directory };
     root.number("enable", 0o644, Enable)?;

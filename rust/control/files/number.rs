@@ -45,7 +45,7 @@ fn parse(text: &[u8]) -> Result<u64> {
 }
 
 /// Demands `CAP_SYS_ADMIN` of a writer. The mode bits alone would let in a container's root user.
-fn check_open(writing: bool) -> Result {
+pub(super) fn check_open(writing: bool) -> Result {
     if writing {
         machine::require_admin()?;
     }

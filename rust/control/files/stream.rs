@@ -8,6 +8,7 @@
 use crate::abi::{ioctl, Cookie};
 use crate::control::driver::{Driver, Open};
 use crate::ffi;
+use crate::sys::compat;
 use crate::sys::machine;
 use crate::sys::node::Node;
 use crate::worker::cookies::{Cookies, LiveCookie};
@@ -63,7 +64,9 @@ impl Node for Stream {
             let sampled = |cookies: &mut Cookies| cookies.get(number).map(LiveCookie::version);
             let sampled = open.session.with_cookies(sampled).ok_or(ENOENT)?;
             let is_same = sampled.is_some_and(|sampled| sampled.same_contents(&path.version()));
-            is_same.then_some(path).ok_or(ESTALE)
+            is_same
+                .then_some(path)
+                .ok_or_else(|| compat::error(ffi::ESTALE))
         };
         match request {
             ioctl::OPEN_COOKIE => Ok(unchanged_path()?.open()? as isize),

@@ -186,9 +186,7 @@ impl Stack<'_> {
     ) -> bool {
         let spare = self.out.spare().len();
         let fitting = spare.saturating_sub(OTHER_WORDS + Notes::WORDS);
-        let allowed = copies::allowance(self.ring_room, self.shared.config.ring_words);
-        let allowed = allowed.min(self.budget.copy_words());
-        let left = fitting.min(allowed).min(limit::MAX_COPY_WORDS);
+        let left = fitting.min(self.copy_words).min(limit::MAX_COPY_WORDS);
         let (copies::MIN_WORDS.., Some(mappings)) = (left, &mut self.mappings) else {
             return false;
         };

@@ -13,13 +13,12 @@ mod pointers;
 mod tables;
 mod user_stack;
 
-use super::budget::Budget;
 use super::config::{Config, Shared};
 use super::frames::Frames;
-use super::generated::GeneratedCode;
 use crate::abi::{self, attachment, Frame, RuntimeAddress, StackEnd};
 use crate::channel::{record::Writer, Notes};
 use crate::sys::interrupt::Interrupt;
+use crate::sys::kallsyms::Lookup;
 use crate::sys::mapping_cache::{MappingCache, Mappings, Span};
 use crate::sys::mm::LookupError;
 use crate::sys::task::{CurrentIdentity, Process};
@@ -77,13 +76,32 @@ pub(crate) trait Interrupted {
     fn stand_in(&self) -> Option<&abi::Task> {
         None
     }
+
+    /// The most words of its stack that the sample has time to copy.
+    #[inline(always)]
+    fn copy_words(&self) -> usize {
+        usize::MAX
+    }
+}
+
+/// Stands in for the registers of a virtual machine's guest, whose code has no names here.
+pub(crate) struct Guest;
+
+impl Interrupted for Guest {
+    fn pc(&self) -> Pc {
+        Pc::Kernel(RuntimeAddress::GUEST)
+    }
+
+    fn backtrace(&self, _: &mut Stack<'_>) -> Result<(), StackEnd> {
+        Ok(())
+    }
 }
 
 /// The caches and buffers with which one context turns addresses into frames.
 pub(super) struct Resolver {
     pub(super) mappings: MappingCache,
     pub(super) notes: Notes,
-    generated: GeneratedCode,
+    lookup: Lookup,
     unwinder: Option<KBox<Unwinder>>,
     walk: Walk,
     /// The latest call at which a walk has had to stop for its span.
@@ -99,7 +117,7 @@ impl Resolver {
         Ok(Self {
             mappings: MappingCache::new()?,
             notes: Notes::new()?,
-            generated: GeneratedCode::new()?,
+            lookup: Lookup::new()?,
             unwinder: unwinder.transpose()?,
             walk: Walk::default(),
             outer_call: 0,
@@ -120,9 +138,8 @@ pub(crate) struct Stack<'a> {
     kernel_frames: usize,
     /// The words of attachments, which follow the last frame.
     attached: usize,
-    /// The free words of the ring and the budget, which limit a copy of the user's stack.
-    ring_room: usize,
-    budget: &'a Budget,
+    /// The most words of the user's stack that may be copied.
+    copy_words: usize,
     process: &'a Process,
     /// The frame that the link register points at, on architectures that have one.
     link: Option<u64>,
@@ -130,7 +147,7 @@ pub(crate) struct Stack<'a> {
     span: Span,
     /// `None` if the task has no user addresses that mean anything.
     mappings: Option<Mappings<'a>>,
-    generated: &'a mut GeneratedCode,
+    lookup: &'a mut Lookup,
     notes: &'a mut Notes,
     unwinder: Option<&'a mut Unwinder>,
     walk: &'a mut Walk,
@@ -146,7 +163,7 @@ impl<'a> Stack<'a> {
         irq: &'a Interrupt,
         task: &'a CurrentIdentity<'_>,
         resolver: &'a mut Resolver,
-        (ring_room, budget): (usize, &'a Budget),
+        copy_words: usize,
         out: Writer<'a>,
     ) -> Self {
         Self {
@@ -155,13 +172,12 @@ impl<'a> Stack<'a> {
             out,
             kernel_frames: 0,
             attached: 0,
-            ring_room,
-            budget,
+            copy_words,
             process: &task.process,
             link: None,
             span: Span::default(),
             mappings: resolver.mappings.enter(irq, task),
-            generated: &mut resolver.generated,
+            lookup: &mut resolver.lookup,
             notes: &mut resolver.notes,
             unwinder: resolver.unwinder.as_deref_mut(),
             walk: &mut resolver.walk,
@@ -212,8 +228,8 @@ impl<'a> Stack<'a> {
     /// Adds a kernel instruction that was interrupted.
     pub(crate) fn kernel(&mut self, RuntimeAddress(pc): RuntimeAddress) -> Result<(), StackEnd> {
         let needs_name = self.shared.config.content.generated_symbols;
-        let epoch = self.shared.module_epoch.load();
-        if self.room() == 0 || (needs_name && !self.generated.note(pc, epoch, self.notes)) {
+        let code = &self.shared.code;
+        if self.room() == 0 || (needs_name && !code.note(pc, self.lookup, self.notes)) {
             return Err(StackEnd::DepthLimit);
         }
         self.out.word(pc);

@@ -6,7 +6,7 @@ use super::ledger::Account;
 use super::stacks::{Attached, Owner, Saved};
 use crate::abi::{self, arch_record, attachment, event, Head, Loss, Periods};
 use crate::ffi;
-use crate::sampler::{Interrupted, Pc, Sampler};
+use crate::sampler::{Guest, Interrupted, Pc, Sampler};
 use crate::sources::Architecture;
 use crate::sys::interrupt::Interrupt;
 use crate::sys::scheduler::SchedulerWatcher;
@@ -75,13 +75,13 @@ impl<A: Architecture> Clock<A> {
         })
     }
 
-    /// Starts the timer of `cpu`, which is the caller's.
+    /// Starts the timer of `cpu`.
     pub(super) fn start_timer(this: &Arc<Self>, cpu: u32) -> Result<Pin<KBox<Timer<OnCpu<A>>>>> {
         let present = this.grid.present();
         let tick = &this.ticks.get(cpu as usize).ok_or(EINVAL)?.0;
         tick.store(present.min(this.limit.load()));
         this.latest.0.raise(tick.load());
-        Timer::start(this.grid, present, OnCpu(this.clone()))
+        Timer::start(cpu, this.grid, present, OnCpu(this.clone()))
     }
 
     /// The tick of the CPU that `irq` is on.
@@ -104,14 +104,8 @@ impl<A: Architecture> Clock<A> {
     /// Like [`Self::follow`]. A thread for whose account there is no memory counts as one lost sample.
     fn follow_or_count(&self, thread: &Thread, tick: u64) {
         if self.follow(thread, tick).is_err() {
-            Interrupt::masked(|irq| self.lose(irq, Loss::NoMemory, 1));
+            Interrupt::masked(|irq| self.sampler.lose(irq, Loss::NoMemory, 1));
         }
-    }
-
-    fn lose(&self, irq: &Interrupt, cause: Loss, count: u64) {
-        let stats = self.sampler.stats().of(irq);
-        stats.taken.count(count);
-        stats.lost.of(cause).count(count);
     }
 
     fn close(&self, tid: u32) {
@@ -194,7 +188,7 @@ impl<A: Architecture> Clock<A> {
             });
             let missed = (is_last && is_behind(&account)).then(|| account.claim(tick));
             if let Some(Range { start, end }) = missed.flatten() {
-                Interrupt::masked(|irq| self.lose(irq, Loss::Invalid, end - start));
+                Interrupt::masked(|irq| self.sampler.lose(irq, Loss::Invalid, end - start));
             }
             visited += 1;
             (visited % BATCH != 0 || deliver())
@@ -334,8 +328,9 @@ impl<A: Architecture> Tick for OnCpu<A> {
             Some(at) if periods.counts == [0, 0, 1] => {
                 clock.sampler.sample(irq, event::WALL, Some(&at), None)
             }
+            Some(_) if irq.is_from_guest() => clock.sample(irq, Guest, periods, true),
             Some(at) => clock.sample(irq, at, periods, true),
-            None => clock.lose(irq, Loss::Invalid, periods.count()),
+            None => clock.sampler.lose(irq, Loss::Invalid, periods.count()),
         }
     }
 }

@@ -22,16 +22,18 @@ mod stacks;
 use super::{Architecture, ControlFiles, Deliver, Following, Ops, Running, Setting};
 use crate::abi::{event, limit};
 use crate::channel::Event;
+use crate::ffi;
 use crate::sampler::Sampler;
+use crate::sys::compat;
 use crate::sys::hotplug::{Hotplug, PerOnlineCpu};
 use crate::sys::scheduler::SchedulerHooks;
-use crate::sys::shared::{large, Word};
+use crate::sys::shared::Word;
 use crate::sys::timer::Timer;
 use crate::sys::work::KernelThread;
 use clock::{Clock, OnCpu};
 use core::marker::PhantomData;
 use kernel::prelude::*;
-use kernel::sync::{new_mutex, Arc, Mutex};
+use kernel::sync::Arc;
 
 static PERIOD: Setting = Setting::new(2_000_000, limit::MIN_TIMER_PERIOD..=limit::MAX_TIMER_PERIOD);
 static ENABLE: Setting = Setting::flag().transient();
@@ -61,6 +63,7 @@ impl<A: Architecture> Ops for Wall<A> {
                 name,
                 period,
                 nmi: false,
+                in_guests: true,
             };
             events.push(event, GFP_KERNEL)?;
         }
@@ -73,20 +76,14 @@ impl<A: Architecture> Ops for Wall<A> {
 
     fn follow(&self, sampler: &Arc<Sampler>) -> Result<Option<KBox<dyn Following>>> {
         if !sampler.content().periods {
-            return Err(EOPNOTSUPP);
+            return Err(compat::error(ffi::EOPNOTSUPP));
         }
         let clock = Arc::new(Clock::<A>::new(sampler.clone(), PERIOD.get())?, GFP_KERNEL)?;
-        let timers = Timers {
-            clock: clock.clone(),
-            all: KBox::pin_init(new_mutex!(KVVec::new()), GFP_KERNEL)?,
-            settled: Word::new(0),
-        };
         let running = WallRun {
-            timers: Hotplug::register(c"oprofile:wall", timers)?,
+            _timers: Hotplug::register(c"oprofile:wall", Timers(clock.clone()))?,
             _hooks: SchedulerHooks::register(clock.clone())?,
             clock,
         };
-        running.timers.handler().settled.store(1);
         // The hooks report the threads that are created from here on, so none is missed.
         running.clock.follow_existing()?;
         Ok(Some(KBox::new(running, GFP_KERNEL)?))
@@ -100,7 +97,7 @@ impl<A: Architecture> Ops for Wall<A> {
 
 /// The wall clock during one run.
 struct WallRun<A: Architecture> {
-    timers: Hotplug<Timers<A>>,
+    _timers: Hotplug<Timers<A>>,
     _hooks: SchedulerHooks<Clock<A>>,
     clock: Arc<Clock<A>>,
 }
@@ -116,31 +113,13 @@ impl<A: Architecture> Following for WallRun<A> {
     }
 }
 
-/// A CPU and its timer.
-type TimerOn<A> = (u32, Pin<KBox<Timer<OnCpu<A>>>>);
-
 /// Keeps a timer on each CPU that is online.
-struct Timers<A: Architecture> {
-    clock: Arc<Clock<A>>,
-    all: Pin<KBox<Mutex<KVVec<TimerOn<A>>>>>,
-    /// Not 0 once the CPUs that were online at first have their timers.
-    settled: Word,
-}
+struct Timers<A>(Arc<Clock<A>>);
 
 impl<A: Architecture> PerOnlineCpu for Timers<A> {
-    fn online(&self, cpu: u32) -> Result {
-        let timer = Clock::start_timer(&self.clock, cpu);
-        match timer.and_then(|timer| Ok(self.all.lock().push((cpu, timer), large())?)) {
-            // Profiling must not keep a CPU from coming online.
-            Err(error) if self.settled.load() != 0 => {
-                pr_notice!("no wall clock on CPU {cpu}: {error:?}\n");
-                Ok(())
-            }
-            started => started,
-        }
-    }
+    type Started = Pin<KBox<Timer<OnCpu<A>>>>;
 
-    fn offline(&self, cpu: u32) {
-        self.all.lock().retain(|timer| timer.0 != cpu);
+    fn start(&self, cpu: u32) -> Result<Self::Started> {
+        Clock::start_timer(&self.0, cpu)
     }
 }

@@ -1,6 +1,6 @@
 # SPDX-License-Identifier: MIT OR Apache-2.0
 all-archs += frames
-x86_64 += frames32 ibs avr32
+x86_64 += frames32 ibs avr32 dcookie kvm-guest
 arm64 += split-signed
 
 bare := -static -nostdlib -ffreestanding -fno-pie -no-pie -fno-stack-protector

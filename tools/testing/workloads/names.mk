@@ -12,6 +12,7 @@ flags-library := -shared -fPIC -DLIBRARY
 builds := static pie no-id lld mold far library
 variants := $(foreach build,$(builds),$(build)/alpha $(build)/omega)
 x86_64 += turns $(variants)
+arm64 += turns $(filter static/% pie/% library/%,$(variants))
 
 $(addprefix $(OUT)/,$(variants)): variant.c turn.h workload.h
 	mkdir -p $(@D)

@@ -179,7 +179,7 @@ static void *make_noise(void *kind)
 			munmap(mmap(NULL, SPAN, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), SPAN);
 		else if (!strcmp(kind, "mprotect"))
 			mprotect(pages + 4096, 4096, round % 2 ? PROT_READ : PROT_NONE);
-		else if (syscall(SYS_fork) == 0)
+		else if (syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0) == 0)
 			_exit(0);
 		else
 			wait(NULL);

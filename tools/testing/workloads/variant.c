@@ -15,16 +15,23 @@
 #define QUOTE(word) #word
 #define TEXT(word) QUOTE(word)
 
+/* Calling the clock would need relocations, and `turns` maps this code without applying any. */
+#ifdef __x86_64__
+#define TICKS() __builtin_ia32_rdtsc()
+/* This assumes a TSC of 2.5 GHz. */
+#define TICKS_PER_MILLISECOND 2500000
+#else
+#define REGISTER(name) ({ uint64_t value; __asm__ volatile("mrs %0, " name : "=r"(value)); value; })
+#define TICKS() REGISTER("cntvct_el0")
+#define TICKS_PER_MILLISECOND (REGISTER("cntfrq_el0") / 1000)
+#endif
+
 #ifdef FAR
 __attribute__((section(".far")))
 #endif
 static FUNCTION void OWN(VARIANT, _inner)(long milliseconds)
 {
-	/*
-	 * This assumes a TSC of 2.5 GHz. Calling the clock instead would need relocations, and `turns`
-	 * maps this code without applying any.
-	 */
-	for (uint64_t end = __builtin_ia32_rdtsc() + milliseconds * 2500000; __builtin_ia32_rdtsc() < end;)
+	for (uint64_t end = TICKS() + milliseconds * TICKS_PER_MILLISECOND; TICKS() < end;)
 		SPIN(200);
 }
 

@@ -7,7 +7,8 @@
 //! - [`Child`] runs and supervises the command that is profiled, and [`signals`] turns signals into
 //!   input that an event loop can poll.
 //! - [`process`] reads a process's directory in `/proc`, [`maps`] parses its list of mappings, and
-//!   [`machine`] reads what `/proc` and `/sys` say about the machine as a whole.
+//!   [`machine`] reads what `/proc` and `/sys` say about the machine as a whole. [`cpus`] has lists of
+//!   CPUs.
 //! - [`path`] follows paths that an untrusted process controls.
 //! - [`ending`] limits each wait once the user has asked for the end of a run.
 //! - [`clock`] reads the clock that samples are stamped with.
@@ -32,6 +33,7 @@
 
 mod child;
 pub mod clock;
+pub mod cpus;
 pub mod ending;
 pub mod machine;
 pub mod maps;

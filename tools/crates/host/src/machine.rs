@@ -55,6 +55,45 @@ pub fn cpus() -> u64 {
     unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as u64
 }
 
+/// The bytes of memory that the kernel manages.
+pub fn memory() -> u64 {
+    let info = rustix::system::sysinfo();
+    info.totalram.saturating_mul(info.mem_unit.into())
+}
+
+/// The kernel's limits on the interrupts of hardware counters.
+#[derive(Clone, Copy)]
+pub struct SampleLimit {
+    /// How many a CPU may take in a second.
+    pub hertz: u64,
+    /// The nanoseconds that they may take on average. Beyond that, the kernel lowers `hertz`. It is `None`
+    /// if that has been turned off.
+    pub time: Option<u64>,
+}
+
+impl SampleLimit {
+    /// Reads the limits, which are those of a default kernel if they cannot be read.
+    pub fn now() -> Self {
+        let hertz = number("/proc/sys/kernel/perf_event_max_sample_rate").unwrap_or(100_000);
+        let percent = number("/proc/sys/kernel/perf_cpu_time_max_percent").unwrap_or(25);
+        let time = (1..100)
+            .contains(&percent)
+            .then(|| 10_000_000 * percent / hertz.max(1));
+        Self { hertz, time }
+    }
+}
+
+/// Whether KVM lends the hardware counters to its guests. It cannot start such a guest while an event counts
+/// in guests, nor can such an event be opened while it has one.
+pub fn has_mediated_pmu() -> bool {
+    ["intel", "amd"].iter().any(|vendor| {
+        let value = fs::read(format!(
+            "/sys/module/kvm_{vendor}/parameters/enable_mediated_pmu"
+        ));
+        value.is_ok_and(|value| value.starts_with(b"Y"))
+    })
+}
+
 /// Whether a CPU that this process may use would be idle, were it not for the caller. That is judged by
 /// the tasks that want to run at this moment on the whole machine.
 pub fn has_spare_cpu() -> bool {

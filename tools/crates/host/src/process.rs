@@ -194,6 +194,20 @@ pub fn not_found(pid: u32) -> String {
     format!("no process has the ID {pid}; find the right one with `ps` or `pgrep`")
 }
 
+/// Makes `command` start in a session of its own, as the child of a process that exits at once.
+pub fn as_daemon(command: &mut std::process::Command) -> &mut std::process::Command {
+    use std::os::unix::process::CommandExt;
+    // SAFETY: With both arguments set, `daemon` only forks and calls `setsid`. The new process has one
+    // thread, and the C library's locks were reset when it was forked.
+    let detach = || nix::errno::Errno::result(unsafe { libc::daemon(1, 1) });
+    // SAFETY: `detach` does not allocate, and uses nothing of the parent's.
+    unsafe {
+        command
+            .current_dir("/")
+            .pre_exec(move || Ok(detach().map(drop)?))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

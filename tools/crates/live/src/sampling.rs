@@ -7,6 +7,7 @@ use crate::perf;
 use anyhow::{Result, ensure};
 use oxprof_abi::limit;
 use oxprof_counter::{Event, HARDWARE, Modes};
+use oxprof_host::cpus::CpuList;
 use oxprof_host::machine::Processor;
 use oxprof_profile::CallGraph;
 use perf_event_open_sys::bindings::{PERF_TYPE_HARDWARE, PERF_TYPE_RAW};
@@ -41,6 +42,8 @@ pub struct SamplingConfig {
     pub depth: Option<u64>,
     /// Whether to record the samples of idle CPUs, instead of only counting them.
     pub idle: bool,
+    /// The CPUs to sample, unless all are.
+    pub cpus: Option<CpuList>,
     /// The size of each CPU's ring, in bytes.
     pub ring_bytes: Option<u64>,
     /// Whether to record the arguments of commands.
@@ -53,6 +56,23 @@ impl SamplingConfig {
     /// The most callers of a sample, if callers are recorded.
     pub(crate) fn depth(&self) -> u64 {
         self.depth.unwrap_or(DEFAULT_DEPTH)
+    }
+
+    /// Fails if CPUs are chosen that this machine lacks, or that do not go with the events.
+    pub(crate) fn check_cpus(&self) -> Result<()> {
+        let Some(chosen) = &self.cpus else {
+            return Ok(());
+        };
+        let [possible, online] = ["possible", "online"].map(CpuList::that_are);
+        ensure!(
+            chosen.0.is_subset(&possible.0) && !chosen.0.is_disjoint(&online.0),
+            "-C {chosen} does not fit this machine; the CPUs that are online are {online}"
+        );
+        ensure!(
+            self.events.iter().all(|it| it.source != SampleSource::Wall),
+            "the wall clock samples threads and not CPUs; leave out -C"
+        );
+        Ok(())
     }
 
     /// Fails if `event` is a clock, and its period is out of bounds.

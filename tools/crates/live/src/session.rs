@@ -8,7 +8,7 @@ use crate::sampling::Unsupported;
 use crate::{Backend, EventSpec, Filled, Pipeline, PipelineOptions, Producer};
 use crate::{SamplingConfig, Target};
 use anyhow::Result;
-use oxprof_host::machine::Processor;
+use oxprof_host::machine::{Processor, SampleLimit};
 use oxprof_profile::{Origin, Profile, Sink};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
@@ -38,6 +38,8 @@ pub struct LiveSession {
     /// to keep the recorder's stack short, which is copied whenever the recorder itself is sampled.
     pipeline: Box<Pipeline>,
     producer: Box<dyn AnyProducer>,
+    /// The limit on the rate of counters, as it was at the start.
+    rate_limit: SampleLimit,
     /// Whether the timer is used because no event was named and cycles cannot be sampled.
     pub fell_back: bool,
 }
@@ -54,6 +56,8 @@ impl LiveSession {
         oxprof_host::process::raise_descriptor_limit();
         // This read can be slow, so it is done before it could show in the profile.
         let processor = Processor::first().identity();
+        config.check_cpus()?;
+        let rate_limit = SampleLimit::now();
         let backend = config.backend.choose()?;
         let start = |events: &[EventSpec]| -> Result<Box<dyn AnyProducer>> {
             events.iter().try_for_each(|it| config.check_period(it))?;
@@ -79,6 +83,7 @@ impl LiveSession {
         Ok(Self {
             pipeline,
             producer,
+            rate_limit,
             fell_back,
         })
     }
@@ -131,6 +136,14 @@ impl LiveSession {
     /// Stops sampling, hands `sink` the last samples, and returns the finished profile.
     pub fn finish(mut self, sink: &mut dyn Sink) -> Result<Profile> {
         self.drain(sink)?;
+        let (before, after) = (self.rate_limit.hertz, SampleLimit::now().hertz);
+        if after < before {
+            self.pipeline.profile_mut().warn(format!(
+                "the kernel has lowered its limit on the rate of counters to {after} a second, because \
+                 their interrupts were slow; `sudo sysctl kernel.perf_event_max_sample_rate={before}` \
+                 restores it"
+            ));
+        }
         self.pipeline.finish(sink)
     }
 

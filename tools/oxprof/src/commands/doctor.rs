@@ -16,8 +16,8 @@ use std::fs;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-/// The release of Linux that the driver is written for.
-const KERNEL_SERIES: &str = "7.3";
+/// The last line of this text lists the series of Linux that the driver supports.
+const KERNEL_SERIES: &str = include_str!("../../../packaging/kernel-series");
 
 /// The result of one check. The text of a result that is not good ends with the fix.
 enum Verdict {
@@ -124,12 +124,14 @@ fn kernel(loaded: bool) -> Verdict {
     let name = rustix::system::uname();
     let release = name.release().to_string_lossy();
     let config = fs::read_to_string(format!("/boot/config-{release}"));
-    let rest = release.strip_prefix(KERNEL_SERIES);
+    let supported = Vec::from_iter(KERNEL_SERIES.lines().last().unwrap_or("").split(' '));
+    let series = Vec::from_iter(release.split(|c: char| !c.is_ascii_digit()).take(2)).join(".");
     if loaded {
         Good(format!("Linux {release}"))
-    } else if rest.is_none_or(|rest| rest.starts_with(|c: char| c.is_ascii_digit())) {
+    } else if !supported.contains(&&series[..]) {
         Bad(format!(
-            "this is Linux {release}, and the driver needs {KERNEL_SERIES}"
+            "this is Linux {release}, and the driver needs {}",
+            supported.join(" or ")
         ))
     } else if config.is_ok_and(|text| !text.lines().any(|line| line == "CONFIG_RUST=y")) {
         Bad(format!(

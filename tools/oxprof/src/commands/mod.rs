@@ -10,6 +10,7 @@ mod annotate;
 mod arcs;
 mod autofdo;
 mod bundle;
+mod classic;
 mod completions;
 mod diff;
 mod doctor;
@@ -41,6 +42,7 @@ pub enum Command {
     Arcs(arcs::Args),
     Inject(inject::Args),
     Autofdo(autofdo::Args),
+    Classic(classic::Args),
     Doctor(doctor::Args),
     Completions(completions::Args),
     Manual(manual::Args),
@@ -63,6 +65,7 @@ impl Command {
             Self::Arcs(args) => arcs::run(args),
             Self::Inject(args) => inject::run(args),
             Self::Autofdo(args) => autofdo::run(args),
+            Self::Classic(args) => classic::run(args),
             Self::Doctor(args) => doctor::run(args),
             Self::Completions(args) => completions::run(args),
             Self::Manual(args) => manual::run(args),

@@ -60,7 +60,9 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
 pub fn run(args: Args) -> Result<ExitCode> {
     let scope = match args.pid {
         Some(pid) => Scope::Process(pid),
-        None if args.all || args.command.is_empty() => Scope::Machine,
+        None if args.all || args.sampling.cpus.is_some() || args.command.is_empty() => {
+            Scope::Machine
+        }
         None => Scope::Command,
     };
     let request = Request {

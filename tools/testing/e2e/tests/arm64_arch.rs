@@ -112,18 +112,11 @@ fn a_counter_comes_back_with_its_cpu() {
 #[test]
 fn throttled_time_does_not_count_as_running() {
     let scratch = Scratch::new();
-    // The limit can be set only while the kernel is allowed to adjust it.
-    let limit = |rate: u32| {
-        scratch.sh(&format!(
-            "cd /proc/sys/kernel; echo 25 >perf_cpu_time_max_percent
-            echo {rate} >perf_event_max_sample_rate; echo 0 >perf_cpu_time_max_percent"
-        ))
-    };
-    limit(500);
+    arch::limit_samples(500, 0);
     driver::fresh(&[]);
     arch::set_counter(0, 1, 0, 200_000);
     let stream = driver::capture(|| drop(scratch.sh("$W/split 1 2")));
-    limit(100_000);
+    arch::limit_samples(100_000, 0);
     let (enabled, running) = times(&stream);
     println!(
         "running for {:.1}% of {enabled} ns",

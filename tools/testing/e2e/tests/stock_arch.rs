@@ -3,6 +3,8 @@
 //! x86: stacks of both widths, and counters and IBS on the model of their PMUs.
 
 mod arch;
+#[allow(dead_code)]
+mod unwinding;
 
 use arch::{Loaded, MODEL};
 use oxprof_e2e::{Scratch, assert_split, driver, stream};
@@ -88,7 +90,7 @@ fn counter_files_become_perf_events() {
         events,
         [
             "model_core 0x0 9000 u",
-            "model_core 0x1 9000 uk",
+            "model_core 0x1 9000 ukg",
             "raw 0x412e 9000 k"
         ]
     );
@@ -111,6 +113,71 @@ fn nmis_give_whole_stacks() {
     let scratch = Scratch::new();
     assert_split(&scratch.record("-g -- $W/run-until sample_received 8000 $W/split 600 2"));
     assert_eq!(scratch.info("oxprof.data")["events"][0]["name"], "cycles");
+}
+
+#[test]
+fn tables_give_exact_chains_in_nmis() {
+    let _loaded = Loaded::pmu_model(2000);
+    unwinding::assert_routes_agree(
+        &unwinding::check_twins("twins-frameless", "--unwind-route both"),
+        100,
+    );
+}
+
+#[test]
+fn a_second_interrupt_takes_the_samples_for_which_an_nmi_has_no_time() {
+    let _loaded = Loaded::pmu_model(1000);
+    arch::set_counter(0, 1, 0, 100_000);
+    driver::set("backtrace_depth", 32);
+    driver::set("overflow_time", 0);
+    let scratch = Scratch::new();
+    let second_interrupts = || {
+        let sum = scratch.sh("awk '$1 == \"IWI:\" { print $2 + $3 }' /proc/interrupts");
+        sum.trim().parse::<u64>().unwrap()
+    };
+    let work = "$W/run-until sample_received 1000 $W/split 600 2
+        $W/run-until sample_received 500 dd if=/dev/zero of=/dev/null bs=1M";
+    let before = second_interrupts();
+    let stream = driver::capture(|| drop(scratch.sh(work)));
+    let delivered: u64 = scratch
+        .sh(&format!("cat {MODEL}/delivered"))
+        .trim()
+        .parse()
+        .unwrap();
+    assert_eq!(stream.taken + stream.idle, delivered);
+    assert_eq!(driver::over_cpus("sample_invalid_eip"), 0);
+    // Most samples have the very stack that the NMI interrupted. Others have landed in an earlier sample.
+    let mut relayed = 0;
+    for (process, in_kernel) in [("split", false), ("dd", true)] {
+        let own = Vec::from_iter(
+            stream
+                .samples
+                .iter()
+                .filter(|it| it.process_name == process),
+        );
+        let right = own.iter().filter(|sample| {
+            let has = |name: &str| sample.kernel.iter().any(|frame| frame.1.contains(name));
+            has("vfs_read") == in_kernel && !has("irq_work") && !sample.user.is_empty()
+        });
+        let right = right.count();
+        assert!(right > own.len() / 2, "{process}: {right} of {}", own.len());
+        relayed += right as u64;
+    }
+    assert!(second_interrupts() - before > relayed * 3 / 4);
+}
+
+#[test]
+fn the_user_is_told_if_the_kernel_lowers_its_limit() {
+    let _loaded = Loaded::pmu_model(400);
+    // This allows each NMI 100 ns.
+    arch::limit_samples(100_000, 1);
+    let said =
+        Scratch::new().sh("oxprof record -- $W/run-until sample_received 100 $W/split 600 2>&1");
+    assert!(
+        arch::sample_limit() < 100_000 && said.contains("max_sample_rate=100000`"),
+        "{said}"
+    );
+    arch::limit_samples(100_000, 0);
 }
 
 #[test]

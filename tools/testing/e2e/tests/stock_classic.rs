@@ -212,3 +212,44 @@ fn a_shell_captures_a_classic_stream_whose_offsets_name_the_code() {
         ours.len()
     );
 }
+
+#[test]
+fn an_old_daemon_gets_its_paths_from_lookup_dcookie() {
+    fresh(&[("timer_period", 1_000_000)]);
+    let scratch = Scratch::new();
+    let ask = |arguments: &str| scratch.sh(&format!("oxprof classic -- {arguments}"));
+    assert_eq!(ask("$W/dcookie 16 4096"), "Invalid argument\n");
+
+    let _buffer = File::open(path("buffer")).unwrap();
+    set("enable", 1);
+    scratch.sh(r"cp $W/split 'a b\c'; $W/run-until sample_received 100 './a b\c' 600");
+    set("enable", 0);
+    let cookie = scratch.sh(r"grep -F 'a\040b' /dev/oprofile/cookies | cut -d' ' -f1");
+    let (cookie, file) = (
+        cookie.trim(),
+        format!(r"{}/a b\c", scratch.path().display()),
+    );
+    let len = file.len() + 1;
+    assert_eq!(
+        scratch.sh(&format!("$W/dcookie {cookie} 4096")),
+        "Function not implemented\n"
+    );
+    assert_eq!(
+        ask(&format!("$W/dcookie {cookie} {len}")),
+        format!("{len} {file}\n")
+    );
+    assert_eq!(
+        ask(&format!("$W/dcookie {cookie} {}", len - 1)),
+        "Numerical result out of range\n"
+    );
+    let as_nobody = format!("setpriv --reuid 65534 ./dcookie {cookie} 4096");
+    scratch.sh("cp $W/dcookie .; chmod 755 .");
+    assert_eq!(ask(&as_nobody), "Operation not permitted\n");
+
+    // A daemon is served after the command has returned, and the server ends with the daemon.
+    let answer = scratch.sh(&format!(
+        "mkfifo go; oxprof classic -- sh -c '(cat go; ./dcookie {cookie} 4096) & exit 7' || echo $?
+        : >go; while pgrep -f '^oxprof classic' >/dev/null; do sleep 0.1; done"
+    ));
+    assert_eq!(answer, format!("7\n{len} {file}\n"));
+}

@@ -12,9 +12,8 @@ fn it_runs_as_the_user_that_is_named_and_is_still_sampled() {
         let script = format!("oxprof record --user {user} -- sh -c 'id; echo $HOME'");
         assert_eq!(scratch.sh(&script), expected);
     }
-    scratch.sh("chmod 755 .; cp $W/run-until $W/split .");
-    let stacks =
-        scratch.record("-e timer --user nobody -- ./run-until sample_received 500 ./split 600");
+    scratch.sh("chmod 755 .; cp $W/split .");
+    let stacks = scratch.record("-e timer --user nobody -- ./split 1");
     assert!(stacks.through(&["heavy"]) > 0);
 
     let said = scratch.sh("! oxprof record --user no-such -- touch ran 2>&1; test ! -e ran");

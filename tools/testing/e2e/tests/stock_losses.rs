@@ -72,6 +72,7 @@ fn a_reader_that_keeps_stopping_loses_counted_samples_and_no_names() {
 }
 
 #[test]
+#[cfg_attr(target_arch = "aarch64", ignore = "that guest has no chrt")]
 fn a_starved_worker_loses_counted_samples_and_no_names() {
     fresh(&SMALLEST);
     set("buffer_size", 1 << 20);

@@ -16,7 +16,7 @@ use oxprof_abi::{self as abi, Cookie};
 /// Commits `entries` to a ring of four words while another thread drains it.
 fn ring_delivers_what_it_accepted(entries: &'static [&'static [u64]]) {
     loom::model(move || {
-        let (mut producer, mut consumer) = ring::new(4).unwrap();
+        let (mut producer, mut consumer) = ring::new(4, 0).unwrap();
         let writer = thread::spawn(move || {
             let mut put = |words: &&[u64]| {
                 let entry = producer.reserve(words.len())?;

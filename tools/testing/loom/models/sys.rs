@@ -73,7 +73,7 @@ pub(crate) mod shared {
     unsafe impl Sync for Slots {}
 
     impl Slots {
-        pub(crate) fn new(len: usize) -> Result<Self> {
+        pub(crate) fn new(len: usize, _cpu: u32) -> Result<Self> {
             Ok(Self {
                 words: (0..len).map(|_| UnsafeCell::new(0)).collect(),
                 shadows: (0..len).map(|_| loom::cell::UnsafeCell::new(())).collect(),

@@ -3,13 +3,15 @@
  * A model of the PMUs that QEMU lacks: ibs_fetch, ibs_op, and one for ordinary counters.
  *
  * It stands where the kernel's own drivers would, refuses what they refuse, and calls overflow
- * handlers from real NMIs. It counts nothing. In debugfs, pmu_model/ has:
+ * handlers from real NMIs. The perf core times and throttles it as it does them, through two functions
+ * that are not exported, and whose addresses are parameters. It counts nothing. In debugfs, pmu_model/ has:
  *
  *   replay     each `struct replay` that is written is delivered on the writer's CPU
  *   events     a line for each event that is active on CPU 0
  *   delivered  how many overflows there have been
  *
- * With `interval_us`, each CPU also sends NMIs to the next, where all active events overflow.
+ * With `interval_us`, each CPU also sends NMIs to the next, where all active events overflow. A suspend
+ * stops the events of CPU 0 behind the back of the core, as firmware does.
  */
 
 #include <linux/debugfs.h>
@@ -17,7 +19,9 @@
 #include <linux/hrtimer.h>
 #include <linux/module.h>
 #include <linux/perf_event.h>
+#include <linux/sched/clock.h>
 #include <linux/seq_file.h>
+#include <linux/suspend.h>
 #include <asm/apic.h>
 #include <asm/nmi.h>
 
@@ -33,6 +37,7 @@ struct replay {
 struct model {
 	struct perf_event *active[SLOTS];
 	struct replay *replay;
+	unsigned int cpu;
 	bool ticked;
 	u64 sequence;
 	struct hrtimer timer;
@@ -40,6 +45,9 @@ struct model {
 
 static unsigned int interval_us;
 module_param(interval_us, uint, 0444);
+static unsigned long overflow_at, took_at;
+module_param(overflow_at, ulong, 0);
+module_param(took_at, ulong, 0);
 
 static const char *const names[UNITS] = { "ibs_fetch", "ibs_op", "model_core" };
 static struct pmu pmus[UNITS];
@@ -80,12 +88,23 @@ static int replace(struct perf_event *old, struct perf_event *new)
 	return -EAGAIN;
 }
 
-static int model_add(struct perf_event *event, int flags) { return replace(NULL, event); }
+static int model_add(struct perf_event *event, int flags)
+{
+	struct perf_event **active = this_cpu_ptr(&models)->active;
+
+	/* Each unit of IBS takes one event. */
+	for (int slot = 0; slot < SLOTS; slot++)
+		if (event->pmu != &pmus[CORE] && active[slot] && active[slot]->pmu == event->pmu)
+			return -ENOSPC;
+	event->hw.state = flags & PERF_EF_START ? 0 : PERF_HES_STOPPED;
+	return replace(NULL, event);
+}
+
 static void model_del(struct perf_event *event, int flags) { replace(event, NULL); }
-static void model_switch(struct perf_event *event, int flags) { }
+static void model_start(struct perf_event *event, int flags) { WRITE_ONCE(event->hw.state, 0); }
+static void model_stop(struct perf_event *event, int flags) { WRITE_ONCE(event->hw.state, PERF_HES_STOPPED); }
 static void model_read(struct perf_event *event) { }
 
-/* perf_event_overflow() is not exported, so there is no throttling. */
 static void overflow(struct perf_event *event, struct pt_regs *regs, void *bytes, u32 size)
 {
 	struct perf_raw_record raw = { .frag = { .data = bytes, .size = size } };
@@ -94,7 +113,7 @@ static void overflow(struct perf_event *event, struct pt_regs *regs, void *bytes
 	perf_sample_data_init(&data, 0, event->attr.sample_period);
 	perf_sample_save_raw_data(&data, event, &raw);
 	atomic_inc(&delivered);
-	event->overflow_handler(event, &data, regs);
+	((typeof(perf_event_overflow) *)overflow_at)(event, &data, regs);
 }
 
 /* Tags the interrupted instruction. The last registers are multiples of a sequence number. */
@@ -114,17 +133,23 @@ static int model_nmi(unsigned int type, struct pt_regs *regs)
 {
 	struct model *model = this_cpu_ptr(&models);
 	struct replay *replay = READ_ONCE(model->replay);
-	bool ticked = xchg(&model->ticked, false);
+	bool ticked = xchg(&model->ticked, false), overflowed = false;
+	u64 began = sched_clock();
 
 	model->sequence += ticked;
 	for (int slot = 0; slot < SLOTS; slot++) {
 		struct perf_event *event = READ_ONCE(model->active[slot]);
 
-		if (event && replay && event->pmu == &pmus[replay->unit])
+		if (!event || READ_ONCE(event->hw.state))
+			continue;
+		if (replay && event->pmu == &pmus[replay->unit])
 			overflow(event, regs, replay->raw, replay->size);
-		if (event && ticked)
+		if (ticked)
 			overflow_here(event, regs, model->sequence);
+		overflowed = true;
 	}
+	if (overflowed)
+		((typeof(perf_sample_event_took) *)took_at)(sched_clock() - began);
 	if (replay)
 		WRITE_ONCE(model->replay, NULL);
 	/* One NMI can do the work of the next, which must not count as unknown then. */
@@ -133,7 +158,7 @@ static int model_nmi(unsigned int type, struct pt_regs *regs)
 
 static enum hrtimer_restart tick(struct hrtimer *timer)
 {
-	unsigned int next = cpumask_next_wrap(smp_processor_id(), cpu_online_mask);
+	unsigned int next = cpumask_next_wrap(container_of(timer, struct model, timer)->cpu, cpu_online_mask);
 
 	WRITE_ONCE(per_cpu(models, next).ticked, true);
 	__apic_send_IPI_mask(cpumask_of(next), NMI_VECTOR);
@@ -146,6 +171,8 @@ static void start_ticking(void *unused)
 {
 	struct hrtimer *timer = &this_cpu_ptr(&models)->timer;
 
+	/* The timer moves if its CPU goes offline, and must go on sending to the same one. */
+	this_cpu_ptr(&models)->cpu = smp_processor_id();
 	hrtimer_start(timer, us_to_ktime(interval_us), HRTIMER_MODE_REL_PINNED_HARD);
 }
 
@@ -190,6 +217,22 @@ static int events_show(struct seq_file *file, void *unused)
 }
 DEFINE_SHOW_ATTRIBUTE(events);
 
+static void stop_events(void *unused)
+{
+	for (int slot = 0; slot < SLOTS; slot++)
+		if (this_cpu_ptr(&models)->active[slot])
+			model_stop(this_cpu_ptr(&models)->active[slot], 0);
+}
+
+static int power_changed(struct notifier_block *block, unsigned long action, void *unused)
+{
+	if (action == PM_SUSPEND_PREPARE)
+		smp_call_function_single(0, stop_events, NULL, true);
+	return NOTIFY_DONE;
+}
+
+static struct notifier_block power = { .notifier_call = power_changed };
+
 static void unregister_pmus(int count)
 {
 	while (count--)
@@ -200,6 +243,8 @@ static int __init model_init(void)
 {
 	int unit, cpu, error = 0;
 
+	if (!overflow_at || !took_at)
+		return -EINVAL;
 	for (unit = 0; unit < UNITS; unit++) {
 		pmus[unit] = (struct pmu){
 			.module = THIS_MODULE,
@@ -207,8 +252,8 @@ static int __init model_init(void)
 			.event_init = model_event_init,
 			.add = model_add,
 			.del = model_del,
-			.start = model_switch,
-			.stop = model_switch,
+			.start = model_start,
+			.stop = model_stop,
 			.read = model_read,
 		};
 		error = perf_pmu_register(&pmus[unit], names[unit], -1);
@@ -225,6 +270,7 @@ static int __init model_init(void)
 	if (interval_us)
 		on_each_cpu(start_ticking, NULL, true);
 
+	register_pm_notifier(&power);
 	directory = debugfs_create_dir("pmu_model", NULL);
 	debugfs_create_file("replay", 0200, directory, NULL, &replay_fops);
 	debugfs_create_file("events", 0400, directory, NULL, &events_fops);
@@ -237,6 +283,7 @@ static void __exit model_exit(void)
 	int cpu;
 
 	debugfs_remove(directory);
+	unregister_pm_notifier(&power);
 	for_each_possible_cpu(cpu)
 		hrtimer_cancel(&per_cpu(models, cpu).timer);
 	/* An NMI that is on its way arrives before this call does. */

@@ -65,7 +65,7 @@ impl Drop for SavedSettings {
 
 /// A mounted oprofilefs, through which the driver is controlled.
 ///
-/// Each control file holds one decimal number.
+/// Most control files hold one decimal number.
 #[derive(Clone)]
 pub struct Control(PathBuf);
 
@@ -109,8 +109,8 @@ impl Control {
         numbers.take_while(|n| self.has(n.to_string())).count() as u8
     }
 
-    /// Writes a number, and leaves the meaning of a failure to the caller.
-    pub(super) fn try_set(&self, name: &str, value: u64) -> io::Result<()> {
+    /// Writes a value, and leaves the meaning of a failure to the caller.
+    pub(super) fn try_set(&self, name: &str, value: impl ToString) -> io::Result<()> {
         let mut file = File::options().write(true).open(self.0.join(name))?;
         file.write_all(value.to_string().as_bytes())
     }
@@ -138,11 +138,17 @@ impl Control {
     /// the returned file is closed.
     pub(super) fn lock(&self) -> Result<File> {
         // Only those who may profile can open this file, so nobody else can hold the lock.
-        let file = File::open(self.0.join("cookies"));
-        let file = file.map_err(|error| explain("use the driver", error))?;
+        let file = self
+            .cookies()
+            .map_err(|error| explain("use the driver", error))?;
         let locked = flock(&file, FlockOperation::NonBlockingLockExclusive);
         ensure!(locked != Err(rustix::io::Errno::WOULDBLOCK), BUSY);
         Ok(file)
+    }
+
+    /// Opens the list of the cookies that are live.
+    pub(super) fn cookies(&self) -> io::Result<File> {
+        File::open(self.0.join("cookies"))
     }
 
     /// Fails if another profiler is using the driver.

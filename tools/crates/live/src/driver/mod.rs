@@ -8,6 +8,7 @@
 //! files. Closing the stream stops the driver, after which the earlier settings are put back.
 
 mod control;
+pub mod dcookies;
 mod ioctl;
 mod settings;
 
@@ -64,6 +65,12 @@ impl Driver {
         let settings = Settings::new(config, &control, events, target)?;
         let lock = control.lock()?;
         let saved = control.apply(&settings.files)?;
+        // The driver forgets this choice, like that of the process, when the stream is closed.
+        let cpus = config
+            .cpus
+            .as_ref()
+            .map_or("all".into(), ToString::to_string);
+        (control.try_set("cpus", cpus)).map_err(|error| explain("choose the CPUs", error))?;
         let refused = |error: io::Error| match error.raw_os_error() {
             Some(libc::ENOENT | libc::EOPNOTSUPP | libc::ENODEV) => {
                 let names: Vec<_> = events.iter().map(|spec| &spec.name[..]).collect();
@@ -71,12 +78,15 @@ impl Driver {
             }
             _ => explain("start the driver", error),
         };
-        let stream = control.open_stream().map_err(refused)?;
+        let stream = control
+            .open_stream()
+            .inspect_err(|_| _ = control.try_set("cpus", "all"));
+        let stream = stream.map_err(refused)?;
         let target = match target {
             Target::Machine => 0,
             Target::Process(pid) | Target::Command(pid) => pid,
         };
-        let aimed = control.try_set("target_pid", target.into());
+        let aimed = control.try_set("target_pid", target);
         aimed.map_err(|error| match error.raw_os_error() {
             Some(libc::ESRCH) => anyhow!(oxprof_host::process::not_found(target)),
             _ => explain("choose the process", error),

@@ -7,7 +7,7 @@ use crate::sampling::Unsupported;
 use crate::{EventSpec, SampleSource, SamplingConfig, Target, UnwindRoute};
 use anyhow::{Context, Result, bail, ensure};
 use oxprof_abi::{event, limit, user_unwind};
-use oxprof_host::machine;
+use oxprof_host::machine::{self, SampleLimit};
 use oxprof_profile::CallGraph;
 
 /// The highest sampling frequency that the driver allows.
@@ -16,6 +16,12 @@ const DEFAULT_RING_BYTES: u64 = 512 << 10;
 /// The default size of a ring with unwind tables. It is larger because whole stacks are copied
 /// until their files' tables are in the driver.
 const TABLE_RING_BYTES: u64 = 2 << 20;
+/// By default the rings of all CPUs together take no more than this, nor more than one part in so many of
+/// the machine's memory. The event buffer takes twice as much again.
+const ALL_RINGS_BYTES: u64 = 128 << 20;
+const MEMORY_SHARE: u64 = 32;
+/// The default is not made smaller than this.
+const LEAST_RING_BYTES: u64 = 64 << 10;
 /// The most cookies that the driver allows to be live at once.
 const MAX_COOKIES: u64 = 1 << 16;
 /// The longest time that a sample waits in a ring, in milliseconds.
@@ -28,6 +34,12 @@ pub fn parse_ring_bytes(text: &str) -> Result<u64, String> {
     let bytes = parse_size::Config::new().with_binary().parse_size(text);
     let bytes = bytes.ok().filter(|bytes| (least..=most).contains(bytes));
     bytes.ok_or_else(|| format!("give a size from {}K to {}M", least >> 10, most >> 20))
+}
+
+/// The size of each ring if the `usual` one is to be used on `cpus`, in a machine with that much `memory`.
+fn fit_ring(usual: u64, cpus: u64, memory: u64) -> u64 {
+    let share = ALL_RINGS_BYTES.min(memory / MEMORY_SHARE) / cpus;
+    1 << share.clamp(LEAST_RING_BYTES, usual).ilog2()
 }
 
 /// The values for the control files.
@@ -62,9 +74,12 @@ impl Settings {
             (_, UnwindRoute::Auto) => (DEFAULT_RING_BYTES, user_unwind::FRAME_POINTERS),
             _ => bail!("--unwind-route is about unwind tables; leave out --call-graph"),
         };
-        let ring_bytes = config.ring_bytes.unwrap_or(ring_bytes);
+        let cpus = (config.cpus.as_ref()).map_or(u64::MAX, |it| it.0.len() as u64);
+        let cpus = cpus.min(machine::cpus());
+        let ring_bytes =
+            (config.ring_bytes).unwrap_or_else(|| fit_ring(ring_bytes, cpus, machine::memory()));
         // The event buffer has room for the contents of every ring twice over.
-        let words = (2 * ring_bytes / 8).saturating_mul(machine::cpus());
+        let words = (2 * ring_bytes / 8).saturating_mul(cpus);
         let words = words.clamp(limit::MIN_BUFFER_WORDS, limit::MAX_BUFFER_WORDS);
         let depth = match config.call_graph {
             CallGraph::None => 0,
@@ -102,6 +117,17 @@ impl Settings {
     ) -> Result<()> {
         let counters = control.counters();
         let mut free = 0..counters;
+        if control.has("overflow_time") {
+            // The other half is for the PMU's own driver.
+            let time = SampleLimit::now()
+                .time
+                .map_or(limit::MAX_OVERFLOW_TIME, |it| it / 2);
+            let in_guests = !machine::has_mediated_pmu();
+            self.set(
+                "",
+                [("overflow_time", time), ("count_guests", in_guests.into())],
+            );
+        }
         for spec in events {
             let (name, period) = (&spec.name, config.period_of(spec));
             let number = match spec.source {
@@ -223,6 +249,15 @@ mod tests {
         );
         assert!(split_code(0x53_003c, true).is_err());
         assert_eq!(split_code(0x4004, false).unwrap(), [0x4004, 0, 0]);
+    }
+
+    #[test]
+    fn rings_shrink_with_many_cpus_or_little_memory() {
+        let ring = |cpus, gigabytes: u64| fit_ring(2 << 20, cpus, gigabytes << 30) >> 10;
+        assert_eq!(
+            [ring(8, 16), ring(256, 1024), ring(96, 2), ring(4096, 2)],
+            [2048, 512, 512, 64]
+        );
     }
 
     #[test]

@@ -207,7 +207,9 @@ impl Collector {
         let (round, parser) = (&mut self.round, &self.parser);
         // The samples go first. Any mapping that one of them needs is then in a ring already.
         for cpu in &mut self.events.cpus {
-            (cpu.samples).drain(|raw| _ = round.add(parser, cpu.number, &raw, true));
+            if let Some(samples) = &mut cpu.samples {
+                samples.drain(|raw| _ = round.add(parser, cpu.number, &raw, true));
+            }
         }
         for cpu in &mut self.events.cpus {
             // Records are lost only after the last one that fitted while the ring was nearly full.

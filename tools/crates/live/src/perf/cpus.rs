@@ -2,33 +2,17 @@
 
 //! The machine's CPUs, and the PMU that counts on each.
 
+use oxprof_host::cpus::CpuList;
 use std::fs;
 use std::path::Path;
 
-/// The CPUs in a list such as `0-3,8`.
-fn parse(list: &str) -> Vec<u32> {
-    let range = |part: &str| {
-        let (first, last) = part.split_once('-').unwrap_or((part, part));
-        Some(first.parse().ok()?..=last.parse().ok()?)
-    };
-    list.trim().split(',').filter_map(range).flatten().collect()
-}
-
-fn read(path: &Path) -> Vec<u32> {
-    parse(&fs::read_to_string(path).unwrap_or_default())
-}
-
 /// The CPUs that are `present` or `online`, as `state` says.
 pub fn listed(state: &str) -> Vec<u32> {
-    let cpus = read(&Path::new("/sys/devices/system/cpu").join(state));
-    if cpus.is_empty() {
-        return (0..oxprof_host::machine::cpus() as u32).collect();
-    }
-    cpus
+    CpuList::that_are(state).0.into_iter().collect()
 }
 
 /// The PMUs of a processor that has several kinds of core. Each counts only on its own CPUs.
-pub struct HybridPmus(Vec<(u32, Vec<u32>)>);
+pub struct HybridPmus(Vec<(u32, CpuList)>);
 
 impl HybridPmus {
     /// Reads a directory like `/sys/bus/event_source/devices`. Only the PMUs of cores have a file
@@ -36,7 +20,8 @@ impl HybridPmus {
     pub fn read(devices: &Path) -> Self {
         let entries = fs::read_dir(devices).into_iter().flatten().flatten();
         let pmus = entries.filter_map(|entry| {
-            let cpus = Some(read(&entry.path().join("cpus"))).filter(|it| !it.is_empty())?;
+            let cpus =
+                Some(CpuList::read(&entry.path().join("cpus"))).filter(|it| !it.0.is_empty())?;
             let kind = fs::read_to_string(entry.path().join("type")).ok()?;
             Some((kind.trim().parse().ok()?, cpus))
         });
@@ -45,7 +30,7 @@ impl HybridPmus {
 
     /// The type of the PMU of `cpu`, or `None` if all cores are alike.
     pub fn of(&self, cpu: u32) -> Option<u32> {
-        let pmu = self.0.iter().find(|pmu| pmu.1.contains(&cpu))?;
+        let pmu = self.0.iter().find(|pmu| pmu.1.0.contains(&cpu))?;
         (self.0.len() > 1).then_some(pmu.0)
     }
 }

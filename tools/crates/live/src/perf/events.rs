@@ -13,7 +13,7 @@ use super::{Access, MACHINE};
 use crate::sampling::Unsupported;
 use crate::{EventSpec, SampleSource, SamplingConfig, Target};
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use oxprof_host::{machine, process};
+use oxprof_host::{cpus::CpuList, machine, process};
 use oxprof_perfdata::{Attr, Parser, unwinding_registers};
 use oxprof_profile::CallGraph;
 use perf_event_open_sys::bindings::*;
@@ -39,7 +39,8 @@ const MAX_LISTINGS: usize = 16;
 pub struct Cpu {
     pub number: u32,
     pub side_band: Ring,
-    pub samples: Ring,
+    /// `None` if the CPU is not sampled. Code can be mapped from there all the same.
+    pub samples: Option<Ring>,
     /// For each thread that has been attached to, its dummy event and then the sampled ones.
     events: Vec<Vec<Event>>,
     /// How long the first dummy event had run when it was last looked at.
@@ -60,6 +61,8 @@ pub struct Events {
     names: Vec<String>,
     ring_bytes: usize,
     target: Target,
+    /// The CPUs that are sampled, unless all are.
+    chosen: Option<CpuList>,
     pmus: HybridPmus,
     pub cpus: Vec<Cpu>,
     /// For the ID of each event, its index in `attrs`.
@@ -96,6 +99,7 @@ impl Events {
                 names: specs.iter().map(|it| it.name.clone()).collect(),
                 ring_bytes,
                 target,
+                chosen: config.cpus.clone(),
                 pmus: HybridPmus::read("/sys/bus/event_source/devices".as_ref()),
                 cpus: Vec::new(),
                 ids: FxHashMap::default(),
@@ -140,7 +144,8 @@ impl Events {
     /// CPU has gone.
     fn add(&mut self, tid: Option<u32>, number: u32) -> Result<()> {
         let mut events = Vec::new();
-        for index in 0..self.attrs.len() {
+        let is_sampled = self.chosen.as_ref().is_none_or(|it| it.0.contains(&number));
+        for index in 0..if is_sampled { self.attrs.len() } else { 1 } {
             match self.open_one(index, tid, number) {
                 Ok(event) => events.push(event),
                 Err(error) if error.raw_os_error() == Some(libc::ESRCH) => return Ok(()),
@@ -161,7 +166,7 @@ impl Events {
             self.cpus.push(Cpu {
                 number,
                 side_band: ring(0, (self.ring_bytes / 8).max(MIN_RING_BYTES))?,
-                samples: ring(1, self.ring_bytes)?,
+                samples: is_sampled.then(|| ring(1, self.ring_bytes)).transpose()?,
                 events: Vec::new(),
                 running: None,
             });
@@ -240,10 +245,11 @@ impl Events {
         switched.context("cannot start or stop a perf event")
     }
 
-    /// What the dummy event and each sampled event have counted on all CPUs.
+    /// What the dummy event and each sampled event have counted on the sampled CPUs.
     pub fn read(&self) -> Vec<Reading> {
         let mut sums = self.closed.clone();
-        for events in self.cpus.iter().flat_map(|cpu| &cpu.events) {
+        let sampled = self.cpus.iter().filter(|cpu| cpu.samples.is_some());
+        for events in sampled.flat_map(|cpu| &cpu.events) {
             sums.iter_mut()
                 .zip(events)
                 .for_each(|(sum, it)| *sum += it.read());
@@ -261,7 +267,7 @@ impl Events {
         self.cpus.retain_mut(|cpu| {
             let running = Some(cpu.events[0][0].read().running);
             let is_alive = std::mem::replace(&mut cpu.running, running) != running;
-            if !is_alive {
+            if !is_alive && cpu.samples.is_some() {
                 (closed.iter_mut().zip(&cpu.events[0])).for_each(|(sum, it)| *sum += it.read());
             }
             is_alive
@@ -345,7 +351,9 @@ fn sampled(
     attr.sample_type |= u64::from(PERF_SAMPLE_IP);
     attr.set_exclude_user((!spec.modes.user).into());
     attr.set_exclude_kernel((!spec.modes.kernel || !access.kernel).into());
-    attr.set_exclude_guest((pmu != PERF_TYPE_SOFTWARE).into());
+    let in_guests =
+        attr.exclude_user() + attr.exclude_kernel() == 0 && !machine::has_mediated_pmu();
+    attr.set_exclude_guest((pmu != PERF_TYPE_SOFTWARE && !in_guests).into());
     attr.set_context_switch((spec.source == SampleSource::Wall).into());
     attr.set_enable_on_exec(matches!(target, Target::Command(_)).into());
     if config.call_graph != CallGraph::None {

@@ -55,7 +55,7 @@ use translate::{Settings, Translator};
 use waits::Waits;
 
 /// The ELF machine of this kernel.
-const MACHINE: u16 = if cfg!(target_arch = "aarch64") {
+pub(crate) const MACHINE: u16 = if cfg!(target_arch = "aarch64") {
     183
 } else {
     62

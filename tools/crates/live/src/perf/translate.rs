@@ -123,7 +123,12 @@ impl Translator {
                 oxprof_host::ending::since_asked().is_some_and(|it| it.as_millis() > 400);
             clock::now() > time + MAX_WAIT || is_hurried || !inbox.has_room()
         };
-        let (kernel, mut addresses) = split_chain(sample);
+        let is_guest = sample.mode == Mode::Virtual;
+        let (mut kernel, mut addresses) = if is_guest {
+            Default::default()
+        } else {
+            split_chain(sample)
+        };
         let mut is_in_exec = self.kernel.is_none();
         for &address in &kernel {
             match self.kernel.as_mut().map(|it| it.define(address, time, out)) {
@@ -135,11 +140,14 @@ impl Translator {
         let (task, process) = self.processes.sampled(sample.task, time);
         process.may_be_in_exec &= sample.mode != Mode::User;
         let stack = sample.user();
-        if settings.call_graph == CallGraph::Table {
+        if is_guest {
+            kernel.push(RuntimeAddress::GUEST.0);
+        } else if settings.call_graph == CallGraph::Table {
             addresses = stack.pc(MACHINE).map(|pc| pc.0).into_iter().collect();
         }
         let end = match settings.call_graph {
             CallGraph::None => StackEnd::NotWalked,
+            _ if is_guest => StackEnd::Whole,
             // The registers are still those of the old program, and the mappings are the new one's.
             _ if process.may_be_in_exec && is_in_exec => StackEnd::NoUserState,
             // Of a waiting thread, only two registers are known, if any.

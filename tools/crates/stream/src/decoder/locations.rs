@@ -86,6 +86,9 @@ impl Locations {
     ) -> bool {
         let end = start.saturating_add(size.max(1));
         let file = match &**module {
+            _ if start == RuntimeAddress::GUEST.0 => {
+                self.label(profile, FileKind::Kernel, b"[guest]")
+            }
             b"" => self.label(profile, FileKind::Kernel, b"[kernel]"),
             b"bpf" => self.label(profile, FileKind::Kernel, b"[bpf]"),
             name => self.label(profile, FileKind::Module, &[b"[", name, b"]"].concat()),
@@ -135,6 +138,16 @@ impl Locations {
     ) -> LocationId {
         if let Some(&location) = self.kernel.get(&address) {
             return location;
+        }
+        if RuntimeAddress(address) == RuntimeAddress::GUEST && !self.symbols.contains_key(&address)
+        {
+            self.add_symbol(
+                profile,
+                RuntimeAddress::GUEST,
+                1,
+                "[guest]".into(),
+                "".into(),
+            );
         }
         let below = self.symbols.range_mut(..=address).next_back();
         let (file, function) = match below.filter(|(_, symbol)| address < symbol.end) {

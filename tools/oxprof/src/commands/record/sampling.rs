@@ -5,6 +5,7 @@
 use crate::options::one_of;
 use clap::builder::{PossibleValue, TypedValueParser};
 use oxprof_abi::limit;
+use oxprof_host::cpus::CpuList;
 use oxprof_live::UnwindRoute::{self, Auto, Both, Copy};
 use oxprof_live::driver::{MAX_HERTZ, parse_ring_bytes};
 use oxprof_live::{Backend, EventSpec, SamplingConfig};
@@ -85,13 +86,16 @@ pub struct Sampling {
     #[arg(long, value_name = "FRAMES",
           value_parser = clap::value_parser!(u64).range(1..=limit::MAX_DEPTH))]
     depth: Option<u64>,
+    /// Sample only these CPUs, such as 0,2 or 4-7; without -p, all that runs there is sampled
+    #[arg(short = 'C', long = "cpu", value_name = "LIST")]
+    pub cpus: Option<CpuList>,
     /// What takes the samples
     #[arg(long, default_value = "auto", value_parser = one_of(BACKENDS))]
     backend: Backend,
     /// Also record the samples of idle CPUs, which are otherwise only counted
     #[arg(long)]
     idle: bool,
-    /// The size of each CPU's buffer, such as 4M [default: 2M, or 512K without tables]
+    /// The size of each CPU's buffer, such as 4M [default: up to 2M, or 512K without tables]
     #[arg(long, value_name = "SIZE", value_parser = parse_ring_bytes)]
     buffer_size: Option<u64>,
     /// Leave out the arguments of commands, which can be secret
@@ -145,6 +149,7 @@ impl Sampling {
             unwind_route: self.unwind_route,
             depth: self.depth,
             idle: self.idle,
+            cpus: self.cpus,
             ring_bytes: self.buffer_size,
             arguments: !self.no_arguments,
             cache: !self.no_cache,

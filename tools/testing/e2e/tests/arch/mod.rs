@@ -7,17 +7,44 @@
 use oxprof_e2e::{Scratch, driver};
 use serde_json::Value;
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
 
 /// The files of the model in `modules/pmu`.
 pub const MODEL: &str = "/sys/kernel/debug/pmu_model";
+
+/// Lets a counter overflow so many times a second, and take that share of a CPU's time before the kernel
+/// lowers the `rate`. With a `percent` of 0 it never does.
+pub fn limit_samples(rate: u32, percent: u32) {
+    // The rate can be set only while the kernel is allowed to adjust it.
+    Scratch::new().sh(&format!(
+        "cd /proc/sys/kernel; echo 25 >perf_cpu_time_max_percent
+        echo {rate} >perf_event_max_sample_rate; echo {percent} >perf_cpu_time_max_percent"
+    ));
+}
+
+/// The kernel's present limit on a counter's overflows in a second.
+pub fn sample_limit() -> u64 {
+    let text = std::fs::read_to_string("/proc/sys/kernel/perf_event_max_sample_rate");
+    text.unwrap().trim().parse().unwrap()
+}
 
 /// The driver, loaded on top of a model of some hardware. Dropping this brings the usual driver back.
 pub struct Loaded;
 
 impl Loaded {
     /// Loads the model of x86's PMUs. It sends an NMI about every `interval_us`, unless that is 0.
+    ///
+    /// Emulated NMIs are so slow that the kernel would soon throttle them, so that is turned off.
     pub fn pmu_model(interval_us: u32) -> Self {
-        let model = format!("insmod test/pmu/pmu_model.ko interval_us={interval_us}");
+        static ADDRESSES: OnceLock<String> = OnceLock::new();
+        let addresses = ADDRESSES.get_or_init(|| {
+            Scratch::new().sh(
+                r#"grep -E ' perf_(event_overflow|sample_event_took)$' /proc/kallsyms |
+                sed -E 's/^(\w+) .*_(\w+)$/\2_at=0x\1/' | tr '\n' ' '"#,
+            )
+        });
+        limit_samples(100_000, 0);
+        let model = format!("insmod test/pmu/pmu_model.ko interval_us={interval_us} {addresses}");
         driver::reload(&format!("{model}; insmod oprofile.ko"), "none");
         Self
     }

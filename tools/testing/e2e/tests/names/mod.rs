@@ -5,7 +5,7 @@
 //! A case is a shell script in which the variants alpha and omega take turns; see
 //! [`oxprof_e2e::truth`]. No sample may get a wrong name, and at least 99% must be named. With
 //! `OXPROF_PEER` set, each case also runs under perf, and with `--backend perf`, where samples may
-//! stay unnamed. `bench/names` makes a table of that.
+//! stay unnamed. `bench/names` makes a table of that. The value `perf-events` leaves out perf.
 //!
 //! The slowest cases take more turns if `$FULL` is 1, which it is when `OXPROF_SOAK` is set.
 
@@ -64,7 +64,8 @@ pub fn check(case: &str, setting: Setting, script: &str, afterwards: &str) {
             verdict.unnamed
         );
     };
-    if std::env::var_os("OXPROF_PEER").is_some() {
+    let peers = std::env::var("OXPROF_PEER").ok();
+    if peers.as_deref().is_some_and(|it| it != "perf-events") {
         // Following BPF programs takes perf many seconds to set up, so it does so only where it helps.
         let bpf = if case.contains("bpf") {
             ""
@@ -77,7 +78,8 @@ pub fn check(case: &str, setting: Setting, script: &str, afterwards: &str) {
         let mut verdict = Verdict::default();
         verdict.add(perf_samples(&scratch), &log(&scratch), setting);
         print("perf", &verdict);
-
+    }
+    if peers.is_some() {
         print("perf-events", &without_driver(setting, script, afterwards));
     }
     let mut verdict = Verdict::default();
