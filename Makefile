@@ -26,8 +26,8 @@ kbuild = linux=$$($(setup)/kernel $1 $2) && mkdir -p $4 && MAKEFLAGS= $(setup)/t
 	make -s -C "$$linux/build" $(compiler-$1) $(cross-$2) M="$(CURDIR)/$3" MO="$(CURDIR)/$4" \
 	CONFIG_DEBUG_INFO_BTF_MODULES=
 
-.PHONY: all help module debian-module install deb tools guest fixtures run check test test-host \
-	test-guests test-kernels test-in-tree soak lint bench fuzz clean FORCE
+.PHONY: all help module debian-module install deb dkms-deb tools guest fixtures run check test test-host \
+	test-guests test-kernels test-dkms test-in-tree soak lint bench fuzz clean FORCE
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -40,9 +40,11 @@ help:
 	@echo 'make debian-module    only the module, for the running Debian kernel or RELEASE='
 	@echo 'make install          what has been built, under PREFIX and DESTDIR'
 	@echo 'make deb              the same as a Debian package'
+	@echo 'make dkms-deb         a package that rebuilds the module for each new Debian kernel'
 	@echo 'make check            the quick tests: those on the host, one stock guest, and KUnit'
 	@echo 'make test             every test but the slow ones of make soak'
-	@echo 'make test-kernels     recording without the driver, on Linux 6.1 and 5.10'
+	@echo 'make test-kernels     further kernels and settings; and Linux 6.1 and 5.10 without the driver'
+	@echo 'make test-dkms        the DKMS package, for two kernels in a guest'
 	@echo 'make test-in-tree     build the driver inside a copy of a kernel tree, through its Kconfig'
 	@echo 'make soak             the slow tests of JITs and names, and 25 minutes of stress on the debug kernel'
 	@echo 'make lint             rustfmt, clippy, rustdoc, import cycles, shellcheck, ruff and Sphinx'
@@ -81,6 +83,9 @@ install:
 deb: all
 	@$(setup)/host deb
 	@tools/packaging/deb
+
+dkms-deb:
+	@tools/packaging/dkms-deb
 
 # The module of each guest is built in build/module/KERNEL-ARCH.
 stem-kernel = $(firstword $(subst -, ,$*))
@@ -147,7 +152,7 @@ endif
 run: all
 	@tools/testing/demo/run
 
-check test test-host test-guests test-kernels soak:
+check test test-host test-guests test-kernels test-dkms soak:
 	@$(setup)/host base test deb
 	@tools/testing/run-tests $@
 
@@ -181,7 +186,7 @@ bench: all
 	@tools/testing/run-benchmarks $(B)
 
 fuzz:
-	for target in stream recording perfdata unwind seccomp; do \
+	for target in stream recording perfdata unwind seccomp lists; do \
 		mkdir -p build/fuzz/$$target && cargo +nightly fuzz run --fuzz-dir tools/testing/fuzz/.cargo-fuzz \
 			$$target build/fuzz/$$target -- -max_total_time=60 || exit; done
 
