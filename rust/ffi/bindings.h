@@ -14,6 +14,7 @@
 #include <linux/iversion.h>
 #include <linux/kallsyms.h>
 #include <linux/kthread.h>
+#include <linux/magic.h>
 #include <linux/mm.h>
 #include <linux/module.h>
 #include <linux/oom.h>
@@ -35,6 +36,7 @@
 enum {
 	OPROFILE_ELF_MACHINE = ELF_ARCH,
 	OPROFILE_FMODE_OPENED = (__force u32)FMODE_OPENED,
+	OPROFILE_FUSE_MAGIC = FUSE_SUPER_MAGIC,
 	OPROFILE_KSYM_SYMBOL_LEN = KSYM_SYMBOL_LEN,
 	OPROFILE_PERF_ATTR_SIZE = sizeof(struct perf_event_attr),
 	OPROFILE_PID_MAX_LIMIT = PID_MAX_LIMIT,

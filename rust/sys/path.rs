@@ -33,7 +33,7 @@ impl Access {
                     uid: super::read_once!((*inode).i_uid.val),
                     gid: super::read_once!((*inode).i_gid.val),
                 },
-                is_fuse: (*(*inode).i_sb).s_magic == ffi::FUSE_SUPER_MAGIC as usize,
+                is_fuse: (*(*inode).i_sb).s_magic == ffi::OPROFILE_FUSE_MAGIC as usize,
             }
         }
     }
