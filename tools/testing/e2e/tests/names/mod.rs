@@ -12,6 +12,14 @@
 use oxprof_e2e::truth::{Setting, Verdict, oxprof_samples, perf_samples};
 use oxprof_e2e::{Scratch, percent, repeat_until};
 
+/// An emulated arm64 is so slow that copies of stacks would use up the driver's time budget, and the callers
+/// of a short case would be cut off.
+const RECORD: &str = if cfg!(target_arch = "aarch64") {
+    "oxprof record -e timer --call-graph fp"
+} else {
+    "oxprof record -e timer"
+};
+
 /// Runs `each` ten times, with `$v` as alpha and omega in turn.
 macro_rules! in_turn {
     ($each:literal) => {
@@ -84,7 +92,7 @@ pub fn check(case: &str, setting: Setting, script: &str, afterwards: &str) {
     }
     let mut verdict = Verdict::default();
     repeat_until(|| {
-        let scratch = profile("oxprof record -e timer", script, afterwards);
+        let scratch = profile(RECORD, script, afterwards);
         scratch.info("oxprof.data");
         verdict.add(oxprof_samples(&scratch), &log(&scratch), setting);
         verdict.total() >= 100
