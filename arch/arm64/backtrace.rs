@@ -8,7 +8,7 @@
 use crate::abi::{RuntimeAddress, StackEnd};
 use crate::ffi;
 use crate::sampler::{Interrupted, Pc, Stack};
-use crate::sys::kallsyms;
+use crate::sys::{interrupt::masks_interrupts, kallsyms};
 use crate::unwind::{cursor::Cursor, frame_pointers::Layout, MACHINE};
 
 const FRAME_RECORD: Layout = Layout {
@@ -117,8 +117,8 @@ impl Interrupted for Registers<'_> {
                 return Ok(());
             }
             // An NMI can land in the middle of a context switch, when the page tables are already
-            // those of the next task, and arm64 has no way to detect that.
-            if stack.interrupt().is_nmi() {
+            // those of the next task, and arm64 has no way to detect that. Interrupts are masked there.
+            if stack.interrupt().is_nmi() && masks_interrupts(self.0) {
                 return Err(StackEnd::NoUserState);
             }
             // SAFETY: The saved registers are on the task's kernel stack, and the task cannot run

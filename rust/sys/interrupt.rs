@@ -182,6 +182,12 @@ impl Interrupt {
     }
 }
 
+/// Whether the code that has saved these `registers` had interrupts off.
+pub(crate) fn masks_interrupts(registers: &ffi::pt_regs) -> bool {
+    // SAFETY: The helper only reads the registers.
+    unsafe { ffi::oprofile_regs_irqs_disabled(core::ptr::from_ref(registers).cast_mut()) }
+}
+
 /// The stack pointer of the code that has saved these `registers`.
 pub(crate) fn stack_pointer(registers: &ffi::pt_regs) -> u64 {
     // SAFETY: The helper only reads the registers.

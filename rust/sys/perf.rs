@@ -6,7 +6,7 @@
 //! counter with a [`Request`] and does not program the hardware itself. [`PerfEvent`] is a counter
 //! that is running on one CPU.
 
-use super::interrupt::Interrupt;
+use super::interrupt::{masks_interrupts, Interrupt};
 use crate::ffi;
 use core::ptr::{from_ref, null_mut};
 use kernel::error::from_err_ptr;
@@ -123,12 +123,9 @@ impl Overflow<'_> {
     /// Has [`Handler::relayed`] called from an interrupt of its own, right after the present one. Returns
     /// false if that could not happen before the interrupted code goes on.
     pub(crate) fn relay(&self) -> bool {
-        // SAFETY: The helper only reads the registers.
-        let is_masked = |it: &ffi::pt_regs| unsafe {
-            ffi::oprofile_regs_irqs_disabled(from_ref(it).cast_mut())
-        };
+        let is_late = self.registers.is_none_or(masks_interrupts);
         // SAFETY: The item is initialised, and the drop of its `Target` waits for it.
-        !self.registers.is_none_or(is_masked) && unsafe { ffi::irq_work_queue(self.relay.get()) }
+        !is_late && unsafe { ffi::irq_work_queue(self.relay.get()) }
     }
 }
 
