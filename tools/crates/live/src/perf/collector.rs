@@ -170,6 +170,8 @@ impl Collector {
 
     /// Collects records until the inbox says to stop, and then delivers the summary.
     pub fn run(mut self) {
+        // On a busy CPU a ring could fill before this thread's turn. Only root is granted this.
+        let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), -20);
         let mut ready = Vec::with_capacity(64);
         while !self.inbox.is_stopping() {
             let began = clock::now();

@@ -18,6 +18,9 @@ use std::sync::{Arc, Mutex};
 
 /// The most memory that the waiting items may take. Further samples are counted as lost.
 const MAX_BYTES: usize = 128 << 20;
+/// While three quarters of that are in use, copies of stacks are cut to this length, so that they give way to
+/// samples.
+const SHORT_COPY_BYTES: usize = 1024;
 
 /// A sample that has left its ring. It has only the used part of its stack copy.
 pub struct OwnedSample {
@@ -73,6 +76,14 @@ impl OwnedSample {
             periods: Some(periods),
             ..Self::new(&sample, cpu)
         }
+    }
+
+    fn shorten_copy(&mut self) {
+        let (bytes, len) = (&mut self.bytes.0, self.bytes.1 + SHORT_COPY_BYTES);
+        // The copy no longer reaches the end of the stack.
+        self.stack.is_short &= bytes.len() <= len;
+        bytes.truncate(len);
+        bytes.shrink_to_fit();
     }
 
     pub fn user(&self) -> UserStack<'_> {
@@ -162,7 +173,10 @@ impl Inbox {
             }
             state.items.insert((time, state.serial), item);
         };
-        for (time, item) in items {
+        for (time, mut item) in items {
+            if let (Item::Sample(_, sample), true) = (&mut item, state.bytes > MAX_BYTES / 4 * 3) {
+                sample.shorten_copy();
+            }
             match item {
                 Item::Sample(..) if state.bytes > MAX_BYTES => dropped += 1,
                 Item::Wait(sample) if state.bytes > 2 * MAX_BYTES => {
@@ -268,5 +282,27 @@ impl Inbox {
 impl AsFd for Inbox {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.bells[0].as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn copies_give_way_to_samples() {
+        let (inbox, stack) = (Inbox::new().unwrap(), vec![0; 65_528]);
+        let mut sample = Sample::default();
+        (sample.user.bytes, sample.user.is_short) = (&stack, true);
+        for time in 0..10_000 {
+            let item = Item::Sample(Source::new(0, &sample.id), OwnedSample::new(&sample, 0));
+            inbox.deliver(vec![(time, item)], time);
+        }
+        let copies = Vec::from_iter(std::iter::from_fn(|| match inbox.take()?.1 {
+            Item::Sample(_, it) => Some((it.user().bytes.len(), it.user().is_short)),
+            _ => None,
+        }));
+        assert_eq!(copies.len(), 10_000);
+        assert_eq!([copies[0], copies[9_999]], [(65_528, true), (1024, false)]);
     }
 }
