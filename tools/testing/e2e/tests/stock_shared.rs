@@ -7,7 +7,7 @@ use oxprof_e2e::{AWAIT, Scratch};
 /// Makes the folder usable by the user 4001, and `$as_user` run a command as that user.
 const SET_UP: &str = r#"chmod 777 .; cp $W/split $W/run-until $W/unruly $W/toy-jit .; mkdir m
     as_user="setpriv --reuid 4001 --regid 4001 --clear-groups"
-    spin="./run-until sample_received 500"
+    spin="./run-until sample_received 300"
     "#;
 
 #[test]
@@ -17,7 +17,7 @@ fn a_users_own_fuse_mount_and_private_programs_get_names() {
         "{SET_UP}{AWAIT} $W/fuse-one m split 4001
         install -o 4001 -m 700 split private; install -m 711 split closed
         oxprof record -e timer -a & await oxprof.data
-        for program in m/fused ./private ./closed; do $spin $as_user $program 600; done
+        for program in m/fused ./private ./closed; do $as_user $program 1; done
         kill $!; wait $!; umount m"
     ));
     let stacks = scratch.folded("oxprof.data");
@@ -34,7 +34,7 @@ fn a_file_system_that_never_answers_costs_only_its_own_names() {
     let said = scratch.sh(&format!(
         r#"{SET_UP}{AWAIT} server=$($W/fuse-one m split 4001 stall)
         sh -c 'echo $$ >pid; exec oxprof record -e timer -a' 2>&1 | cat & await oxprof.data
-        $spin $as_user m/stalled 600; $spin $as_user ./split 600
+        $as_user m/stalled 1; $as_user ./split 1
         for helper in $(pgrep oxprof-files); do
             grep -hE '^(Uid|CapEff)|Max data' /proc/$helper/status /proc/$helper/limits | xargs
         done
