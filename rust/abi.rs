@@ -79,6 +79,9 @@ pub mod kind {
     /// A process has run code from too many new files. Its frames in further new files are
     /// [unknown](super::Frame::Unknown) for a while. Words: pid, text process name.
     pub const OVER_QUOTA: u8 = 16;
+    /// Names the cgroup of a process that has just begun a new program. Words: time, the cgroup's ID, text
+    /// path from the root of the hierarchy.
+    pub const CGROUP: u8 = 17;
 }
 
 /// The kinds of record nested in a sample.
@@ -176,6 +179,8 @@ pub mod event {
     pub const WALL: u8 = 11;
     /// The end of a wait that the wall clock has sampled. The stack is that of the waker.
     pub const WAKEUP: u8 = 12;
+    /// The first probe that was [added](super::ioctl::ADD_PROBE). The others follow it.
+    pub const PROBE: u8 = 16;
 }
 
 /// The flags of a [`kind::COOKIE`] record.
@@ -218,6 +223,34 @@ pub mod ioctl {
     /// Says that a program's generated code keeps frame pointers, so that the driver can walk
     /// through it. The argument points at three words: the pid, the start time and the exec count.
     pub const TRUST_FRAMES: u32 = request(7);
+    /// Adds a probe to the next run, and returns its event number. The argument points at four words: a
+    /// [`probe`](super::probe) kind, the period, a descriptor, and what else that kind needs.
+    pub const ADD_PROBE: u32 = request(8);
+    /// Adds to the tasks that the next run samples. The argument points at two words: a
+    /// [`scope`](super::scope) kind, and an ID of that kind.
+    pub const ADD_SCOPE: u32 = request(9);
+}
+
+/// The kinds of probe.
+pub mod probe {
+    /// The tracepoint or software event that the descriptor is a perf event of, with that event's filter.
+    pub const EVENT: u64 = 1;
+    /// The entry to a kernel function. The last word points at its name.
+    pub const KERNEL: u64 = 2;
+    /// An instruction of the descriptor's file. The last word is its offset.
+    pub const USER: u64 = 3;
+}
+
+/// The kinds of ID by which tasks are chosen.
+pub mod scope {
+    /// A process, and those that it starts.
+    pub const PROCESS: u64 = 1;
+    /// One thread.
+    pub const THREAD: u64 = 2;
+    /// The tasks with a real user ID.
+    pub const USER: u64 = 3;
+    /// The tasks in or below a cgroup of the unified hierarchy.
+    pub const CGROUP: u64 = 4;
 }
 
 /// The values that can be written to the control file `collect_waits`.
@@ -280,6 +313,14 @@ pub mod limit {
     pub const MAX_TABLES: usize = 4096;
     /// The most bytes that the rows of those tables can take together.
     pub const MAX_TABLE_BYTES: u64 = 512 << 20;
+    /// The most probes of one stream.
+    pub const MAX_PROBES: usize = 8;
+    /// The most bytes in the name of a probed function, with its NUL.
+    pub const MAX_PROBE_NAME: usize = 512;
+    /// The most IDs that can be added to a stream's scope.
+    pub const MAX_SCOPE: usize = 4096;
+    /// The greatest `start_delay`, in nanoseconds.
+    pub const MAX_START_DELAY: u64 = 86_400_000_000_000;
 }
 
 /// The first word of a record: its kind in bits 0-7, its length in bits 8-23, a detail above.
@@ -426,11 +467,13 @@ pub struct Task {
     pub process_name: [u8; 16],
     /// The user and group as whom the thread used files when the record was made.
     pub user: User,
+    /// The ID of the thread's cgroup in the unified hierarchy, or 0 if that is not known.
+    pub cgroup: u64,
 }
 
 impl Task {
     /// The length of the body.
-    pub const WORDS: usize = 9;
+    pub const WORDS: usize = 10;
 
     /// The body as it stands in the stream.
     pub const fn words(&self) -> [u64; Self::WORDS] {
@@ -446,6 +489,7 @@ impl Task {
             process as u64,
             (process >> 64) as u64,
             self.user.word(),
+            self.cgroup,
         ]
     }
 
@@ -464,6 +508,7 @@ impl Task {
             thread_name: name(words[4], words[5]),
             process_name: name(words[6], words[7]),
             user: User::of(words[8]),
+            cgroup: words[9],
         }
     }
 }
@@ -478,7 +523,7 @@ pub struct Totals {
     pub taken: u64,
     /// Calls that found the CPU idle while `keep_idle` was clear.
     pub idle: u64,
-    /// Calls that found a process outside `target_pid`'s family.
+    /// Calls that found a task or a mode that is not being sampled.
     pub unrelated: u64,
     /// Timer periods that passed without a call, because the interrupt came late.
     pub overruns: u64,

@@ -45,7 +45,7 @@ use arch::Native;
 use avr32_model::Native;
 use core::marker::PhantomData;
 use kernel::prelude::*;
-use sources::{timer::Timer, wall::Wall, Architecture};
+use sources::{probes::Probes, timer::Timer, wall::Wall, Architecture};
 use sys::{fs::FileSystem, notify::UnloadBarrier};
 
 module! {
@@ -78,6 +78,7 @@ impl kernel::Module for Oprofile {
         };
         let wall = KBox::new(Wall::<Native>(PhantomData), GFP_KERNEL)?;
         sources.push(wall, GFP_KERNEL)?;
+        sources.push(KBox::new(Probes::<Native>::new()?, GFP_KERNEL)?, GFP_KERNEL)?;
         let timer = KBox::new(Timer::<Native>(PhantomData), GFP_KERNEL)?;
         sources.push(timer, GFP_KERNEL)?;
         let root = control::files::tree(&control::Driver::new(sources)?)?;

@@ -116,9 +116,9 @@ impl Interrupted for Registers<'_> {
             if !stack.goes_on_in_user()? {
                 return Ok(());
             }
-            // An NMI can land in the middle of a context switch, when the page tables are already
+            // An NMI or a probe can land in a context switch, when the page tables are already
             // those of the next task, and arm64 has no way to detect that. Interrupts are masked there.
-            if stack.interrupt().is_nmi() && masks_interrupts(self.0) {
+            if stack.interrupt().is_anywhere() && masks_interrupts(self.0) {
                 return Err(StackEnd::NoUserState);
             }
             // SAFETY: The saved registers are on the task's kernel stack, and the task cannot run
@@ -127,6 +127,22 @@ impl Interrupted for Registers<'_> {
             stack.user(RuntimeAddress(user.general().pc))?;
         }
         user.user_stack(stack)
+    }
+}
+
+/// The registers at the first instruction of a kernel function, whose caller is in no frame record yet.
+#[cfg(CONFIG_KPROBES)]
+pub(super) struct AtEntry<'a>(pub(super) Registers<'a>);
+
+#[cfg(CONFIG_KPROBES)]
+impl Interrupted for AtEntry<'_> {
+    fn pc(&self) -> Pc {
+        self.0.pc()
+    }
+
+    fn backtrace(&self, stack: &mut Stack<'_>) -> Result<(), StackEnd> {
+        stack.kernel_caller(RuntimeAddress(self.0.general().regs[LINK_REGISTER]))?;
+        self.0.backtrace(stack)
     }
 }
 

@@ -33,6 +33,11 @@ impl Architecture for Native {
         backtrace::Registers(saved)
     }
 
+    #[cfg(CONFIG_KPROBES)]
+    fn registers_at_entry(saved: &ffi::pt_regs) -> impl Interrupted {
+        backtrace::AtEntry(backtrace::Registers(saved))
+    }
+
     fn follows_call(address: u64) -> bool {
         backtrace::follows_call(address)
     }

@@ -67,9 +67,9 @@ impl Registers<'_> {
         if !stack.goes_on_in_user()? {
             return Ok(None);
         }
-        // Only an NMI can land in the entry code, while the registers are being saved or restored.
+        // Only an NMI or a probe can land in the entry code, while the registers are being saved or restored.
         let half_saved = (saved as usize..=saved.wrapping_add(1) as usize).contains(&self.0.sp);
-        if irq.is_nmi() && (half_saved || !reached_user) {
+        if irq.is_anywhere() && (half_saved || !reached_user) {
             return Err(StackEnd::NoUserState);
         }
         // SAFETY: The saved registers are on the task's kernel stack. Only the task changes them,

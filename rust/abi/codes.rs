@@ -54,6 +54,8 @@ codes! {
         /// The sample source had no usable registers, the sample interrupted another that was being
         /// written to the same ring, or the sample's record was malformed.
         Invalid => "invalid",
+        /// A rotating recorder could not write the sample to its folder.
+        DiskFull => "disk_full",
     }
 }
 

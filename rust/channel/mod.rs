@@ -44,7 +44,7 @@ pub(crate) struct Content {
     pub(crate) executables: bool,
     /// The idle task's samples, whatever `keep_idle` says.
     pub(crate) idle_samples: bool,
-    /// Samples that stand for many periods of the wall clock.
+    /// Samples that stand for many periods of the wall clock, and those of probes.
     pub(crate) periods: bool,
     /// Samples without an [`ArchRecord`] from a source whose samples usually have one.
     pub(crate) optional_records: bool,
@@ -61,6 +61,13 @@ pub(crate) struct Event {
     pub(crate) nmi: bool,
     /// Whether it goes on while a virtual machine's guest runs.
     pub(crate) in_guests: bool,
+}
+
+impl Event {
+    /// Whether the sampled code itself causes the samples, in whichever context it runs.
+    pub(crate) fn is_probe(&self) -> bool {
+        self.number >= crate::abi::event::PROBE
+    }
 }
 
 /// Words that a source attaches to a sample, such as the registers of a hardware unit.

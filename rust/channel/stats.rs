@@ -16,7 +16,7 @@ use crate::sys::shared::{large, Padded, Word};
 use kernel::prelude::*;
 
 /// One more than the greatest event number.
-pub(crate) const EVENTS: usize = 16;
+pub(crate) const EVENTS: usize = crate::abi::event::PROBE as usize + crate::abi::limit::MAX_PROBES;
 
 /// The number of lost samples for each cause.
 #[derive(Default)]

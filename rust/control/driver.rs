@@ -6,7 +6,7 @@
 //! # Lock order
 //!
 //! 1. [`Driver::state`]
-//! 2. the lock of a notifier chain, or that of the survey of CPUs
+//! 2. the lock of a notifier chain, that of the survey of CPUs, or those of the probes
 //! 3. the CPU hotplug lock
 //! 4. the list of running sources
 //! 5. the session's lock
@@ -17,8 +17,10 @@
 
 use super::run::Run;
 use super::session::Session;
-use super::settings::{SKIP_OWN_STACKS, TARGET_ON_EXEC, TARGET_PID};
+use super::settings::{SKIP_OWN_STACKS, START_DELAY, TARGET_ON_EXEC, TARGET_PID};
+use crate::abi::ioctl;
 use crate::channel::stats::Stats;
+use crate::sampler::Scope;
 use crate::sources::{Setting, Sources};
 use crate::sys::cpus::CpuSet;
 use crate::sys::work::Disposer;
@@ -47,6 +49,8 @@ pub(crate) struct Driver {
 struct State {
     /// The CPUs that the file `cpus` chooses.
     chosen: CpuSet,
+    /// What has been added to the open stream's scope.
+    scope: Scope,
     session: Option<Arc<Session>>,
     /// There is a run only while there is a session.
     run: Option<Run>,
@@ -66,6 +70,7 @@ impl Driver {
         let readable = Arc::pin_init(new_poll_condvar!(), GFP_KERNEL)?;
         let state = State {
             chosen: CpuSet::full()?,
+            scope: Scope::default(),
             session: None,
             run: None,
         };
@@ -130,7 +135,8 @@ impl Driver {
             .filter(|session| session.can_start())
             .ok_or(EINVAL)?;
         if state.run.is_none() {
-            state.run = Some(Run::start(session, &self.sources, &state.chosen)?);
+            let scope = state.scope.try_clone()?;
+            state.run = Some(Run::start(session, &self.sources, &state.chosen, scope)?);
         }
         Ok(())
     }
@@ -165,6 +171,25 @@ impl Driver {
         Ok(())
     }
 
+    /// Adds to the tasks that are sampled, which is not allowed during a run.
+    pub(super) fn add_scope(&self, kind: u64, id: u64) -> Result {
+        match &mut *self.state.lock() {
+            State { run: Some(_), .. } => Err(EBUSY),
+            State { scope, .. } => scope.add(kind, id),
+        }
+    }
+
+    /// Passes an ioctl to the source that knows it.
+    pub(super) fn ask_sources(&self, request: u32, argument: UserPtr) -> Result<isize> {
+        let state = self.state.lock();
+        if state.run.is_some() && request == ioctl::ADD_PROBE {
+            return Err(EBUSY);
+        }
+        let mut sources = self.sources.iter().filter(|_| state.run.is_none());
+        let answer = sources.find_map(|ops| ops.ioctl(request, argument));
+        answer.unwrap_or(Err(ENOTTY))
+    }
+
     /// Changes a setting, which is not allowed during a run.
     pub(super) fn set(&self, setting: &Setting, value: u64) -> Result {
         match self.state.lock().run {
@@ -181,6 +206,8 @@ impl Drop for Open {
         self.driver.shut_down(self.driver.sources.len());
         state.session = None;
         (0..kernel::cpu::nr_cpu_ids()).for_each(|cpu| state.chosen.insert(cpu));
+        state.scope = Scope::default();
+        START_DELAY.reset();
         TARGET_PID.reset();
         TARGET_ON_EXEC.reset();
         SKIP_OWN_STACKS.reset();

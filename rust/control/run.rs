@@ -5,14 +5,15 @@
 use super::cpus::{Plan, SampledCpus};
 use super::session::Session;
 use super::settings::{
-    ARGUMENTS, BACKTRACE_DEPTH, KEEP_IDLE, SKIP_OWN_STACKS, SYNC_INTERVAL, TARGET_ON_EXEC,
-    TARGET_PID, USER_UNWIND,
+    ARGUMENTS, BACKTRACE_DEPTH, KEEP_IDLE, SKIP_OWN_STACKS, START_DELAY, SYNC_INTERVAL,
+    TARGET_ON_EXEC, TARGET_PID, USER_UNWIND,
 };
 use crate::abi::{event, user_unwind};
-use crate::sampler::{Config, Sampler};
+use crate::sampler::{Config, Sampler, Scope};
 use crate::sources::{Following, Sources};
 use crate::sys::cpus::CpuSet;
 use crate::sys::hooks::ProcessHooks;
+use crate::sys::machine;
 use crate::sys::notifier::Notifier;
 use crate::sys::thread::Thread;
 use crate::sys::work::JobQueue;
@@ -43,6 +44,7 @@ impl Run {
         session: &Arc<Session>,
         sources: &Arc<Sources>,
         chosen: &CpuSet,
+        mut scope: Scope,
     ) -> Result<Self> {
         let mut events = KVec::new();
         let mut active = KVec::new();
@@ -58,14 +60,25 @@ impl Run {
         if has_wall && (0..kernel::cpu::nr_cpu_ids()).any(|cpu| !chosen.has(cpu)) {
             return Err(EINVAL);
         }
+        let named = TARGET_PID.is_set().then(|| TARGET_PID.get() as u32);
+        scope
+            .processes
+            .extend_from_slice(named.as_slice(), GFP_KERNEL)?;
+        // A probe must not miss the hits on a CPU that is started late, so all CPUs are started.
+        let needs_all_cpus = has_wall || events.iter().any(|it| it.is_probe());
+        let target = scope.processes.last().copied().filter(|_| !needs_all_cpus);
         let config = Config {
             content: session.content,
             depth: BACKTRACE_DEPTH.get() as usize,
-            target: TARGET_PID.is_set().then(|| TARGET_PID.get() as u32),
+            scope,
+            awaited: named.filter(|_| TARGET_ON_EXEC.is_set()),
+            begins: match START_DELAY.get() {
+                0 => 0,
+                delay => machine::now() + delay,
+            },
             unwalked: SKIP_OWN_STACKS
                 .is_set()
                 .then(|| Thread::with_current(Thread::pid)),
-            target_on_exec: TARGET_ON_EXEC.is_set(),
             keep_idle: KEEP_IDLE.is_set() || session.content.idle_samples,
             arguments: ARGUMENTS.is_set(),
             ring_words: session.ring_words,
@@ -75,7 +88,6 @@ impl Run {
             stats: session.stats.clone(),
         };
         let worker = JobQueue::new(c"oprofile", session.clone(), SYNC_INTERVAL.get() as u32)?;
-        let target = config.target;
         let (sampler, spare_ring) = Sampler::new(config, &events, worker)?;
 
         session.stats.reset();
@@ -95,7 +107,7 @@ impl Run {
             events,
         };
         plan.active.extend_from_slice(&active, GFP_KERNEL)?;
-        let cpus = SampledCpus::start(plan, chosen, target.filter(|_| !has_wall))?;
+        let cpus = SampledCpus::start(plan, chosen, target)?;
         let mut following = KVec::new();
         for &index in &active {
             if let Some(source) = sources[index].follow(&sampler)? {

@@ -26,3 +26,4 @@ pub(super) static ARGUMENTS: Setting = Setting::flag();
 /// A process ID of the initial PID namespace, or 0 for all processes.
 pub(super) static TARGET_PID: Setting = Setting::new(0, 0..=u32::MAX as u64).transient();
 pub(super) static TARGET_ON_EXEC: Setting = Setting::flag().transient();
+pub(super) static START_DELAY: Setting = Setting::new(0, 0..=limit::MAX_START_DELAY).transient();

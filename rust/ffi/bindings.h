@@ -3,6 +3,7 @@
 
 #include <linux/backing-dev-defs.h>
 #include <linux/blkdev.h>
+#include <linux/cgroup.h>
 #include <linux/cpu.h>
 #include <linux/cpuhotplug.h>
 #include <linux/device.h>
@@ -13,6 +14,7 @@
 #include <linux/irq_work.h>
 #include <linux/iversion.h>
 #include <linux/kallsyms.h>
+#include <linux/kprobes.h>
 #include <linux/kthread.h>
 #include <linux/magic.h>
 #include <linux/mm.h>
@@ -28,8 +30,10 @@
 #include <linux/shmem_fs.h>
 #include <linux/stacktrace.h>
 #include <linux/suspend.h>
+#include <linux/trace_events.h>
 #include <linux/tracepoint.h>
 #include <linux/uaccess.h>
+#include <linux/uprobes.h>
 #include <linux/utsname.h>
 #include <asm/irq_regs.h>
 
@@ -46,6 +50,8 @@ enum {
 	OPROFILE_REQUEST_LOAD_TABLE = OPROFILE_IOC_LOAD_TABLE,
 	OPROFILE_REQUEST_LOCATE_COOKIE = OPROFILE_IOC_LOCATE_COOKIE,
 	OPROFILE_REQUEST_FORGET_COOKIES = OPROFILE_IOC_FORGET_COOKIES,
+	OPROFILE_REQUEST_ADD_PROBE = OPROFILE_IOC_ADD_PROBE,
+	OPROFILE_REQUEST_ADD_SCOPE = OPROFILE_IOC_ADD_SCOPE,
 	OPROFILE_TICK_NSEC = TICK_NSEC,
 	OPROFILE_UTS_LEN = __NEW_UTS_LEN,
 	OPROFILE_VM_EXEC = VM_EXEC,

@@ -24,8 +24,6 @@
 #endif
 
 #if LINUX_VERSION_CODE < KERNEL_VERSION(7, 3, 0)
-unsigned long oprofile_irq_save(void) { unsigned long flags; local_irq_save(flags); return flags; }
-void oprofile_irq_restore(unsigned long flags) { local_irq_restore(flags); }
 /* Modules cannot ask this here. */
 int oprofile_perf_allow_cpu(void) { return 0; }
 #else

@@ -17,6 +17,8 @@ unsigned long oprofile_regs_sp(struct pt_regs *regs) { return kernel_stack_point
 bool oprofile_has_exit_work(void) { return local_softirq_pending() || need_resched(); }
 
 /* CPUs */
+unsigned long oprofile_irq_save(void) { unsigned long flags; local_irq_save(flags); return flags; }
+void oprofile_irq_restore(unsigned long flags) { local_irq_restore(flags); }
 bool oprofile_cpu_online(unsigned int cpu) { return cpu_online(cpu); }
 int oprofile_cpu_to_node(unsigned int cpu) { return cpu_to_node(cpu); }
 void oprofile_cpus_read_lock(void) { cpus_read_lock(); }
@@ -46,6 +48,19 @@ struct task_struct *oprofile_thread_from(int *id)
 	*id = pid_nr(pid);
 	return get_pid_task(pid, PIDTYPE_PID);
 }
+
+/* Cgroups of the unified hierarchy */
+#ifdef CONFIG_CGROUPS
+struct cgroup *oprofile_task_cgroup(struct task_struct *task) { return rcu_dereference_raw(task->cgroups)->dfl_cgrp; }
+struct cgroup *oprofile_cgroup_parent(struct cgroup *cgroup) { return cgroup_parent(cgroup); }
+u64 oprofile_cgroup_id(struct cgroup *cgroup) { return cgroup_id(cgroup); }
+int oprofile_cgroup_path(struct cgroup *cgroup, char *to, size_t size) { return cgroup_path(cgroup, to, size); }
+#else
+struct cgroup *oprofile_task_cgroup(struct task_struct *task) { return NULL; }
+struct cgroup *oprofile_cgroup_parent(struct cgroup *cgroup) { return NULL; }
+u64 oprofile_cgroup_id(struct cgroup *cgroup) { return 0; }
+int oprofile_cgroup_path(struct cgroup *cgroup, char *to, size_t size) { return -ENOENT; }
+#endif
 
 /* Address spaces */
 unsigned int oprofile_mm_seq(struct mm_struct *mm) { return raw_read_seqcount(&mm->mm_lock_seq); }
@@ -147,6 +162,51 @@ u32 oprofile_pmu_type(struct device *dev) { return ((struct pmu *)dev_get_drvdat
 bool oprofile_perf_has_raw(struct perf_sample_data *data) { return data->sample_flags & PERF_SAMPLE_RAW; }
 const void *oprofile_perf_raw(struct perf_sample_data *data) { return data->raw->frag.data; }
 u32 oprofile_perf_raw_size(struct perf_sample_data *data) { return data->raw->frag.size; }
+const struct perf_event_attr *oprofile_perf_attr(struct perf_event *event) { return &event->attr; }
+
+/* The event of a file from perf_event_open(), or NULL. Only the kernel names its anonymous inodes. */
+struct perf_event *oprofile_file_perf_event(struct file *file)
+{
+	struct dentry *dentry = file->f_path.dentry;
+
+	if (dentry->d_sb->s_magic != ANON_INODE_FS_MAGIC || strcmp(dentry->d_name.name, "[perf_event]"))
+		return NULL;
+	return file->private_data;
+}
+
+/* Probes */
+#ifdef CONFIG_EVENT_TRACING
+struct event_filter *oprofile_perf_filter(struct perf_event *event) { return READ_ONCE(event->filter); }
+bool oprofile_filter_matches(struct event_filter *filter, const void *record) { return filter_match_preds(filter, (void *)record); }
+#else
+struct event_filter *oprofile_perf_filter(struct perf_event *event) { return NULL; }
+bool oprofile_filter_matches(struct event_filter *filter, const void *record) { return true; }
+#endif
+struct inode *oprofile_real_inode(struct file *file) { return d_real_inode(file->f_path.dentry); }
+
+bool oprofile_has_page_cache(struct inode *inode) { return S_ISREG(inode->i_mode) && (inode->i_mapping->a_ops->read_folio || shmem_mapping(inode->i_mapping)); }
+
+#ifdef CONFIG_KPROBES
+int oprofile_register_kprobe(struct kprobe *probe, const char *name, kprobe_pre_handler_t handler)
+{
+	int error;
+
+	probe->symbol_name = name;
+	probe->pre_handler = handler;
+	probe->flags = KPROBE_FLAG_DISABLED;
+	error = register_kprobe(probe);
+	if (error)
+		return error;
+	/* A function that is hidden from ftrace may be one that an NMI calls while the probe steps over it. */
+	error = IS_ENABLED(CONFIG_KPROBES_ON_FTRACE) && !kprobe_ftrace(probe) ? -EINVAL : enable_kprobe(probe);
+	if (error)
+		unregister_kprobe(probe);
+	return error;
+}
+
+u64 oprofile_unregister_kprobe(struct kprobe *probe) { unregister_kprobe(probe); return probe->nmissed; }
+void oprofile_rewind_to_kprobe(struct kprobe *probe, struct pt_regs *regs) { instruction_pointer_set(regs, (unsigned long)probe->addr); }
+#endif
 
 /* Deferred work and hooks */
 void oprofile_hrtimer_set_expires(struct hrtimer *timer, ktime_t time) { hrtimer_set_expires(timer, time); }

@@ -3,6 +3,7 @@
 //! What the sampler is told when a run starts, and what all of its contexts share.
 
 use super::generated::OrdinaryCode;
+use super::scope::Scope;
 use crate::abi;
 use crate::channel::{stats::Stats, ArchRecord, Content, FileCookies, Notes, Wake};
 use crate::sys::interrupt::Interrupt;
@@ -36,10 +37,11 @@ pub(crate) struct Config {
     /// The process whose samples get no callers. If that is the reader, a copy of its stack would give
     /// it more work, and so more samples with copies.
     pub(crate) unwalked: Option<u32>,
-    /// The process that is sampled together with its descendants, or `None` for all processes.
-    pub(crate) target: Option<u32>,
-    /// Whether the target is sampled only from the end of its next exec.
-    pub(crate) target_on_exec: bool,
+    pub(crate) scope: Scope,
+    /// That process of the scope which is sampled only from the end of its next exec.
+    pub(crate) awaited: Option<u32>,
+    /// The time before which nothing is sampled, or 0.
+    pub(crate) begins: u64,
     /// Whether the idle task's samples are recorded, rather than only counted.
     pub(crate) keep_idle: bool,
     /// Whether exec records carry the command line.

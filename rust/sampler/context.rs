@@ -226,6 +226,7 @@ fn write_task(
         thread_name: identity.thread_name.to_le_bytes(),
         process_name: identity.process_name.to_le_bytes(),
         user: task.user(),
+        cgroup: task.cgroups().next().unwrap_or(0),
     };
     out.record(kind::TASK, 0, |out| out.words(&record.words()));
     *latest = Some(*identity);

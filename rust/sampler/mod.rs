@@ -20,10 +20,12 @@ mod context;
 mod frames;
 mod generated;
 mod process_filter;
+mod scope;
 mod side_band;
 mod stack;
 
 pub(crate) use config::{Config, MIN_RING_WORDS};
+pub(crate) use scope::Scope;
 pub(crate) use stack::{Guest, Interrupted, Pc, Stack};
 
 use crate::abi::{event, Loss, StackEnd};
@@ -31,6 +33,7 @@ use crate::channel::stats::{ContextStats, Stats};
 use crate::channel::{self, ArchRecord, Content, Event, Receiver, Sender};
 use crate::sys::interrupt::{Context, Interrupt, PerContext};
 use crate::sys::shared::Word;
+use crate::sys::task::Task;
 use crate::sys::work::JobQueue;
 use config::Shared;
 use context::ContextSampler;
@@ -47,6 +50,10 @@ pub(crate) struct Sampler {
     shared: Shared,
     /// The processes that are sampled, unless all are.
     filter: Option<ProcessFilter>,
+    /// Whether anything but that filter can exclude a sample.
+    is_narrow: bool,
+    /// The cgroup that the latest record of its kind has named.
+    named_cgroup: Word,
     /// The ring for the side-band records of CPUs that have no ring of their own.
     spare: Pin<KBox<Mutex<Option<Sender>>>>,
     /// Whether any event comes from ordinary interrupts, and whether any comes from NMIs.
@@ -64,13 +71,18 @@ impl Sampler {
     ) -> Result<(Arc<Self>, Option<Receiver>)> {
         let spare = (config.content.side_band).then(|| channel::new(0, config.side_band_words()));
         let (spare, receiver) = spare.transpose()?.unzip();
-        let filter = |target| ProcessFilter::of(target, config.target_on_exec);
+        let scope = &config.scope;
+        let filter =
+            || ProcessFilter::of(&scope.processes, config.awaited, scope.has_descendants());
         let in_guests = events.iter().filter(|event| event.in_guests);
         let this = Self {
             contexts: PerContext::new()?,
-            filter: config.target.map(filter).transpose()?,
+            filter: (!scope.processes.is_empty()).then(filter).transpose()?,
+            is_narrow: scope.is_narrow() || config.begins != 0,
+            named_cgroup: Word::new(0),
             spare: KBox::pin_init(new_mutex!(spare), GFP_KERNEL)?,
-            is_used: [false, true].map(|nmi| events.iter().any(|event| event.nmi == nmi)),
+            is_used: [false, true]
+                .map(|nmi| events.iter().any(|it| it.nmi == nmi || it.is_probe())),
             guest_events: in_guests.fold(0, |all, event| all | (1 << event.number)),
             shared: Shared {
                 worker,
@@ -156,7 +168,35 @@ impl Sampler {
         if pid == 0 && !self.shared.config.keep_idle && !irq.is_nested() {
             return Some(&stats.idle);
         }
-        (!self.follows(pid)).then_some(&stats.unrelated)
+        let is_wanted = self.follows(pid) && (!self.is_narrow || self.is_wanted_now(irq));
+        (!is_wanted).then_some(&stats.unrelated)
+    }
+
+    #[inline(never)]
+    fn is_wanted_now(&self, irq: &Interrupt) -> bool {
+        irq.now() >= self.begins() && self.admits(irq.task())
+    }
+
+    /// Whether a probe that the current task has hit is to be counted. The idle task's hits are, because
+    /// those are things that it does.
+    pub(crate) fn wants_hit(&self, irq: &Interrupt) -> bool {
+        self.contexts.has(irq) && self.is_wanted_now(irq)
+    }
+
+    /// The time before which nothing is sampled, or 0.
+    pub(crate) fn begins(&self) -> u64 {
+        self.shared.config.begins
+    }
+
+    /// Whether `task` is being profiled.
+    pub(crate) fn admits(&self, task: Task<'_>) -> bool {
+        self.follows(task.pid()) && self.shared.config.scope.has_thread(task)
+    }
+
+    /// Whether the process `pid` is being profiled, or will be after its next exec.
+    #[cfg(CONFIG_UPROBES)]
+    pub(crate) fn follows_or_awaits(&self, pid: u32) -> bool {
+        self.follows(pid) || self.filter.as_ref().is_some_and(|it| it.awaits(pid))
     }
 
     /// Whether [`Self::sample`] would walk a stack now.
@@ -181,8 +221,8 @@ impl Sampler {
         stats.lost.of(cause).count(count);
     }
 
-    /// Records a sample that counts for `count`, whichever process is running. One that is taken in a
-    /// kernel thread of our own `is_charged` to no budget.
+    /// Records a sample that counts for `count`, whichever process is running. One of a probe, or one
+    /// that is taken in a kernel thread of our own, `is_charged` to no budget.
     ///
     /// The sampler itself wakes the worker, and nothing is taken of that wake-up.
     pub(crate) fn sample_many(
@@ -207,7 +247,7 @@ impl Sampler {
         self.shared.config.content
     }
 
-    /// Whether the process `pid` is being profiled.
+    /// Whether any thread of the process `pid` can be profiled.
     #[inline(always)]
     pub(crate) fn follows(&self, pid: u32) -> bool {
         let filter = self.filter.as_ref();

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Limits sampling to one process and its descendants.
+//! Limits sampling to some processes and their descendants.
 //!
 //! Samples of other processes are dropped in the interrupt, so they cost almost nothing and never
 //! reach user space.
@@ -19,16 +19,19 @@ pub(super) struct ProcessFilter {
     bits: Words,
     /// The ID of the process whose bit is to be set at its next exec, or 0.
     awaited: Word,
+    /// Whether a child gets its parent's bit.
+    is_inherited: bool,
 }
 
 impl ProcessFilter {
-    /// A filter that lets only `ancestor` through at first: at once, or else `on_exec`.
-    pub(super) fn of(ancestor: u32, on_exec: bool) -> Result<Self> {
+    /// A filter that lets `processes` through at once, and the process `awaited` from its next exec on.
+    pub(super) fn of(processes: &[u32], awaited: Option<u32>, is_inherited: bool) -> Result<Self> {
         let this = Self {
             bits: words(PID_LIMIT.div_ceil(64))?,
-            awaited: Word::new(if on_exec { ancestor.into() } else { 0 }),
+            awaited: Word::new(awaited.unwrap_or(0).into()),
+            is_inherited,
         };
-        this.set(ancestor, !on_exec);
+        (processes.iter()).for_each(|&pid| this.set(pid, Some(pid) != awaited));
         Ok(this)
     }
 
@@ -36,7 +39,7 @@ impl ProcessFilter {
     pub(super) fn forked(&self, parent: u32, child: u32) {
         // If the awaited process has exited without an exec, its ID may be given to another.
         self.stop_awaiting(child);
-        self.set(child, self.contains(parent));
+        self.set(child, self.is_inherited && self.contains(parent));
     }
 
     /// The current process, `pid`, has loaded a new program.
@@ -48,11 +51,15 @@ impl ProcessFilter {
 
     /// Returns whether `pid` was awaited. It is not awaited afterwards.
     fn stop_awaiting(&self, pid: u32) -> bool {
-        let was_awaited = self.awaited.load() == u64::from(pid);
+        let was_awaited = self.awaits(pid);
         if was_awaited {
             self.awaited.store(0);
         }
         was_awaited
+    }
+
+    pub(super) fn awaits(&self, pid: u32) -> bool {
+        self.awaited.load() == u64::from(pid)
     }
 
     #[inline]

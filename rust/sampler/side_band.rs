@@ -10,6 +10,7 @@ use super::Sampler;
 use crate::abi::{kind, limit::MAX_ARGUMENT_BYTES, pair};
 use crate::channel::record::{text_words, Writer};
 use crate::channel::Sender;
+use crate::sys::cgroup::Cgroup;
 use crate::sys::hooks::ProcessWatcher;
 use crate::sys::interrupt::Interrupt;
 use crate::sys::task::Process;
@@ -17,10 +18,14 @@ use crate::sys::thread::Thread;
 use crate::sys::uaccess::UserMemory;
 use crate::sys::work::wait_until;
 use kernel::prelude::*;
+use kernel::sync::rcu;
 use kernel::time::Delta;
 
 /// The length of the longest side-band record, which is that of an exec.
 const RECORD_WORDS: usize = 5 + text_words(MAX_ARGUMENT_BYTES);
+
+/// A longer path of a cgroup is left for the reader to find.
+const MAX_CGROUP_PATH: usize = 512;
 
 static_assert!(RECORD_WORDS <= MIN_RING_WORDS / 2);
 
@@ -31,6 +36,9 @@ impl Sampler {
             return;
         }
         let write = |irq: &Interrupt, ring: &mut Sender| {
+            if !self.shared.config.scope.has_owner(irq.task()) {
+                return;
+            }
             let wake = ring.reserve(RECORD_WORDS).and_then(|mut entry| {
                 let mut out = Writer::new(entry.words());
                 out.record(kind, 0, |out| {
@@ -51,6 +59,23 @@ impl Sampler {
                 Interrupt::masked(|irq| write(irq, spare));
             }
         }
+    }
+
+    /// Gives the path of the current task's cgroup, unless the latest such record has. A cgroup may be gone
+    /// by the time that the reader looks for it.
+    fn name_cgroup(&self) {
+        let mut buffer = [0; MAX_CGROUP_PATH];
+        let reading = rcu::read_lock();
+        let new = Cgroup::current(&reading).filter(|it| it.id() != self.named_cgroup.load());
+        let Some((id, path)) = new.and_then(|it| Some((it.id(), it.path(&mut buffer)?))) else {
+            return;
+        };
+        drop(reading);
+        self.side_band(kind::CGROUP, |_, _, out| {
+            out.word(id);
+            out.text(path);
+            self.named_cgroup.store(id);
+        });
     }
 }
 
@@ -77,6 +102,7 @@ impl ProcessWatcher for Sampler {
         if let Some(filter) = &self.filter {
             filter.executed(current_pid());
         }
+        self.name_cgroup();
         self.side_band(kind::EXEC, |irq, process, out| {
             let task = irq.task();
             out.words(&[

@@ -3,8 +3,8 @@
 //! Sample sources: the things that raise the interrupts in which samples are taken.
 //!
 //! A source implements [`Ops`], through which the driver sets it up, starts it on each CPU and
-//! stops it. Its interrupt handler calls [`Sampler::sample`]. Three sources are the same on every
-//! architecture and so live here: the [`timer`], the [`wall`] clock, and hardware [`counters`] that the
+//! stops it. Its interrupt handler calls [`Sampler::sample`]. Four sources are the same on every
+//! architecture and so live here: the [`timer`], the [`wall`] clock, [`probes`], and hardware [`counters`] that the
 //! kernel's perf core drives. An [`Architecture`] lists the sources that its machine has, and may add its own.
 
 pub(crate) mod counters;
@@ -12,7 +12,9 @@ pub(crate) mod directory;
 mod overflows;
 mod pace;
 pub(crate) mod perf_event;
+pub(crate) mod probes;
 mod setting;
+mod stacks;
 pub(crate) mod timer;
 pub(crate) mod wall;
 
@@ -33,6 +35,12 @@ pub(crate) trait Architecture: Send + Sync + 'static {
 
     /// Wraps the registers that the current interrupt saved, for the sampler to walk their stack.
     fn registers(saved: &ffi::pt_regs) -> impl Interrupted;
+
+    /// Like [`Self::registers`], at the first instruction of a kernel function.
+    #[cfg(CONFIG_KPROBES)]
+    fn registers_at_entry(saved: &ffi::pt_regs) -> impl Interrupted {
+        Self::registers(saved)
+    }
 
     /// The innermost registers that `is_wanted`, among those that the interrupts in progress have saved.
     fn find_registers(
@@ -66,6 +74,11 @@ pub(crate) trait Ops: Send + Sync {
         Ok(())
     }
 
+    /// Carries out an ioctl of the open stream before a run, if the request is one of this source's.
+    fn ioctl(&self, _request: u32, _argument: UserPtr) -> Option<Result<isize>> {
+        None
+    }
+
     /// A run is about to start: adds what this source will sample to `events`, which holds the
     /// events of the sources before it. A source that adds none is not started.
     fn events(&self, events: &mut KVec<Event>) -> Result;
@@ -73,7 +86,7 @@ pub(crate) trait Ops: Send + Sync {
     /// Starts sampling on `cpu`. It is called on any CPU, while `cpu` cannot go offline.
     fn start(&self, cpu: u32, sampler: &Arc<Sampler>) -> Result<KBox<dyn Running>>;
 
-    /// Starts what the source does for threads rather than for CPUs, if anything.
+    /// Starts what the source does for the whole machine rather than for each CPU, if anything.
     fn follow(&self, _sampler: &Arc<Sampler>) -> Result<Option<KBox<dyn Following>>> {
         Ok(None)
     }
@@ -94,14 +107,15 @@ pub(crate) trait Running: Send {}
 /// For a source that has nothing to start on a CPU.
 impl Running for () {}
 
-/// A source that follows threads, and has their samples only when they have stopped waiting. Dropping it
-/// stops it.
+/// A source that is running on the whole machine. Dropping it stops it.
 pub(crate) trait Following: Send {
-    /// Takes the samples of the waits that are still going on. With `is_last`, no later time is sampled.
+    /// Takes the samples of the waits that are still going on. With `_is_last`, no later time is sampled.
     ///
-    /// `deliver` is called after every few samples. If it returns false, this fails with `EAGAIN`, and
+    /// `_deliver` is called after every few samples. If it returns false, this fails with `EAGAIN`, and
     /// the next call goes on from there.
-    fn collect(&self, is_last: bool, deliver: Deliver) -> Result;
+    fn collect(&self, _is_last: bool, _deliver: Deliver) -> Result {
+        Ok(())
+    }
 }
 
 /// Empties the rings, and returns whether there is room for more samples.

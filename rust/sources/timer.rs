@@ -8,7 +8,7 @@ use super::{Architecture, ControlFiles, Ops, Running, Setting};
 use crate::abi::{event, limit};
 use crate::channel::Event;
 use crate::ffi;
-use crate::sampler::Sampler;
+use crate::sampler::{Interrupted, Pc, Sampler};
 use crate::sys::interrupt::Interrupt;
 use crate::sys::timer::{Grid, Tick};
 use crate::sys::{self, machine};
@@ -21,6 +21,8 @@ static PERIOD: Setting = Setting::new(
     limit::MIN_TIMER_PERIOD..=limit::MAX_TIMER_PERIOD,
 );
 static ALWAYS: Setting = Setting::flag();
+/// Whether the timer samples user space, and whether it samples the kernel.
+static MODES: [Setting; 2] = [const { Setting::new(1, 0..=1).transient() }; 2];
 
 /// The timer source, which walks stacks as architecture `A` does.
 pub(crate) struct Timer<A>(pub(crate) PhantomData<A>);
@@ -32,6 +34,8 @@ impl<A: Architecture> Ops for Timer<A> {
 
     fn create_files(&self, root: &mut dyn ControlFiles) -> Result {
         root.setting("timer_period", &PERIOD)?;
+        root.setting("timer_user", &MODES[0])?;
+        root.setting("timer_kernel", &MODES[1])?;
         root.setting("timer_enable", &ALWAYS)
     }
 
@@ -50,13 +54,21 @@ impl<A: Architecture> Ops for Timer<A> {
     }
 
     fn start(&self, cpu: u32, sampler: &Arc<Sampler>) -> Result<KBox<dyn Running>> {
-        let handler = Handler::<A>(sampler.clone(), PhantomData);
-        let timer = sys::timer::Timer::start(cpu, Grid::from_now(PERIOD.get()), 0, handler)?;
+        let modes = Some(MODES.each_ref().map(Setting::is_set)).filter(|it| it.contains(&false));
+        let handler = Handler::<A>(sampler.clone(), modes, PhantomData);
+        let grid = Grid::new(PERIOD.get(), sampler.begins());
+        let timer = sys::timer::Timer::start(cpu, grid, 0, handler)?;
         Ok(KBox::new(timer, GFP_KERNEL)?)
+    }
+
+    /// A recorder that is killed must not leave the next client with half a profile.
+    fn shutdown(&self) {
+        MODES.iter().for_each(Setting::reset);
     }
 }
 
-struct Handler<A>(Arc<Sampler>, PhantomData<A>);
+/// The sampler, and the values of [`MODES`] unless both are set.
+struct Handler<A>(Arc<Sampler>, Option<[bool; 2]>, PhantomData<A>);
 
 impl<A: Architecture> Running for Pin<KBox<sys::timer::Timer<Handler<A>>>> {}
 
@@ -67,6 +79,11 @@ impl<A: Architecture> Tick for Handler<A> {
             self.0.stats().of(irq).overruns.count(missed);
         }
         let registers = registers.map(A::registers);
+        if let Some((modes, at)) = self.1.zip(registers.as_ref()) {
+            if !modes[usize::from(matches!(at.pc(), Pc::Kernel(_)))] {
+                return self.0.stats().of(irq).unrelated.count(1);
+            }
+        }
         self.0.sample(irq, event::TIMER, registers.as_ref(), None);
     }
 }

@@ -9,8 +9,6 @@ mod series {
     use crate::ffi;
     use kernel::sync::barrier::{self, Read, Write};
 
-    pub(crate) use kernel::interrupt::local_interrupt_disable;
-
     pub(crate) const HRTIMER_RESTART: ffi::hrtimer_restart = ffi::hrtimer_restart::HRTIMER_RESTART;
     pub(crate) const THIS_MODULE: *mut ffi::module =
         kernel::module::this_module::<crate::LocalModule>().as_ptr();
@@ -34,20 +32,11 @@ mod series {
 #[cfg(linux_7_2)]
 mod series {
     use crate::ffi;
-    use kernel::types::ScopeGuard;
 
     pub(crate) use kernel::sync::barrier::{smp_mb, smp_rmb, smp_wmb};
 
     pub(crate) const HRTIMER_RESTART: ffi::hrtimer_restart = ffi::hrtimer_restart_HRTIMER_RESTART;
     pub(crate) const THIS_MODULE: *mut ffi::module = (&raw mut ffi::__this_module).cast();
-
-    /// Disables interrupts until the result is dropped. Such guards must be dropped innermost first.
-    pub(crate) fn local_interrupt_disable() -> impl Sized {
-        // SAFETY: Any context may disable interrupts.
-        let flags = unsafe { ffi::oprofile_irq_save() };
-        // SAFETY: This restores the state from before the call above, on the same CPU.
-        ScopeGuard::new(move || unsafe { ffi::oprofile_irq_restore(flags) })
-    }
 }
 
 pub(super) use series::*;

@@ -8,7 +8,7 @@
 
 use super::shared::{large, Padded, Word};
 use super::task::Task;
-use super::{compat, cpus, machine};
+use super::{cpus, machine};
 use crate::ffi;
 use core::cell::UnsafeCell;
 use core::sync::atomic::{compiler_fence, Ordering};
@@ -29,6 +29,8 @@ pub(crate) struct Interrupt {
     nmi: bool,
     /// Whether the holder may have a lock of the scheduler's.
     in_scheduler: bool,
+    /// Whether the holder may have been called at any point of the kernel, with interrupts on or off.
+    anywhere: bool,
     task: *mut ffi::task_struct,
     mm: *mut ffi::mm_struct,
     now: u64,
@@ -43,11 +45,13 @@ impl Interrupt {
     #[inline]
     pub(crate) unsafe fn enter() -> Self {
         let task = kernel::task::Task::current_raw();
+        // SAFETY: `in_nmi()` reads this CPU's preempt count, which any context may do.
+        let nmi = unsafe { ffi::oprofile_in_nmi() };
         // INVARIANT: The caller keeps interrupts off, so neither the CPU nor the task can change.
         Self {
             cpu: CpuId::current().as_u32(),
-            // SAFETY: `in_nmi()` reads this CPU's preempt count, which any context may do.
-            nmi: unsafe { ffi::oprofile_in_nmi() },
+            nmi,
+            anywhere: nmi,
             in_scheduler: false,
             task,
             // SAFETY: The current task is alive, and only it changes its `mm`.
@@ -72,6 +76,12 @@ impl Interrupt {
         });
     }
 
+    /// Like [`Self::masked`], for a probe. Its caller may be an NMI, and may hold any lock.
+    pub(super) fn anywhere(work: impl FnOnce(&Self)) {
+        let anywhere = true;
+        Self::with_token(|irq| work(&Self { anywhere, ..irq }));
+    }
+
     /// Like [`Self::masked`], with `task` in the place of the current task.
     ///
     /// # Safety
@@ -89,10 +99,16 @@ impl Interrupt {
 
     /// `work` must not keep the token, which is why this function is private.
     fn with_token<R>(work: impl FnOnce(Self) -> R) -> R {
-        let _disabled = compat::local_interrupt_disable();
-        // SAFETY: The guard has called `local_irq_save()`. It outlives the
-        // token, which the three callers only lend. No module code runs where RCU is not watching.
-        work(unsafe { Self::enter() })
+        // The guard of `kernel::interrupt` keeps the flags in one word for each CPU. An NMI or a probe
+        // must not use it.
+        // SAFETY: Any context may disable interrupts.
+        let flags = unsafe { ffi::oprofile_irq_save() };
+        // SAFETY: Interrupts stay off until `work` has returned, and the callers only lend the token. RCU is
+        // watching wherever module code runs on a CPU that is online.
+        let result = work(unsafe { Self::enter() });
+        // SAFETY: This restores the state from before the call above, on the same CPU.
+        unsafe { ffi::oprofile_irq_restore(flags) };
+        result
     }
 
     /// When the interrupt began, in `CLOCK_MONOTONIC` nanoseconds.
@@ -106,10 +122,16 @@ impl Interrupt {
         self.nmi
     }
 
+    /// Whether the holder may have stopped code that runs with interrupts off, as an NMI or a probe can.
+    #[inline]
+    pub(crate) fn is_anywhere(&self) -> bool {
+        self.anywhere
+    }
+
     /// Whether the holder may wake a task, which takes the scheduler's locks.
     #[inline]
     pub(super) fn may_wake(&self) -> bool {
-        !self.nmi && !self.in_scheduler
+        !self.anywhere && !self.in_scheduler
     }
 
     /// The context that the holder runs in.
@@ -268,6 +290,12 @@ impl<T: Send> PerContext<T> {
                 slot.state.store(FREE);
             }
         })
+    }
+
+    /// Whether the caller's context has a value.
+    pub(crate) fn has(&self, irq: &Interrupt) -> bool {
+        let slot = self.0.get(irq.context().index());
+        slot.is_some_and(|Padded(slot)| slot.state.load() != EMPTY)
     }
 
     /// Runs `work` on the value of the caller's context.

@@ -8,6 +8,7 @@
 //! read without a lock only in that state, such as the current [`task`] and its mappings ([`mm`]),
 //! borrows from the token.
 
+pub(crate) mod cgroup;
 pub(crate) mod compat;
 pub(crate) mod cpus;
 pub(crate) mod file;
@@ -16,6 +17,8 @@ pub(crate) mod hooks;
 pub(crate) mod hotplug;
 pub(crate) mod interrupt;
 pub(crate) mod kallsyms;
+#[cfg(CONFIG_KPROBES)]
+pub(crate) mod kprobe;
 pub(crate) mod machine;
 pub(crate) mod mapping_cache;
 pub(crate) mod migration;
@@ -26,6 +29,7 @@ pub(crate) mod notifier;
 pub(crate) mod notify;
 pub(crate) mod path;
 pub(crate) mod perf;
+pub(crate) mod perf_template;
 pub(crate) mod scheduler;
 pub(crate) mod shared;
 pub(crate) mod sparse;
@@ -33,6 +37,8 @@ pub(crate) mod task;
 pub(crate) mod thread;
 pub(crate) mod timer;
 pub(crate) mod uaccess;
+#[cfg(CONFIG_UPROBES)]
+pub(crate) mod uprobe;
 pub(crate) mod walks;
 pub(crate) mod work;
 

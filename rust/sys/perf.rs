@@ -42,6 +42,10 @@ impl Request {
         if self.raw {
             attr.sample_type = ffi::perf_event_sample_format_PERF_SAMPLE_RAW.into();
         }
+        // A tracepoint that counts for many, as `sched_stat_runtime` does, then overflows only once.
+        if self.period == 1 {
+            attr.sample_type |= u64::from(ffi::perf_event_sample_format_PERF_SAMPLE_PERIOD);
+        }
         attr.set_exclude_user(self.exclude_user.into());
         attr.set_exclude_kernel(self.exclude_kernel.into());
         attr.set_exclude_guest(self.exclude_guest.into());
@@ -114,12 +118,19 @@ pub(crate) struct Overflow<'a> {
     /// Empty unless [`Request::raw`] was set.
     #[cfg_attr(not(CONFIG_X86), allow(dead_code))]
     pub(crate) raw: &'a [u8],
+    /// The `type` and the `config` of the event, and where its raw data begins or else null.
+    record: ((u32, u64), *const c_void),
     /// Whether the perf core has just stopped the counter until the next tick, for being too fast.
     pub(crate) throttled: bool,
     relay: &'a Opaque<ffi::irq_work>,
 }
 
 impl Overflow<'_> {
+    /// The raw data, if there is any and it comes from an event with this `type` and `config`.
+    pub(super) fn record_of(&self, event: (u32, u64)) -> Option<*const c_void> {
+        (self.record.0 == event && !self.record.1.is_null()).then_some(self.record.1)
+    }
+
     /// Has [`Handler::relayed`] called from an interrupt of its own, right after the present one. Returns
     /// false if that could not happen before the interrupted code goes on.
     pub(crate) fn relay(&self) -> bool {
@@ -131,10 +142,13 @@ impl Overflow<'_> {
 
 /// What a [`PerfEvent`] calls.
 pub(crate) trait Handler: Send + Sync + 'static {
+    /// Whether overflows can occur at any point of the kernel, as those of a tracepoint can.
+    const IS_ANYWHERE: bool = false;
+
     /// Called at each overflow. For a hardware PMU, that is in a hard interrupt or an NMI.
     fn overflow(&self, irq: &Interrupt, overflow: &Overflow<'_>);
     /// Called once for each [`Overflow::relay`] that has succeeded.
-    fn relayed(&self, irq: &Interrupt);
+    fn relayed(&self, _: &Interrupt) {}
 }
 
 /// A handler, with the item by which it is called a second time.
@@ -171,7 +185,7 @@ impl<T: Handler> PinnedDrop for Target<T> {
     }
 }
 
-/// A hardware counter on one CPU, which calls `T` until it is dropped.
+/// A counter on one CPU, which calls `T` until it is dropped.
 ///
 /// # Invariants
 ///
@@ -231,18 +245,23 @@ impl<T: Handler> PerfEvent<T> {
         // SAFETY: All three arguments are valid during the call. So are the bytes of the first raw
         // fragment, if the flag says that there is one.
         let overflow = unsafe {
+            let attr = ffi::oprofile_perf_attr(event);
+            let raw = ffi::oprofile_perf_has_raw(data).then(|| {
+                let size = ffi::oprofile_perf_raw_size(data) as usize;
+                core::slice::from_raw_parts(ffi::oprofile_perf_raw(data).cast::<u8>(), size)
+            });
+            let start = raw.map_or(core::ptr::null(), |it| it.as_ptr().cast());
             Overflow {
                 registers: registers.as_ref(),
-                raw: if ffi::oprofile_perf_has_raw(data) {
-                    let size = ffi::oprofile_perf_raw_size(data) as usize;
-                    core::slice::from_raw_parts(ffi::oprofile_perf_raw(data).cast(), size)
-                } else {
-                    &[]
-                },
+                raw: raw.unwrap_or_default(),
+                record: (((*attr).type_, (*attr).config), start),
                 throttled: ffi::oprofile_perf_throttled(event),
                 relay,
             }
         };
+        if T::IS_ANYWHERE {
+            return Interrupt::anywhere(|irq| handler.overflow(irq, &overflow));
+        }
         // SAFETY: `irqs_disabled()` reads a flag of this CPU, which any context may do.
         if !unsafe { ffi::oprofile_irqs_disabled() } {
             // A software event overflows in whatever context it occurs.

@@ -72,6 +72,8 @@ pub(crate) struct Identity {
     pub(crate) tid: u32,
     pub(crate) thread_name: u128,
     pub(crate) process_name: u128,
+    /// A number that changes when the task moves to another cgroup.
+    membership: usize,
 }
 
 impl Identity {
@@ -87,6 +89,7 @@ impl Identity {
             && self.process == other.process
             && self.thread_name == other.thread_name
             && self.process_name == other.process_name
+            && self.membership == other.membership
     }
 }
 
@@ -113,6 +116,10 @@ impl<'a> Task<'a> {
     #[inline(always)]
     pub(super) unsafe fn new(task: *mut ffi::task_struct, mm: *mut ffi::mm_struct) -> Self {
         Self(task, mm, PhantomData)
+    }
+
+    pub(super) fn as_ptr(self) -> *mut ffi::task_struct {
+        self.0
     }
 
     /// The ID of its process; 0 for the idle task.
@@ -151,6 +158,12 @@ impl<'a> Task<'a> {
                 gid: (*cred).fsgid.val,
             }
         }
+    }
+
+    /// Its real user ID.
+    pub(crate) fn real_user(self) -> u32 {
+        // SAFETY: A task's `real_cred` is freed only after a grace period, and we are an RCU reader.
+        unsafe { (*read_once!((*self.0).real_cred)).uid.val }
     }
 
     /// The ID of its parent.
@@ -203,6 +216,11 @@ impl<'a> Task<'a> {
             tid,
             thread_name: names.0,
             process_name: names.1,
+            #[cfg(CONFIG_CGROUPS)]
+            // SAFETY: By the invariant the task is not freed. The pointer is not followed.
+            membership: unsafe { read_once!((*self.0).cgroups) }.addr(),
+            #[cfg(not(CONFIG_CGROUPS))]
+            membership: 0,
         };
         CurrentIdentity(identity, PhantomData)
     }
@@ -246,9 +264,9 @@ impl<'a> Task<'a> {
 static_assert!(core::mem::offset_of!(ffi::task_struct, comm) % align_of::<u64>() == 0);
 static_assert!(ffi::TASK_COMM_LEN as usize == size_of::<u128>());
 
-/// Finds the thread that the caller's PID namespace knows as `id`, and returns the ID of its
-/// process in the initial namespace.
-pub(crate) fn find_process(id: u64) -> Result<u32> {
+/// Finds the thread that the caller's PID namespace knows as `id`, and returns the IDs of its
+/// process and of itself in the initial namespace.
+pub(crate) fn find(id: u64) -> Result<(u32, u32)> {
     let id = c_int::try_from(id).map_err(|_| ESRCH)?;
     let _rcu = kernel::sync::rcu::read_lock();
     // SAFETY: Both functions need the RCU read lock, which we hold. `pid_task()` accepts null.
@@ -256,6 +274,6 @@ pub(crate) fn find_process(id: u64) -> Result<u32> {
     if task.is_null() {
         return Err(ESRCH);
     }
-    // SAFETY: The task is not freed while we hold the RCU read lock, and its `tgid` never changes.
-    Ok(unsafe { (*task).tgid } as u32)
+    // SAFETY: The task is not freed while we hold the RCU read lock, and each ID is read with one load.
+    Ok(unsafe { ((*task).tgid as u32, read_once!((*task).pid) as u32) })
 }

@@ -66,6 +66,12 @@ impl Thread {
         unsafe { read_once!((*self.0.as_ptr()).tgid) as u32 }
     }
 
+    /// The thread as an interrupt would see it, but without its address space.
+    pub(crate) fn as_task<'a>(&'a self, _: &'a Interrupt) -> super::task::Task<'a> {
+        // SAFETY: The token keeps interrupts off, and the reference keeps the task from being freed.
+        unsafe { super::task::Task::new(self.0.as_ptr(), null_mut()) }
+    }
+
     /// The CPU on which it runs or last ran.
     pub(crate) fn cpu(&self) -> u32 {
         // SAFETY: The reference keeps the task readable, and the helper reads one field of it.
@@ -204,7 +210,8 @@ impl Snapshot {
         self.take_own_from(|it| innermost.map_or(!is_own(it), |wanted| it as u64 == wanted));
     }
 
-    fn take_own_from(&mut self, is_first: impl Fn(usize) -> bool) {
+    /// Takes the caller's own stack, from the address that `is_first` on.
+    pub(crate) fn take_own_from(&mut self, is_first: impl Fn(usize) -> bool) {
         let to = self.addresses.as_mut_ptr();
         // SAFETY: `addresses` has that much room, and the unwinder may run in any context.
         let len = unsafe { ffi::stack_trace_save(to, KERNEL_FRAMES as u32, 0) };

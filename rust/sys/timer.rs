@@ -34,10 +34,10 @@ pub(crate) struct Grid {
 }
 
 impl Grid {
-    /// A grid whose first period begins now.
-    pub(crate) fn from_now(period: u64) -> Self {
+    /// A grid whose first period begins now, or at the time `earliest` if that is later.
+    pub(crate) fn new(period: u64, earliest: u64) -> Self {
         Self {
-            origin: machine::now(),
+            origin: machine::now().max(earliest),
             period,
             // SAFETY: The function has no precondition.
             seed: unsafe { ffi::get_random_u64() },

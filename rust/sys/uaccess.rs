@@ -14,7 +14,7 @@ use kernel::prelude::*;
 
 /// Access to the user memory of the interrupted task.
 ///
-/// An NMI can arrive while the CPU is switching address spaces, when `current` and the page tables
+/// An NMI or a probe can arrive while the CPU is switching address spaces, when `current` and the page tables
 /// do not match. `copy_from_user_nofault()` checks for that with `nmi_uaccess_okay()`, which is not
 /// exported, and the fast paths do not. So an NMI reads with that function until one read has
 /// succeeded, and uses the fast paths from then on.
@@ -49,8 +49,8 @@ impl<'a> UserMemory<'a> {
         unsafe { ffi::oprofile_pagefault_disable() };
         // INVARIANT: Page faults have just been disabled.
         Some(Self {
-            // The scheduler switches page tables with interrupts off, so only an NMI can see that.
-            loaded: !irq.is_nmi(),
+            // The scheduler switches page tables with interrupts off, which few holders can see.
+            loaded: !irq.is_anywhere(),
             irq: PhantomData,
         })
     }

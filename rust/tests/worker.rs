@@ -15,7 +15,7 @@ use kernel::sync::Arc;
 
 const ESC: u64 = u64::MAX;
 const CPU_3: u64 = 0x0300_0104;
-const TASK: u64 = 0x0a05;
+const TASK: u64 = 0x0b05;
 /// Timer samples with one user frame, and with two and a whole stack.
 const FLAT: u64 = 0x0010_0000_0800_0306;
 const TRACED: u64 = 0x0020_0001_0800_0406;
@@ -79,8 +79,8 @@ impl Rig {
 }
 
 /// Thread `tid` of process 7, which runs the file with cookie 20.
-fn task(tid: u64) -> [u64; 10] {
-    [TASK, 7 | (tid << 32), 0, 0, 20 << 32, 0, 0, 0, 0, 0]
+fn task(tid: u64) -> [u64; 11] {
+    [TASK, 7 | (tid << 32), 0, 0, 20 << 32, 0, 0, 0, 0, 0, 0]
 }
 
 #[kunit_tests(oprofile_worker)]
@@ -94,8 +94,8 @@ mod tests {
         for _ in 0..2 {
             rig.put(&[FLAT, 1, 0x10, FLAT, 2, 0x20])?;
             let words = rig.sync()?;
-            assert_eq!((words[0], &words[1..11]), (CPU_3, &task(8)[..]));
-            assert_eq!(words[11..], [FLAT, 1, 0x10, FLAT, 2, 0x20]);
+            assert_eq!((words[0], &words[1..12]), (CPU_3, &task(8)[..]));
+            assert_eq!(words[12..], [FLAT, 1, 0x10, FLAT, 2, 0x20]);
         }
         Ok(())
     }
@@ -110,7 +110,7 @@ mod tests {
             (words[0], words[7], words[8]),
             (0x1000_0b07, 4, u64::from_le_bytes(*b"/new\0\0\0\0"))
         );
-        assert_eq!(words[11 + 11..], [FLAT, 1, 0x8000_1000_0000_0030]);
+        assert_eq!(words[11 + 12..], [FLAT, 1, 0x8000_1000_0000_0030]);
         assert_eq!(rig.stats.lost(Loss::CookiesFull), 1);
         Ok(())
     }
@@ -118,19 +118,19 @@ mod tests {
     #[test]
     fn samples_after_a_gap_keep_their_task_and_the_end_always_fits() -> Result {
         let mut rig = Rig::new(stream::new, 128)?;
-        let fitting = (rig.worker.encoder.buffer().room() as u64 - 11) / 3;
+        let fitting = (rig.worker.encoder.buffer().room() as u64 - 12) / 3;
         rig.put(&task(8))?;
         (0..30).try_for_each(|time| rig.put(&[FLAT, time, 0x10]))?;
         rig.put(&task(9))?;
         rig.put(&[FLAT, 30, 0x10])?;
-        assert_eq!(rig.sync()?.len() as u64, 11 + 3 * fitting);
+        assert_eq!(rig.sync()?.len() as u64, 12 + 3 * fitting);
         assert_eq!(rig.stats.lost(Loss::BufferFull), 31 - fitting);
 
         (31..61).try_for_each(|time| rig.put(&[FLAT, time, 0x10]))?;
         rig.drain();
         rig.worker.encoder.stop();
         let words = contents(rig.worker.encoder.buffer())?;
-        assert_eq!(words[1..11], task(9));
+        assert_eq!(words[1..12], task(9));
         let last = &words[words.len() - 10..];
         assert_eq!(
             (last[0], last[2], last[3]),
@@ -151,7 +151,7 @@ mod tests {
         assert!(rig.sync()?.is_empty());
         // Inside a record, the same words are only data.
         rig.put(&[FLAT, REFERENCE, 0x1000])?;
-        assert_eq!(rig.sync()?[11..], [FLAT, REFERENCE, 0x1000]);
+        assert_eq!(rig.sync()?[12..], [FLAT, REFERENCE, 0x1000]);
         Ok(())
     }
 

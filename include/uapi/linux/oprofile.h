@@ -36,6 +36,44 @@
  * time and the exec count. That program's generated code keeps frame pointers.
  */
 #define OPROFILE_IOC_TRUST_FRAMES	_IO(OPROFILE_IOC_MAGIC, 7)
+/* The argument points at a struct oprofile_probe. Returns its event number. */
+#define OPROFILE_IOC_ADD_PROBE		_IO(OPROFILE_IOC_MAGIC, 8)
+/* The argument points at a struct oprofile_scope. */
+#define OPROFILE_IOC_ADD_SCOPE		_IO(OPROFILE_IOC_MAGIC, 9)
+
+#define OPROFILE_PROBE_EVENT	1
+#define OPROFILE_PROBE_KERNEL	2
+#define OPROFILE_PROBE_USER	3
+
+/**
+ * struct oprofile_probe - something in software whose hits are sampled
+ * @kind: one of OPROFILE_PROBE_*
+ * @period: the hits on one CPU from one sample to the next
+ * @fd: an open perf event for EVENT, and the probed file for USER
+ * @argument: the address of a function's name for KERNEL, and the file offset
+ *            of an instruction for USER
+ */
+struct oprofile_probe {
+	__u64 kind;
+	__u64 period;
+	__u64 fd;
+	__u64 argument;
+};
+
+#define OPROFILE_SCOPE_PROCESS	1
+#define OPROFILE_SCOPE_THREAD	2
+#define OPROFILE_SCOPE_USER	3
+#define OPROFILE_SCOPE_CGROUP	4
+
+/**
+ * struct oprofile_scope - tasks that are to be sampled
+ * @kind: one of OPROFILE_SCOPE_*
+ * @id: the ID of the process, the thread, the user or the cgroup
+ */
+struct oprofile_scope {
+	__u64 kind;
+	__u64 id;
+};
 
 /**
  * struct oprofile_unwind_row - how to find the caller of a range of code

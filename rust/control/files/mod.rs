@@ -141,11 +141,7 @@ impl Value for Target {
     }
 
     fn set(&self, driver: &Driver, value: u64) -> Result {
-        let pid = if value == 0 {
-            0
-        } else {
-            task::find_process(value)?
-        };
+        let pid = if value == 0 { 0 } else { task::find(value)?.0 };
         driver.set(&TARGET_PID, pid.into())
     }
 
@@ -252,6 +248,7 @@ pub(crate) fn tree(driver: &Arc<Driver>) -> Result<Directory> {
     root.setting("user_unwind", &USER_UNWIND)?;
     root.setting("sync_interval", &SYNC_INTERVAL)?;
     root.setting("target_on_exec", &TARGET_ON_EXEC)?;
+    root.setting("start_delay", &START_DELAY)?;
     root.setting("skip_own_stacks", &SKIP_OWN_STACKS)?;
     root.setting("keep_idle", &KEEP_IDLE)?;
     root.setting("arguments", &ARGUMENTS)?;

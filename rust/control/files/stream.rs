@@ -26,6 +26,8 @@ static_assert!(ioctl::RELEASE_COOKIE == ffi::OPROFILE_REQUEST_RELEASE_COOKIE);
 static_assert!(ioctl::LOAD_TABLE == ffi::OPROFILE_REQUEST_LOAD_TABLE);
 static_assert!(ioctl::LOCATE_COOKIE == ffi::OPROFILE_REQUEST_LOCATE_COOKIE);
 static_assert!(ioctl::FORGET_COOKIES == ffi::OPROFILE_REQUEST_FORGET_COOKIES);
+static_assert!(ioctl::ADD_PROBE == ffi::OPROFILE_REQUEST_ADD_PROBE);
+static_assert!(ioctl::ADD_SCOPE == ffi::OPROFILE_REQUEST_ADD_SCOPE);
 
 pub(super) struct Stream(pub(super) Arc<Driver>, pub(super) NewEncoder);
 
@@ -93,7 +95,12 @@ impl Node for Stream {
                 let tables = open.session.tables.as_ref().ok_or(EINVAL)?;
                 tables.trust(UserPtr::from_addr(argument)).map(|()| 0)
             }
-            _ => Err(ENOTTY),
+            ioctl::ADD_SCOPE => {
+                let words = UserSlice::new(UserPtr::from_addr(argument), size_of::<[u64; 2]>());
+                let [kind, id] = words.reader().read::<[u64; 2]>()?;
+                self.0.add_scope(kind, id).map(|()| 0)
+            }
+            _ => self.0.ask_sources(request, UserPtr::from_addr(argument)),
         }
     }
 }

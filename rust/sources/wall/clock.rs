@@ -3,10 +3,10 @@
 //! Counts the wall clock's ticks, and samples the threads that are behind them.
 
 use super::ledger::Account;
-use super::stacks::{Attached, Owner, Saved};
 use crate::abi::{self, arch_record, attachment, event, Head, Loss, Periods};
 use crate::ffi;
 use crate::sampler::{Guest, Interrupted, Pc, Sampler};
+use crate::sources::stacks::{Attached, Owner, Saved};
 use crate::sources::Architecture;
 use crate::sys::interrupt::Interrupt;
 use crate::sys::scheduler::SchedulerWatcher;
@@ -64,8 +64,8 @@ impl<A: Architecture> Clock<A> {
             ticks.push(Padded::default(), large())?;
         }
         Ok(Self {
+            grid: Grid::new(period, sampler.begins()),
             sampler,
-            grid: Grid::from_now(period),
             ticks,
             latest: Padded::default(),
             limit: Word::new(u64::MAX),
@@ -129,14 +129,17 @@ impl<A: Architecture> Clock<A> {
             words: &periods.words(),
             stand_in: None,
         };
-        (self.sampler).sample_many(irq, (event::WALL, periods.count()), &at, is_charged);
+        // A thread can change its user or its cgroup, so it is followed whatever those are.
+        if self.sampler.admits(irq.task()) {
+            (self.sampler).sample_many(irq, (event::WALL, periods.count()), &at, is_charged);
+        }
     }
 
     /// Who is waking a thread: the task record in place of the current task's, if any, and how much of
     /// the present stack is the waker's and may be shown.
     fn waker(&self, irq: &Interrupt) -> (Option<&'static abi::Task>, Owner<'static>) {
         let (task, is_in_task) = (irq.task(), irq.is_in_task());
-        let is_profiled = task.pid() != 0 && self.sampler.follows(task.pid());
+        let is_profiled = task.pid() != 0 && self.sampler.admits(task);
         if is_in_task && is_profiled {
             return (None, Owner::Current);
         }
@@ -240,6 +243,9 @@ impl<A: Architecture> SchedulerWatcher for Clock<A> {
             return;
         }
         account.wake(tick, state);
+        if !self.sampler.admits(thread.as_task(irq)) {
+            return;
+        }
 
         let (stand_in, owner) = self.waker(irq);
         let mut snapshot = Snapshot::empty();

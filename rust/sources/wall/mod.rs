@@ -17,7 +17,6 @@
 
 mod clock;
 mod ledger;
-mod stacks;
 
 use super::{Architecture, ControlFiles, Deliver, Following, Ops, Running, Setting};
 use crate::abi::{event, limit};

@@ -8,10 +8,12 @@
 //! through [`output`]. Each subcommand is a module of [`commands`].
 
 mod commands;
+mod habits;
 mod input;
 mod options;
 mod output;
 mod shell;
+mod times;
 
 use clap::Parser;
 use oxprof_profile::text::printable;
@@ -44,7 +46,15 @@ fn is_closed_pipe(error: &anyhow::Error) -> bool {
 
 fn main() -> ExitCode {
     oxprof_host::signals::keep_exit_statuses();
-    match Cli::parse().command.run() {
+    let cli = Cli::try_parse().unwrap_or_else(|error| {
+        let command = std::env::args_os().nth(1).unwrap_or_default();
+        let Some(advice) = habits::advice(&error, &command.to_string_lossy()) else {
+            error.exit()
+        };
+        tell(advice);
+        std::process::exit(error.exit_code())
+    });
+    match cli.command.run() {
         Ok(status) => status,
         Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {

@@ -5,11 +5,14 @@
 //! The views take plain settings and know nothing of the command line, so their options and the
 //! help for those are defined here and in each command's `Args`.
 
+use crate::input::Inputs;
+use crate::times::TimeRange;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use jiff::tz::TimeZone;
 use oxprof_profile::ThreadState;
 use oxprof_symbols::Search;
-use oxprof_views::{Detail, Filter, parse_range};
-use std::ops::{Range, RangeInclusive};
+use oxprof_views::{Detail, Filter, Key, parse_range};
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 /// The options that say where binaries and debug files are looked for.
@@ -17,8 +20,11 @@ use std::path::PathBuf;
 #[command(about = None, long_about = None)]
 pub struct SearchOptions {
     /// Also look here for binaries and debug files: by build ID, by path and by name
-    #[arg(long = "symbol-dir", value_name = "DIR", value_parser = directory)]
+    #[arg(long = "symbol-dir", alias = "symfs", value_name = "DIR", value_parser = directory)]
     pub symbol_dirs: Vec<PathBuf>,
+    /// Take the kernel's lines and code from this file, and look for its modules near it
+    #[arg(short = 'k', long, value_name = "VMLINUX", value_parser = file, hide_short_help = true)]
+    vmlinux: Option<PathBuf>,
     /// Do not ask the servers in DEBUGINFOD_URLS for missing files
     #[arg(long)]
     no_debuginfod: bool,
@@ -27,7 +33,12 @@ pub struct SearchOptions {
 impl SearchOptions {
     pub fn get(&self) -> Search {
         Search {
-            symbol_dirs: self.symbol_dirs.clone(),
+            symbol_dirs: self
+                .symbol_dirs
+                .iter()
+                .chain(&self.vmlinux)
+                .cloned()
+                .collect(),
             debuginfod: !self.no_debuginfod,
         }
     }
@@ -42,9 +53,18 @@ pub fn directory(text: &str) -> Result<PathBuf, String> {
     }
 }
 
+/// Parses an option that names a file.
+fn file(text: &str) -> Result<PathBuf, String> {
+    std::fs::metadata(text)
+        .map(|_| text.into())
+        .map_err(|error| error.to_string())
+}
+
 /// The options that choose which samples a command looks at.
 #[derive(Clone, clap::Args)]
-#[command(next_help_heading = "Filters (repeat one to allow more; * matches anything)")]
+#[command(
+    next_help_heading = "Filters (repeat one to allow more; * matches anything, and a name after ! is left out)"
+)]
 #[command(about = None, long_about = None)]
 pub struct Filters {
     /// Only this event
@@ -56,15 +76,24 @@ pub struct Filters {
     /// Only these threads
     #[arg(long, value_name = "NAME|TID")]
     thread: Vec<String>,
+    /// Only processes in these cgroups, given by path, systemd unit or container ID
+    #[arg(long, value_name = "NAME")]
+    cgroup: Vec<String>,
+    /// Only these machines
+    #[arg(long, value_name = "NAME")]
+    host: Vec<String>,
     /// Only these CPUs, as in 0,2-3
-    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = cpus)]
+    #[arg(long, short_alias = 'C', value_name = "LIST", value_delimiter = ',', value_parser = cpus)]
     cpu: Vec<RangeInclusive<u32>>,
-    /// Only this part of the run, as in 1.5s..3s, ..500ms or 2..
-    #[arg(long, value_name = "FROM..TO", value_parser = times)]
-    time: Vec<Range<u64>>,
+    /// Only this part of the run, as in 1.5s..3s, 14:05..14:10 or 2026-03-01
+    #[arg(long, value_name = "FROM..TO")]
+    time: Vec<TimeRange>,
     /// Only samples taken in this program or library, or in `kernel`
     #[arg(long, value_name = "NAME")]
     file: Vec<String>,
+    /// Only samples taken in user code: the same as --file '!kernel'
+    #[arg(long)]
+    no_kernel: bool,
     /// Only samples taken in this function itself, or in what was inlined into it
     #[arg(long, value_name = "NAME")]
     function: Vec<String>,
@@ -83,6 +112,15 @@ pub struct Filters {
     /// Show who ended the waits in this function, in place of those waits
     #[arg(long, value_name = "FUNCTION")]
     wakers: Vec<String>,
+    // perf's words for some of those, which take lists.
+    #[arg(long, value_delimiter = ',', hide = true)]
+    pid: Vec<String>,
+    #[arg(long, aliases = ["comm", "tid"], value_delimiter = ',', hide = true)]
+    comms: Vec<String>,
+    #[arg(short, long, alias = "dso", value_delimiter = ',', hide = true)]
+    dsos: Vec<String>,
+    #[arg(short = 'S', long, value_delimiter = ',', hide = true)]
+    symbols: Vec<String>,
 }
 
 /// The values of `--state`, with their help.
@@ -101,24 +139,65 @@ const fn state(state: ThreadState, help: &str) -> (&str, ThreadState, &str) {
     (state.name(), state, help)
 }
 
-impl From<Filters> for Filter {
-    fn from(options: Filters) -> Self {
-        Self {
-            event: options.event,
-            processes: options.process,
-            threads: options.thread,
-            cpus: options.cpu,
-            times: options.time,
-            files: options.file,
-            functions: options.function,
-            lines: options.line,
-            through: options.through,
-            states: options.state,
-            working: options.working,
-            wakers: options.wakers,
-        }
+impl Filters {
+    /// The filter for `inputs`, of which those that it would leave nothing of are dropped.
+    pub fn resolve(self, inputs: &mut Inputs) -> anyhow::Result<Filter> {
+        let needs_dates = self.time.iter().any(TimeRange::needs_dates);
+        let (dates, zone) = if needs_dates {
+            (inputs.dates()?, TimeZone::system())
+        } else {
+            (0..0, TimeZone::UTC)
+        };
+        let times = self.time.iter().map(|it| it.resolve(dates.clone(), &zone));
+        let times = times.collect::<anyhow::Result<Vec<_>>>()?;
+        inputs.keep_within(&times)?;
+        let no_kernel = self.no_kernel.then(|| "!kernel".to_owned());
+        Ok(Filter {
+            event: self.event,
+            processes: [self.process, self.pid].concat(),
+            threads: [self.thread, self.comms].concat(),
+            cgroups: self.cgroup,
+            hosts: self.host,
+            cpus: self.cpu,
+            times,
+            files: self
+                .file
+                .into_iter()
+                .chain(self.dsos)
+                .chain(no_kernel)
+                .collect(),
+            functions: [self.function, self.symbols].concat(),
+            lines: self.line,
+            through: self.through,
+            states: self.state,
+            working: self.working,
+            wakers: self.wakers,
+        })
     }
 }
+
+/// The values of `--by`, with their help.
+pub const KEYS: [(&str, Key, &str); 11] = [
+    ("time", Key::Time, "A slice of the run"),
+    ("state", Key::State, "Running, runnable, sleeping and so on"),
+    ("cpu", Key::Cpu, "The CPU"),
+    ("host", Key::Host, "The machine"),
+    (
+        "cgroup",
+        Key::Cgroup,
+        "A cgroup, such as a systemd unit or a container",
+    ),
+    ("program", Key::Program, "All processes of one name"),
+    ("process", Key::Process, "A process, with its command line"),
+    ("thread", Key::Thread, "A thread"),
+    (
+        "file",
+        Key::File,
+        "A program file, library or kernel module",
+    ),
+    ("function", Key::Function, "A function"),
+    ("line", Key::Line, "A source line"),
+];
 
 /// Returns the level of detail for a command that was, or was not, given `--inline`.
 pub fn detail(inline: bool) -> Detail {
@@ -150,37 +229,4 @@ pub fn percent(text: &str) -> Result<f64, &'static str> {
 
 fn cpus(text: &str) -> Result<RangeInclusive<u32>, &'static str> {
     parse_range(text).ok_or("expected a CPU or a range of them, as in 0,2-3")
-}
-
-/// Parses `FROM..TO` into nanoseconds. Either end may be left out, and a bare number is in seconds.
-fn times(text: &str) -> Result<Range<u64>, String> {
-    let bound = |text: &str, open: u64| match (text.trim(), text.trim().parse::<f64>()) {
-        ("", _) => Ok(open),
-        (_, Ok(seconds)) if seconds >= 0.0 => Ok((seconds * 1e9).round() as u64),
-        (text, _) => humantime::parse_duration(text)
-            .map(|time| u64::try_from(time.as_nanos()).unwrap_or(u64::MAX))
-            .map_err(|_| format!("`{text}` is not a time such as 1.5s or 200ms")),
-    };
-    let ends = text.split_once("..");
-    let (from, to) = ends.ok_or("expected FROM..TO, as in 1.5s..3s")?;
-    let range = bound(from, 0)?..bound(to, u64::MAX)?;
-    if range.is_empty() {
-        return Err("the range must end after it begins".to_owned());
-    }
-    Ok(range)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn time_ranges_take_units_fractions_and_open_ends() {
-        assert_eq!(times("1.5s..3"), Ok(1_500_000_000..3_000_000_000));
-        assert_eq!(times("..200ms"), Ok(0..200_000_000));
-        assert_eq!(times("1m.."), Ok(60_000_000_000..u64::MAX));
-        for bad in ["3..1", "1", "-1..2", "x..", "nan..1"] {
-            assert!(times(bad).is_err(), "{bad}");
-        }
-    }
 }

@@ -137,6 +137,7 @@ impl Builder {
             name: table.text(header.name).into(),
             parent: Some(header.parent as u32).filter(|&parent| parent != 0),
             arguments: arguments(table),
+            ..Process::default()
         });
         let read = |number| Some((number, table.record(kind::THREAD, number)?));
         let records = table.numbers(kind::THREAD).filter_map(read);

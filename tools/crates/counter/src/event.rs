@@ -65,15 +65,29 @@ pub const HARDWARE: &[HardwareEvent] = &[
     row(&["ref-cycles"], "cycles at the nominal clock rate", 1),
 ];
 
-/// The names of the software events. An event's index is its `config` (`enum perf_sw_ids`).
-const SOFTWARE: &[&[&str]] = &[
-    &["cpu-clock"],
-    &["task-clock"],
-    &["page-faults", "faults"],
-    &["context-switches", "cs"],
-    &["cpu-migrations", "migrations"],
-    &["minor-faults"],
-    &["major-faults"],
+/// The names of each software event, and what it counts. Its index is its `config` (`enum perf_sw_ids`).
+pub const SOFTWARE: &[(&[&str], &str)] = &[
+    (&["cpu-clock"], "CPU time"),
+    (&["task-clock"], "CPU time, the same as timer"),
+    (&["page-faults", "faults"], "page faults"),
+    (
+        &["context-switches", "cs"],
+        "switches from one thread to another",
+    ),
+    (
+        &["cpu-migrations", "migrations"],
+        "moves of a thread to another CPU",
+    ),
+    (&["minor-faults"], "page faults that needed no disk"),
+    (&["major-faults"], "page faults that waited for a disk"),
+    (
+        &["alignment-faults"],
+        "unaligned accesses that the kernel completed",
+    ),
+    (
+        &["emulation-faults"],
+        "instructions that the kernel emulated",
+    ),
 ];
 
 /// The first half of a cache event's name, in the order of `enum perf_hw_cache_id`.
@@ -104,7 +118,7 @@ fn named_events() -> impl Iterator<Item = (Event, &'static [&'static str])> {
     let software = (0..).map(|config| Event::Perf(perf::PERF_TYPE_SOFTWARE, config));
     std::iter::once((Event::Time, &["time"][..]))
         .chain(hardware.zip(HARDWARE.iter().map(|row| row.names)))
-        .chain(software.zip(SOFTWARE.iter().copied()))
+        .chain(software.zip(SOFTWARE.iter().map(|row| row.0)))
 }
 
 /// Every cache event, with the two halves of its name.

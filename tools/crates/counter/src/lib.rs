@@ -31,7 +31,7 @@ mod event;
 mod page;
 
 pub use cpu::ticks;
-pub use event::{Event, HARDWARE, HardwareEvent, Modes, Unit, UnknownEvent};
+pub use event::{Event, HARDWARE, HardwareEvent, Modes, SOFTWARE, Unit, UnknownEvent};
 pub use page::Share;
 
 use page::Page;

@@ -11,6 +11,7 @@
 //!   CPUs.
 //! - [`path`] follows paths that an untrusted process controls.
 //! - [`ending`] limits each wait once the user has asked for the end of a run.
+//! - [`cgroup`] lists the cgroups.
 //! - [`clock`] reads the clock that samples are stamped with.
 //! - [`sudo`] finds the user who ran `sudo`, and [`Output`] writes a file on that user's behalf.
 //!   [`user`] runs a command as an ordinary user.
@@ -31,6 +32,7 @@
 //! # std::io::Result::Ok(())
 //! ```
 
+pub mod cgroup;
 mod child;
 pub mod clock;
 pub mod cpus;

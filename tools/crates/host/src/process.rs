@@ -181,6 +181,31 @@ pub fn watch_exit(pid: u32) -> Result<OwnedFd> {
     pidfd_open(id, PidfdFlags::empty()).with_context(|| not_found(pid))
 }
 
+/// Like [`watch_exit`], for one thread. Before Linux 6.9 only its whole process can be watched.
+pub fn watch_thread(tid: u32) -> Result<OwnedFd> {
+    let (id, flags) = (
+        Pid::from_raw(tid as i32),
+        PidfdFlags::from_bits_retain(libc::PIDFD_THREAD),
+    );
+    let own = id.and_then(|id| pidfd_open(id, flags).ok());
+    own.map_or_else(|| watch_exit(of_thread(tid)?), Ok)
+}
+
+fn numbers_in(directory: &str) -> Vec<u32> {
+    let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
+    (entries.filter_map(|it| it.file_name().to_str()?.parse().ok())).collect()
+}
+
+/// The ID of every process.
+pub fn all() -> Vec<u32> {
+    numbers_in("/proc")
+}
+
+/// The ID of each thread of the process `pid`.
+pub fn threads(pid: u32) -> Vec<u32> {
+    numbers_in(&format!("/proc/{pid}/task"))
+}
+
 /// Raises this process's soft limit on descriptors to its hard limit. Processes that are forked
 /// afterwards inherit that, and some programs break with descriptors above 1,023.
 pub fn raise_descriptor_limit() {

@@ -8,6 +8,14 @@ use std::ffi::CString;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+/// The ID of the user who has that `name`. A number is taken even if no user has it, as in a container.
+pub fn id(name: &str) -> Result<u32> {
+    let id = User::from_name(name)?
+        .map(|it| it.uid.as_raw())
+        .or(name.parse().ok());
+    id.with_context(|| format!("there is no user {name}; see `getent passwd`"))
+}
+
 /// Makes `command` run as the user who has that `name` or that numeric ID. As at a login, it gets
 /// the user's groups, and the variables `HOME`, `USER` and `LOGNAME`.
 pub fn run_as(command: &mut Command, name: &str) -> Result<()> {

@@ -151,7 +151,7 @@ impl Finder {
         if !(is_older || spans_exec) || is_rewritten() {
             return 0;
         }
-        if stat.len() > 0 && modified >= self.start_time {
+        if stat.len() > 0 && modified + clock::STAMP_ERROR >= self.start_time {
             self.refusal = Some(format!(
                 "{} may begin with the lines of an earlier program; delete it before the JIT starts",
                 map.path.display()

@@ -6,7 +6,7 @@
 //! their paths without a check, so the names are good for nothing else.
 
 use anyhow::{Context, Result};
-use oxprof_live::{CookieFiles, Pipeline, PipelineOptions, SamplingConfig, Store};
+use oxprof_live::{CookieFiles, Keeping, Pipeline, PipelineOptions, SamplingConfig, Store};
 use oxprof_profile::Cookie;
 use oxprof_stream::{Buffer, Record, each_record};
 use std::collections::HashMap;
@@ -46,7 +46,7 @@ fn main() -> Result<()> {
     let paths = find_paths(File::open(argument(1)?)?)?;
     let (raw, mut store) = (
         File::open(argument(1)?)?,
-        Store::create(argument(2)?.as_ref(), None)?,
+        Store::create(argument(2)?.as_ref(), Keeping::All)?,
     );
     let (config, options) = (SamplingConfig::default(), PipelineOptions::default());
     let mut pipeline = Pipeline::new(Arc::new(paths), &config, options);

@@ -14,7 +14,8 @@
 //!   the producer for any other kernel.
 //! - The [`Pipeline`] owns each sample from its record until the sink has it. It unwinds stack
 //!   copies, names files and JIT code, and checks its count against the producer's at the end.
-//! - A [`Store`] is the sink of `oxprof record`: a growing recording, or the flight recorder.
+//! - A [`Store`] is the sink of `oxprof record`: a growing recording, a series of pieces, or the
+//!   flight recorder.
 //!
 //! A [`LiveSession`] starts a producer as a [`SamplingConfig`] says, and joins it to a pipeline.
 //! [`record`] runs a session for a command, a process or the whole machine. [`Agents`] gets the
@@ -65,23 +66,23 @@
 //! ```
 
 pub mod driver;
-mod flight;
 mod java;
 pub mod perf;
 mod pipeline;
+pub mod probes;
 mod producer;
 mod recorder;
 mod sampling;
 mod session;
 mod store;
+mod target;
 
 pub use java::{AGENT, Agents};
 pub use oxprof_helper::Server as HelperServer;
 pub use pipeline::{Pipeline, PipelineOptions};
 pub use producer::{CookieFiles, Filled, Producer};
-pub use recorder::{Outcome, Request, Scope, record};
-pub use sampling::{
-    Backend, EventSpec, SampleSource, SamplingConfig, Target, UnwindRoute, offered_events,
-};
+pub use recorder::{Outcome, Request, record};
+pub use sampling::{Backend, EventSpec, SampleSource, SamplingConfig, UnwindRoute, offered_events};
 pub use session::LiveSession;
-pub use store::Store;
+pub use store::{Bound, Keeping, Rotation, Store};
+pub use target::Target;

@@ -3,7 +3,7 @@
 //! What a producer of samples must offer to feed the pipeline.
 
 use anyhow::Result;
-use oxprof_abi::{Cookie, Task};
+use oxprof_abi::{Cookie, Task, Totals};
 use oxprof_stream::{Malformed, Records};
 use std::fs::File;
 use std::io;
@@ -25,6 +25,11 @@ pub trait Producer: Records + AsFd {
     /// Whether a flush is still delivering, so that the caller should go on reading.
     fn is_flushing(&self) -> bool {
         false
+    }
+
+    /// The idle, unrelated and overrun counts of the run so far, if they can be known before its end.
+    fn totals(&self) -> Option<Totals> {
+        None
     }
 
     /// Stops sampling. The samples that have been taken are still delivered.

@@ -3,7 +3,9 @@
 //! The recorder: runs a session into a recording until the command or process ends, the time is up,
 //! or a signal arrives.
 
-use crate::{Agents, Backend, LiveSession, PipelineOptions, SamplingConfig, Store, Target};
+use crate::{
+    Agents, Backend, Keeping, LiveSession, PipelineOptions, SamplingConfig, Store, Target,
+};
 use anyhow::Result;
 use oxprof_host::ending::{self, Stage, Wait};
 use oxprof_host::signals::Signal::{SIGHUP, SIGINT, SIGTERM, SIGUSR2, SIGXFSZ};
@@ -22,33 +24,26 @@ use std::time::{Duration, Instant};
 /// of compression tables, but a recorder that is killed loses what it has not flushed.
 const FLUSH_DELAY: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(4)];
 
-/// Whose samples are wanted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scope {
-    /// The command and its descendants.
-    Command,
-    /// The process that has this thread, and the descendants that it starts from now on.
-    Process(u32),
-    /// Every process, and the kernel.
-    Machine,
-}
-
 /// What to record.
 pub struct Request {
     /// What to sample and how.
     pub sampling: SamplingConfig,
-    /// Whose samples are wanted.
-    pub scope: Scope,
+    /// Whose samples are wanted, unless those of the command and its descendants are.
+    pub target: Option<Target>,
     /// A program and its arguments, whose end ends the run. It may be empty.
     pub command: Vec<OsString>,
     /// The name or ID of the user as whom the command runs, if not the recorder's own.
     pub user: Option<String>,
     /// The longest that the run may last.
     pub duration: Option<Duration>,
-    /// Keep only this much of the end of the run, and write it on `SIGUSR2` as well.
-    pub keep_last: Option<Duration>,
-    /// The recording's path.
+    /// What is kept of the run.
+    pub keeping: Keeping,
+    /// The path of the recording, or of the folder for its pieces.
     pub output: PathBuf,
+    /// Whether the recording goes to standard output, so that the command must write elsewhere.
+    pub takes_stdout: bool,
+    /// Whether the user is told only of what is wrong.
+    pub is_quiet: bool,
 }
 
 /// What came of a run.
@@ -72,49 +67,60 @@ enum End {
     Signal(Received),
 }
 
+/// What ends a run, besides signals.
+struct Ends<'a> {
+    deadline: Option<Instant>,
+    /// Becomes readable when the command has ended.
+    command: Option<BorrowedFd<'a>>,
+    /// One for each process or thread that was named and is still running. The last to go ends the run.
+    watched: Vec<BorrowedFd<'a>>,
+}
+
 /// Makes a recording. `agents` is used on the JVMs that the request covers, and `tell` is given the
 /// messages that the user should see during the run.
 ///
 /// This blocks the signals that end a run and never unblocks them, so call it before starting any
 /// thread.
 pub fn record(request: &Request, mut agents: Agents, tell: &dyn Fn(&str)) -> Result<Outcome> {
-    let process = match request.scope {
-        Scope::Process(tid) => Some(process::of_thread(tid)?),
-        Scope::Command | Scope::Machine => None,
+    let (outside, is_own) = (request.target.as_ref(), request.target.is_none());
+    let inform = |line: &str| {
+        if !request.is_quiet {
+            tell(line)
+        }
     };
     let backend = request.sampling.backend.choose()?;
     let sampling = SamplingConfig {
         backend,
         ..request.sampling.clone()
     };
-    let watched = process.map(process::watch_exit).transpose()?;
-    let mut store = Store::create(&request.output, request.keep_last)?;
+    let watched = outside.map_or(Ok(Vec::new()), Target::watch_exits)?;
+    let mut store = Store::create(&request.output, request.keeping.clone())?;
     // SIGXFSZ would kill the recorder when the file reaches its size limit. With the signal
     // blocked, the write fails instead, as on a full disk.
     let wanted = [SIGINT, SIGTERM, SIGUSR2, SIGXFSZ];
     let hangup = (!signals::is_ignored(SIGHUP)).then_some(SIGHUP);
     let signals = Signals::catch(wanted.into_iter().chain(hangup))?;
 
-    let command = request.prepare_java(&mut agents, process);
+    let command = request.prepare_java(&mut agents);
     let mut options = PipelineOptions {
         command: request.command_line(),
         agents,
         // Perf events keep no file within reach, and a flight recorder must be ready at any moment.
-        is_patient: backend != Backend::Perf && request.keep_last.is_none(),
-        prepares: backend != Backend::Perf && request.scope == Scope::Command,
+        is_patient: backend != Backend::Perf && matches!(request.keeping, Keeping::All),
+        prepares: backend != Backend::Perf && is_own,
+        keeps_kernel_code: !matches!(request.keeping, Keeping::Pieces(_)),
         ..PipelineOptions::default()
     };
-    let outside = process.map_or(Target::Machine, Target::Process);
-    let start = |target, options| {
+    let start = |target: &Target, options| {
         let session = LiveSession::start(&sampling, target, options)?;
         if backend != request.sampling.backend && backend == Backend::Perf {
-            tell(
+            inform(
                 "recording with perf events; the driver costs less, and has deeper stacks and more \
                  names (see `oxprof doctor`)",
             );
         }
         if session.fell_back {
-            tell("this machine has no cycle counter to sample, so the timer is used");
+            inform("this machine has no cycle counter to sample, so the timer is used");
         }
         anyhow::Ok(session)
     };
@@ -122,41 +128,46 @@ pub fn record(request: &Request, mut agents: Agents, tell: &dyn Fn(&str)) -> Res
         Some((program, arguments)) => {
             let mut command = Command::new(program);
             command.args(arguments);
+            if request.takes_stdout {
+                command.stdout(std::io::stderr());
+            }
             if let Some(name) = &request.user {
                 user::run_as(&mut command, name)?;
             } else if let Some((caller, _)) = sudo::caller().filter(|it| !it.0.is_root()) {
-                tell(&format!(
+                inform(&format!(
                     "the command runs as root; to run it as yourself, add --user {}",
                     caller.as_raw()
                 ));
             }
-            let own = request.scope == Scope::Command;
             let prepare = |pid| {
-                if request.scope == Scope::Machine && request.user.is_some() {
+                if outside == Some(&Target::Machine) && request.user.is_some() {
                     options.agents.attach_when_sampled(Some(pid));
                 }
-                start(if own { Target::Command(pid) } else { outside }, options)
+                start(outside.unwrap_or(&Target::Command(pid)), options)
             };
             let (child, session) = Child::spawn(command, &signals, prepare)?;
             (Some(child), session)
         }
-        None => (None, start(outside, options)?),
+        None => (None, start(outside.unwrap_or(&Target::Machine), options)?),
     };
     let deadline = request
         .duration
-        .and_then(|it| Instant::now().checked_add(it));
+        .and_then(|it| Instant::now().checked_add(it.saturating_add(sampling.delay)));
     deadline.into_iter().for_each(ending::ask_at);
     session.pump(&mut store)?;
     store.begin(session.pipeline().profile())?;
-    request.announce(tell);
+    request.announce(&inform);
 
-    let ends = child.iter().map(AsFd::as_fd);
-    let ends: Vec<_> = ends.chain(watched.iter().map(AsFd::as_fd)).collect();
-    let end = run(deadline, &mut session, &mut store, &signals, &ends, tell)?;
+    let ends = Ends {
+        deadline,
+        command: child.as_ref().map(AsFd::as_fd),
+        watched: watched.iter().map(AsFd::as_fd).collect(),
+    };
+    let end = run(ends, &mut session, &mut store, &signals, tell)?;
     session.stop()?;
     let ended_by_us = child.as_mut().map(|child| end_command(child, &end));
     let ended_by_us = ended_by_us.transpose()? == Some(true);
-    if request.scope == Scope::Command && matches!(end, End::ByItself) {
+    if is_own && matches!(end, End::ByItself) {
         session.drain(&mut store)?;
         let survivors = Vec::from_iter(session.pipeline().survivors());
         // A daemon forks twice, so the survivor may have handed over to a child that was not seen.
@@ -185,17 +196,17 @@ pub fn record(request: &Request, mut agents: Agents, tell: &dyn Fn(&str)) -> Res
 }
 
 impl Request {
-    /// Gets the agent into the JVM that is the command or `process`. Returns the command to run.
-    fn prepare_java(&self, agents: &mut Agents, process: Option<u32>) -> Vec<OsString> {
+    /// Gets the agent into the JVM that is the command, or into those that are named. Returns the command to run.
+    fn prepare_java(&self, agents: &mut Agents) -> Vec<OsString> {
         let mut command = self.command.clone();
-        match process {
-            Some(pid) => agents.attach(pid),
-            // A JVM does not start if it cannot read the agent, and another user may be unable to.
-            // That JVM is attached to later.
-            None if self.user.is_some() => {}
-            None => agents.add_to(&mut command),
+        let named = Vec::from_iter(self.target.iter().flat_map(Target::named_processes));
+        named.iter().for_each(|&pid| agents.attach(pid));
+        // A JVM does not start if it cannot read the agent, and another user may be unable to. That JVM is
+        // attached to later.
+        if named.is_empty() && self.user.is_none() {
+            agents.add_to(&mut command);
         }
-        if self.scope != Scope::Machine {
+        if self.target != Some(Target::Machine) {
             agents.attach_when_sampled(None);
         }
         command
@@ -214,14 +225,18 @@ impl Request {
 
     /// Tells the user how to end the run, or how to get a snapshot.
     fn announce(&self, tell: &dyn Fn(&str)) {
-        if self.keep_last.is_some() {
+        if matches!(self.keeping, Keeping::Last(_)) {
             let pid = std::process::id();
             tell(&format!("`kill -USR2 {pid}` writes the latest samples"));
         }
         if self.command.is_empty() && self.duration.is_none() {
-            tell(match self.scope {
-                Scope::Process(_) => "recording until the process ends; press Ctrl-C to stop",
-                _ => "recording the whole machine; press Ctrl-C to stop",
+            tell(match self.target {
+                Some(Target::Processes(_)) => {
+                    "recording until the process ends; press Ctrl-C to stop"
+                }
+                Some(Target::Threads(_)) => "recording until the thread ends; press Ctrl-C to stop",
+                Some(Target::Machine) => "recording the whole machine; press Ctrl-C to stop",
+                _ => "recording; press Ctrl-C to stop",
             });
         }
     }
@@ -252,17 +267,15 @@ fn wait_for_exit(child: &mut Child) -> Result<Option<ExitStatus>> {
     }
 }
 
-/// The recorder's event loop. Stores samples until one of `ends` becomes readable, the time is up,
-/// or a signal ends the run.
+/// The recorder's event loop. Stores samples until one of `ends` or a signal ends the run.
 fn run(
-    deadline: Option<Instant>,
+    mut ends: Ends<'_>,
     session: &mut LiveSession,
     store: &mut Store,
     signals: &Signals,
-    ends: &[BorrowedFd<'_>],
     tell: &dyn Fn(&str),
 ) -> Result<End> {
-    let began = Instant::now();
+    let (began, deadline) = (Instant::now(), ends.deadline);
     let mut flush_at = None;
     loop {
         if store.is_behind() {
@@ -276,13 +289,31 @@ fn run(
             .pipeline()
             .poll_interval()
             .map(|it| Instant::now() + it);
-        let wake_at = [deadline, flush_at, poll_at].into_iter().flatten().min();
+        let cut_in = Some(store.due())
+            .filter(|&due| due != u64::MAX)
+            .map(|due| due.saturating_sub(clock::now()));
+        let cut_at = cut_in.and_then(|it| Instant::now().checked_add(Duration::from_nanos(it)));
+        let wake_at = [deadline, flush_at, poll_at, cut_at]
+            .into_iter()
+            .flatten()
+            .min();
         let timeout = wake_at.map(|at| at.saturating_duration_since(Instant::now()));
         let ready = wait_readable(
-            &[&[session.as_fd(), signals.as_fd()], ends].concat(),
+            &[
+                &[session.as_fd(), signals.as_fd()],
+                ends.command.as_slice(),
+                &ends.watched,
+            ]
+            .concat(),
             timeout,
         )?;
-        let (signalled, ended) = (ready[1], ready[2..].contains(&true));
+        let (command, watched) = ready[2..].split_at(ends.command.iter().len());
+        let (signalled, ended) = (
+            ready[1],
+            command == [true] || (!watched.is_empty() && !watched.contains(&false)),
+        );
+        let mut watched = watched.iter();
+        ends.watched.retain(|_| watched.next() == Some(&false));
 
         match signalled.then(|| signals.next()).flatten() {
             Some(received) if received.signal == SIGUSR2 => snapshot(session, store, tell)?,
@@ -304,17 +335,25 @@ fn run(
             return Ok(End::ByItself);
         }
         store.tidy(session.pipeline())?;
-        if flush_at.is_some_and(|at| at <= now) {
+        if store.due() <= clock::now() {
+            snapshot(session, store, tell)?;
+        } else if flush_at.take_if(|at| *at <= now).is_some() {
             store.flush(session.pipeline())?;
         }
+        store.take_messages().iter().for_each(|it| tell(it));
     }
 }
 
-/// Acts on `SIGUSR2`: a flight recorder writes a snapshot, and any other recorder flushes.
+/// Acts on `SIGUSR2`: a flight recorder writes a snapshot, a rotating one begins a piece, and any other
+/// flushes.
 fn snapshot(session: &mut LiveSession, store: &mut Store, tell: &dyn Fn(&str)) -> Result<()> {
     let now = clock::now();
     session.flush()?;
     session.catch_up(store)?;
+    // The samples that are waiting for names go into the next piece.
+    if store.cut(session.pipeline()) {
+        return Ok(());
+    }
     session.pipeline().release_all(false, store)?;
     // The samples are still in memory, so a failure here need not end the run.
     match store.snapshot(session.pipeline(), now) {

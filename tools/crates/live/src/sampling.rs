@@ -6,13 +6,15 @@ use crate::driver::{self, Control};
 use crate::perf;
 use anyhow::{Result, ensure};
 use oxprof_abi::limit;
-use oxprof_counter::{Event, HARDWARE, Modes};
+use oxprof_counter::{Event, HARDWARE, Modes, SOFTWARE};
 use oxprof_host::cpus::CpuList;
 use oxprof_host::machine::Processor;
 use oxprof_profile::CallGraph;
-use perf_event_open_sys::bindings::{PERF_TYPE_HARDWARE, PERF_TYPE_RAW};
+use perf_event_open_sys::bindings::{PERF_TYPE_HARDWARE, PERF_TYPE_RAW, PERF_TYPE_SOFTWARE};
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
+use std::time::Duration;
 
 /// The default rate is no multiple of a usual timer tick, so that sampling does not fall into step
 /// with periodic work.
@@ -50,6 +52,8 @@ pub struct SamplingConfig {
     pub arguments: bool,
     /// Whether to keep copies of the user's own binaries for `oxprof annotate`.
     pub cache: bool,
+    /// How long the sampling waits before it begins.
+    pub delay: Duration,
 }
 
 impl SamplingConfig {
@@ -75,6 +79,11 @@ impl SamplingConfig {
         Ok(())
     }
 
+    /// Whether any event is a probe, whose hits can come in bursts.
+    pub(crate) fn has_probes(&self) -> bool {
+        self.events.iter().any(|it| it.source.is_probe())
+    }
+
     /// Fails if `event` is a clock, and its period is out of bounds.
     pub(crate) fn check_period(&self, event: &EventSpec) -> Result<()> {
         let (least, most) = (limit::MIN_TIMER_PERIOD, limit::MAX_TIMER_PERIOD);
@@ -88,7 +97,7 @@ impl SamplingConfig {
     /// The period of `event`, in nanoseconds for a clock and in occurrences for the others.
     ///
     /// The period stays fixed during a run. A frequency is turned into one by a guess at how often
-    /// the event occurs.
+    /// the event occurs. It does not apply to a probe, each of whose hits is a sample.
     pub(crate) fn period_of(&self, event: &EventSpec) -> u64 {
         self.period.unwrap_or_else(|| {
             let usual = match event.source {
@@ -103,6 +112,7 @@ impl SamplingConfig {
                 SampleSource::IbsOp => 1,
                 // One fetch brings several instructions.
                 SampleSource::IbsFetch => 4,
+                _ => return 1,
             };
             // An odd period does not keep hitting the same instruction of a loop.
             (Processor::first().hertz() / cycles_apart / frequency) | 1
@@ -133,17 +143,6 @@ impl Backend {
     }
 }
 
-/// Whose samples a producer takes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Target {
-    /// Everybody's.
-    Machine,
-    /// Those of a running process, and of the processes that it starts from now on.
-    Process(u32),
-    /// The same for a process that is about to exec a command, from that exec on.
-    Command(u32),
-}
-
 /// The error for events that this machine cannot sample. It holds their names.
 #[derive(Debug)]
 pub struct Unsupported(pub String);
@@ -167,6 +166,12 @@ pub fn offered_events(control: Option<&Control>) -> Vec<(&'static str, &'static 
         ("timer", "CPU time, by a high-resolution timer"),
         ("wall", "each thread's whole time, whether it runs or waits"),
     ];
+    events.extend(
+        SOFTWARE
+            .iter()
+            .skip(1)
+            .map(|(names, about)| (names[0], *about)),
+    );
     let clocks = events.len();
     // The driver gets its counters from perf events. Asking those directly gives the same answer, and
     // does not disturb a recording that is under way.
@@ -210,8 +215,8 @@ pub enum UnwindRoute {
     Both,
 }
 
-/// What interrupts the processor to take a sample.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What causes a sample.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum SampleSource {
     /// A high-resolution timer.
     Timer,
@@ -225,12 +230,28 @@ pub enum SampleSource {
     IbsOp,
     /// AMD IBS fetch sampling.
     IbsFetch,
+    /// The kernel's software event with this `config`.
+    Software(u64),
+    /// The tracepoint `GROUP:NAME`.
+    Tracepoint(String),
+    /// The entry to the kernel function `NAME` or `MODULE:NAME`.
+    Kprobe(String),
+    /// The entry to a function of a file.
+    Uprobe(PathBuf, String),
 }
 
 impl SampleSource {
     /// Whether the source counts nanoseconds.
-    pub(crate) fn is_clock(self) -> bool {
+    pub(crate) fn is_clock(&self) -> bool {
         matches!(self, Self::Timer | Self::Wall)
+    }
+
+    /// Whether the sampled code itself causes the samples.
+    pub fn is_probe(&self) -> bool {
+        matches!(
+            self,
+            Self::Software(_) | Self::Tracepoint(_) | Self::Kprobe(_) | Self::Uprobe(..)
+        )
     }
 }
 
@@ -243,37 +264,100 @@ pub struct EventSpec {
     pub source: SampleSource,
     /// Whether the event counts in user space, in the kernel, or in both.
     pub modes: Modes,
+    /// The condition that the fields of a tracepoint must meet.
+    pub filter: Option<String>,
 }
 
 impl FromStr for EventSpec {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (name, modes) =
-            Modes::split(text).ok_or("only :u (user space) and :k (kernel) may follow an event")?;
-        let source = match (&name.to_ascii_lowercase()[..], Event::named(name)) {
-            ("timer", _) | (_, Some(Event::CPU_CLOCK)) => SampleSource::Timer,
-            ("wall", _) => SampleSource::Wall,
-            ("ibs_op" | "ibs_op//", _) => SampleSource::IbsOp,
-            ("ibs_fetch" | "ibs_fetch//", _) => SampleSource::IbsFetch,
-            (_, Some(Event::Perf(PERF_TYPE_HARDWARE, index))) => SampleSource::Generic(index as u8),
-            (_, Some(Event::Perf(PERF_TYPE_RAW, code))) => SampleSource::Raw(code),
-            _ => return Err("no such event; `oxprof list` names them".into()),
+        let text = text.trim();
+        let both = Modes {
+            user: true,
+            kernel: true,
         };
-        let is_counter = matches!(source, SampleSource::Generic(_) | SampleSource::Raw(_));
-        if !(modes.user && modes.kernel || is_counter) {
-            return Err(format!("only counters take :u or :k; use `-e {name}`"));
+        let (source, modes) = match Modes::split(text) {
+            Some((name, modes)) => (named_source(name)?, modes),
+            None => (probe_source(text)?, both),
+        };
+        if modes != both
+            && matches!(
+                source,
+                SampleSource::Wall | SampleSource::IbsOp | SampleSource::IbsFetch
+            )
+        {
+            return Err("this event takes no :u or :k; leave that out".into());
         }
         Ok(Self {
             // Views know the wall clock by its name.
             name: match source {
                 SampleSource::Wall => oxprof_profile::Event::WALL.into(),
-                _ => text.trim().into(),
+                _ => text.into(),
             },
             source,
             modes,
+            filter: None,
         })
     }
+}
+
+/// The source whose name is one word.
+fn named_source(name: &str) -> Result<SampleSource, &'static str> {
+    Ok(match (&name.to_ascii_lowercase()[..], Event::named(name)) {
+        ("timer", _) | (_, Some(Event::CPU_CLOCK | Event::TASK_CLOCK)) => SampleSource::Timer,
+        ("wall", _) => SampleSource::Wall,
+        ("ibs_op" | "ibs_op//", _) => SampleSource::IbsOp,
+        ("ibs_fetch" | "ibs_fetch//", _) => SampleSource::IbsFetch,
+        (_, Some(Event::Perf(PERF_TYPE_HARDWARE, index))) => SampleSource::Generic(index as u8),
+        (_, Some(Event::Perf(PERF_TYPE_RAW, code))) => SampleSource::Raw(code),
+        (_, Some(Event::Perf(PERF_TYPE_SOFTWARE, config))) => SampleSource::Software(config),
+        (_, Some(Event::Perf(..))) => {
+            return Err(
+                "the events of single caches have no names here; use cache-misses, or the \
+                        event's raw code as rNNN",
+            );
+        }
+        _ if name.contains('/') => return Err("give a PMU's event by its raw code, as rNNN"),
+        _ if name.starts_with('{') => {
+            return Err("events are not grouped here; leave out the braces");
+        }
+        _ => return Err("no such event; `oxprof list` names them"),
+    })
+}
+
+/// The source of a spelling whose colon is not followed by modes.
+fn probe_source(text: &str) -> Result<SampleSource, &'static str> {
+    let is_word = |it: &str| {
+        !it.is_empty()
+            && it
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "_-*".contains(c))
+    };
+    Ok(match text.split_once(':').unwrap_or_default() {
+        ("kprobe", name) if name.split([':', '.']).all(is_word) => {
+            SampleSource::Kprobe(name.into())
+        }
+        ("kprobe", _) => return Err("name a kernel function, as in kprobe:vfs_read"),
+        ("uprobe", place) => match place
+            .split_once(':')
+            .filter(|it| !it.0.is_empty() && !it.1.is_empty())
+        {
+            Some((file, name)) => SampleSource::Uprobe(file.into(), name.into()),
+            None => return Err("name a file and its function, as in uprobe:libc.so.6:malloc"),
+        },
+        (name, letters)
+            if named_source(name).is_ok()
+                && letters.chars().all(|c| "ukhIGHpPSDWeb:".contains(c)) =>
+        {
+            return Err(
+                "only :u (user space) and :k (kernel) may follow an event; for samples without \
+                        skid, use ibs_op on AMD processors",
+            );
+        }
+        (group, name) if is_word(group) && is_word(name) => SampleSource::Tracepoint(text.into()),
+        _ => return Err("no such event; `oxprof list` names them"),
+    })
 }
 
 #[cfg(test)]
@@ -302,8 +386,41 @@ mod tests {
         );
         assert_eq!(parse("r1a8:ku"), Ok((SampleSource::Raw(0x1a8), true, true)));
         assert_eq!(parse("ibs_op"), Ok((SampleSource::IbsOp, true, true)));
+        assert_eq!(parse("cpu-clock:u"), Ok((SampleSource::Timer, true, false)));
+        assert_eq!(
+            parse("faults:k"),
+            Ok((SampleSource::Software(2), false, true))
+        );
+        let source = |text| parse(text).unwrap().0;
+        assert_eq!(
+            source("9p:9p_client_req"),
+            SampleSource::Tracepoint("9p:9p_client_req".into())
+        );
+        assert_eq!(
+            source("timer:timer_start"),
+            SampleSource::Tracepoint("timer:timer_start".into())
+        );
+        assert_eq!(
+            source("kprobe:xfs:xfs_ilock"),
+            SampleSource::Kprobe("xfs:xfs_ilock".into())
+        );
+        assert_eq!(
+            source("uprobe:./a:ns::f"),
+            SampleSource::Uprobe("./a".into(), "ns::f".into())
+        );
         assert_eq!(parse("Cycles"), parse("cycles"));
-        for wrong in ["", "r", "cycle", "cycles:", "cycles:pp", "timer:u", "rxyz"] {
+        for wrong in [
+            "",
+            "r",
+            "cycle",
+            "cycles:",
+            "cycles:pp",
+            "wall:u",
+            "rxyz",
+            "kprobe:",
+            "uprobe:f",
+            "a:../b",
+        ] {
             assert!(parse(wrong).is_err(), "{wrong}");
         }
     }

@@ -7,7 +7,8 @@ use crate::perf::PerfEvents;
 use crate::sampling::Unsupported;
 use crate::{Backend, EventSpec, Filled, Pipeline, PipelineOptions, Producer};
 use crate::{SamplingConfig, Target};
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use oxprof_abi::limit::MAX_PROBES;
 use oxprof_host::machine::{Processor, SampleLimit};
 use oxprof_profile::{Origin, Profile, Sink};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -48,7 +49,7 @@ impl LiveSession {
     /// Starts sampling `target`.
     pub fn start(
         config: &SamplingConfig,
-        target: Target,
+        target: &Target,
         options: PipelineOptions,
     ) -> Result<Self> {
         // Each helper, and each file that waits for one, takes a descriptor. A command has been
@@ -57,6 +58,25 @@ impl LiveSession {
         // This read can be slow, so it is done before it could show in the profile.
         let processor = Processor::first().identity();
         config.check_cpus()?;
+        let probes = config
+            .events
+            .iter()
+            .filter(|it| it.source.is_probe())
+            .count();
+        ensure!(
+            probes <= MAX_PROBES,
+            "that is {probes} tracepoints, probes and software events; give -e at most {MAX_PROBES}"
+        );
+        for (index, spec) in config.events.iter().enumerate() {
+            let is_same = |it: &EventSpec| {
+                it.source == spec.source && (it.modes == spec.modes || it.source.is_clock())
+            };
+            let name = &spec.name;
+            ensure!(
+                !config.events[..index].iter().any(is_same),
+                "the event {name} is given twice; give it once"
+            );
+        }
         let rate_limit = SampleLimit::now();
         let backend = config.backend.choose()?;
         let start = |events: &[EventSpec]| -> Result<Box<dyn AnyProducer>> {
@@ -122,6 +142,11 @@ impl LiveSession {
     /// Pumps until all that a [`Self::flush`] has asked for has been read.
     pub(crate) fn catch_up(&mut self, sink: &mut dyn Sink) -> Result<()> {
         while self.pump(sink)? && self.producer.is_flushing() {}
+        if let Some(totals) = self.producer.totals() {
+            let counts = &mut self.pipeline.profile_mut().counts;
+            (counts.idle, counts.unrelated, counts.overruns) =
+                (totals.idle, totals.unrelated, totals.overruns);
+        }
         Ok(())
     }
 

@@ -49,6 +49,9 @@ pub struct Sample<'a> {
     pub raw: &'a [u8],
     /// The user registers, and the copy of the user stack.
     pub user: UserStack<'a>,
+    /// The ID of the task's cgroup. It is 0 if the sample has none, or has other fields before it that are
+    /// not read.
+    pub cgroup: u64,
     /// A value, an ID and perhaps a loss count for each counter of the event's group.
     group: &'a [u8],
     /// The call chain as 64-bit words: addresses, innermost first, and markers of their mode.
@@ -307,6 +310,12 @@ impl Parser {
                 let (room, used) = (bytes.take(size)?, bytes.u64()?);
                 (user.bytes, user.is_short) = (&room[..used.min(size) as usize], used < size);
             }
+        }
+        let unread = PERF_SAMPLE_WEIGHT | PERF_SAMPLE_WEIGHT_STRUCT | PERF_SAMPLE_DATA_SRC;
+        let unread =
+            unread | PERF_SAMPLE_TRANSACTION | PERF_SAMPLE_REGS_INTR | PERF_SAMPLE_PHYS_ADDR;
+        if attr.has(PERF_SAMPLE_CGROUP) && !attr.has(unread) {
+            sample.cgroup = bytes.u64()?;
         }
         Some(sample)
     }

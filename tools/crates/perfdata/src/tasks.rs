@@ -320,7 +320,7 @@ impl<'a> Tasks<'a> {
                 pid,
                 name: name(pid),
                 parent: state.parent,
-                arguments: Vec::new(),
+                ..Process::default()
             })
         });
         let name = name(tid);

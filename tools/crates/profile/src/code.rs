@@ -84,7 +84,7 @@ pub struct FileStamp {
 
 /// A function: a range of code in one file. Two functions of a file may have the same name, as
 /// static functions in C can.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Function {
     /// The file that holds the function.
     pub file: FileId,
@@ -115,7 +115,7 @@ impl Function {
 /// A location does not belong to a process, so all the samples at one instruction of a shared
 /// library can use the same location. A reader may add a location without a function, and name it
 /// later.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Location {
     /// The file that holds the instruction.
     pub file: FileId,

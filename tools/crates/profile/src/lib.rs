@@ -44,8 +44,10 @@
 #![forbid(unsafe_code)]
 
 mod allowance;
+mod cgroup;
 mod code;
 mod keys;
+mod merge;
 mod run;
 mod runtime;
 mod sample;
@@ -56,8 +58,10 @@ pub mod text;
 
 pub use allowance::{Allowance, TooLarge};
 pub use bstr::{BStr, BString, ByteSlice};
+pub use cgroup::CgroupName;
 pub use code::{File, FileKind, FileStamp, Function, Location, SourceFrame};
 pub use keys::{ProcessKey, ProgramKey};
+pub use merge::{KeptSamples, Merger};
 pub use oxprof_abi::{Cookie, FileOffset, Loss, RuntimeAddress, StackEnd, ThreadState};
 pub use run::{About, CallGraph, Counts, Event, Origin, Process, Thread, Unit};
 pub use runtime::Runtime;
@@ -87,6 +91,8 @@ pub struct Profile {
     pub files: Table<FileId, File>,
     /// The functions that the locations lie in.
     pub functions: Table<FunctionId, Function>,
+    /// The bytes of some of the kernel's functions, as they were while they ran.
+    pub code: std::collections::BTreeMap<FunctionId, Vec<u8>>,
     /// The instructions that stacks pass through.
     pub locations: Table<LocationId, Location>,
     /// The distinct stacks, each stored once.
@@ -113,11 +119,8 @@ impl Profile {
     /// Adds a warning, unless the profile already has the same one. After a thousand warnings, one
     /// more stands for all the rest.
     pub fn warn(&mut self, warning: impl Into<String>) {
-        let warning = match self.warnings.len() {
-            ..1000 => warning.into(),
-            _ => "there are further warnings, which are left out".to_owned(),
-        };
         const MAX_WARNINGS: usize = 1000;
+        let warning = warning.into();
         match self.warnings.len() {
             ..MAX_WARNINGS if !self.warnings.contains(&warning) => self.warnings.push(warning),
             MAX_WARNINGS => self.warnings.push("further warnings are left out".into()),

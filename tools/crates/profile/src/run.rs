@@ -31,6 +31,8 @@ pub struct About {
     pub end: u64,
     /// When the run began, in nanoseconds since the epoch.
     pub wall_start: u64,
+    /// How many runs of one workload have been joined for a comparison, or 0.
+    pub runs: u32,
 }
 
 /// What made a profile's samples.
@@ -114,6 +116,41 @@ impl Counts {
         self.taken_by_producer.unwrap_or(self.accounted())
     }
 
+    /// What has been counted since the counts were those of `earlier`.
+    pub fn since(&self, earlier: &Self) -> Self {
+        let mut counts = self.clone();
+        counts.combine(earlier, u64::saturating_sub);
+        counts.taken_by_producer =
+            (self.taken_by_producer).map(|it| it.saturating_sub(earlier.accounted()));
+        counts
+    }
+
+    /// Adds the counts of another run, or of another part of this one.
+    pub fn add(&mut self, other: &Self) {
+        let has_taken = self.taken_by_producer.or(other.taken_by_producer).is_some();
+        self.taken_by_producer = has_taken.then(|| self.taken().saturating_add(other.taken()));
+        self.cut |= other.cut;
+        self.combine(other, u64::saturating_add);
+    }
+
+    fn combine(&mut self, other: &Self, with: fn(u64, u64) -> u64) {
+        for (own, other) in [
+            (&mut self.recorded, other.recorded),
+            (&mut self.lost_elsewhere, other.lost_elsewhere),
+            (&mut self.unaccounted, other.unaccounted),
+            (&mut self.idle, other.idle),
+            (&mut self.unrelated, other.unrelated),
+            (&mut self.overruns, other.overruns),
+        ] {
+            *own = with(*own, other);
+        }
+        for (&cause, &count) in &other.lost {
+            let own = self.lost.entry(cause).or_default();
+            *own = with(*own, count);
+        }
+        self.lost.retain(|_, count| *count > 0);
+    }
+
     /// The samples that are either recorded or counted as lost.
     pub(crate) fn accounted(&self) -> u64 {
         self.recorded.saturating_add(self.lost())
@@ -169,9 +206,9 @@ impl Unit {
     }
 }
 
-/// A process while it runs one program under one name. After an exec or a change of name, the same
-/// process gets a new row.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+/// A process while it runs one program under one name. After an exec, or a change of its name or its
+/// cgroup, the same process gets a new row.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Process {
     /// The process ID. Other rows may have the same ID, because the kernel reuses IDs.
     pub pid: u32,
@@ -181,10 +218,16 @@ pub struct Process {
     pub parent: Option<u32>,
     /// The command line. It is empty if it is unknown, or if the user chose not to record it.
     pub arguments: Vec<BString>,
+    /// The path of its cgroup in the unified hierarchy; empty if unknown.
+    pub cgroup: BString,
+    /// The machine that it ran on, if the profile joins several recordings. See [`About::host`].
+    pub host: BString,
+    /// Which of the profile's [runs](About::runs) it belongs to.
+    pub run: u32,
 }
 
 /// A thread while it has one name. A thread that is renamed gets a new row.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Thread {
     /// The process that the thread belongs to.
     pub process: ProcessId,

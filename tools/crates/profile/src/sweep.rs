@@ -165,6 +165,9 @@ impl Sweep {
             self.files.update(&mut location.file);
             location.function = location.function.and_then(|id| self.functions.new_id(id));
         });
+        let code = std::mem::take(&mut profile.code).into_iter();
+        profile.code =
+            (code.filter_map(|(id, code)| Some((self.functions.new_id(id)?, code)))).collect();
         profile.stacks.retain(&self.stacks, &self.locations);
     }
 }

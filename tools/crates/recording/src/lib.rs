@@ -58,6 +58,7 @@
 
 mod chunk;
 mod ids;
+mod piece;
 mod reader;
 mod rows;
 mod samples;
@@ -65,7 +66,8 @@ mod state;
 mod wire;
 mod writer;
 
-pub use reader::read_from;
+pub use piece::PieceName;
+pub use reader::{read_about, read_from};
 pub use writer::Writer;
 
 /// The first bytes of a recording. The last of them is the version of the format.
@@ -89,4 +91,5 @@ mod section {
     pub const ARCS: u64 = 14;
     pub const END: u64 = 15;
     pub const TAKEN: u64 = 16;
+    pub const CODE: u64 = 17;
 }

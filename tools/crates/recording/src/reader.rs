@@ -9,7 +9,7 @@ use crate::samples::{self, Stop};
 use crate::wire::Cursor;
 use crate::{MAGIC, rows, section, state};
 use anyhow::{Result, bail, ensure};
-use oxprof_profile::{Profile, Sink, TooLarge};
+use oxprof_profile::{About, Profile, Sample, Sink, TooLarge};
 use std::io::{BufReader, Read};
 use std::ops::Range;
 
@@ -23,6 +23,19 @@ const NAMED_DAMAGE: usize = 5;
 /// a chunk with a valid checksum is malformed, if the input expands beyond its
 /// [`Allowance`](oxprof_profile::Allowance), or if `sink` fails.
 pub fn read_from(input: impl Read, sink: &mut dyn Sink) -> Result<Profile> {
+    read(input, Reader::default(), sink)
+}
+
+/// Reads only where and when a recording was made, in a fraction of the time.
+pub fn read_about(input: impl Read) -> Result<About> {
+    let reader = Reader {
+        skips_rows: true,
+        ..Reader::default()
+    };
+    Ok(read(input, reader, &mut |_: &Profile, _: &Sample<'_>| Ok(()))?.about)
+}
+
+fn read(input: impl Read, mut reader: Reader, sink: &mut dyn Sink) -> Result<Profile> {
     let mut input = BufReader::with_capacity(1 << 16, input);
     let mut magic = Vec::new();
     let mut start = input.by_ref().take(MAGIC.len() as u64);
@@ -33,7 +46,6 @@ pub fn read_from(input: impl Read, sink: &mut dyn Sink) -> Result<Profile> {
         bail!("the recording has format version {version}; read it with a newer oxprof");
     }
 
-    let mut reader = Reader::default();
     let mut scanner = Scanner::new(input, MAGIC.len() as u64);
     while !reader.ended {
         let start = scanner.position;
@@ -79,6 +91,8 @@ struct Reader {
     damage: Vec<Range<u64>>,
     /// The end section has been read, so the recording was not cut.
     ended: bool,
+    /// Only the sections that give the run's origin and times are read.
+    skips_rows: bool,
 }
 
 impl Reader {
@@ -89,6 +103,7 @@ impl Reader {
         while !sections.is_empty() {
             let (kind, body) = (sections.number()?, Cursor(sections.bytes()?));
             match kind {
+                _ if self.skips_rows && ![section::ABOUT, section::COUNTS].contains(&kind) => {}
                 section::SIZES => get_sizes(body, tables)?,
                 section::ABOUT => state::get_about(body, &mut tables.profile, tables.allowance)?,
                 section::EVENTS => state::get_events(body, &mut tables.profile)?,
@@ -104,6 +119,7 @@ impl Reader {
                 section::LOCATIONS => rows::get_locations(body, tables)?,
                 section::NAMINGS => rows::get_namings(body, tables)?,
                 section::STACKS => rows::get_stacks(body, tables)?,
+                section::CODE => rows::get_code(body, tables)?,
                 section::ARCS => rows::get_arcs(body, tables)?,
                 section::SAMPLES => {
                     self.read = self.read.saturating_add(samples::get(body, tables, sink)?);
@@ -143,8 +159,8 @@ impl Reader {
         }
         if !self.ended {
             profile.warn(format!(
-                "the recording was cut short, as by a kill or a full disk; this is its whole \
-                 part, with {} samples",
+                "the recording was cut short, as by a kill or a full disk, or is still being \
+                 written; this is its whole part, with {} samples",
                 self.read
             ));
         }

@@ -10,7 +10,7 @@ use crate::ids::Tables;
 use crate::wire::{Column, Cursor, MAX_LIST_BYTES, code, cost, text_bytes};
 use anyhow::{Result, ensure};
 use oxprof_profile::{CallArc, EventId, File, FileKind, FileStamp, Function, Id, Location};
-use oxprof_profile::{Process, Profile, SourceFrame, StackId, Stacks, Thread};
+use oxprof_profile::{FunctionId, Process, Profile, SourceFrame, StackId, Stacks, Thread};
 use std::ops::Range;
 
 const FILE_KINDS: &[FileKind] = &[
@@ -74,8 +74,8 @@ pub fn get_files(section: Cursor<'_>, tables: &mut Tables) -> Result<()> {
     Ok(())
 }
 
-pub fn put_processes(processes: &[Process], rows: &[usize]) -> [Column; 2] {
-    let [mut numbers, mut texts]: [Column; 2] = Default::default();
+pub fn put_processes(processes: &[Process], rows: &[usize]) -> [Column; 3] {
+    let [mut numbers, mut texts, mut cgroups]: [Column; 3] = Default::default();
     let (mut last_row, mut last_pid) = (0, 0);
     for &row in rows {
         let process = &processes[row];
@@ -85,13 +85,16 @@ pub fn put_processes(processes: &[Process], rows: &[usize]) -> [Column; 2] {
         numbers.optional(process.parent);
         texts.text(&process.name);
         texts.texts(&process.arguments);
+        cgroups.text(&process.cgroup);
         (last_row, last_pid) = (row, pid);
     }
-    [numbers, texts]
+    [numbers, texts, cgroups]
 }
 
 pub fn get_processes(section: Cursor<'_>, tables: &mut Tables) -> Result<()> {
     let [mut numbers, mut texts] = section.columns()?;
+    // Version 0.1.0 wrote only those two columns.
+    let mut cgroups = section.columns().ok().map(|[_, _, cgroups]| cgroups);
     let (mut row, mut pid) = (0u64, 0u32);
     while !numbers.is_empty() {
         row = row.wrapping_add(numbers.difference()?);
@@ -102,6 +105,12 @@ pub fn get_processes(section: Cursor<'_>, tables: &mut Tables) -> Result<()> {
             parent: numbers.optional()?,
             name: texts.text()?,
             arguments: texts.list(&mut tables.allowance, Cursor::text)?,
+            cgroup: cgroups
+                .as_mut()
+                .map(Cursor::text)
+                .transpose()?
+                .unwrap_or_default(),
+            ..Process::default()
         };
         if row == tables.processes.len {
             let id = tables.profile.processes.push(process);
@@ -172,6 +181,23 @@ pub fn get_functions(section: Cursor<'_>, tables: &mut Tables) -> Result<()> {
         tables.functions.push(id);
     }
     Ok(())
+}
+
+/// Encodes the instructions of one function. Empty `code` takes back an earlier section.
+pub fn put_code(function: FunctionId, code: &[u8]) -> [Column; 2] {
+    let mut row = Column::default();
+    row.number(function.0);
+    [row, Column(code.to_vec())]
+}
+
+pub fn get_code(section: Cursor<'_>, tables: &mut Tables) -> Result<()> {
+    let [mut row, code] = section.columns()?;
+    match tables.functions.get(row.number()?)? {
+        Some(id) if code.is_empty() => drop(tables.profile.code.remove(&id)),
+        Some(id) => drop(tables.profile.code.insert(id, code.0.to_vec())),
+        None => {}
+    }
+    Ok(tables.allowance.spend(cost::<Function>())?)
 }
 
 /// The flags in the byte that each location has in the first column. They say which of the other

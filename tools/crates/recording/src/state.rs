@@ -62,6 +62,7 @@ pub fn get_about(section: Cursor<'_>, profile: &mut Profile, mut left: Allowance
         start: input.number()?,
         wall_start: input.number()?,
         end: profile.about.end,
+        runs: 0,
     };
     Ok(())
 }

@@ -8,7 +8,8 @@ use crate::wire::{Column, text_bytes};
 use crate::{MAGIC, rows, section, state};
 use anyhow::Result;
 use oxprof_host::Output;
-use oxprof_profile::{File, Process, Profile, Repeat, Sample, Sink, Stacks};
+use oxprof_profile::{File, FunctionId, Process, Profile, Repeat, Sample, Sink, Stacks};
+use std::collections::BTreeSet;
 use std::io::Write;
 use std::ops::Range;
 use std::path::Path;
@@ -37,6 +38,8 @@ struct Written {
     /// A copy of each file as it was written. Any field of a file may change later, and files are
     /// few enough to be compared at each flush.
     files: Vec<File>,
+    /// The functions whose instructions have been written.
+    code: BTreeSet<FunctionId>,
     /// The about section as it was last written.
     about: Vec<u8>,
     warnings: usize,
@@ -54,24 +57,32 @@ struct Written {
 /// ways:
 ///
 /// - A file may change in any way.
-/// - A process that lacks a parent or arguments may gain them.
+/// - A process that lacks a parent, arguments or a cgroup may gain them.
+/// - A function may gain its instructions, and lose them again.
 /// - A location without a function may gain one, and with it another file, offset and source.
 pub struct Writer {
     output: Output,
     chunk: Builder,
     batch: Batch,
     written: Written,
-    /// The row of each process that was written without its parent or its arguments, and what
+    /// The row of each process that was written without one of its late fields, and what
     /// [`known`] returned for it then.
     incomplete: Vec<(usize, usize)>,
     /// The rows of the locations that were written without a function.
     unnamed: Vec<usize>,
 }
 
-/// Counts how many of a process's two late fields, its parent and its arguments, are filled in.
+/// Counts how many of a process's late fields are filled in: its parent, its arguments and its cgroup.
 fn known(process: &Process) -> usize {
-    usize::from(process.parent.is_some()) + usize::from(!process.arguments.is_empty())
+    let missing = [
+        process.parent.is_none(),
+        process.arguments.is_empty(),
+        process.cgroup.is_empty(),
+    ];
+    missing.into_iter().filter(|is_missing| !is_missing).count()
 }
+
+const LATE_FIELDS: usize = 3;
 
 /// Splits `rows` into consecutive ranges, one for each section. A range has at most `most` rows,
 /// and ends with the row that brings its texts to [`CHUNK_BYTES`]. `bytes` measures the texts of a
@@ -145,6 +156,11 @@ impl Writer {
     /// How many samples have been written, or wait for the next flush.
     pub fn samples(&self) -> u64 {
         self.written.samples.saturating_add(self.batch.samples())
+    }
+
+    /// How many bytes have been written.
+    pub fn bytes(&self) -> u64 {
+        self.written.bytes
     }
 
     /// Returns whether enough samples are waiting to fill a chunk. The caller of [`Self::push`] or
@@ -263,15 +279,18 @@ impl Writer {
                 *had = known(&processes[*row]);
                 changed.push(*row);
             }
-            *had < 2
+            *had < LATE_FIELDS
         });
         let new = self.written.processes..processes.len();
         let states = new.clone().map(|row| (row, known(&processes[row])));
-        self.incomplete.extend(states.filter(|&(_, has)| has < 2));
+        self.incomplete
+            .extend(states.filter(|&(_, has)| has < LATE_FIELDS));
         changed.extend(new);
         let bytes = |row: usize| {
             let arguments = processes[row].arguments.iter().map(text_bytes);
-            text_bytes(&processes[row].name) + arguments.sum::<usize>()
+            text_bytes(&processes[row].name)
+                + text_bytes(&processes[row].cgroup)
+                + arguments.sum::<usize>()
         };
         for piece in listed_pieces(&changed, LONG_ROWS, bytes) {
             let columns = rows::put_processes(processes, piece);
@@ -298,6 +317,13 @@ impl Writer {
             let kind = section::FUNCTIONS;
             self.put_rows(kind, &columns, |done| done.functions = piece.end)?;
         }
+
+        let with_code = BTreeSet::from_iter(profile.code.keys().copied());
+        for id in &with_code ^ &self.written.code {
+            let code = profile.code.get(&id).map_or(&[][..], Vec::as_slice);
+            self.put_rows(section::CODE, &rows::put_code(id, code), |_| ())?;
+        }
+        self.written.code = with_code;
 
         let locations = profile.locations.rows();
         let is_unnamed = |row: &usize| locations[*row].function.is_none();

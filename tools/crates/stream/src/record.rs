@@ -69,6 +69,10 @@ pub enum Record<'a> {
         time: u64,
         process: ProcessKey,
     },
+    Cgroup {
+        id: u64,
+        path: &'a BStr,
+    },
     Module {
         time: u64,
         loaded: bool,
@@ -276,6 +280,10 @@ impl<'a> Record<'a> {
                     arguments: body.text()?,
                 }
             }
+            kind::CGROUP => Self::Cgroup {
+                id: body.words::<2>()?[1],
+                path: body.text()?,
+            },
             kind::EXIT => Self::Exit {
                 time: body.word()?,
                 process: ProcessKey::new(body.word()? as u32, body.word()?),

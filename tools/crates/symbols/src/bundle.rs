@@ -49,13 +49,42 @@ impl<'a> Bundle<'a> {
 
     /// Adds the binary of `file` and its debug files. For the kernel, whose files are too large,
     /// this adds only the list of symbols that perf has saved.
-    pub fn add_binary(&mut self, file: &File) -> Result<()> {
+    pub fn add_binary(&mut self, file: &File, release: &str) -> Result<()> {
         let by_id = |root: &Path, id: &[u8], suffix| by_build_id(root, id, &[suffix]).pop();
         if file.kind == FileKind::Kernel {
             let list = |root: &Path| by_id(root, &file.build_id, "/kallsyms");
             let saved = (self.search.stores()).find_map(|root| open_regular(&list(&root)?).ok());
             if let Some((saved, place)) = saved.zip(list(self.root)) {
                 self.copy(&saved, place)?;
+            }
+        }
+        if file.kind == FileKind::Module && !file.build_id.is_empty() {
+            let found = self.search.find_module(file, release);
+            // The files are stored as they are, because their contents in memory have been linked.
+            for (path, _) in found.binary.iter().chain(&found.debug) {
+                let folder =
+                    self.root
+                        .join(if found.debug.as_ref().is_some_and(|it| it.0 == *path) {
+                            "debug"
+                        } else {
+                            "modules"
+                        });
+                let (name, packing) = (
+                    file.path.to_string(),
+                    path.extension()
+                        .filter(|it| ["xz", "zst", "gz"].iter().any(|known| it == known)),
+                );
+                let mut place = beneath(
+                    &folder,
+                    format!("{}.ko", name.trim_matches(['[', ']'])).as_ref(),
+                );
+                packing.inspect(|it| {
+                    place = oxprof_host::path::with_suffix(
+                        &place,
+                        &format!(".{}", it.to_string_lossy()),
+                    )
+                });
+                self.copy(&open_regular(path)?, place)?;
             }
         }
         if !matches!(file.kind, FileKind::Elf | FileKind::Vdso) {

@@ -239,7 +239,7 @@ pub(crate) fn contents(elf: &Elf, name: &str, limit: u64) -> Option<Vec<u8>> {
 
 /// Decompresses a section that begins with either GNU's old `ZLIB` header or ELF's compression
 /// header.
-fn decompress(elf: &Elf, stored: &[u8], limit: u64) -> Result<Vec<u8>> {
+pub(crate) fn decompress(elf: &Elf, stored: &[u8], limit: u64) -> Result<Vec<u8>> {
     let header_size = 3 * elf.format.word_size();
     let (kind, size, data) = match stored.split_first_chunk() {
         Some((b"ZLIB", rest)) if rest.len() >= 8 => {

@@ -273,6 +273,21 @@ impl Elf {
         Ok(entries(&bytes).to_vec())
     }
 
+    /// Takes the sections of code for the segments, which a relocatable file does not have.
+    pub(crate) fn load_code_sections(&mut self) {
+        let stored = self
+            .sections
+            .iter()
+            .filter(|it| it.is_code() && it.kind != elf::SHT_NOBITS);
+        let segments = stored.map(|section| Segment {
+            offset: section.offset,
+            address: section.address,
+            size: section.size,
+            executable: true,
+        });
+        self.segments = Segments::new(segments.collect());
+    }
+
     /// `size` bytes from `offset`.
     pub fn read(&self, offset: FileOffset, size: u64) -> Result<Vec<u8>> {
         let end = offset.0.checked_add(size).filter(|&end| end <= self.size);

@@ -30,6 +30,19 @@ pub struct Symbol {
     pub size: u64,
 }
 
+/// Where a function of an [`Image`] begins, under one of its names.
+#[derive(Clone, Debug)]
+pub struct EntryPoint {
+    /// The linker's name, without its version.
+    pub name: BString,
+    /// Where its first instruction is.
+    pub offset: FileOffset,
+    /// The function only chooses the code that is called under this name.
+    pub is_resolver: bool,
+    /// This is not the default version of the name.
+    pub is_obsolete: bool,
+}
+
 /// A snapshot of the symbols, PLT stubs and unwind tables of an ELF file.
 ///
 /// An image holds neither a descriptor nor a mapping, so the file may change or go away after the
@@ -241,6 +254,26 @@ impl Image {
             }
         });
         starts
+    }
+
+    /// Every function that has a symbol, once for each of its names.
+    pub fn entry_points(&self) -> Vec<EntryPoint> {
+        let mut all = Vec::new();
+        self.symbols.each(|entry| {
+            let mut parts = self.symbols.name(entry).splitn(2, |&byte| byte == b'@');
+            let (name, version) = (parts.next().unwrap_or_default(), parts.next());
+            let offset = self
+                .segments
+                .offset(entry.start)
+                .filter(|_| !entry.is_label());
+            all.extend(offset.map(|offset| EntryPoint {
+                name: name.into(),
+                offset,
+                is_resolver: entry.is_resolver(),
+                is_obsolete: entry.is_obsolete || version.is_some_and(|it| !it.starts_with(b"@")),
+            }));
+        });
+        all
     }
 
     /// The ELF addresses of the PLT stubs, sorted.

@@ -5,10 +5,11 @@
 use crate::debuginfod::{self, Item};
 use crate::identity::{Check, check_binary, check_code, check_debug, has_stamp};
 use crate::{
-    Elf, Image, Segments, by_build_id, cache, hex, members, own_vdso, stamp, store, vdso_32,
+    Elf, ElfAddress, Image, Segments, by_build_id, cache, hex, members, own_vdso, stamp, store,
+    vdso_32,
 };
 use anyhow::Result;
-use oxprof_profile::{File, FileId, FileKind, FileStamp, Profile};
+use oxprof_profile::{BString, File, FileId, FileKind, FileStamp, Profile};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -25,7 +26,7 @@ pub(crate) const SYSTEM_DEBUG: &str = "/usr/lib/debug";
 /// search never uses the network.
 #[derive(Clone, Debug, Default)]
 pub struct Search {
-    /// More directories to look in: by build ID, by path and by name.
+    /// More directories to look in: by build ID, by path and by name. One may also be a vmlinux.
     pub symbol_dirs: Vec<PathBuf>,
     /// Whether to ask the servers in `DEBUGINFOD_URLS` for missing files.
     pub debuginfod: bool,
@@ -41,6 +42,8 @@ pub struct Found {
     pub debug: Option<(PathBuf, Elf)>,
     /// Debug files that were refused, and servers that failed.
     pub warnings: Vec<String>,
+    /// For a module, each place in its code that the loader fills in, with the name of the symbol, sorted.
+    pub references: Vec<(ElfAddress, BString)>,
     /// Why the first candidate for the binary was refused.
     refusal: Option<String>,
 }
@@ -76,7 +79,10 @@ impl Found {
             Some((_, elf)) if !profile.files[file].kind.is_kernel() => Some(elf.segments().clone()),
             binary => {
                 let (_, elf) = self.debug.as_ref().or(binary.as_ref())?;
-                crate::placement::infer(profile, file, elf)
+                match profile.files[file].kind {
+                    FileKind::Module => crate::modules::place_functions(profile, file, elf),
+                    _ => crate::placement::infer(profile, file, elf),
+                }
             }
         }
     }
@@ -115,7 +121,7 @@ impl Found {
 
     /// Takes the file at `place` as the binary if it passes `check` and holds code. Returns whether
     /// it was taken.
-    fn try_binary(&mut self, place: &Path, check: impl Fn(&Elf) -> Check) -> bool {
+    pub(crate) fn try_binary(&mut self, place: &Path, check: impl Fn(&Elf) -> Check) -> bool {
         let opened = match place.metadata() {
             Ok(metadata) if !metadata.is_dir() => Some(Elf::open(place)),
             _ => members::open(place).map(Ok),
@@ -134,8 +140,13 @@ impl Found {
             },
             Err(error) => format!("{} cannot be read: {error}", place.display()),
         };
-        self.refusal.get_or_insert(refusal);
+        self.refuse(refusal);
         false
+    }
+
+    /// Notes why a candidate for the binary was not taken.
+    pub(crate) fn refuse(&mut self, why: String) {
+        self.refusal.get_or_insert(why);
     }
 }
 
@@ -150,13 +161,16 @@ impl Search {
         self.find_with(file, Elf::has_symbols)
     }
 
-    /// Like [`Self::find`], but also finds the kernel. `None` for code that no ELF file holds.
+    /// Like [`Self::find`], but also finds the kernel and its modules. `None` for code that no ELF file holds.
     pub fn find_in(&self, profile: &Profile, file: FileId) -> Option<Found> {
         let file = &profile.files[file];
         match file.kind {
             FileKind::Elf | FileKind::Vdso => Some(self.find(file)),
             FileKind::Kernel if !file.build_id.is_empty() => {
                 Some(self.find_kernel(file, &profile.about.kernel.to_string()))
+            }
+            FileKind::Module if !file.build_id.is_empty() => {
+                Some(self.find_module(file, &profile.about.kernel.to_string()))
             }
             _ => None,
         }
@@ -267,24 +281,6 @@ impl Search {
         {
             found.try_binary(&place, |elf| check_binary(file, elf));
         }
-    }
-
-    /// Finds the vmlinux of the kernel `release`. No server is asked, because the file is too large
-    /// to fetch without the user's wish.
-    fn find_kernel(&self, file: &File, release: &str) -> Found {
-        let mut places = Vec::new();
-        for root in self.debug_roots() {
-            places.extend(by_build_id(root, &file.build_id, &["", ".debug"]));
-            places.push(root.join("vmlinux"));
-            places.push(root.join(format!("boot/vmlinux-{release}")));
-            places.push(root.join(format!("lib/modules/{release}/vmlinux")));
-        }
-        places.push(format!("/lib/modules/{release}/build/vmlinux").into());
-        places.push("vmlinux".into());
-        let mut found = Found::default();
-        let mut places = places.iter();
-        places.any(|place| found.try_binary(place, |elf| check_binary(file, elf)));
-        found
     }
 
     /// The directories under which debug files are installed.

@@ -27,7 +27,7 @@ pub(crate) struct Entry {
     /// The symbol's `st_info`, which holds its type and its binding.
     info: u8,
     /// The table of versions says that this is not the default version of the name.
-    is_obsolete: bool,
+    pub is_obsolete: bool,
 }
 
 /// What the symbols say about one address.

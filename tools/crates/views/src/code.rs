@@ -73,6 +73,9 @@ pub(crate) struct Line {
     pub source: u32,
     /// The line number, or 0 if it is unknown.
     pub number: u32,
+    /// For inlined code of the kernel, the routine that holds it. The kernel's hottest lines are in small
+    /// helpers, which say little without their users.
+    pub holder: Option<u32>,
 }
 
 /// One frame as views show it, given by indexes into [`Code::routines`] and [`Code::lines`].
@@ -262,12 +265,13 @@ impl<'a> Builder<'a> {
         let mut sources = sources.iter().rev();
         let own = sources.next();
         let source = own.map_or(0, |frame| self.source(&frame.path));
-        self.push_frame(outer, source, own.map_or(0, |frame| frame.line));
+        self.push_frame(outer, source, own.map_or(0, |frame| frame.line), None);
+        let holder = self.profile.files[file].kind.is_kernel().then_some(outer);
         for frame in sources {
             let source = self.source(&frame.path);
             let identity = Identity::Inlined(frame.function.clone(), source);
             let routine = self.routine(file, identity, &frame.function, 0, 0);
-            self.push_frame(routine, source, frame.line);
+            self.push_frame(routine, source, frame.line, holder);
         }
         self.code.bounds.push(self.code.frames.len() as u32);
     }
@@ -340,11 +344,12 @@ impl<'a> Builder<'a> {
         known.unwrap_or_else(|| sources.insert_full(path.into_owned()).0) as u32
     }
 
-    fn push_frame(&mut self, routine: u32, source: u32, number: u32) {
+    fn push_frame(&mut self, routine: u32, source: u32, number: u32, holder: Option<u32>) {
         let line = Line {
             routine,
             source,
             number,
+            holder,
         };
         let line = self.code.lines.insert_full(line).0 as u32;
         self.code.frames.push(Frame { routine, line });

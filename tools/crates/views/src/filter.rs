@@ -3,17 +3,20 @@
 //! Chooses the samples that a view shows.
 
 use crate::code::Code;
-use crate::pattern::{matches, matches_path};
+use crate::group::host_name;
+use crate::pattern::{matches, matches_path, names_cgroup};
 use anyhow::{Error, Result, bail, ensure};
 use oxprof_profile::text::printable;
-use oxprof_profile::{FileId, Id, Location, LocationId, Profile, StackId, ThreadId, ThreadState};
+use oxprof_profile::{
+    FileId, Id, Location, LocationId, Profile, StackId, Thread, ThreadId, ThreadState,
+};
 use std::ops::{Range, RangeInclusive};
 
 /// Says which samples to look at.
 ///
 /// A sample must pass the test of every field that is not empty, and it passes a test by matching
-/// any one of the field's values. In a name, `*` stands for any run of characters. The default
-/// filter passes everything.
+/// any one of the field's values. In a name, `*` stands for any run of characters. A name after
+/// `!` excludes the samples that it matches. The default filter passes everything.
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
     /// The name of the event.
@@ -22,6 +25,10 @@ pub struct Filter {
     pub processes: Vec<String>,
     /// The names or IDs of threads.
     pub threads: Vec<String>,
+    /// The cgroups of processes, by path, unit or container.
+    pub cgroups: Vec<String>,
+    /// The machines that processes ran on.
+    pub hosts: Vec<String>,
     /// Ranges of CPU numbers.
     pub cpus: Vec<RangeInclusive<u32>>,
     /// Ranges of time, in nanoseconds since the start of the run.
@@ -72,15 +79,59 @@ impl Filter {
     /// Returns whether every sample of a running thread passes, if its event does.
     pub(crate) fn passes_all_work(&self) -> bool {
         let names = [&self.processes, &self.threads, &self.files, &self.functions];
-        let names = names
-            .into_iter()
-            .chain([&self.lines, &self.through, &self.wakers]);
+        let names = names.into_iter().chain([
+            &self.lines,
+            &self.through,
+            &self.wakers,
+            &self.cgroups,
+            &self.hosts,
+        ]);
         names.flatten().next().is_none()
             && (self.cpus.is_empty() && self.times.is_empty() && self.states.is_empty())
     }
 
     /// Works out which events, threads, locations and stacks of `profile` the names stand for.
     pub(crate) fn resolve(&self, profile: &Profile, code: &Code) -> Result<ResolvedFilter> {
+        let (mut wanted, mut excluded) = (self.clone(), Vec::new());
+        for (index, names) in wanted.excludable().into_iter().enumerate() {
+            let mut only = Self::default();
+            only.excludable()[index].extend(
+                names
+                    .iter()
+                    .filter_map(|it| Some(it.strip_prefix('!')?.to_owned())),
+            );
+            names.retain(|it| !it.starts_with('!'));
+            if !only.excludable()[index].is_empty() {
+                // It is no error if there is nothing to exclude.
+                excluded.push(only.resolve_names(profile, code)?);
+            }
+        }
+        Ok(ResolvedFilter {
+            excluded,
+            ..wanted.resolve_names(profile, code)?
+        })
+    }
+
+    /// The fields whose names may follow a `!`.
+    fn excludable(&mut self) -> [&mut Vec<String>; 8] {
+        let Self {
+            processes,
+            threads,
+            cgroups,
+            hosts,
+            files,
+            functions,
+            lines,
+            through,
+            ..
+        } = self;
+        [
+            processes, threads, cgroups, hosts, files, functions, lines, through,
+        ]
+    }
+
+    /// Like [`Self::resolve`], for a filter that excludes nothing.
+    fn resolve_names(&self, profile: &Profile, code: &Code) -> Result<ResolvedFilter> {
         let needs_samples =
             !(self.cpus.is_empty() && self.times.is_empty() && self.through.is_empty());
         if needs_samples && !profile.arcs.is_empty() {
@@ -96,6 +147,7 @@ impl Filter {
                 .map(|names| stacks_through(profile, code, &matcher.routines(names, code)))
                 .collect(),
             unmatched: matcher.unmatched,
+            excluded: Vec::new(),
         })
     }
 
@@ -131,8 +183,18 @@ impl Filter {
         let by_thread = matcher.rows("thread", &self.threads, count, |wanted, index| {
             is(wanted, threads[index].tid, &threads[index].name)
         });
-        let both = by_process.iter().zip(by_thread);
-        both.map(|(process, thread)| process & thread).collect()
+        let processes = profile.processes.rows();
+        let by_cgroup = matcher.rows("cgroup", &self.cgroups, processes.len(), |wanted, index| {
+            names_cgroup(wanted, &processes[index].cgroup)
+        });
+        let by_host = matcher.rows("host", &self.hosts, processes.len(), |wanted, index| {
+            matches(wanted, &host_name(profile, &processes[index]))
+        });
+        let passes = |(index, thread): (usize, &Thread)| {
+            let process = thread.process.index();
+            by_process[index] && by_thread[index] && by_cgroup[process] && by_host[process]
+        };
+        threads.iter().enumerate().map(passes).collect()
     }
 
     /// Marks the locations that pass the tests of file, line and function.
@@ -144,6 +206,8 @@ impl Filter {
                 || wanted == name
                 || wanted == name.trim_matches(['[', ']'])
                 || (wanted == "kernel" && file.kind.is_kernel())
+                // These are perf's names for the kernel without its modules.
+                || (["[kernel.kallsyms]", "[kernel.vmlinux]", "vmlinux"].contains(&wanted) && name == "[kernel]")
         });
         let lines = matcher.rows("line", &self.lines, code.lines.len(), |wanted, index| {
             let line = code.lines[index];
@@ -242,17 +306,28 @@ pub(crate) struct ResolvedFilter {
     leaves: Vec<bool>,
     /// A table for each test of the whole stack.
     stacks: Vec<Vec<bool>>,
+    /// Whatever passes one of these is left out.
+    excluded: Vec<Self>,
 }
 
 impl ResolvedFilter {
     /// Returns whether the cost that `thread` had at the location `leaf` passes.
     pub fn leaf(&self, thread: ThreadId, leaf: LocationId) -> bool {
-        self.threads[thread.index()] && self.leaves[leaf.index()]
+        self.threads[thread.index()]
+            && self.leaves[leaf.index()]
+            && !self
+                .excluded
+                .iter()
+                .any(|it| it.stacks.is_empty() && it.leaf(thread, leaf))
     }
 
     /// Returns whether the samples of `thread` with `stack` pass.
     pub fn sample(&self, profile: &Profile, thread: ThreadId, stack: StackId) -> bool {
         self.leaf(thread, profile.stacks.location(stack))
             && self.stacks.iter().all(|it| it[stack.index()])
+            && !self
+                .excluded
+                .iter()
+                .any(|it| it.sample(profile, thread, stack))
     }
 }

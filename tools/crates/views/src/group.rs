@@ -7,7 +7,9 @@ use crate::code::{Frame, Routine};
 use crate::tally::Context;
 use crate::{View, time};
 use oxprof_profile::text::printable;
-use oxprof_profile::{FileId, Id, Process, ProcessId, Thread, ThreadId, ThreadState};
+use oxprof_profile::{
+    BString, CgroupName, FileId, Id, Process, ProcessId, Profile, Thread, ThreadId, ThreadState,
+};
 use rustc_hash::FxHashMap;
 use std::ops::Range;
 
@@ -23,6 +25,10 @@ pub enum Key {
     State,
     /// The CPU that took the sample.
     Cpu,
+    /// The machine that a process ran on.
+    Host,
+    /// The cgroup of a process.
+    Cgroup,
     /// All processes that have the same name.
     Program,
     /// One process.
@@ -37,6 +43,13 @@ pub enum Key {
     Line,
 }
 
+impl Key {
+    /// Whether the key says who ran or when, rather than what ran.
+    pub fn is_of_tasks(self) -> bool {
+        self < Self::File
+    }
+}
+
 /// The keys by which a view is grouped.
 ///
 /// Only the finest key of each series is kept, because it implies the coarser ones: a thread
@@ -46,6 +59,10 @@ pub(crate) struct Grouping {
     pub time: bool,
     pub state: bool,
     pub cpu: bool,
+    pub host: bool,
+    pub cgroup: bool,
+    /// Whether the runs of a joined profile are kept apart.
+    pub run: bool,
     /// One of [`Key::Program`], [`Key::Process`] and [`Key::Thread`].
     pub who: Option<Key>,
     /// One of [`Key::File`], [`Key::Function`] and [`Key::Line`].
@@ -59,6 +76,10 @@ pub struct Task {
     pub(crate) slice: Option<u32>,
     pub(crate) state: Option<ThreadState>,
     pub(crate) cpu: Option<u32>,
+    /// The first process of the host, and the first of the cgroup.
+    pub(crate) host: Option<ProcessId>,
+    pub(crate) cgroup: Option<ProcessId>,
+    pub(crate) run: u32,
     /// When grouping by program, this is the first process that has the program's name.
     pub(crate) process: Option<ProcessId>,
     pub(crate) thread: Option<ThreadId>,
@@ -74,6 +95,8 @@ pub(crate) struct Place<'a> {
     pub routine: Option<&'a Routine>,
     /// The source file and the line number, if grouping by line and if they are known.
     pub line: Option<(&'a str, u32)>,
+    /// The kernel function that the line was inlined into.
+    pub holder: Option<&'a Routine>,
 }
 
 impl Grouping {
@@ -84,6 +107,9 @@ impl Grouping {
             time: keys.contains(&Key::Time),
             state: keys.contains(&Key::State),
             cpu: keys.contains(&Key::Cpu),
+            host: keys.contains(&Key::Host),
+            cgroup: keys.contains(&Key::Cgroup),
+            run: false,
             who: finest(Key::Program, Key::Thread).copied(),
             what: finest(Key::File, Key::Line).copied(),
         }
@@ -91,20 +117,42 @@ impl Grouping {
 
     /// Returns whether the grouping tells any tasks apart.
     pub fn has_tasks(self) -> bool {
-        self.time || self.state || self.cpu || self.who.is_some()
+        self.time
+            || self.state
+            || self.cpu
+            || self.host
+            || self.cgroup
+            || self.run
+            || self.who.is_some()
     }
 
     /// Returns a function that gives the task of a thread that ran on a CPU.
     pub fn tasks<'a>(self, view: &View<'a>) -> impl Fn(ThreadId, Option<u32>) -> Task + use<'a> {
         let profile = view.profile;
-        let mut first = FxHashMap::default();
-        let programs: Vec<ProcessId> = (profile.processes.iter())
-            .map(|(id, process)| *first.entry(&process.name).or_insert(id))
-            .collect();
+        // For each process, the first that has the same text. It is empty unless it `is_needed`.
+        let firsts = |is_needed: bool, text: fn(&Process) -> &BString| {
+            let (mut first, all) = (
+                FxHashMap::default(),
+                profile.processes.iter().filter(|_| is_needed),
+            );
+            Vec::from_iter(all.map(|(id, process)| *first.entry(text(process)).or_insert(id)))
+        };
+        let programs = firsts(self.who == Some(Key::Program), |it| &it.name);
+        let (hosts, cgroups) = (
+            firsts(self.host, |it| &it.host),
+            firsts(self.cgroup, |it| &it.cgroup),
+        );
         move |thread, cpu| {
             let process = profile.threads[thread].process;
             Task {
                 cpu: cpu.filter(|_| self.cpu),
+                host: hosts.get(process.index()).copied(),
+                cgroup: cgroups.get(process.index()).copied(),
+                run: if self.run {
+                    profile.processes[process].run
+                } else {
+                    0
+                },
                 process: self.who.map(|key| match key {
                     Key::Program => programs[process.index()],
                     _ => process,
@@ -154,6 +202,9 @@ impl Grouping {
             file: routine.map_or(FileId(place), |routine| routine.file),
             routine,
             line,
+            holder: (self.what == Some(Key::Line))
+                .then(|| Some(code.routine(code.lines[place as usize].holder?)))
+                .flatten(),
         })
     }
 
@@ -165,6 +216,8 @@ impl Grouping {
             let cpu = task.cpu.map(|cpu| format!("CPU {cpu}"));
             words.push(cpu.unwrap_or("CPU unknown".to_owned()));
         }
+        words.extend(task.host(view));
+        words.extend(task.cgroup(view).map(|it| it.0));
         match (task.thread(view), task.process(view)) {
             (Some(thread), _) => words.push(format!("{} ({})", name(&thread.name), thread.tid)),
             (_, Some(process)) if self.who == Some(Key::Process) => {
@@ -184,7 +237,29 @@ pub(crate) fn name(name: &[u8]) -> String {
     }
 }
 
+/// The name of the machine that `process` ran on.
+pub(crate) fn host_name(profile: &Profile, process: &Process) -> String {
+    name(if process.host.is_empty() {
+        &profile.about.host
+    } else {
+        &process.host
+    })
+}
+
 impl Task {
+    pub(crate) fn host(self, view: &View<'_>) -> Option<String> {
+        Some(host_name(view.profile, &view.profile.processes[self.host?]))
+    }
+
+    /// The short name and the path of the task's cgroup.
+    pub(crate) fn cgroup(self, view: &View<'_>) -> Option<(String, String)> {
+        let path = &view.profile.processes[self.cgroup?].cgroup;
+        Some((
+            name(CgroupName::of(path).to_string().as_bytes()),
+            printable(path).into(),
+        ))
+    }
+
     /// The nanoseconds since the start of the run that the task's slice covers.
     pub(crate) fn times(self, view: &View<'_>) -> Option<Range<u64>> {
         Some(view.tally.slicing?.range(self.slice?))

@@ -7,7 +7,7 @@
 //! 1. A reader sends its samples to a [`Tally`], which keeps one sum for each distinct stack.
 //! 2. When the input has ended, [`Analysis::new`] names the code and applies the [`Filter`]. The
 //!    analysis offers one [`View`] for each event that was sampled.
-//! 3. One of [`report`], [`diff`], [`annotate`], [`export`] and [`page`] turns views into output.
+//! 3. One of [`report`], [`diff`], [`annotate`], [`export`], [`script`] and [`page`] turns views into output.
 //!
 //! This crate parses no command line and never looks at a terminal or at the environment. The
 //! caller passes plain settings, a [`text::Screen`] that gives the width and says whether to use
@@ -67,6 +67,7 @@ pub mod page;
 mod pattern;
 mod quality;
 pub mod report;
+pub mod script;
 mod tally;
 pub mod text;
 mod time;
@@ -82,6 +83,7 @@ pub use code::{Detail, SourceLookup};
 pub use filter::{Filter, parse_range};
 pub use flat::Order;
 pub use group::{Key, Task};
+pub use pattern::{matches, names_cgroup};
 pub use quality::{Note, losses, waiting_note};
 pub use tally::Tally;
 pub use view::View;

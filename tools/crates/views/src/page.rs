@@ -9,10 +9,12 @@
 use crate::activity::Course;
 use crate::flat::{self, Row};
 use crate::quality::{Quality, run_notes};
-use crate::report::{calls, rows, summary};
+use crate::report::{self, calls, rows, summary};
 use crate::text::{Cell, Column, Style, TextTable};
-use crate::{Grouping, Key, Order, Task, View, graph};
+use crate::{Grouping, Key, Order, Task, View, annotate, graph};
+use oxprof_profile::text::printable;
 use oxprof_profile::{BString, FileId, Holder, Sweep};
+use oxprof_symbols::Search;
 
 /// The most notes that a page shows. More would crowd out the rows, and a report has them all.
 const MOST_NOTES: usize = 2;
@@ -28,28 +30,46 @@ pub enum Topic {
     File(FileId),
     /// The callers and callees of the function that has this file, symbol and start.
     Function(FileId, BString, u64),
+    /// The lines and instructions of such a function.
+    Listing(FileId, BString, u64),
+    /// The call tree, which is bottom-up if this is set.
+    Tree(bool),
+}
+
+impl Topic {
+    /// The topic that annotates the function that this one is about, if it is about one.
+    pub fn listing(&self) -> Option<Self> {
+        let Self::Function(file, symbol, start) = self.clone() else {
+            return None;
+        };
+        Some(Self::Listing(file, symbol, start))
+    }
 }
 
 impl Holder for Topic {
     fn mark(&self, sweep: &mut Sweep) {
         match *self {
-            Self::List(_) => {}
+            Self::List(_) | Self::Tree(_) => {}
             Self::Task(_, task) => {
                 task.process.inspect(|&id| sweep.processes.keep(id));
                 task.thread.inspect(|&id| sweep.threads.keep(id));
             }
-            Self::File(file) | Self::Function(file, ..) => sweep.files.keep(file),
+            Self::File(file) | Self::Function(file, ..) | Self::Listing(file, ..) => {
+                sweep.files.keep(file)
+            }
         }
     }
 
     fn renumber(&mut self, sweep: &Sweep) {
         match self {
-            Self::List(_) => {}
+            Self::List(_) | Self::Tree(_) => {}
             Self::Task(_, task) => {
                 task.process = task.process.and_then(|id| sweep.processes.new_id(id));
                 task.thread = task.thread.and_then(|id| sweep.threads.new_id(id));
             }
-            Self::File(file) | Self::Function(file, ..) => _ = sweep.files.update(file),
+            Self::File(file) | Self::Function(file, ..) | Self::Listing(file, ..) => {
+                _ = sweep.files.update(file)
+            }
         }
     }
 }
@@ -65,12 +85,20 @@ pub struct Page {
     pub table: TextTable,
     /// For each row, the topic that it leads to, if any.
     pub links: Vec<Option<Topic>>,
+    /// The row at which the user should begin to read.
+    pub first: usize,
 }
 
 impl Page {
     /// Makes the page about `topic`. `width` is that of the screen, and decides how far command
-    /// lines are shortened.
-    pub fn new(view: &View<'_>, topic: &Topic, order: Order, width: Option<usize>) -> Self {
+    /// lines are shortened. `search` finds the files for a listing.
+    pub fn new(
+        view: &View<'_>,
+        topic: &Topic,
+        order: Order,
+        width: Option<usize>,
+        search: &Search,
+    ) -> Self {
         let all = |keys: &[Key]| flat::rows(view, Grouping::new(keys), order).into_iter();
         let (heading, key, rows): (_, _, Vec<Row>) = match *topic {
             Topic::List(key) => {
@@ -79,6 +107,7 @@ impl Page {
                     Key::Thread => "Threads",
                     Key::File => "Files",
                     Key::State => "States",
+                    Key::Cgroup => "Cgroups",
                     _ => "Functions",
                 };
                 (heading.to_owned(), key, all(&[key]).collect())
@@ -96,6 +125,8 @@ impl Page {
                 (format!("Functions in {name}"), Key::Function, rows)
             }
             Topic::Function(..) => return Self::neighbours(view, topic),
+            Topic::Listing(..) => return Self::listing(view, topic, search),
+            Topic::Tree(bottom_up) => return Self::tree(view, bottom_up),
         };
         let link = |row: &Row| match key {
             Key::Function => function(view, row.place),
@@ -113,6 +144,57 @@ impl Page {
             heading: format!("{heading} by {order}"),
             table: rows::table(view, Grouping::new(&[key]), &rows, width),
             links: rows.iter().map(link).map(Some).collect(),
+            first: 0,
+        }
+    }
+
+    fn tree(view: &View<'_>, bottom_up: bool) -> Self {
+        let (table, routines) = report::browsable_tree(view, bottom_up);
+        Self {
+            summary: summary_lines(view),
+            heading: format!(
+                "Call tree, each {} below its function",
+                if bottom_up { "caller" } else { "callee" }
+            ),
+            table,
+            links: routines
+                .into_iter()
+                .map(|it| Some(function(view, it?)))
+                .collect(),
+            first: 0,
+        }
+    }
+
+    /// Makes the page that annotates the function that `topic` names. It opens at the costliest line.
+    fn listing(view: &View<'_>, topic: &Topic, search: &Search) -> Self {
+        let settings = annotate::Settings {
+            search,
+            source_dirs: &[],
+            intel: false,
+        };
+        let mut routines = 0..view.code.routines.len() as u32;
+        let routine = routines.find(|&it| function(view, it).listing().as_ref() == Some(topic));
+        let lines = routine.map_or(Ok(Vec::new()), |it| annotate::lines_of(*view, it, settings));
+        let lines = lines
+            .unwrap_or_else(|error| vec![format!("! {}", printable(error.to_string().as_bytes()))]);
+        let share = |line: &str| {
+            line.trim_start()
+                .split_once('%')
+                .and_then(|it| it.0.parse::<f64>().ok())
+        };
+        let costliest = (0..lines.len())
+            .rev()
+            .max_by_key(|&at| share(&lines[at]).map(|it| (it * 10.0) as u64));
+        let mut table = TextTable::new(vec![Column::Text("")]);
+        table
+            .rows
+            .extend(lines.iter().map(|line| vec![Cell::from(line.as_str())]));
+        Self {
+            summary: Vec::new(),
+            heading: "Lines and instructions".into(),
+            table,
+            links: vec![None; lines.len()],
+            first: costliest.unwrap_or(0),
         }
     }
 
@@ -141,6 +223,7 @@ impl Page {
             heading: heading.to_owned(),
             table: calls::neighbours(view, &found),
             links: links.map(|it| Some(function(view, it?))).collect(),
+            first: 0,
         }
     }
 

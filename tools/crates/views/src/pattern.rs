@@ -2,6 +2,8 @@
 
 //! Matches the names that users type against the names in a profile.
 
+use oxprof_profile::{CgroupName, text::printable};
+
 /// Returns whether `text` matches `pattern`, in which `*` stands for any run of characters.
 pub fn matches(pattern: &str, text: &str) -> bool {
     let mut pieces = pattern.split('*');
@@ -26,6 +28,37 @@ pub fn matches_path(pattern: &str, path: &str) -> bool {
     std::iter::once(path)
         .chain(tails)
         .any(|tail| matches(pattern, tail))
+}
+
+/// Returns whether `pattern` stands for the cgroup at `path`: by the name of its unit or its container, or by
+/// the path of that cgroup or of one that holds it.
+pub fn names_cgroup(pattern: &str, path: &[u8]) -> bool {
+    let (name, path) = (CgroupName::of(path), printable(path));
+    let pattern = pattern
+        .strip_prefix("/sys/fs/cgroup")
+        .unwrap_or(pattern)
+        .trim_end_matches('/');
+    let is_unit = |unit: &String| {
+        [unit, unit.trim_end_matches(".service")]
+            .iter()
+            .any(|it| matches(pattern, it))
+    };
+    let is_container = |(runtime, id): &(String, String)| {
+        let given = pattern
+            .strip_prefix(&format!("{runtime}:"))
+            .unwrap_or(pattern);
+        // An ID may be given in full, or by as few as four digits.
+        let is_id = given.len() >= 4 && given.bytes().all(|it| it.is_ascii_hexdigit());
+        matches(given, id) || (is_id && (id.starts_with(given) || given.starts_with(id.as_str())))
+    };
+    let ends = path.match_indices('/').map(|it| it.0).chain([path.len()]);
+    !path.is_empty()
+        && (pattern == name.to_string()
+            || name.unit.as_ref().is_some_and(is_unit)
+            || name.container.as_ref().is_some_and(is_container)
+            || ends
+                .into_iter()
+                .any(|end| matches_path(pattern, &path[..end])))
 }
 
 /// Returns whether `name` is `short` with a scope before it, or with parameters or a suffix after

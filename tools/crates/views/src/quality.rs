@@ -171,6 +171,7 @@ fn explain(loss: Loss) -> (&'static str, &'static str) {
             "to a full table of files",
             "profile less, with -p or a command",
         ),
+        Loss::DiskFull => ("to a full disk", "free some room, or lower --keep"),
         Loss::NoMemory => ("for lack of memory", "free some, or lower --buffer-size"),
         Loss::Invalid => (
             "for lack of usable registers",

@@ -82,6 +82,8 @@ pub struct Tally {
     pub(crate) keep_times: bool,
     /// Whether to keep the samples of different CPUs apart, which takes more memory.
     pub(crate) keep_cpus: bool,
+    /// How an export arranges the stacks.
+    pub(crate) shape: crate::export::Shape,
     /// The slices of time that are kept apart, if any are.
     pub(crate) slicing: Option<Slicing>,
     /// What ran and waited in each slice of the run, if that is wanted.

@@ -16,6 +16,11 @@ pub struct Args {
     /// As `report` names it; scope and parameters may be left out [default: the costliest]
     #[arg(value_name = "FUNCTION")]
     wanted: Option<String>,
+    // perf's word for FUNCTION, and those of its options that ask for what is printed anyway.
+    #[arg(short, long, conflicts_with = "wanted", hide = true)]
+    symbol: Option<String>,
+    #[arg(short = 'l', long = "stdio", aliases = ["stdio2", "print-line"], action = clap::ArgAction::Count, hide = true)]
+    _always: u8,
     #[command(flatten)]
     input: input::Choice,
     /// FUNCTION may have been inlined: show the function that holds it
@@ -28,7 +33,7 @@ pub struct Args {
     #[arg(long, conflicts_with = "disassembly")]
     source: bool,
     /// Show only the instructions
-    #[arg(long)]
+    #[arg(long, alias = "no-source")]
     disassembly: bool,
     /// Leave out no lines or instructions, however long the function is
     #[arg(long)]
@@ -46,16 +51,16 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let search = args.search.get();
-    let mut tally = Tally::new(args.filters.into());
-    let profile = input::read(&args.input.path, &search, &mut tally)?;
+    let (search, mut inputs) = (args.search.get(), args.input.files()?);
+    let mut tally = Tally::new(args.filters.resolve(&mut inputs)?);
+    let profile = inputs.read(Some(&search), &mut tally)?;
     let analysis = input::analyse(&profile, tally, options::detail(args.inline), &search)?;
     let settings = Settings {
         search: &search,
         source_dirs: &args.source_dirs,
         intel: args.intel,
     };
-    let listings = annotate::listings(&analysis, args.wanted.as_deref(), settings)?;
+    let listings = annotate::listings(&analysis, args.wanted.or(args.symbol).as_deref(), settings)?;
     oxprof_views::losses(&profile).iter().for_each(crate::tell);
     input::tell_warnings(&profile, listings.iter().flat_map(|it| &it.warnings));
     if args.json {

@@ -14,8 +14,12 @@ use std::process::ExitCode;
 /// Gather a recording with its binaries and debug files, to be read on another machine
 #[derive(clap::Args)]
 pub struct Args {
-    #[command(flatten)]
-    input: input::Choice,
+    /// The recording, the raw stream or the perf.data file
+    #[arg(short, long, value_name = "FILE", default_value = input::DEFAULT)]
+    input: PathBuf,
+    /// The same as -i
+    #[arg(value_name = "FILE", conflicts_with = "input")]
+    file: Option<PathBuf>,
     /// The directory to make [default: FILE.bundle]
     #[arg(short, long, value_name = "DIR")]
     output: Option<PathBuf>,
@@ -26,8 +30,9 @@ pub struct Args {
     search: crate::options::SearchOptions,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
-    let beside_input = || oxprof_host::path::with_suffix(&args.input.path, ".bundle");
+pub fn run(mut args: Args) -> Result<ExitCode> {
+    args.input = args.file.take().unwrap_or(args.input);
+    let beside_input = || oxprof_host::path::with_suffix(&args.input, ".bundle");
     let output = args.output.clone().unwrap_or_else(beside_input);
     let shown = output.display();
     let is_empty = output.read_dir().is_ok_and(|mut it| it.next().is_none());
@@ -36,8 +41,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
         "{shown} exists already; remove it, or name another directory with -o"
     );
     let mut ignore = |_: &Profile, _: &Sample<'_>| Ok(());
-    let profile = input::read(&args.input.path, &args.search.get(), &mut ignore)?;
-    let name = args.input.path.file_name();
+    let profile = input::Input::open(&args.input)?.read(Some(&args.search.get()), &mut ignore)?;
+    let name = args.input.file_name();
     let name = Path::new(name.unwrap_or(input::DEFAULT.as_ref()));
     let (files, size) = write(&args, &profile, name, &output)
         .map_err(|error| anyhow::anyhow!("{error:#}; name another directory with -o"))
@@ -61,11 +66,11 @@ fn write(args: &Args, profile: &Profile, name: &Path, output: &Path) -> Result<(
     let root = (builder.prefix(".oxprof-")).tempdir_in(parent.unwrap_or(Path::new(".")))?;
     let search = args.search.get();
     let mut bundle = Bundle::new(root.path(), &search);
-    bundle.add_file(&args.input.path, name)?;
+    bundle.add_file(&args.input, name)?;
     let used: BTreeSet<_> = profile.locations.rows().iter().map(|it| it.file).collect();
     let progress = indicatif::ProgressBar::new(used.len() as u64);
     for file in progress.wrap_iter(used.into_iter()) {
-        bundle.add_binary(&profile.files[file])?;
+        bundle.add_binary(&profile.files[file], &profile.about.kernel.to_string())?;
     }
     progress.finish_and_clear();
     if args.sources {

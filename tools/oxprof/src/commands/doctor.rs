@@ -108,6 +108,7 @@ fn perf_events() -> Verdict {
         Ok(Access {
             machine: true,
             kernel: true,
+            ..
         }) => Good("every process and the kernel can be sampled".into()),
         Ok(Access { kernel, .. }) => Limited(format!(
             "this user's processes can be sampled, {}; use sudo for more",

@@ -14,6 +14,7 @@ use oxprof_profile::ArchRecord;
 use oxprof_profile::text::printable;
 use serde_json::{Value, json};
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
 /// Print every sample with its named frames, or every record of a raw stream
@@ -32,7 +33,10 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let input = Input::open(&args.input.path)?;
+    let mut inputs = args.input.files()?;
+    let single = inputs.single().map(Path::to_owned);
+    let input = single.as_deref().map(Input::open).transpose()?;
+    let search = args.search.get();
     crate::output::print(|out| {
         let mut print = |record: &Value| {
             if args.json {
@@ -41,9 +45,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
             }
             Ok(write_text(out, record)?)
         };
-        match input.format {
-            Format::Stream if !args.samples => stream::dump(input, &mut print),
-            _ => model::dump(input, &args.search.get(), &mut print),
+        match input {
+            Some(input) if input.format == Format::Stream && !args.samples => {
+                stream::dump(input, &mut print)
+            }
+            Some(input) => model::dump(|kept| input.read(Some(&search), kept), &mut print),
+            None => model::dump(|kept| inputs.read(Some(&search), kept), &mut print),
         }
     })
 }

@@ -47,10 +47,19 @@ impl Sink for SampleCounts {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let input = Input::open(&args.input.path)?;
-    let (format, bytes) = (input.format, input.size);
-    let mut samples = SampleCounts::default();
-    let profile = input.read(None, &mut samples)?;
+    let (mut inputs, mut samples) = (args.input.files()?, SampleCounts::default());
+    let (format, bytes, profile) = match inputs.single().map(Input::open).transpose()? {
+        Some(input) => (input.format, input.size, input.read(None, &mut samples)?),
+        None => {
+            let bytes = inputs
+                .paths()
+                .iter()
+                .flat_map(|it| it.metadata())
+                .map(|it| it.len())
+                .sum();
+            (Format::Recording, bytes, inputs.read(None, &mut samples)?)
+        }
+    };
     let facts = facts(&profile, &samples, format, bytes);
     crate::output::print(|out| {
         if args.json {

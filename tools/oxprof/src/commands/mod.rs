@@ -22,7 +22,9 @@ mod list;
 mod manual;
 mod record;
 mod report;
+mod script;
 mod top;
+mod view;
 
 use std::process::ExitCode;
 
@@ -33,11 +35,14 @@ pub enum Command {
     List(list::Args),
     Report(report::Args),
     Annotate(annotate::Args),
+    View(view::Args),
     Top(top::Args),
     Diff(diff::Args),
     Export(export::Args),
+    Script(script::Args),
     Info(info::Args),
     Dump(dump::Args),
+    #[command(alias = "archive")]
     Bundle(bundle::Args),
     Arcs(arcs::Args),
     Inject(inject::Args),
@@ -56,6 +61,8 @@ impl Command {
             Self::List(args) => list::run(args),
             Self::Report(args) => report::run(args),
             Self::Annotate(args) => annotate::run(args),
+            Self::View(args) => view::run(args),
+            Self::Script(args) => script::run(args),
             Self::Top(args) => top::run(args),
             Self::Diff(args) => diff::run(args),
             Self::Export(args) => export::run(args),

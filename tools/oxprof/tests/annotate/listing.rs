@@ -92,7 +92,7 @@ fn the_keys_of_version_1() {
         keys.sort();
         keys.join(" ")
     };
-    assert_eq!(keys(&instruction), "address calls self source text");
+    assert_eq!(keys(&instruction), "address calls offset self source text");
     let expected = "build_id calls event exact file function inlined_lines instructions lines \
                     notes overruns self unit version warnings whole";
     assert_eq!(

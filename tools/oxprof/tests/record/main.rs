@@ -133,6 +133,7 @@ fn dump_shows_a_stream_by_record_or_by_sample() {
 
 #[test]
 fn what_is_no_recording_gets_one_line_that_says_what_it_is() {
+    let empty = tempfile::tempdir().unwrap();
     let cases: [(&str, &[u8], &str); 8] = [
         ("/dev/stdin", b"", "is empty"),
         ("/dev/stdin", b"hello, world\n", "is not a recording"),
@@ -145,7 +146,7 @@ fn what_is_no_recording_gets_one_line_that_says_what_it_is() {
             b"",
             "does not exist; make it with `oxprof record`",
         ),
-        (".", b"", "is a directory"),
+        (empty.path().to_str().unwrap(), b"", "is a directory"),
     ];
     for (path, input, words) in cases {
         for command in ["info", "dump"] {
@@ -175,7 +176,8 @@ fn record_refuses_wrong_options_with_what_would_be_right() {
         ("--duration 0s", "such as 10s"),
         ("--duration soon", "such as 10s"),
         ("--buffer-size 1", "from 3K to 96M"),
-        ("--call-graph lbr", "table, dwarf, fp, none"),
+        ("--call-graph lbr", "takes no branch records"),
+        ("--call-graph orc", "table, dwarf, fp, none"),
         ("-p 4294967295", "no process has the ID"),
     ];
     for (options, words) in cases {

@@ -82,6 +82,7 @@ impl Maker {
             name: command[0].into(),
             parent: Some(1),
             arguments: command.iter().map(|&word| word.into()).collect(),
+            ..Process::default()
         });
         let name = command[0].into();
         self.next.thread = self.profile.threads.push(Thread {

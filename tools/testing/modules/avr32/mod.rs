@@ -105,7 +105,7 @@ impl Processor for Model {
     }
 
     fn request_irq(this: &Arc<Self>, handler: Overflows<Self>) -> Result<Self::Irq> {
-        Timer::start(0, Grid::from_now(STEP), 0, Clock(this.clone(), handler))
+        Timer::start(0, Grid::new(STEP, 0), 0, Clock(this.clone(), handler))
     }
 }
 

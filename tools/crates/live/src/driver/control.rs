@@ -3,7 +3,7 @@
 //! Reads and writes the driver's control files, and explains the driver's refusals.
 
 use anyhow::{Context, Result, anyhow, ensure};
-use oxprof_host::machine;
+use oxprof_host::{cpus::CpuList, machine};
 use rustix::fs::{FlockOperation, flock};
 use rustix::mount::MountFlags;
 use rustix::thread::CapabilitySet;
@@ -101,6 +101,17 @@ impl Control {
     fn read(&self, name: &str) -> Option<String> {
         let text = fs::read_to_string(self.0.join(name)).ok()?;
         Some(text.trim_end().to_owned())
+    }
+
+    /// The sum of one statistic over all CPUs.
+    pub(super) fn sum_of_cpus(&self, name: &str) -> u64 {
+        let cpus = CpuList::that_are("possible").0.into_iter();
+        cpus.filter_map(|cpu| {
+            self.read(&format!("stats/cpu{cpu}/{name}"))?
+                .parse::<u64>()
+                .ok()
+        })
+        .sum()
     }
 
     /// How many counters the driver offers. Each has a directory, named by its number.

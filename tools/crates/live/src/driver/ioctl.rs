@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The requests on the driver's open stream, which reach the files behind its cookies.
+//! The requests on the driver's open stream, which choose what is sampled and reach the files behind
+//! its cookies.
 
 use crate::CookieFiles;
 use nix::errno::Errno;
@@ -20,6 +21,22 @@ impl StreamFile {
         // SAFETY: The driver takes the argument of these requests as a number, not as a pointer.
         let result = unsafe { libc::ioctl(fd, request as _, cookie) };
         Ok(Errno::result(result)?)
+    }
+
+    /// Adds to the tasks that are sampled. `kind` is one of [`oxprof_abi::scope`].
+    pub fn add_scope(&self, kind: u64, id: u64) -> io::Result<()> {
+        let (fd, words) = (self.0.as_raw_fd(), [kind, id]);
+        // SAFETY: The driver only reads two words through the pointer.
+        Errno::result(unsafe { libc::ioctl(fd, ioctl::ADD_SCOPE as _, words.as_ptr()) })?;
+        Ok(())
+    }
+
+    /// Adds a probe with these words, as [`ioctl::ADD_PROBE`] has them, and returns its event number.
+    pub fn add_probe(&self, words: [u64; 4]) -> io::Result<u8> {
+        // SAFETY: The driver only reads: four words through the pointer, and a name through the last of them.
+        let number =
+            unsafe { libc::ioctl(self.0.as_raw_fd(), ioctl::ADD_PROBE as _, words.as_ptr()) };
+        Ok(Errno::result(number)? as u8)
     }
 }
 

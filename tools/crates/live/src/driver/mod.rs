@@ -7,6 +7,7 @@
 //! samples are then read from `stream`, and requests on that same descriptor open the sampled
 //! files. Closing the stream stops the driver, after which the earlier settings are put back.
 
+mod choices;
 mod control;
 pub mod dcookies;
 mod ioctl;
@@ -15,12 +16,13 @@ mod settings;
 pub use control::{Control, MOUNT_POINT, check_module, check_namespace, check_rights};
 pub use settings::{MAX_HERTZ, parse_ring_bytes};
 
+use crate::probes::{self, Place};
 use crate::sampling::Unsupported;
 use crate::{CookieFiles, EventSpec, Filled, Producer, SampleSource, SamplingConfig, Target};
 use anyhow::{Context, Result, anyhow};
 use control::{SavedSettings, explain};
 use ioctl::StreamFile;
-use oxprof_abi::collect_waits;
+use oxprof_abi::{Totals, collect_waits};
 use oxprof_stream::{Buffer, Malformed, Record, Records, SampleRun};
 use settings::Settings;
 use std::cell::Cell;
@@ -49,6 +51,8 @@ pub(crate) struct Driver {
     /// What the user calls each of the driver's event numbers.
     event_names: Vec<(u8, String)>,
     has_wall: bool,
+    /// The nanoseconds by which the sampling begins after the run.
+    delay: u64,
     /// What has to be written to `collect_waits` again, once the stream has been read.
     collecting: Cell<Option<u64>>,
     /// Whether the stream has yet to be emptied since the latest collection.
@@ -60,9 +64,10 @@ pub(crate) struct Driver {
 
 impl Driver {
     /// Starts sampling `events` in `target`.
-    pub fn start(config: &SamplingConfig, events: &[EventSpec], target: Target) -> Result<Self> {
+    pub fn start(config: &SamplingConfig, events: &[EventSpec], target: &Target) -> Result<Self> {
         let control = Control::mount()?;
-        let settings = Settings::new(config, &control, events, target)?;
+        let places = events.iter().map(Place::of).collect::<Result<Vec<_>>>()?;
+        let mut settings = Settings::new(config, &control, events, target)?;
         let lock = control.lock()?;
         let saved = control.apply(&settings.files)?;
         // The driver forgets this choice, like that of the process, when the stream is closed.
@@ -81,25 +86,36 @@ impl Driver {
         let stream = control
             .open_stream()
             .inspect_err(|_| _ = control.try_set("cpus", "all"));
-        let stream = stream.map_err(refused)?;
-        let target = match target {
-            Target::Machine => 0,
-            Target::Process(pid) | Target::Command(pid) => pid,
-        };
-        let aimed = control.try_set("target_pid", target);
-        aimed.map_err(|error| match error.raw_os_error() {
-            Some(libc::ESRCH) => anyhow!(oxprof_host::process::not_found(target)),
-            _ => explain("choose the process", error),
-        })?;
-        control.try_set("enable", 1).map_err(refused)?;
+        let stream = StreamFile(stream.map_err(refused)?);
+        choices::set_target(&control, &stream, target)?;
+        let mut probed = Vec::new();
+        for (spec, place) in events.iter().zip(&places) {
+            if let Some(place) = place {
+                let number = choices::add_probe(&stream, spec, place, config.period_of(spec))?;
+                settings.names.push((number, spec.name.clone()));
+                probed.extend((!matches!(place, Place::Event(..))).then_some(&spec.name[..]));
+            }
+        }
+        control
+            .try_set("enable", 1)
+            .map_err(|error| match error.raw_os_error() {
+                // 524 is the kernel's own ENOTSUPP, for an instruction that a uprobe cannot step over.
+                Some(libc::EINVAL | libc::EILSEQ | libc::ENOEXEC | libc::EOPNOTSUPP | 524)
+                    if !probed.is_empty() =>
+                {
+                    probes::refused(&probed.join(" or "), &error)
+                }
+                _ => refused(error),
+            })?;
         Ok(Self {
             control,
             buffer: Buffer::default(),
             event_names: settings.names,
             has_wall: events.iter().any(|it| it.source == SampleSource::Wall),
+            delay: config.delay.as_nanos() as u64,
             collecting: Cell::new(None),
             is_flushing: Cell::new(false),
-            stream: Arc::new(StreamFile(stream)),
+            stream: Arc::new(stream),
             _saved: saved,
             _lock: lock,
         })
@@ -131,9 +147,15 @@ impl Records for Driver {
     fn next_record(&mut self) -> Result<Option<Record<'_>>, Malformed> {
         let mut record = self.buffer.next_record();
         // The driver knows a counter only by its number, so the user's spelling is put in here.
-        if let Ok(Some(Record::Event { number, name, .. })) = &mut record {
-            let spelling = self.event_names.iter().find(|(known, _)| known == number);
-            *name = spelling.map_or(*name, |(_, spelling)| spelling.as_str().into());
+        match &mut record {
+            Ok(Some(Record::Event { number, name, .. })) => {
+                let spelling = self.event_names.iter().find(|(known, _)| known == number);
+                *name = spelling.map_or(*name, |(_, spelling)| spelling.as_str().into());
+            }
+            Ok(Some(Record::Start { time, wall_time })) => {
+                (*time, *wall_time) = (*time + self.delay, *wall_time + self.delay);
+            }
+            _ => {}
         }
         record
     }
@@ -167,6 +189,15 @@ impl Producer for Driver {
 
     fn is_flushing(&self) -> bool {
         self.is_flushing.get()
+    }
+
+    fn totals(&self) -> Option<Totals> {
+        Some(Totals {
+            idle: self.control.sum_of_cpus("sample_idle"),
+            unrelated: self.control.sum_of_cpus("sample_unrelated"),
+            overruns: self.control.sum_of_cpus("timer_overruns"),
+            ..Totals::default()
+        })
     }
 
     fn stop(&self) -> Result<()> {

@@ -16,6 +16,8 @@ const DEFAULT_RING_BYTES: u64 = 512 << 10;
 /// The default size of a ring with unwind tables. It is larger because whole stacks are copied
 /// until their files' tables are in the driver.
 const TABLE_RING_BYTES: u64 = 2 << 20;
+/// The default size of a ring with probes, which can be hit a million times a second.
+const PROBE_RING_BYTES: u64 = 32 << 20;
 /// By default the rings of all CPUs together take no more than this, nor more than one part in so many of
 /// the machine's memory. The event buffer takes twice as much again.
 const ALL_RINGS_BYTES: u64 = 128 << 20;
@@ -65,7 +67,7 @@ impl Settings {
         config: &SamplingConfig,
         control: &Control,
         events: &[EventSpec],
-        target: Target,
+        target: &Target,
     ) -> Result<Self> {
         let mut settings = Settings::default();
         let (ring_bytes, unwind) = match (config.call_graph, config.unwind_route) {
@@ -73,6 +75,11 @@ impl Settings {
             (CallGraph::Table, _) => (TABLE_RING_BYTES, user_unwind::TABLES),
             (_, UnwindRoute::Auto) => (DEFAULT_RING_BYTES, user_unwind::FRAME_POINTERS),
             _ => bail!("--unwind-route is about unwind tables; leave out --call-graph"),
+        };
+        let ring_bytes = if config.has_probes() {
+            PROBE_RING_BYTES
+        } else {
+            ring_bytes
         };
         let cpus = (config.cpus.as_ref()).map_or(u64::MAX, |it| it.0.len() as u64);
         let cpus = cpus.min(machine::cpus());
@@ -101,6 +108,7 @@ impl Settings {
                 "target_on_exec",
                 matches!(target, Target::Command(_)).into(),
             ),
+            ("start_delay", config.delay.as_nanos() as u64),
             ("arguments", config.arguments.into()),
         ];
         settings.set("", common);
@@ -132,7 +140,14 @@ impl Settings {
             let (name, period) = (&spec.name, config.period_of(spec));
             let number = match spec.source {
                 SampleSource::Timer => {
-                    self.set("", [("timer_period", period)]);
+                    self.set(
+                        "",
+                        [
+                            ("timer_period", period),
+                            ("timer_user", spec.modes.user.into()),
+                            ("timer_kernel", spec.modes.kernel.into()),
+                        ],
+                    );
                     event::TIMER
                 }
                 SampleSource::Wall => {
@@ -155,14 +170,13 @@ impl Settings {
                     set_ibs(self, control, "ibs_fetch", period)?;
                     event::IBS_FETCH
                 }
+                // Probes are added to the open stream.
+                _ => continue,
             };
-            let is_other = |(other, spelling): &(u8, String)| *other != number && spelling != name;
-            let is_new = self.names.iter().all(is_other);
-            ensure!(is_new, "the event {name} is given twice; give it once");
             self.names.push((number, name.clone()));
         }
 
-        let has = |source| events.iter().any(|spec| spec.source == source);
+        let has = |source: SampleSource| events.iter().any(|spec| spec.source == source);
         self.set("", [("timer_enable", has(SampleSource::Timer).into())]);
         self.set("", [("wall_enable", has(SampleSource::Wall).into())]);
         for number in free {

@@ -2,7 +2,9 @@
 
 //! Finds out what this process may sample with perf events, and explains the kernel's refusals.
 
-use super::event::{Event, attributes};
+use super::event::{Event, Tasks, attributes};
+use crate::EventSpec;
+use crate::sampling::Unsupported;
 use anyhow::{Result, anyhow};
 use oxprof_counter::HARDWARE;
 use perf_event_open_sys::bindings::*;
@@ -15,6 +17,8 @@ pub struct Access {
     pub kernel: bool,
     /// It may sample every process.
     pub machine: bool,
+    /// Samples can say which cgroup of the unified hierarchy they are from.
+    pub cgroups: bool,
 }
 
 impl Access {
@@ -25,12 +29,29 @@ impl Access {
             PERF_COUNT_SW_CPU_CLOCK.into(),
             1_000_000,
         );
-        Event::open(attr, Some(0), None).map_err(explain)?;
+        Event::open(attr, Tasks::Thread(0), None).map_err(explain)?;
         let cpu = rustix::thread::sched_getcpu() as u32;
-        let machine = Event::open(attr, None, Some(cpu)).is_ok();
+        let machine = Event::open(attr, Tasks::All, Some(cpu)).is_ok();
+        let sample_type = PERF_SAMPLE_CGROUP.into();
+        let cgroups = Event::open(
+            perf_event_attr {
+                sample_type,
+                ..attr
+            },
+            Tasks::Thread(0),
+            None,
+        );
+        // The controller can be part of a hierarchy of version 1, whose IDs mean something else.
+        let is_unified =
+            fs::read_to_string("/proc/self/cgroup").is_ok_and(|it| !it.contains("perf_event:"));
+        let cgroups = cgroups.is_ok() && is_unified && oxprof_host::cgroup::has_controllers();
         attr.set_exclude_kernel(0);
-        let kernel = Event::open(attr, Some(0), None).is_ok();
-        Ok(Self { kernel, machine })
+        let kernel = Event::open(attr, Tasks::Thread(0), None).is_ok();
+        Ok(Self {
+            kernel,
+            machine,
+            cgroups,
+        })
     }
 }
 
@@ -39,10 +60,20 @@ pub fn can_sample(index: usize) -> bool {
     debug_assert!(index < HARDWARE.len());
     Event::open(
         attributes(PERF_TYPE_HARDWARE, index as u64, 1_000_000),
-        Some(0),
+        Tasks::Thread(0),
         None,
     )
     .is_ok()
+}
+
+/// The event that tells the driver which tracepoint or software event `spec` is, and what its filter.
+pub fn template(spec: &EventSpec, pmu: u32, config: u64) -> Result<Event> {
+    let mut attr = attributes(pmu, config, 1);
+    attr.set_exclude_user((!spec.modes.user).into());
+    attr.set_exclude_kernel((!spec.modes.kernel).into());
+    let event =
+        Event::open(attr, Tasks::Thread(0), None).map_err(|_| Unsupported(spec.name.clone()))?;
+    event.filter(spec).map(|()| event)
 }
 
 /// Says why even the timer cannot be opened for this very thread.

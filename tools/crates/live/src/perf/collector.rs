@@ -128,6 +128,8 @@ pub struct Collector {
     previous: u64,
     /// If whole CPUs are sampled, which ones were online, and when their events were last checked.
     online: Option<(Vec<u32>, u64)>,
+    /// When the sampling is to begin, if it has been put off.
+    pub begins: Option<u64>,
 }
 
 impl Collector {
@@ -151,6 +153,7 @@ impl Collector {
             inbox,
             round,
             previous: clock::now(),
+            begins: None,
             online: is_machine.then(|| (cpus::listed("online"), clock::now())),
         };
         let (data, flags) = (EventData::new_u64(0), EventFlags::IN | EventFlags::ET);
@@ -175,6 +178,9 @@ impl Collector {
         let mut ready = Vec::with_capacity(64);
         while !self.inbox.is_stopping() {
             let began = clock::now();
+            if self.begins.take_if(|time| *time <= began).is_some() {
+                let _ = self.events.switch(true);
+            }
             self.collect();
             (self.round).add_waits(began, self.inbox.take_wish_for_waits());
             self.follow_hotplug(began);
@@ -183,6 +189,9 @@ impl Collector {
             self.previous = began;
             std::thread::sleep(PAUSE);
             let next = self.round.waits.as_ref().map(Waits::until_next_period);
+            let next = next.or(self
+                .begins
+                .map(|it| Duration::from_nanos(it.saturating_sub(clock::now()))));
             let timeout = Timespec::try_from(next.unwrap_or(INTERVAL).min(INTERVAL)).ok();
             ready.clear();
             let room = rustix::buffer::spare_capacity(&mut ready);
@@ -202,6 +211,8 @@ impl Collector {
         items.extend((unreported > 0).then_some((time, Item::Lost(Loss::RingFull, unreported))));
         (summary.taken, summary.time) = (summary.taken + self.round.lost + unreported, time);
         self.inbox.deliver(items, 0);
+        // The process may end as soon as it has the summary, and its probes must be removed before.
+        drop(self.events);
         self.inbox.finish(summary);
     }
 

@@ -2,13 +2,26 @@
 
 //! One open perf event.
 
+use crate::EventSpec;
+use crate::probes::Tracefs;
 use nix::errno::Errno;
 use perf_event_open_sys::bindings::*;
 use perf_event_open_sys::{ioctls, perf_event_open};
+use std::ffi::CString;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 pub struct Event(OwnedFd);
+
+/// The tasks that an event counts for.
+#[derive(Clone, Copy)]
+pub enum Tasks<'a> {
+    All,
+    /// The thread 0 is the calling one.
+    Thread(u32),
+    /// Those in or below the cgroup with this directory.
+    Cgroup(BorrowedFd<'a>),
+}
 
 /// What an event and the copies that tasks have inherited of it have counted.
 #[derive(Clone, Copy, Default)]
@@ -50,15 +63,20 @@ pub fn bytes_of(attr: &perf_event_attr) -> &[u8] {
 }
 
 impl Event {
-    /// Opens an event for the thread `tid` or for all tasks, on `cpu` or on any. The thread 0 is the
-    /// calling one.
-    pub fn open(mut attr: perf_event_attr, tid: Option<u32>, cpu: Option<u32>) -> io::Result<Self> {
-        let [tid, cpu] = [tid, cpu].map(|id| id.map_or(-1, |id| id as i32));
+    /// Opens an event `of` some tasks, on `cpu` or on any.
+    pub fn open(mut attr: perf_event_attr, of: Tasks<'_>, cpu: Option<u32>) -> io::Result<Self> {
+        let (tid, flags) = match of {
+            Tasks::All => (-1, 0),
+            Tasks::Thread(tid) => (tid as i32, 0),
+            Tasks::Cgroup(directory) => (directory.as_raw_fd(), PERF_FLAG_PID_CGROUP),
+        };
+        let (cpu, flags) = (
+            cpu.map_or(-1, |cpu| cpu as i32),
+            flags | PERF_FLAG_FD_CLOEXEC,
+        );
         let open = |attr: &mut perf_event_attr| {
             // SAFETY: `attr` is as long as its `size` says, and outlives the call.
-            Errno::result(unsafe {
-                perf_event_open(attr, tid, cpu, -1, PERF_FLAG_FD_CLOEXEC.into())
-            })
+            Errno::result(unsafe { perf_event_open(attr, tid, cpu, -1, flags.into()) })
         };
         let fd = open(&mut attr).or_else(|error| {
             // Linux counts an event's losses only since 6.0.
@@ -86,6 +104,24 @@ impl Event {
         // SAFETY: Both descriptors are perf events, and the request takes no pointer.
         Errno::result(unsafe { ioctls::SET_OUTPUT(self.0.as_raw_fd(), other.0.as_raw_fd()) })?;
         Ok(())
+    }
+
+    /// Gives a tracepoint the filter of `spec`, if that has one.
+    pub fn filter(&self, spec: &EventSpec) -> anyhow::Result<()> {
+        let Some(filter) = &spec.filter else {
+            return Ok(());
+        };
+        let (name, text) = (&spec.name, CString::new(filter.as_str())?);
+        // SAFETY: The descriptor is a perf event, and the request only reads the text, up to its NUL.
+        let result = unsafe { ioctls::SET_FILTER(self.0.as_raw_fd(), text.as_ptr().cast_mut()) };
+        Errno::result(result).map(drop).map_err(|_| {
+            let fields = Tracefs::open().map(|it| it.fields(name)).unwrap_or_default();
+            anyhow::anyhow!(
+                "the kernel refuses the filter `{filter}`; write it like `pid == 1 && comm ~ \"a*\"`, \
+                 with the fields of {name}: {}",
+                fields.join(", ")
+            )
+        })
     }
 
     /// Starts or stops the event and its copies.

@@ -6,32 +6,33 @@
 //! mappings, names, forks and exits. A burst of samples thus cannot push out the records on which all
 //! later names depend.
 
+use super::Access;
+use super::attributes::{self, Code, is_per_cpu};
 use super::cpus::{self, HybridPmus};
-use super::event::{self, Event, Reading};
+use super::event::{self, Event, Reading, Tasks};
 use super::ring::Ring;
-use super::{Access, MACHINE};
 use crate::sampling::Unsupported;
-use crate::{EventSpec, SampleSource, SamplingConfig, Target};
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use oxprof_host::{cpus::CpuList, machine, process};
-use oxprof_perfdata::{Attr, Parser, unwinding_registers};
+use crate::{EventSpec, SamplingConfig, Target, probes};
+use anyhow::{Context, Result, anyhow, ensure};
+use oxprof_host::{cpus::CpuList, machine};
+use oxprof_perfdata::{Attr, Parser};
 use oxprof_profile::CallGraph;
 use perf_event_open_sys::bindings::*;
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::fs::File;
+use std::io;
 use std::os::fd::AsFd;
-use std::{fs, io};
+use std::sync::Arc;
 
 /// The sizes of a CPU's ring of samples, with copies of stacks and without. A user who may not lock
 /// that much memory gets less.
 const RING_BYTES: [usize; 2] = [4 << 20, 512 << 10];
 const MIN_RING_BYTES: usize = 32 << 10;
-/// The most that the rings of samples take together by default.
+/// The most that the rings of samples take together by default, in bytes and as a share of the memory.
 const ALL_RINGS_BYTES: usize = 256 << 20;
-/// The bounds on a copy of a stack. The kernel allows no more, and perf copies no less.
-const COPY_BYTES: [usize; 2] = [8 << 10, 65_528];
-/// A sample takes the room of a whole copy even if its stack is small. Copies are therefore so short
-/// that a ring holds this many, which last for 16 ms at the default rate.
-const COPIES_PER_RING: usize = 32;
+const MEMORY_SHARE: usize = 16;
+/// The size of a ring with probes, whose hits come in bursts.
+const PROBE_RING_BYTES: usize = 128 << 20;
 /// How often the threads of a process are listed, in case more have started meanwhile.
 const MAX_LISTINGS: usize = 16;
 
@@ -58,7 +59,7 @@ impl Cpu {
 pub struct Events {
     /// The attributes of the dummy event, and then of each sampled one.
     attrs: Vec<perf_event_attr>,
-    names: Vec<String>,
+    specs: Vec<EventSpec>,
     ring_bytes: usize,
     target: Target,
     /// The CPUs that are sampled, unless all are.
@@ -69,6 +70,8 @@ pub struct Events {
     ids: FxHashMap<u64, usize>,
     /// What the events of CPUs that have gone offline had counted.
     closed: Vec<Reading>,
+    /// This comes after `cpus`, because a probe can be removed only when its events are closed.
+    _codes: Arc<[Code]>,
 }
 
 impl Events {
@@ -77,28 +80,38 @@ impl Events {
     pub fn open(
         config: &SamplingConfig,
         specs: &[EventSpec],
-        target: Target,
+        target: &Target,
         access: Access,
     ) -> Result<Self> {
-        let cpus = cpus::listed(if target == Target::Machine {
+        let cpus = cpus::listed(if is_per_cpu(target) {
             "online"
         } else {
             "present"
         });
         let usual = RING_BYTES[usize::from(config.call_graph != CallGraph::Table)];
-        let usual = usual.min(1 << (ALL_RINGS_BYTES / cpus.len()).ilog2());
+        let usual = if config.has_probes() {
+            PROBE_RING_BYTES
+        } else {
+            usual
+        };
+        let all = ALL_RINGS_BYTES.min(machine::memory() as usize / MEMORY_SHARE);
+        let usual = usual.min(1 << (all / cpus.len()).max(1).ilog2());
+        let codes = specs.iter().map(|it| Code::of(it, access));
+        let codes: Arc<[Code]> = codes.collect::<Result<_>>()?;
         let mut ring_bytes = config.ring_bytes.map_or(usual, |it| it as usize);
         ring_bytes = ring_bytes.max(MIN_RING_BYTES).next_power_of_two();
         loop {
             let sampled = specs
                 .iter()
-                .map(|it| sampled(config, it, target, access, ring_bytes));
-            let attrs = [Ok(dummy(target))].into_iter().chain(sampled);
+                .zip(&*codes)
+                .map(|it| attributes::sampled(config, it, target, access, ring_bytes));
+            let attrs = [attributes::dummy(target)].into_iter().chain(sampled);
             let mut this = Self {
-                attrs: attrs.collect::<Result<_>>()?,
-                names: specs.iter().map(|it| it.name.clone()).collect(),
+                attrs: attrs.collect(),
+                specs: specs.to_vec(),
+                _codes: codes.clone(),
                 ring_bytes,
-                target,
+                target: target.clone(),
                 chosen: config.cpus.clone(),
                 pmus: HybridPmus::read("/sys/bus/event_source/devices".as_ref()),
                 cpus: Vec::new(),
@@ -119,35 +132,58 @@ impl Events {
     /// A thread that starts meanwhile inherits the events that its creator has by then, which may be
     /// all, some or none. It is attached to in any case, and what comes twice is dropped.
     fn attach(&mut self, cpus: &[u32]) -> Result<()> {
-        let (Target::Process(pid) | Target::Command(pid)) = self.target else {
-            return cpus.iter().try_for_each(|&cpu| self.add(None, cpu));
-        };
+        if is_per_cpu(&self.target) {
+            return cpus.iter().try_for_each(|&cpu| self.add_cpu(cpu));
+        }
         let mut attached = FxHashSet::default();
         for _ in 0..MAX_LISTINGS {
-            let threads = fs::read_dir(format!("/proc/{pid}/task"))
-                .into_iter()
-                .flatten();
-            let threads = threads.filter_map(|it| it.ok()?.file_name().to_str()?.parse().ok());
-            let new = Vec::<u32>::from_iter(threads.filter(|&tid| attached.insert(tid)));
+            let threads = self.target.running_threads().into_iter().map(|it| it.1);
+            let new = Vec::from_iter(threads.filter(|&tid| attached.insert(tid)));
             if new.is_empty() {
                 break;
             }
             for tid in new {
-                cpus.iter().try_for_each(|&cpu| self.add(Some(tid), cpu))?;
+                let of = Tasks::Thread(tid);
+                cpus.iter().try_for_each(|&cpu| self.add(of, of, cpu))?;
             }
         }
-        ensure!(!self.cpus.is_empty(), process::not_found(pid));
+        ensure!(
+            !self.cpus.is_empty(),
+            "none of those processes is running; `ps -e` lists those that are"
+        );
         Ok(())
     }
 
-    /// Opens the events of one thread, or of all tasks, on one CPU. Does nothing if the thread or the
-    /// CPU has gone.
-    fn add(&mut self, tid: Option<u32>, number: u32) -> Result<()> {
+    /// Opens the events of all tasks, or of each cgroup, on one CPU.
+    fn add_cpu(&mut self, cpu: u32) -> Result<()> {
+        let Target::Cgroups(cgroups) = self.target.clone() else {
+            return self.add(Tasks::All, Tasks::All, cpu);
+        };
+        // A process can map its code first, and enter the cgroup later. So all mappings are followed.
+        cgroups.iter().try_for_each(|cgroup| {
+            let directory = File::open(&cgroup.directory)?;
+            self.add(Tasks::All, Tasks::Cgroup(directory.as_fd()), cpu)
+        })
+    }
+
+    /// Opens the dummy event of the tasks that are `followed`, and the events of those that are `sampled`, on
+    /// one CPU. Does nothing if the thread or the CPU has gone.
+    fn add(&mut self, followed: Tasks<'_>, sampled: Tasks<'_>, number: u32) -> Result<()> {
         let mut events = Vec::new();
         let is_sampled = self.chosen.as_ref().is_none_or(|it| it.0.contains(&number));
         for index in 0..if is_sampled { self.attrs.len() } else { 1 } {
-            match self.open_one(index, tid, number) {
-                Ok(event) => events.push(event),
+            match self.open_one(index, if index == 0 { followed } else { sampled }, number) {
+                Ok(event) => {
+                    (index.checked_sub(1)).map_or(Ok(()), |it| event.filter(&self.specs[it]))?;
+                    events.push(event);
+                }
+                // Some of a user's processes have changed their privileges, and are closed to that user.
+                Err(error)
+                    if error.kind() == io::ErrorKind::PermissionDenied
+                        && matches!(self.target, Target::User(uid) if uid == rustix::process::geteuid().as_raw()) =>
+                {
+                    return Ok(());
+                }
                 Err(error) if error.raw_os_error() == Some(libc::ESRCH) => return Ok(()),
                 Err(_) if !cpus::listed("online").contains(&number) => return Ok(()),
                 Err(error) => return Err(self.explain(error, index)),
@@ -180,12 +216,13 @@ impl Events {
                 event.redirect(&owners[index.min(1)])?;
             }
         }
-        events[0].switch(true)?;
+        // One dummy event reports all the tasks of a CPU.
+        events[0].switch(known.is_none() || !is_per_cpu(&self.target))?;
         cpu.events.push(events);
         Ok(())
     }
 
-    fn open_one(&self, index: usize, tid: Option<u32>, cpu: u32) -> io::Result<Event> {
+    fn open_one(&self, index: usize, of: Tasks<'_>, cpu: u32) -> io::Result<Event> {
         let attr = self.attrs[index];
         let mut on_pmu = attr;
         match (attr.type_, self.pmus.of(cpu)) {
@@ -193,23 +230,34 @@ impl Events {
                 on_pmu.config |= u64::from(pmu) << PERF_PMU_TYPE_SHIFT
             }
             (PERF_TYPE_RAW, Some(pmu)) => on_pmu.type_ = pmu,
-            _ => return Event::open(attr, tid, Some(cpu)),
+            _ => return Event::open(attr, of, Some(cpu)),
         }
         // Before Linux 6.6, arm64 finds the CPU's PMU itself, and refuses to be told.
-        Event::open(on_pmu, tid, Some(cpu)).or_else(|_| Event::open(attr, tid, Some(cpu)))
+        Event::open(on_pmu, of, Some(cpu)).or_else(|_| Event::open(attr, of, Some(cpu)))
     }
 
     fn explain(&self, error: io::Error, index: usize) -> anyhow::Error {
-        let name = index.checked_sub(1).map(|index| self.names[index].clone());
-        match (error.raw_os_error(), self.target, name) {
+        let spec = index.checked_sub(1).map(|index| &self.specs[index]);
+        let is_function =
+            spec.is_some_and(|it| it.name.starts_with("kprobe:") || it.name.starts_with("uprobe:"));
+        match (
+            error.raw_os_error(),
+            &self.target,
+            spec.map(|it| it.name.clone()),
+        ) {
+            (Some(libc::EINVAL | libc::EOPNOTSUPP | 524), _, Some(name)) if is_function => {
+                probes::refused(&name, &error)
+            }
             (
                 Some(libc::ENOENT | libc::EOPNOTSUPP | libc::ENODEV | libc::EINVAL),
                 _,
                 Some(name),
             ) => Unsupported(name).into(),
-            (Some(libc::EACCES | libc::EPERM), Target::Process(pid), _) => anyhow!(
-                "the process {pid} belongs to another user, or has changed its user; use sudo"
-            ),
+            (
+                Some(libc::EACCES | libc::EPERM),
+                Target::Processes(_) | Target::Threads(_) | Target::User(_),
+                _,
+            ) => anyhow!("the process belongs to another user, or has changed its user; use sudo"),
             (Some(libc::EMFILE | libc::ENFILE), ..) => anyhow!(
                 "each thread takes {} descriptors for each CPU, which is more than `ulimit -Hn` \
                  allows; raise that, record with -a, or load the driver",
@@ -234,7 +282,7 @@ impl Events {
 
     /// Whether a thread can have inherited events and have been given its own as well.
     pub fn may_repeat(&self) -> bool {
-        self.cpus.iter().any(|cpu| cpu.events.len() > 1)
+        self.attrs[0].inherit() != 0 && self.cpus.iter().any(|cpu| cpu.events.len() > 1)
     }
 
     /// Starts or stops the sampling.
@@ -268,13 +316,15 @@ impl Events {
             let running = Some(cpu.events[0][0].read().running);
             let is_alive = std::mem::replace(&mut cpu.running, running) != running;
             if !is_alive && cpu.samples.is_some() {
-                (closed.iter_mut().zip(&cpu.events[0])).for_each(|(sum, it)| *sum += it.read());
+                for events in &cpu.events {
+                    (closed.iter_mut().zip(events)).for_each(|(sum, it)| *sum += it.read());
+                }
             }
             is_alive
         });
         let mut new = cpus::listed("online");
         new.retain(|&number| self.cpus.iter().all(|cpu| cpu.number != number));
-        new.iter().try_for_each(|&cpu| self.add(None, cpu))?;
+        new.iter().try_for_each(|&cpu| self.add_cpu(cpu))?;
         if !new.is_empty() {
             self.switch(true)?;
         }
@@ -292,87 +342,4 @@ impl std::fmt::Display for NoLockedMemory {
              profilers, or raise `ulimit -l`",
         )
     }
-}
-
-/// What all events share: the fields that date a record and say whose it is.
-fn common(
-    pmu: u32,
-    config: u64,
-    period: u64,
-    target: Target,
-    wake_bytes: usize,
-) -> perf_event_attr {
-    let mut attr = event::attributes(pmu, config, period);
-    attr.sample_type = (PERF_SAMPLE_IDENTIFIER | PERF_SAMPLE_TID | PERF_SAMPLE_TIME).into();
-    attr.clockid = libc::CLOCK_MONOTONIC;
-    attr.set_use_clockid(1);
-    attr.set_sample_id_all(1);
-    attr.set_inherit((target != Target::Machine).into());
-    attr.set_watermark(1);
-    attr.__bindgen_anon_2.wakeup_watermark = wake_bytes as u32;
-    attr
-}
-
-/// The dummy event. Each of its records wakes the collector, so that a mapped file is opened soon.
-fn dummy(target: Target) -> perf_event_attr {
-    let mut attr = common(PERF_TYPE_SOFTWARE, PERF_COUNT_SW_DUMMY.into(), 1, target, 1);
-    attr.set_mmap(1);
-    attr.set_mmap2(1);
-    attr.set_comm(1);
-    attr.set_comm_exec(1);
-    attr.set_task(1);
-    attr.set_ksymbol((target == Target::Machine).into());
-    attr
-}
-
-fn sampled(
-    config: &SamplingConfig,
-    spec: &EventSpec,
-    target: Target,
-    access: Access,
-    ring_bytes: usize,
-) -> Result<perf_event_attr> {
-    let (pmu, code) = match spec.source {
-        SampleSource::Timer | SampleSource::Wall => {
-            (PERF_TYPE_SOFTWARE, PERF_COUNT_SW_CPU_CLOCK.into())
-        }
-        SampleSource::Generic(index) => (PERF_TYPE_HARDWARE, index.into()),
-        SampleSource::Raw(code) => (PERF_TYPE_RAW, code),
-        SampleSource::IbsOp | SampleSource::IbsFetch => {
-            bail!("only the driver samples {}; see `oxprof doctor`", spec.name)
-        }
-    };
-    ensure!(
-        spec.modes.user || access.kernel,
-        "this user may not sample the kernel; use sudo, or run `sudo sysctl \
-         kernel.perf_event_paranoid=1`"
-    );
-    let mut attr = common(pmu, code, config.period_of(spec), target, ring_bytes / 4);
-    attr.sample_type |= u64::from(PERF_SAMPLE_IP);
-    attr.set_exclude_user((!spec.modes.user).into());
-    attr.set_exclude_kernel((!spec.modes.kernel || !access.kernel).into());
-    let in_guests =
-        attr.exclude_user() + attr.exclude_kernel() == 0 && !machine::has_mediated_pmu();
-    attr.set_exclude_guest((pmu != PERF_TYPE_SOFTWARE && !in_guests).into());
-    attr.set_context_switch((spec.source == SampleSource::Wall).into());
-    attr.set_enable_on_exec(matches!(target, Target::Command(_)).into());
-    if config.call_graph != CallGraph::None {
-        attr.sample_type |= u64::from(PERF_SAMPLE_CALLCHAIN);
-        attr.set_exclude_callchain_kernel((!access.kernel).into());
-        attr.sample_max_stack = chain_limit(config) as u16;
-    }
-    if config.call_graph == CallGraph::Table {
-        attr.sample_type |= u64::from(PERF_SAMPLE_REGS_USER | PERF_SAMPLE_STACK_USER);
-        attr.sample_regs_user = unwinding_registers(MACHINE);
-        let copy = (ring_bytes / COPIES_PER_RING).clamp(COPY_BYTES[0], COPY_BYTES[1]);
-        attr.sample_stack_user = copy as u32;
-        attr.set_exclude_callchain_user(1);
-    }
-    Ok(attr)
-}
-
-/// The most frames that the kernel puts into the call chain of a sample.
-pub fn chain_limit(config: &SamplingConfig) -> u64 {
-    let allowed = machine::number("/proc/sys/kernel/perf_event_max_stack");
-    allowed.unwrap_or(127).min(config.depth() + 1)
 }

@@ -31,6 +31,10 @@ pub struct OwnedSample {
     pub mode: Mode,
     pub ip: RuntimeAddress,
     pub chain: Vec<u64>,
+    /// The ID of the task's cgroup, or 0.
+    pub cgroup: u64,
+    /// The link register at a kprobe on arm64.
+    pub link: Option<u64>,
     /// The periods of the wait that the sample stands for, if it does.
     pub periods: Option<Periods>,
     stack: UserStack<'static>,
@@ -48,6 +52,10 @@ impl OwnedSample {
             mode: sample.mode,
             ip: sample.ip,
             chain: sample.chain().collect(),
+            cgroup: sample.cgroup,
+            // The record has the common fields, the probe's address, and then its one argument.
+            link: (sample.raw.get(16..).and_then(|it| it.first_chunk()))
+                .map(|it| u64::from_ne_bytes(*it)),
             periods: None,
             stack: UserStack {
                 registers: &[],

@@ -12,6 +12,7 @@
 //! ```
 
 mod access;
+mod attributes;
 mod collector;
 mod cpus;
 mod event;
@@ -30,6 +31,7 @@ mod translate;
 mod waits;
 mod writers;
 
+pub(crate) use access::template;
 pub use access::{Access, can_sample};
 
 use crate::{CookieFiles, EventSpec, Filled, Producer, SampleSource, SamplingConfig};
@@ -79,17 +81,18 @@ pub(crate) struct PerfEvents {
     /// The period of the timer, if that is sampled, with its index among the sampled events.
     timer: Option<(usize, u64)>,
     access: Access,
+    is_of_cgroups: bool,
     has_ended: bool,
 }
 
 impl PerfEvents {
     /// Starts sampling `specs` in `target`.
-    pub fn start(config: &SamplingConfig, specs: &[EventSpec], target: Target) -> Result<Self> {
+    pub fn start(config: &SamplingConfig, specs: &[EventSpec], target: &Target) -> Result<Self> {
         let access = Access::probe()?;
-        let is_machine = target == Target::Machine;
+        let is_machine = attributes::is_per_cpu(target);
         ensure!(
             access.machine || !is_machine,
-            "only root may profile the whole machine; use sudo, or name a command or a process"
+            "only root may profile the whole machine or a cgroup; use sudo, or name a command or a process"
         );
         // The kernel gives every task outside our PID namespace the ID of the idle task.
         ensure!(
@@ -101,6 +104,15 @@ impl PerfEvents {
             config.unwind_route == UnwindRoute::Auto,
             "--unwind-route is about the driver's tables; give --backend driver too"
         );
+        ensure!(
+            access.cgroups || !matches!(target, Target::Cgroups(_)),
+            "this kernel's perf events do not follow cgroup v2; load the driver, or use -a"
+        );
+        let wall = specs.iter().position(|it| it.source == SampleSource::Wall);
+        ensure!(
+            wall.is_none() || config.delay.is_zero(),
+            "only the driver can delay the wall clock; leave out -D, and report with --time"
+        );
         let events = Events::open(config, specs, target, access)?;
         let inbox = Inbox::new()?;
         let mut translator = Translator {
@@ -108,7 +120,7 @@ impl PerfEvents {
                 numbers: Vec::new(),
                 call_graph: config.call_graph,
                 depth: config.depth(),
-                chain_limit: events::chain_limit(config) as usize,
+                chain_limit: attributes::chain_limit(config) as usize,
                 keeps_idle: config.idle,
             },
             processes: Processes::new(Lookups::new(inbox.clone(), config.arguments), !is_machine),
@@ -123,26 +135,38 @@ impl PerfEvents {
             repeats: events.may_repeat().then(Default::default),
             repeated: 0,
         };
-        let running = running_processes(target);
-        look_up(&translator.processes.lookups, &running);
+        look_up(&translator.processes.lookups, &target.running_processes());
         if let Some(kernel) = &mut translator.kernel {
             kernel.wait(LOOKUP_TIMEOUT);
         }
         translator.settings.numbers = begin(&mut translator.out, config, specs)?;
-        if !matches!(target, Target::Command(_)) {
+        let is_command = matches!(target, Target::Command(_));
+        if !is_command && config.delay.is_zero() {
             events.switch(true)?;
         }
-        let wall = specs.iter().position(|it| it.source == SampleSource::Wall);
-        let waits = wall.map(|index| Waits::new(index, config.period_of(&specs[index]), &running));
-        let collector = Collector::new(events, inbox, is_machine, waits.transpose()?)?;
+        let waits = wall.map(|index| {
+            let running = if is_command {
+                Vec::new()
+            } else {
+                target.running_threads()
+            };
+            Waits::new(index, config.period_of(&specs[index]), &running)
+        });
+        let mut collector = Collector::new(events, inbox, is_machine, waits.transpose()?)?;
+        collector.begins =
+            (!config.delay.is_zero()).then(|| clock::now() + config.delay.as_nanos() as u64);
         let thread = std::thread::Builder::new().name("oxprof-collect".into());
         thread.spawn(|| collector.run())?;
-        let timer = specs.iter().position(|it| it.source.is_clock());
+        // The periods in which the other mode ran have no samples either.
+        let timer = specs
+            .iter()
+            .position(|it| it.source.is_clock() && it.modes.user && it.modes.kernel);
         Ok(Self {
             translator,
             held: None,
             timer: timer.map(|index| (index, config.period_of(&specs[index]))),
             access,
+            is_of_cgroups: matches!(target, Target::Cgroups(_)),
             has_ended: false,
         })
     }
@@ -158,10 +182,10 @@ impl PerfEvents {
             ..
         } = &mut self.translator;
         processes.sweep(summary.time, true, out);
-        // The dummy event runs whenever a counter could.
+        // The dummy event runs whenever a counter could, unless the counters are those of cgroups.
         let (enabled, sampled) = (summary.events[0].reading.running, &summary.events[1..]);
         for (&number, tally) in settings.numbers.iter().zip(sampled) {
-            if number < number::TIMER {
+            if number < number::TIMER && !self.is_of_cgroups {
                 let running = tally.reading.running.min(enabled);
                 out.push(Output::Plain(Record::EventTime {
                     number,
@@ -202,20 +226,6 @@ impl PerfEvents {
     }
 }
 
-/// The processes of `target` that are running already.
-fn running_processes(target: Target) -> Vec<u32> {
-    match target {
-        Target::Command(_) => Vec::new(),
-        Target::Process(pid) => vec![pid],
-        Target::Machine => {
-            let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
-            entries
-                .filter_map(|it| it.file_name().to_str()?.parse().ok())
-                .collect()
-        }
-    }
-}
-
 /// Has the mappings of `pids` read, and waits for that. The side-band records have begun, so no later
 /// change is missed.
 fn look_up(lookups: &Lookups, pids: &[u32]) {
@@ -242,19 +252,15 @@ fn begin(out: &mut Outputs, config: &SamplingConfig, specs: &[EventSpec]) -> Res
         .elapsed()
         .unwrap_or_default()
         .as_nanos() as u64;
-    let time = clock::now();
+    let [time, wall_time] = [clock::now(), wall_time].map(|it| it + config.delay.as_nanos() as u64);
     out.push(Output::Plain(Record::Start { time, wall_time }));
-    let (mut counters, mut numbers) = (0..number::TIMER, Vec::new());
-    for (index, spec) in specs.iter().enumerate() {
-        let is_same = |it: &EventSpec| (it.source, it.modes) == (spec.source, spec.modes);
+    let (mut counters, mut probes, mut numbers) = (0..number::TIMER, number::PROBE.., Vec::new());
+    for spec in specs {
         let name = &spec.name;
-        ensure!(
-            !specs[..index].iter().any(is_same),
-            "the event {name} is given twice; give it once"
-        );
-        let number = match spec.source {
+        let number = match &spec.source {
             SampleSource::Timer => Some(number::TIMER),
             SampleSource::Wall => Some(number::WALL),
+            source if source.is_probe() => probes.next(),
             _ => counters.next(),
         };
         let number = number.ok_or_else(|| anyhow!("give -e at most {} counters", number::TIMER))?;

@@ -57,6 +57,8 @@ impl PartialEq for Mapping {
 impl Eq for Mapping {}
 
 pub struct Process {
+    /// The ID of the cgroup that its latest sample was in, or 0.
+    pub cgroup: u64,
     pub program: ProgramKey,
     /// Whether the start time in `program` is settled. It may be later than the true one.
     has_start: bool,
@@ -91,6 +93,7 @@ impl Process {
     /// A process of which no fork has been seen.
     fn unknown(pid: u32, time: u64) -> Self {
         Self {
+            cgroup: 0,
             program: ProcessKey::new(pid, time * u64::from(pid != 0)).program(0),
             has_start: false,
             parent: 0,

@@ -9,7 +9,7 @@ use super::output::{Frames, Output, Outputs};
 use super::processes::{Backing, Process, Processes};
 use super::repeats::Repeats;
 use super::{MACHINE, Pending, Waited};
-use oxprof_abi::{Cookie, FileOffset, Frame, Periods, RuntimeAddress, StackEnd, Task};
+use oxprof_abi::{Cookie, FileOffset, Frame, Periods, RuntimeAddress, StackEnd, Task, event};
 use oxprof_host::clock::{self, SECOND};
 use oxprof_perfdata::{Fork, Mode, Parser, RawRecord, Record as PerfRecord};
 use oxprof_profile::CallGraph;
@@ -129,6 +129,19 @@ impl Translator {
         } else {
             split_chain(sample)
         };
+        // On x86 the chain of a probe begins in the code that reports it, which `ip` is the return address of.
+        if settings.numbers[sample.event] >= event::PROBE {
+            let own = kernel
+                .iter()
+                .position(|&it| it.wrapping_add(1) == sample.ip.0);
+            kernel.drain(..own.filter(|_| kernel[0] != sample.ip.0).unwrap_or(0));
+        }
+        if let Some(link) = sample
+            .link
+            .filter(|_| !kernel.is_empty() && settings.call_graph != CallGraph::None)
+        {
+            kernel.insert(1, link.wrapping_sub(1));
+        }
         let mut is_in_exec = self.kernel.is_none();
         for &address in &kernel {
             match self.kernel.as_mut().map(|it| it.define(address, time, out)) {
@@ -137,7 +150,12 @@ impl Translator {
                 _ => KernelSymbols::undefine(address, out),
             }
         }
-        let (task, process) = self.processes.sampled(sample.task, time);
+        let (mut task, process) = self.processes.sampled(sample.task, time);
+        // A wait has no cgroup of its own.
+        if sample.cgroup != 0 {
+            process.cgroup = sample.cgroup;
+        }
+        task.cgroup = process.cgroup;
         process.may_be_in_exec &= sample.mode != Mode::User;
         let stack = sample.user();
         if is_guest {

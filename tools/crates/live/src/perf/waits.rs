@@ -11,9 +11,9 @@ use oxprof_abi::{Periods, ThreadState};
 use oxprof_host::clock;
 use oxprof_perfdata::{Switch, Task};
 use rustc_hash::FxHashMap;
+use std::io;
 use std::sync::mpsc::SyncSender;
 use std::time::Duration;
-use std::{fs, io};
 
 /// The bytes that are copied of a stack, while at most [`MANY_WAITS`] threads wait, and beyond that.
 const COPY_BYTES: [usize; 2] = [64 << 10, 8 << 10];
@@ -49,8 +49,8 @@ pub struct Waits {
 }
 
 impl Waits {
-    /// Begins with the threads of `processes`, any of which may have been waiting for long.
-    pub fn new(event: usize, period: u64, processes: &[u32]) -> io::Result<Self> {
+    /// Begins with `threads`, which come with their processes, and any of which may have been waiting for long.
+    pub fn new(event: usize, period: u64, threads: &[(u32, u32)]) -> io::Result<Self> {
         let (requests, replies) = peek::start()?;
         let mut this = Self {
             event,
@@ -64,12 +64,8 @@ impl Waits {
             replies,
         };
         let now = clock::now();
-        for &pid in processes {
-            let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter();
-            let names = threads.flatten().flatten().map(|it| it.file_name());
-            for tid in names.filter_map(|name| name.to_str()?.parse().ok()) {
-                this.begin(now, Task::new(pid, tid), 0, None);
-            }
+        for &(pid, tid) in threads {
+            this.begin(now, Task::new(pid, tid), 0, None);
         }
         Ok(this)
     }

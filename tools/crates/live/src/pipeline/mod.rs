@@ -17,12 +17,14 @@
 //! the [`compiler`] load tables into the producer. [`jits`] follows
 //! the files in which JITs report their code. [`preexisting`] describes older processes, and
 //! [`quota`] keeps any one process from filling the profile. [`moved_code`] finds the anonymous
-//! frames that are really in a program's own text. [`sweeping`] frees what an endless run no longer
+//! frames that are really in a program's own text. [`kernel_code`] copies the kernel's hot
+//! instructions. [`sweeping`] frees what an endless run no longer
 //! needs.
 
 mod compiler;
 mod files;
 mod jits;
+mod kernel_code;
 mod moved_code;
 mod preexisting;
 mod queue;
@@ -36,6 +38,7 @@ use crate::{Agents, CookieFiles, SamplingConfig};
 use anyhow::Result;
 use files::{FileReader, Files};
 use jits::Jits;
+use kernel_code::KernelCode;
 use moved_code::MovedCode;
 use oxprof_abi::Frame;
 use oxprof_host::clock;
@@ -74,6 +77,8 @@ pub struct PipelineOptions {
     pub is_patient: bool,
     /// Whether helpers are started at once, because a command waits and does not feel that yet.
     pub prepares: bool,
+    /// Whether the profile gets the instructions of the kernel's costliest functions.
+    pub keeps_kernel_code: bool,
 }
 
 /// The owner of every live sample, from its record until a sink has it.
@@ -94,6 +99,7 @@ pub struct Pipeline {
     moved_code: MovedCode,
     unwinder: Unwinder,
     files: Files,
+    kernel_code: KernelCode,
     /// The processes for which either a fork or an exit has been recorded, but not both, each with
     /// whether it was the fork. The two can come from different CPUs, and so in either order.
     unpaired: FxHashMap<ProcessKey, bool>,
@@ -133,6 +139,7 @@ impl Pipeline {
             jits: Jits::new(options.agents, options.max_jit_wait),
             unwinder,
             files: Files::new(reader, options.is_patient),
+            kernel_code: KernelCode::new(options.keeps_kernel_code),
             unpaired: FxHashMap::default(),
             describer: Describer::new(config.arguments),
             quota: Quota::default(),
@@ -177,6 +184,9 @@ impl Pipeline {
                             self.unpaired.insert(*process, is_fork);
                         }
                         self.jits.observe(&record);
+                    }
+                    Record::Module { name, time, .. } => {
+                        self.kernel_code.changed(&mut self.decoder, name, *time)
                     }
                     other => self.jits.observe(other),
                 },
@@ -223,6 +233,7 @@ impl Pipeline {
     /// is over. Call this after feeding, and at least as often as [`Self::poll_interval`] says.
     pub fn poll(&mut self, sink: &mut dyn Sink) -> Result<()> {
         self.describer.poll(&mut self.decoder, None);
+        self.kernel_code.poll(&mut self.decoder);
         self.moved_code
             .poll(&mut self.decoder, &mut self.files, None);
         self.files.collect(&mut self.decoder);
@@ -335,7 +346,15 @@ impl Pipeline {
     pub fn name(&mut self) -> &Profile {
         self.decoder.inherit_command_lines();
         self.files.name(&mut self.decoder);
+        self.kernel_code.poll(&mut self.decoder);
+        self.kernel_code.store(&mut self.decoder.profile, None);
         self.profile()
+    }
+
+    /// Whether any file is still being read, so that [`Self::name`] may find more names later.
+    pub(crate) fn is_reading_files(&mut self) -> bool {
+        self.files.collect(&mut self.decoder);
+        self.files.is_reading()
     }
 
     /// Takes the stacks out of the profile, to bound its memory. The stacks of later samples are
@@ -375,6 +394,8 @@ impl Pipeline {
         let wait = Wait::new(Stage::Extras);
         self.describer.poll(&mut self.decoder, Some(&wait));
         self.name();
+        self.kernel_code
+            .store(&mut self.decoder.profile, Some(&wait));
         self.files.wait_for_copies(&wait);
         self.decoder.profile.counts.cut = !self.has_ended();
         let mut profile = self.decoder.profile;

@@ -1,15 +1,16 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Looks up the parents and command lines of the processes that were running before sampling began.
+//! Looks up the parents and command lines of the processes that were running before sampling began,
+//! and the paths of cgroups.
 //!
 //! Reading those from `/proc` waits for locks that the process may hold for as long as a file
 //! system hangs, so background threads do it. Unlike a read of a file, that wait can be killed.
 
 use oxprof_abi::limit::MAX_ARGUMENT_BYTES;
 use oxprof_helper::{Strand, Strands};
-use oxprof_host::clock;
 use oxprof_host::ending::Wait;
 use oxprof_host::process::ProcDir;
+use oxprof_host::{cgroup, clock};
 use oxprof_profile::ProgramKey;
 use oxprof_stream::{Decoder, Preexisting};
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -47,6 +48,11 @@ impl Describer {
     /// Begins to look up the processes that `decoder` has newly seen, and tells it of those that have
     /// been looked up. With `wait`, this waits for all of them.
     pub fn poll(&mut self, decoder: &mut Decoder, wait: Option<&Wait>) {
+        if decoder.take_new_cgroups() {
+            for cgroup in cgroup::all() {
+                decoder.name_cgroup(cgroup.id, cgroup.path.as_os_str().as_encoded_bytes());
+            }
+        }
         for process in decoder.take_preexisting() {
             let (account, resource) = (0, (process.key.process.pid % STRANDS).into());
             let (sender, limit, created) = (self.sender.clone(), self.limit, self.created);

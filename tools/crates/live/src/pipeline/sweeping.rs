@@ -13,6 +13,8 @@ use oxprof_profile::{Cookie, Holder, Sweep};
 
 /// By how many bytes the profile may grow between two sweeps, besides doubling.
 const SLACK: usize = 16 << 20;
+/// The longest time between two sweeps, so that a slow growth does not pile up either.
+const INTERVAL: u64 = 180 * SECOND;
 /// How long the second sweep waits. The driver's caches of mappings keep a cookie for up to a second.
 const GRACE: u64 = 5 * SECOND;
 
@@ -21,6 +23,8 @@ const GRACE: u64 = 5 * SECOND;
 pub struct Schedule {
     /// The pipeline's size after the last sweep.
     size: usize,
+    /// When that was, or when the run began.
+    time: Option<u64>,
     /// The retired cookies, and the time by which all their samples will have been taken.
     retired: Option<(Vec<Cookie>, u64)>,
 }
@@ -37,13 +41,14 @@ impl Pipeline {
     }
 
     /// Removes the rows that neither the pipeline nor any of `holders` needs, if the profile has
-    /// grown enough to make that worth while. `holders` must be all that stores the profile's IDs.
+    /// grown or aged enough to make that worth while. `holders` must be all that stores the profile's IDs.
     pub fn sweep(&mut self, holders: &mut [&mut dyn Holder]) {
         let now = self.profile().about.end;
         let is_past = |time: u64| now > time && self.queue.oldest().is_none_or(|it| it > time);
         let ended = self.schedule.retired.take_if(|it| is_past(it.1));
         let limit = 2 * self.schedule.size + SLACK;
-        if ended.is_none() && self.size() <= limit {
+        let is_old = now > *self.schedule.time.get_or_insert(now) + INTERVAL;
+        if ended.is_none() && !is_old && self.size() <= limit {
             return;
         }
         self.name();
@@ -65,10 +70,11 @@ impl Pipeline {
         self.queue.renumber(&sweep);
         self.files.renumber(&self.decoder.profile, &sweep);
         self.unwinder.renumber(&self.decoder, &sweep);
+        self.kernel_code.renumber(&self.decoder.profile, &sweep);
         self.jits.names.renumber(&sweep);
         self.quota.refund(&mut self.decoder.profile);
         (holders.iter_mut()).for_each(|holder| holder.renumber(&sweep));
-        self.schedule.size = self.size();
+        (self.schedule.size, self.schedule.time) = (self.size(), Some(now));
         return_free_memory();
     }
 }

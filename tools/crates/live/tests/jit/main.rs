@@ -188,6 +188,10 @@ fn appending_to_an_old_map_does_not_revive_its_names() {
         let steps = ["many:1", "-:50", "wait", "g:50", "wait"];
         let mut toy = Toy::contained(Some(tmp.path()), "map", &steps);
         toy.go_in_lockstep();
+        // The warning is for a map that has grown before the recorder first sees it.
+        while fs::read(tmp.path().join("perf-1.map")).unwrap() == text.as_bytes() {
+            std::thread::yield_now();
+        }
         let run = record(&mut [toy]);
         let mut pairs = run.pairs();
         pairs.retain(|pair| pair.1 != AMBIGUOUS);

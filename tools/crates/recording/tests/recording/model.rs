@@ -114,7 +114,9 @@ fn change(p: &mut Profile, kind: u8, [a, b, c, d]: [u64; 4], text: BString) {
             pid: a as u32,
             parent: (b % 2 == 1).then_some(b as u32),
             arguments: vec![text.clone(); c as usize % 3],
+            cgroup: if c % 2 == 0 { text.clone() } else { "".into() },
             name: text,
+            ..Process::default()
         })),
         2 => drop(p.threads.push(Thread {
             process: pick(a, p.processes.len()),
@@ -190,6 +192,7 @@ fn change(p: &mut Profile, kind: u8, [a, b, c, d]: [u64; 4], text: BString) {
         }
         _ => {
             p.about = About {
+                runs: 0,
                 origin: [Origin::Driver, Origin::Perf, Origin::Arcs, Origin::Trace][a as usize % 4],
                 call_graph: [CallGraph::None, CallGraph::FramePointers, CallGraph::Table]
                     [b as usize % 3],

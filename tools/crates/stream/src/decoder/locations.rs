@@ -168,6 +168,11 @@ impl Locations {
         location
     }
 
+    /// The location that frames at the kernel's `address` have at present, if there have been any.
+    pub fn known_kernel(&self, address: u64) -> Option<LocationId> {
+        self.kernel.get(&address).copied()
+    }
+
     /// The location of the user frame `word`. The location is not named.
     #[inline]
     pub fn user(&mut self, profile: &mut Profile, word: u64) -> LocationId {

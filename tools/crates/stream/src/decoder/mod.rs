@@ -7,6 +7,7 @@
 //! in the profile, and [`stacks`] caches whole stacks so that most samples need neither of those.
 //! A sample that cannot be finished from the stream alone is handed back as an [`incomplete`] one.
 
+mod cgroups;
 mod incomplete;
 mod locations;
 mod other;
@@ -24,7 +25,8 @@ use anyhow::Result;
 use locations::Locations;
 use oxprof_abi::{Cookie, Task};
 use oxprof_profile::{EventId, FileId, ProcessId, Profile, ProgramKey, Repeat, Sample, Sink};
-use oxprof_profile::{Holder, Stacks, Sweep, ThreadId};
+use oxprof_profile::{FunctionId, Holder, Stacks, Sweep, ThreadId};
+use rustc_hash::FxHashMap;
 use stacks::StackCache;
 use tasks::Tasks;
 pub use verdicts::Verdict;
@@ -57,6 +59,8 @@ pub struct Decoder {
     thread: Option<ThreadId>,
     live: bool,
     ended: bool,
+    /// The number of samples at each kernel address since the owner last asked. It stays empty unless `live`.
+    kernel_leaves: FxHashMap<u64, u64>,
 }
 
 /// What [`Decoder::decode`] did with a record.
@@ -175,6 +179,27 @@ impl Decoder {
     /// Gives each forked process that has been sampled its parent's command line, if that is known.
     pub fn inherit_command_lines(&mut self) {
         self.tasks.inherit_all(&mut self.profile);
+    }
+
+    /// Whether a process has been sampled in a cgroup without a known path, since the last call.
+    pub fn take_new_cgroups(&mut self) -> bool {
+        std::mem::take(&mut self.tasks.cgroups.has_new)
+    }
+
+    /// Gives the cgroup `id` its path.
+    pub fn name_cgroup(&mut self, id: u64, path: &[u8]) {
+        self.tasks.cgroups.name(&mut self.profile, id, path);
+    }
+
+    /// How many samples were taken in each of the kernel's functions since the last call. A function can be
+    /// listed several times.
+    pub fn take_kernel_leaves(&mut self) -> Vec<(FunctionId, u64)> {
+        let leaves = self.kernel_leaves.drain();
+        let function =
+            |address| self.profile.locations[self.locations.known_kernel(address)?].function;
+        leaves
+            .filter_map(|(address, count)| Some((function(address)?, count)))
+            .collect()
     }
 }
 

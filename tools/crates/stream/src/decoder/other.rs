@@ -64,6 +64,7 @@ impl Decoder {
                 arguments,
                 ..
             } => self.tasks.exec(profile, program, parent, arguments),
+            Record::Cgroup { id, path } => self.name_cgroup(id, path),
             Record::Exit { time, process } => self.tasks.exit(profile, time, process),
             Record::Loss { cause, count, .. } => {
                 let total = match Loss::from_code(cause) {

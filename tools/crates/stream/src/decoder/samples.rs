@@ -68,6 +68,9 @@ impl Decoder {
                 return false;
             };
             self.repeats.push(Repeat { time, stack, end });
+            if let Some(&leaf) = kernel.first().filter(|_| self.live) {
+                *self.kernel_leaves.entry(leaf).or_default() += 1;
+            }
             true
         });
         // One CPU's samples of one event come in the order of time, so the last is the latest.
@@ -94,6 +97,9 @@ impl Decoder {
             None => self.enter_task()?,
         };
         self.profile.about.end = self.profile.about.end.max(raw.time);
+        if let Some(&leaf) = raw.kernel.first().filter(|_| self.live) {
+            *self.kernel_leaves.entry(leaf).or_default() += 1;
+        }
         // A later release may add reasons for a stack's end. Such a stack is surely not whole.
         let end = StackEnd::from_code(raw.end).unwrap_or(StackEnd::Unreadable);
         if end != StackEnd::NotWalked && self.profile.about.call_graph == CallGraph::None {

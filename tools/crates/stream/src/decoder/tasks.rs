@@ -6,6 +6,7 @@
 //! exec record may come before or after the samples that it explains, and a child's fork may come
 //! before its parent's exec. So rows are added with what is known, and are completed later.
 
+use super::cgroups::Cgroups;
 use crate::{split_arguments, until_nul};
 use oxprof_abi::Task;
 use oxprof_profile::{
@@ -42,14 +43,14 @@ struct Program {
     arguments: Option<Arc<[u8]>>,
     /// The program that this one was forked from, and whose command line it therefore has.
     forked_from: Option<ProgramKey>,
-    /// The program's rows in the profile: one for each name that it was sampled under.
-    rows: Vec<ProcessId>,
+    /// The program's rows in the profile: one for each name and cgroup that it was sampled under.
+    rows: Vec<(ProcessId, u64)>,
 }
 
 impl Program {
     /// Copies the parent and the command line to the program's rows.
     fn describe(&self, profile: &mut Profile) {
-        for &row in &self.rows {
+        for &(row, _) in &self.rows {
             let process = &mut profile.processes[row];
             process.parent = self.parent;
             process.arguments = split_arguments(self.arguments.as_deref().unwrap_or_default());
@@ -57,13 +58,15 @@ impl Program {
     }
 }
 
+type ThreadKey = (u64, u32, [u8; 16], [u8; 16], u64);
+
 /// What is known of a process from its fork to its exit.
 #[derive(Default)]
 struct Followed {
     /// The programs that the process has run, by their exec counts.
     programs: FxHashMap<u64, Program>,
-    /// The rows of its threads, by exec count, thread ID, thread name and process name.
-    threads: FxHashMap<(u64, u32, [u8; 16], [u8; 16]), ThreadId>,
+    /// The rows of its threads, by exec count, thread ID, thread name, process name and cgroup.
+    threads: FxHashMap<ThreadKey, ThreadId>,
 }
 
 /// The processes that are running, or that exited so recently that more of their records may come.
@@ -80,6 +83,7 @@ pub struct Tasks {
     pub preexisting: Vec<Preexisting>,
     /// The rows of the processes that have been forgotten. `None` if the owner has no use for them.
     pub exited: Option<Vec<ProcessId>>,
+    pub cgroups: Cgroups,
 }
 
 impl Tasks {
@@ -112,6 +116,7 @@ impl Tasks {
             task.tid,
             task.thread_name,
             task.process_name,
+            task.cgroup,
         );
         let key = ProgramKey::of(task);
         let followed = self.processes.get(&key.process);
@@ -121,8 +126,14 @@ impl Tasks {
         let name = until_nul(&task.process_name);
         self.note_if_preexisting(key, Some(name));
         self.inherit(profile, key);
-        let program = self.program(key);
-        let mut rows = program.rows.iter().rev().copied();
+        let followed = self.processes.entry(key.process).or_default();
+        let program = followed.programs.entry(key.exec_count).or_default();
+        let mut rows = program
+            .rows
+            .iter()
+            .rev()
+            .filter(|it| it.1 == task.cgroup)
+            .map(|it| it.0);
         let process = rows.find(|&row| profile.processes[row].name == name);
         let process = process.unwrap_or_else(|| {
             let row = profile.processes.push(Process {
@@ -130,8 +141,10 @@ impl Tasks {
                 name: name.into(),
                 parent: program.parent,
                 arguments: split_arguments(program.arguments.as_deref().unwrap_or_default()),
+                ..Process::default()
             });
-            program.rows.push(row);
+            self.cgroups.enter(profile, row, task.cgroup);
+            program.rows.push((row, task.cgroup));
             row
         });
         let thread = profile.threads.push(Thread {
@@ -139,7 +152,6 @@ impl Tasks {
             tid: task.tid,
             name: until_nul(&task.thread_name).into(),
         });
-        let followed = self.processes.entry(key.process).or_default();
         followed.threads.insert(thread_key, thread);
         thread
     }
@@ -190,7 +202,13 @@ impl Tasks {
             if let (Some(followed), Some(exited)) =
                 (self.processes.remove(&followed), &mut self.exited)
             {
-                exited.extend(followed.programs.values().flat_map(|program| &program.rows));
+                exited.extend(
+                    followed
+                        .programs
+                        .values()
+                        .flat_map(|it| &it.rows)
+                        .map(|it| it.0),
+                );
             }
         }
     }
@@ -224,10 +242,13 @@ impl Tasks {
             // A process can exec for ever, and only its last few programs can still be sampled.
             let latest = programs.keys().copied().max().unwrap_or(0);
             programs.retain(|&count, program| {
-                program.rows.retain_mut(|id| sweep.processes.update(id));
+                program
+                    .rows
+                    .retain_mut(|(id, _)| sweep.processes.update(id));
                 !program.rows.is_empty() || latest - count < RECENT_PROGRAMS
             });
         }
+        self.cgroups.renumber(sweep);
         if let Some(exited) = &mut self.exited {
             exited.retain_mut(|id| sweep.processes.update(id));
         }

@@ -92,7 +92,7 @@ fn a_rebuilt_binary_gives_no_names_but_its_copies_do() {
         keep(&work, path, &file, "program");
         let (root, search) = (work.path("bundle"), Search::default());
         let mut bundle = Bundle::new(&root, &search);
-        bundle.add_binary(&profile.files[FileId(0)]).unwrap();
+        bundle.add_binary(&profile.files[FileId(0)], "").unwrap();
         work.run(&format!(
             "cp -r bundle sent; mkdir twin; cp -p program twin
              gcc -O1 -DSEED=2 {flags} program.c -o new; cp new program"
@@ -152,7 +152,7 @@ fn files_of_one_build_id_are_cached_and_bundled_apart() {
     for (name, profile) in ["one", "two"].into_iter().zip(&profiles) {
         let (row, file) = (&profile.files[FileId(0)], fs::File::open(work.path(name)));
         keep(&work, &row.path, &file.unwrap(), name);
-        Bundle::new(&root, &search).add_binary(row).unwrap();
+        Bundle::new(&root, &search).add_binary(row, "").unwrap();
     }
     work.run("rm one two");
     for (profile, prefix) in profiles.iter().zip(["own_", "OWN_"]) {

@@ -25,7 +25,7 @@ fn a_binary_with_other_code_is_neither_named_from_nor_bundled() {
     assert!(named(&profile, &search).1.contains("has other code"));
     let root = work.path("bundle");
     let mut bundle = Bundle::new(&root, &search);
-    bundle.add_binary(&profile.files[FileId(0)]).unwrap();
+    bundle.add_binary(&profile.files[FileId(0)], "").unwrap();
     assert_eq!(bundle.files, 0);
 
     for place in ["symbols/program", BY_ID, "program"] {

@@ -49,7 +49,7 @@ fn a_member_has_its_own_names_and_lines_whatever_its_container_is() {
         let truth = lines(&work.profile("library", &code), &search);
         assert!(!truth[0].is_empty() && lines(&recorded, &search) == truth);
         work.run("mkdir bundle");
-        Bundle::new(&root, &search).add_binary(member).unwrap();
+        Bundle::new(&root, &search).add_binary(member, "").unwrap();
 
         work.run("cp first container");
         assert!(named(&profile, &search).0.iter().all(String::is_empty));

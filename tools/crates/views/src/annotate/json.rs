@@ -33,7 +33,7 @@ fn object(listing: &Listing<'_>) -> Value {
         "build_id": hex(&file.build_id),
         "lines": lines(listing, &listing.lines),
         "inlined_lines": lines(listing, &listing.inlined),
-        "instructions": listing.instructions.iter().map(instruction).collect::<Value>(),
+        "instructions": listing.instructions.iter().map(|it| instruction(it, listing.start)).collect::<Value>(),
     });
     costed(with_caveats(object, view.profile), listing.spent)
 }
@@ -56,7 +56,7 @@ fn lines(listing: &Listing<'_>, files: &Lines) -> Value {
     lines.collect()
 }
 
-fn instruction(instruction: &Instruction) -> Value {
+fn instruction(instruction: &Instruction, start: Option<u64>) -> Value {
     let frame = |frame: &SourceFrame| {
         json!({
             "function": printable(&demangle(&frame.function)),
@@ -67,6 +67,7 @@ fn instruction(instruction: &Instruction) -> Value {
     // The address is a string, because many readers of JSON would round a kernel address.
     let object = json!({
         "address": format!("{:#x}", instruction.address),
+        "offset": start.map(|start| format!("{:#x}", instruction.address.wrapping_sub(start))),
         "text": Some(&instruction.text).filter(|text| !text.is_empty()),
         "source": instruction.frames.iter().map(frame).collect::<Value>(),
     });

@@ -4,16 +4,15 @@
 
 use super::Settings;
 use super::choice::Target;
-use super::disassembly::{Decoded, disassemble};
+use super::disassembly::disassemble;
 use super::source::{SourceFiles, Texts};
+use super::targets::{self, name_targets};
 use crate::walk::{Step, walk};
 use crate::{View, Weight};
 use anyhow::{Context, Result, bail};
-use oxprof_profile::text::printable;
 use oxprof_profile::{BString, FileId, FileKind, Id, Location, LocationId, SourceFrame};
-use oxprof_symbols::{Elf, ElfAddress, FileOffset, Found, Sources, demangle};
+use oxprof_symbols::{Blob, ElfAddress, FileOffset, Found, Sources, section_offset};
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 /// The size, in bytes, of the largest function that is disassembled.
 const MAX_FUNCTION: u64 = 16 << 20;
@@ -109,6 +108,10 @@ pub struct Listing<'a> {
     /// The cost of the whole function.
     pub(super) spent: Spent,
     pub(super) instructions: Vec<Instruction>,
+    /// The address of the function's first instruction, as the instructions have theirs, if it is known.
+    pub(super) start: Option<u64>,
+    /// Whether instructions are shown as `function+offset`, because their addresses would mean little.
+    pub(super) is_by_offset: bool,
     /// The function's own lines. The cost of each includes the code that was inlined there.
     pub(super) lines: Lines,
     /// The lines of the inlined functions. An instruction counts only at its innermost line.
@@ -138,6 +141,8 @@ impl<'a> Listing<'a> {
             file: first.file,
             spent: Spent::default(),
             instructions: Vec::new(),
+            start: None,
+            is_by_offset: false,
             lines: Lines::new(),
             inlined: Lines::new(),
             texts: Texts::default(),
@@ -152,6 +157,12 @@ impl<'a> Listing<'a> {
         let mut sources = Sources::new(search);
         if let Err(error) = listing.add_code(&sampled, found.as_ref(), &mut sources, settings) {
             listing.add_addresses(&sampled, &mut sources);
+            let is_kernel = profile.files[first.file].kind.is_kernel();
+            listing.start = first
+                .function
+                .filter(|_| is_kernel)
+                .map(|id| profile.functions[id].start);
+            listing.is_by_offset = listing.start.is_some();
             let has_lines = listing.instructions.iter().any(|it| !it.frames.is_empty());
             match profile.files[first.file].kind {
                 FileKind::Elf if !has_lines => {
@@ -166,10 +177,18 @@ impl<'a> Listing<'a> {
         listing.warnings.extend(sources.take_warnings());
         listing.sum_lines();
         if listing.lines.is_empty() && listing.has_code() {
+            let remedy = match profile.files[first.file].kind {
+                _ if target.file == "[bpf]" => "`bpftool prog dump jited` shows a program's lines",
+                FileKind::Kernel | FileKind::Module => {
+                    "install the kernel's debug package, or give --symbol-dir its build tree"
+                }
+                _ => {
+                    "build it with -g, or supply its debug file by package, --symbol-dir or DEBUGINFOD_URLS"
+                }
+            };
+            let file = target.file;
             listing.warnings.push(format!(
-                "no source lines: {} has no debug information there; build it with -g, or supply \
-                 its debug file by package, --symbol-dir or DEBUGINFOD_URLS",
-                target.file
+                "no source lines: {file} has no debug information there; {remedy}"
             ));
         }
         let files = SourceFiles {
@@ -197,39 +216,69 @@ impl<'a> Listing<'a> {
         settings: Settings<'_>,
     ) -> Result<()> {
         let (profile, first) = (self.view.profile, sampled[0].0);
-        let found =
-            found.with_context(|| format!("no file holds the code of {}", self.target.file))?;
-        let missing = || found.missing(&profile.files[self.file]);
-        let (_, elf) = found.binary.as_ref().with_context(missing)?;
-        let segments = found.segments(profile, self.file);
-        let segments = segments.context("vmlinux has no symbols that show where it was loaded")?;
-        let (start, size) = match first.function.map(|id| &profile.functions[id]) {
-            Some(function) => (function.start, function.size),
-            None => (first.offset, LOOSE_CODE),
-        };
+        let function = first.function.map(|id| &profile.functions[id]);
+        let (start, size) = function.map_or((first.offset, LOOSE_CODE), |it| (it.start, it.size));
         if size > MAX_FUNCTION {
             bail!("the function is larger than 16 MiB");
         }
-        let address = segments.address(FileOffset(start));
-        let address = address.context("its binary loads no code there")?;
-        let code = elf.read_loaded(address, size)?;
-        let decoded = disassemble(elf.machine(), &code, settings.intel);
+        let kind = profile.files[self.file].kind;
+        let segments = found.and_then(|it| it.segments(profile, self.file));
+        let in_file = segments.and_then(|it| it.address(FileOffset(start)));
+        let recorded = first.function.and_then(|id| profile.code.get(&id));
+        // A module's calls lead to other sections, which are placed only when it is loaded.
+        let is_by_offset = kind == FileKind::Module || (recorded.is_some() && in_file.is_none());
+        let address = in_file
+            .filter(|_| !is_by_offset)
+            .unwrap_or(ElfAddress(start));
+        let (machine, bytes) = match recorded {
+            Some(bytes) => (profile.about.machine, bytes.clone()),
+            None => {
+                let found = found
+                    .with_context(|| format!("no file holds the code of {}", self.target.file))?;
+                let missing = || found.missing(&profile.files[self.file]);
+                let (_, elf) = found.binary.as_ref().with_context(missing)?;
+                let place = in_file.context("its binary does not show where that code is")?;
+                (elf.machine(), elf.read_loaded(place, size)?.bytes)
+            }
+        };
+        let own = address..ElfAddress(address.0.saturating_add(bytes.len() as u64));
+        let decoded = disassemble(machine, &Blob { address, bytes }, settings.intel);
         let mut decoded = decoded.context("only x86 and arm64 code can be disassembled")?;
-        let end = ElfAddress(address.0.saturating_add(code.bytes.len() as u64));
-        name_targets(&mut decoded, address..end, elf, found);
+        match found.and_then(|found| Some((found, &found.binary.as_ref()?.1))) {
+            Some((found, elf)) if !is_by_offset => name_targets(&mut decoded, own, elf, found),
+            _ => {
+                let references = found
+                    .zip(in_file)
+                    .map(|(found, place)| (&found.references[..], place));
+                targets::name(
+                    &mut decoded,
+                    self.target.function,
+                    own,
+                    references,
+                    recorded.map(|_| profile),
+                );
+            }
+        }
+        let shown = match in_file {
+            Some(place) if kind == FileKind::Module => section_offset(place),
+            _ => address.0,
+        };
+        (self.start, self.is_by_offset) =
+            (function.map(|_| shown), is_by_offset && function.is_some());
 
         let mut sampled = sampled.iter().peekable();
         for instruction in decoded {
-            let offset = start.wrapping_add(instruction.address.0.wrapping_sub(address.0));
+            let moved = |to: u64, from: ElfAddress| to.wrapping_add(from.0.wrapping_sub(address.0));
+            let offset = moved(start, instruction.address);
             let after = offset.saturating_add(instruction.size);
             let mut spent = Spent::default();
             while let Some((_, here)) = sampled.next_if(|(location, _)| location.offset < after) {
                 spent.add(*here);
             }
             self.instructions.push(Instruction {
-                address: instruction.address.0,
+                address: moved(shown, instruction.address),
                 text: instruction.text,
-                target: instruction.target,
+                target: instruction.target.map(|it| ElfAddress(moved(shown, it))),
                 frames: sources.frames_at(profile, self.file, offset),
                 spent,
             });
@@ -279,31 +328,5 @@ impl<'a> Listing<'a> {
                 _ => {}
             }
         }
-    }
-}
-
-/// Appends the name of the destination, as in `<puts@plt>`, to each jump or call that leaves the
-/// range `own`.
-fn name_targets(decoded: &mut [Decoded], own: Range<ElfAddress>, elf: &Elf, found: &Found) {
-    let Some(Ok(image)) = found.image() else {
-        return;
-    };
-    let leaving = decoded.iter_mut().filter_map(|instruction| {
-        let target = instruction.target.filter(|target| !own.contains(target))?;
-        let offset = elf.segments().offset(target)?;
-        Some((offset, &mut instruction.text))
-    });
-    let (offsets, texts): (Vec<_>, Vec<_>) = leaving.unzip();
-    let (symbols, indices) = image.lookup(&offsets);
-    for ((offset, text), index) in offsets.iter().zip(texts).zip(indices) {
-        let symbol = index.map(|index| &symbols[index]);
-        let Some(symbol) = symbol.filter(|symbol| !symbol.name.is_empty()) else {
-            continue;
-        };
-        let name = printable(&demangle(&symbol.name)).into_owned();
-        *text += &match offset.0.wrapping_sub(symbol.start.0) {
-            0 => format!(" <{name}>"),
-            distance => format!(" <{name}+{distance:#x}>"),
-        };
     }
 }

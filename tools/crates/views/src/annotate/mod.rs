@@ -12,14 +12,17 @@ mod disassembly;
 mod json;
 mod listing;
 mod source;
+mod targets;
 mod text;
 
 pub use json::write_json;
 pub use listing::Listing;
 pub use text::{Parts, write_text};
 
-use crate::Analysis;
+use crate::text::{Printer, Screen};
+use crate::{Analysis, View};
 use anyhow::Result;
+use oxprof_profile::text::printable;
 use oxprof_symbols::Search;
 use std::path::PathBuf;
 
@@ -33,6 +36,42 @@ pub struct Settings<'a> {
     pub source_dirs: &'a [PathBuf],
     /// Whether to write x86 instructions in Intel's syntax instead of AT&T's.
     pub intel: bool,
+}
+
+/// The lines of text that annotate the routine with this index in `view`, with what the user should know first.
+pub(crate) fn lines_of(
+    view: View<'_>,
+    routine: u32,
+    settings: Settings<'_>,
+) -> Result<Vec<String>> {
+    let locations = view.profile.locations.iter().map(|it| it.0);
+    let mut own = locations.filter(|&id| {
+        view.code
+            .all_frames(id)
+            .iter()
+            .any(|it| it.routine == routine)
+    });
+    let target = own.next().map(|id| choice::Target::of(&view, id));
+    let listings = Vec::from_iter(
+        target
+            .map(|it| Listing::new(view, it, settings))
+            .transpose()?
+            .flatten(),
+    );
+    let mut text = Vec::new();
+    write_text(
+        &listings,
+        Parts::Both,
+        false,
+        &mut Printer::new(&mut text, Screen::default()),
+    )?;
+    let warnings = listings
+        .iter()
+        .flat_map(|it| &it.warnings)
+        .map(|it| format!("! {}", printable(it.as_bytes())));
+    Ok(warnings
+        .chain(String::from_utf8_lossy(&text).lines().map(str::to_owned))
+        .collect())
 }
 
 /// Makes a listing of the function that `wanted` names, for each event that has samples in it.

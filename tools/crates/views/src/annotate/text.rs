@@ -180,7 +180,16 @@ impl ListingWriter<'_, '_> {
         let Some(last) = all.last() else {
             return Ok(());
         };
-        let width = format!("{:x}", last.address).len().max("Address".len());
+        let listing = self.listing;
+        let place = |address: u64| match listing.start.filter(|_| listing.is_by_offset) {
+            Some(start) => format!(
+                "{}+{:#x}",
+                listing.target.function,
+                address.wrapping_sub(start)
+            ),
+            None => format!("{address:x}"),
+        };
+        let width = place(last.address).len().max("Address".len());
         let label = self.listing.has_code().then_some("Instruction");
         self.heading(&format!("{:>width$}    {}", "Address", label.unwrap_or("")))?;
         let targets: BTreeSet<_> = all.iter().filter_map(|it| it.target).collect();
@@ -196,7 +205,10 @@ impl ListingWriter<'_, '_> {
             }
             let is_target = targets.contains(&ElfAddress(address));
             let mark = if is_target { '>' } else { ' ' };
-            self.costed(row.spent, &format!("{address:>width$x}  {mark} {text}"))?;
+            self.costed(
+                row.spent,
+                &format!("{:>width$}  {mark} {text}", place(address)),
+            )?;
             next = index + 1;
         }
         self.left_out(all.len() - next)

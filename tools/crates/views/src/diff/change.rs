@@ -6,7 +6,7 @@ use crate::{View, Weight};
 
 /// A change of up to this many standard deviations counts as noise. Two would be too few: a profile
 /// has hundreds of functions, and several of them would seem to change in every run.
-const DEVIATIONS: f64 = 3.0;
+pub(super) const DEVIATIONS: f64 = 3.0;
 
 /// How the cost of one function, file or program differs between the two profiles.
 #[derive(Clone, Copy, Debug)]
@@ -35,11 +35,18 @@ pub(super) struct Scale<'a> {
     pub views: [View<'a>; 2],
     /// Whether values are shares in per cent, instead of costs.
     pub shares: bool,
+    /// How many runs each view has. A cost is the mean of those.
+    pub runs: [u32; 2],
 }
 
 impl<'a> Scale<'a> {
     pub fn new(views: [View<'a>; 2], shares: bool) -> Self {
-        Self { views, shares }
+        let runs = views.map(|it| it.profile.about.runs.max(1));
+        Self {
+            views,
+            shares,
+            runs,
+        }
     }
 
     /// Returns the change of the views as a whole.
@@ -54,7 +61,8 @@ impl<'a> Scale<'a> {
     /// the value of one of that side's samples.
     pub fn change(&self, weights: [Weight; 2]) -> Change {
         let factor = |view: &View<'_>| self.shares.then(|| 100.0 / view.base.cost.max(1) as f64);
-        let factors = [0, 1].map(|side| factor(&self.views[side]).unwrap_or(1.0));
+        let factors = [0, 1]
+            .map(|side| factor(&self.views[side]).unwrap_or(1.0 / f64::from(self.runs[side])));
         let values = [0, 1].map(|side| weights[side].cost as f64 * factors[side]);
         // The value of one sample. A side without samples here takes the mean of its whole view.
         let [old, new] = [0, 1].map(|side| {

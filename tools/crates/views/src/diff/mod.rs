@@ -9,9 +9,13 @@
 
 mod change;
 mod flame;
+mod gate;
 mod matching;
 mod print;
 mod renamed;
+mod spread;
+
+pub use gate::regressions;
 
 use crate::code::Frame;
 use crate::filter::Unmatched;
@@ -54,6 +58,10 @@ pub struct Settings {
     pub limit: Option<usize>,
     /// Whether to write one JSON object instead of tables.
     pub json: bool,
+    /// Whether to write Markdown instead.
+    pub markdown: bool,
+    /// The growth, in per cent, beyond which a change is a [regression](regressions).
+    pub fail_above: Option<f64>,
 }
 
 /// One event in an old and a new profile, with their code matched up.
@@ -132,6 +140,9 @@ pub fn write(comparisons: &[Comparison], settings: &Settings, printer: &mut Prin
     if settings.json {
         return Ok(print::json(comparisons, settings, printer)?);
     }
+    if settings.markdown {
+        return Ok(gate::markdown(comparisons, settings, printer.out)?);
+    }
     Ok(print::text(comparisons, settings, printer)?)
 }
 
@@ -158,8 +169,12 @@ impl Comparison<'_> {
             By::File => self.sum_code(Key::File, settings.total),
             By::Function => self.sum_code(Key::Function, settings.total),
         };
-        let row = |(item, weights)| {
-            let change = scale.change(weights);
+        let cost = |runs: &Runs| runs.iter().flatten().map(|it| it.cost as f64).sum::<f64>();
+        let all: f64 = sums.iter().map(|it| cost(&it.1)).sum();
+        let bases = self.sum_runs();
+        let row = |(item, runs): (Item, Runs)| {
+            let chance = spread::ROWS_CHANCE * cost(&runs) / all;
+            let change = judge(&scale, &runs, &bases, chance, settings);
             Row { item, change }
         };
         let mut rows: Vec<Row> = sums.into_iter().map(row).collect();
@@ -180,13 +195,53 @@ impl Comparison<'_> {
         (rows, hidden)
     }
 
+    /// The change of the whole, which is always one of cost.
+    fn whole(&self, settings: &Settings) -> Change {
+        let runs = self.sum_runs();
+        judge(
+            &Scale::new(self.views, false),
+            &runs,
+            &runs,
+            spread::WHOLE_CHANCE,
+            settings,
+        )
+    }
+
+    /// No weight for each run of each side.
+    fn no_runs(&self) -> Runs {
+        self.views
+            .map(|it| vec![Weight::default(); it.profile.about.runs.max(1) as usize])
+    }
+
+    /// Groups by `keys`, and keeps the runs apart.
+    fn by_run(keys: &[Key]) -> Grouping {
+        Grouping {
+            run: true,
+            ..Grouping::new(keys)
+        }
+    }
+
+    /// The weight of each whole run.
+    fn sum_runs(&self) -> Runs {
+        let mut sums = self.no_runs();
+        for (side, view) in self.views.iter().enumerate() {
+            for row in flat::unsorted_rows(view, Self::by_run(&[]), |_| 0, |_| true) {
+                sums[side][row.task.run as usize] += row.own;
+            }
+        }
+        sums
+    }
+
     /// Sums both sides by the name of the program, or of the state, as `key` says.
-    fn sum_tasks(&self, key: Key) -> Vec<(Item, [Weight; 2])> {
-        let grouping = Grouping::new(&[key]);
-        let mut sums = FxHashMap::<String, [Weight; 2]>::default();
+    fn sum_tasks(&self, key: Key) -> Vec<(Item, Runs)> {
+        let grouping = Self::by_run(&[key]);
+        let mut sums = FxHashMap::<String, Runs>::default();
         for (side, view) in self.views.iter().enumerate() {
             for row in flat::rows(view, grouping, Order::Own) {
-                sums.entry(grouping.task_name(view, row.task)).or_default()[side] += row.own;
+                let runs = sums
+                    .entry(grouping.task_name(view, row.task))
+                    .or_insert_with(|| self.no_runs());
+                runs[side][row.task.run as usize] += row.own;
             }
         }
         let item = |(name, sums): (String, _)| (Item::new("", &name), sums);
@@ -195,25 +250,71 @@ impl Comparison<'_> {
 
     /// Sums both sides by matched file or matched function, as `key` says. If `total` is set, the
     /// sums include callees.
-    fn sum_code(&self, key: Key, total: bool) -> Vec<(Item, [Weight; 2])> {
+    fn sum_code(&self, key: Key, total: bool) -> Vec<(Item, Runs)> {
         let matching = &self.matching;
         let items = match key {
             Key::File => &matching.files,
             _ => &matching.functions,
         };
-        let mut sums = vec![[Weight::default(); 2]; items.len()];
+        let mut sums = vec![None; items.len()];
         // Without a key, the rows' totals are their own costs, and no caller needs to be visited.
-        let grouping = Grouping::new(total.then_some(key).as_slice());
+        let grouping = Self::by_run(total.then_some(key).as_slice());
         for (side, view) in self.views.iter().enumerate() {
             let item_of = |Frame { routine, .. }| match key {
                 Key::File => matching.file_of[side][view.code.routine(routine).file.index()],
                 _ => matching.function_of[side][routine as usize],
             };
-            for row in flat::unsorted_rows(view, grouping, item_of, |_| true) {
-                sums[row.place as usize][side] = row.total;
+            for row in flat::unsorted_rows(view, grouping, item_of, |row| !row.total.is_zero()) {
+                let runs: &mut Runs =
+                    sums[row.place as usize].get_or_insert_with(|| self.no_runs());
+                runs[side][row.task.run as usize] = row.total;
             }
         }
-        let sums = items.iter().cloned().zip(sums);
-        sums.filter(|it| it.1 != [Weight::default(); 2]).collect()
+        let sums = items.iter().zip(sums);
+        sums.filter_map(|(item, runs)| Some((runs?, item)))
+            .map(|(runs, item)| (item.clone(), runs))
+            .collect()
     }
+}
+
+/// The weight of something in each run of each side.
+type Runs = [Vec<Weight>; 2];
+
+/// Measures the change of `runs`, whose wholes are `bases`. Their spread decides what is noise if they are
+/// enough, and else the sampling does. `chance` is that of a false alarm, where that matters.
+fn judge(scale: &Scale<'_>, runs: &Runs, bases: &Runs, chance: f64, settings: &Settings) -> Change {
+    let mut change = scale.change(runs.each_ref().map(|it| it.iter().copied().sum()));
+    let value = |cost: f64, base: &Weight| {
+        if scale.shares {
+            100.0 * cost / base.cost.max(1) as f64
+        } else {
+            cost
+        }
+    };
+    let values = [0, 1].map(|side| {
+        Vec::from_iter(
+            runs[side]
+                .iter()
+                .zip(&bases[side])
+                .map(|(it, base)| value(it.cost as f64, base)),
+        )
+    });
+    let steps = bases
+        .iter()
+        .flatten()
+        .map(|base| value(base.cost as f64 / base.count.max(1) as f64, base));
+    let step = if scale.views[0].is_exact() {
+        0.0
+    } else {
+        steps.fold(0.0, f64::max)
+    };
+    match spread::margin([&values[0], &values[1]], step, chance) {
+        Some(margin) => change.margin = margin,
+        None if settings.fail_above.is_some() => {
+            change.margin *= spread::deviations(chance) / change::DEVIATIONS
+        }
+        None => return change,
+    }
+    change.noise = change.amount.abs() <= change.margin;
+    change
 }

@@ -31,14 +31,19 @@ impl Scale<'_> {
 
     /// Describes `change`, as in `+1.20 s (+35%)`, and says so if it is within the noise.
     pub fn sentence(&self, change: &Change) -> String {
-        let noise = change.noise.then_some(", within sampling noise");
+        let kind = if self.runs.iter().sum::<u32>() >= 4 {
+            ", within the spread of the runs"
+        } else {
+            ", within sampling noise"
+        };
+        let noise = change.noise.then_some(kind);
         let (amount, relative) = (self.amount(change), relative(change));
         format!("{amount} ({relative}{})", noise.unwrap_or_default())
     }
 }
 
 /// Formats `change` as a percentage of the old value, or as `new` or `gone`.
-fn relative(change: &Change) -> String {
+pub(super) fn relative(change: &Change) -> String {
     match change.relative() {
         _ if change.weights[0].is_zero() => "new".to_owned(),
         _ if change.weights[1].is_zero() => "gone".to_owned(),
@@ -58,7 +63,10 @@ pub(super) fn text(
         for (side, view) in ["Old", "New"].iter().zip(&comparison.views) {
             let mut line = format!("{side}: {}", shorten(&summary::subject(view.profile), 60));
             let wall = summary::wall_time(view.profile).map(duration);
-            line.extend(wall.map(|wall| format!(", {wall} wall")));
+            match view.profile.about.runs {
+                0 | 1 => line.extend(wall.map(|wall| format!(", {wall} wall"))),
+                runs => line += &format!(", {runs} runs, whose mean is compared"),
+            }
             printer.paragraph(Style::Bold, &line)?;
             printer.paragraph(Style::Plain, &summary::total(view))?;
             summary::write_notes(&run_notes(view.profile), printer)?;
@@ -66,7 +74,7 @@ pub(super) fn text(
         }
         // The change of the whole is always given as a cost, because its share cannot change.
         let costs = Scale::new(comparison.views, false);
-        let sentence = costs.sentence(&costs.whole());
+        let sentence = costs.sentence(&comparison.whole(settings));
         printer.paragraph(Style::Bold, &format!("Change: {sentence}"))?;
         printer.line("")?;
         let (rows, hidden) = comparison.rows(settings);
@@ -79,7 +87,7 @@ pub(super) fn text(
     Ok(())
 }
 
-fn table(comparison: &Comparison<'_>, rows: &[Row], settings: &Settings) -> TextTable {
+pub(super) fn table(comparison: &Comparison<'_>, rows: &[Row], settings: &Settings) -> TextTable {
     let scale = Scale::new(comparison.views, settings.shares);
     let counted = comparison.views[1].counted;
     let mut columns = ["Change", "", "Old", "New"].map(Column::Figure).to_vec();
@@ -147,6 +155,7 @@ pub(super) fn json(
     let event = |comparison: &Comparison<'_>| {
         let [old, new] = comparison.views.map(|view| {
             let mut value = with_caveats(view.to_json(), view.profile);
+            value["runs"] = view.profile.about.runs.max(1).into();
             value["lost"] = view.profile.counts.lost().into();
             value
         });
@@ -154,5 +163,9 @@ pub(super) fn json(
         json!({"old": old, "new": new, "rows": rows})
     };
     let events: Value = all.iter().map(event).collect();
-    printer.json(&json!({"version": JSON_VERSION, "events": events}))
+    let found = settings
+        .fail_above
+        .map(|percent| super::regressions(all, settings, percent));
+    let names = found.map(|it| Value::from_iter(it.into_iter().map(|(name, _)| name)));
+    printer.json(&json!({"version": JSON_VERSION, "events": events, "regressions": names}))
 }

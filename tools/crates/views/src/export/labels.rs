@@ -4,7 +4,6 @@
 //! same name in different files.
 
 use crate::code::Frame;
-use crate::group::name;
 use crate::tree::{Branch, Forest};
 use crate::{Grouping, Key, Order, View, Weight, flat, walk};
 use oxprof_profile::{FileKind, ProcessId};
@@ -32,7 +31,11 @@ impl<'a> Labels<'a> {
 
     /// Makes names that are distinct within each program, that is, among the processes of one name.
     pub fn by_program(view: &View<'a>) -> Self {
-        Self::new(view, &[Key::Program, Key::Function])
+        // Other roots can hold several programs.
+        match view.tally.shape.roots[..] {
+            [] | [Key::Program] => Self::new(view, &[Key::Program, Key::Function]),
+            _ => Self::global(view),
+        }
     }
 
     fn new(view: &View<'a>, keys: &[Key]) -> Self {
@@ -119,7 +122,7 @@ impl Names {
     }
 }
 
-/// Lists the call tree of `view`, with one root for each program, with frames merged by name, and
+/// Lists the call tree of `view`, in the shape that its tally has, with frames merged by name, and
 /// with siblings in alphabetical order. `labels` are [by program](Labels::by_program), and
 /// `spell` adapts a name to the format. A branch is left out
 /// unless `kept` is true of its total.
@@ -133,12 +136,26 @@ pub(super) fn named_tree(
     kept: impl Fn(Weight) -> bool,
     mut visit: impl FnMut(Branch, &str) -> io::Result<()>,
 ) -> io::Result<()> {
-    let tasks = Grouping::new(&[Key::Program]).context_tasks(view);
+    let shape = &view.tally.shape;
+    let grouping = Grouping::new(if shape.roots.is_empty() {
+        &[Key::Program]
+    } else {
+        &shape.roots
+    });
+    // Rows of the profile that are written alike, as those of one process before and after it has moved, get one root.
+    let (mut tasks, mut first) = (grouping.context_tasks(view), FxHashMap::default());
+    let mut roots = FxHashMap::default();
+    for task in &mut tasks {
+        *task = *roots.entry(*task).or_insert_with(|| {
+            *first
+                .entry(grouping.task_name(view, *task))
+                .or_insert(*task)
+        });
+    }
     let parts = walk::split(view, &tasks).into_iter();
     let mut parts = Vec::from_iter(parts.map(|(task, entries)| {
-        let program = task.process(view).map(|process| name(&process.name));
         (
-            spell(&program.unwrap_or_default()).into_owned(),
+            spell(&grouping.task_name(view, task)).into_owned(),
             task,
             entries,
         )
@@ -167,10 +184,19 @@ pub(super) fn named_tree(
                 return routine;
             }
             *by_routine.entry(routine).or_insert_with(|| {
-                let entry = by_name.entry(labels.of(task.process, routine));
+                let entry = by_name.entry(
+                    labels.of(
+                        task.process
+                            .filter(|_| matches!(shape.roots[..], [] | [Key::Program])),
+                        routine,
+                    ),
+                );
                 *entry.or_insert_with_key(|name| names.push(&spell(name), routine))
             })
         });
+        if shape.bottom_up || shape.folds_recursion {
+            forest = forest.rearranged(shape.bottom_up, shape.folds_recursion);
+        }
         // Loading all the names at once is quicker than waiting for each when its turn comes.
         let bytes = forest.labels().map(|label| names.get(label).bytes().next());
         std::hint::black_box(bytes.max());

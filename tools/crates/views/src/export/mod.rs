@@ -16,47 +16,54 @@ mod firefox;
 pub(crate) mod flame;
 mod folded;
 mod labels;
-mod pprof;
+pub mod pprof;
+mod pprof_messages;
 mod states;
 
-use crate::{Detail, Filter, Tally, View};
-use anyhow::{Result, bail};
+use crate::{Detail, Filter, Key, Tally, View};
+use anyhow::{Result, bail, ensure};
 use std::io::{self, Write};
 
 /// Every export format, in the order in which the help lists them.
 pub const FORMATS: &[Format] = &[
     Format {
         name: "folded",
+        endings: &[".folded", ".collapsed"],
         about: "A line for each stack: `process;outer;...;leaf count`",
-        needs: &[Need::Stacks],
+        needs: &[Need::Stacks, Need::Shape],
         writer: Writer::Complete(folded::write),
     },
     Format {
         name: "flamegraph",
+        endings: &[".svg"],
         about: "An SVG picture to search and zoom in a browser",
-        needs: &[Need::Stacks],
+        needs: &[Need::Stacks, Need::Shape],
         writer: Writer::Pruned(flame::write),
     },
     Format {
         name: "callgrind",
+        endings: &[".callgrind", "callgrind.out"],
         about: "For KCachegrind and callgrind_annotate, with source lines",
         needs: &[Need::Lines],
         writer: Writer::Complete(callgrind::write),
     },
     Format {
         name: "dot",
+        endings: &[".dot", ".gv"],
         about: "A call graph for Graphviz",
         needs: &[],
         writer: Writer::Pruned(dot::write),
     },
     Format {
         name: "pprof",
+        endings: &[".pb.gz", ".pprof", ".pprof.gz"],
         about: "For pprof, with source lines",
         needs: &[Need::Stacks, Need::Lines, Need::BinaryOutput],
         writer: Writer::Complete(pprof::write),
     },
     Format {
         name: "firefox",
+        endings: &[".json"],
         about: "For the Firefox Profiler, with a timeline of each thread",
         needs: &[Need::Stacks, Need::Times],
         writer: Writer::Complete(firefox::write),
@@ -69,6 +76,8 @@ pub const FORMATS: &[Format] = &[
 pub struct Format {
     /// The name by which the user chooses the format.
     pub name: &'static str,
+    /// How the names of such files end.
+    pub endings: &'static [&'static str],
     /// A description of one line, for the help.
     pub about: &'static str,
     /// What the format requires of the profile and of the output.
@@ -87,6 +96,19 @@ pub enum Need {
     Times,
     /// An output that takes bytes which are not text.
     BinaryOutput,
+    /// A [`Shape`], which other formats refuse.
+    Shape,
+}
+
+/// How the stacks of a flame graph or of folded stacks are arranged.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Shape {
+    /// What has a root of its own. If this is empty, each program has one.
+    pub roots: Vec<Key>,
+    /// Whether the sampled function comes first after the root, and then its callers.
+    pub bottom_up: bool,
+    /// Whether a call of a function that is on the stack already takes the place of that earlier call.
+    pub folds_recursion: bool,
 }
 
 /// The function that writes a format.
@@ -100,11 +122,26 @@ enum Writer {
 }
 
 impl Format {
+    /// The format that the name of the file `path` suggests.
+    pub fn of_file(path: &std::path::Path) -> Option<&'static Self> {
+        let name = path.file_name()?.to_string_lossy().to_lowercase();
+        // Valgrind's own files have a process ID at the end.
+        let name = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
+        FORMATS
+            .iter()
+            .find(|format| format.endings.iter().any(|it| name.ends_with(it)))
+    }
+
     /// Makes the tally that keeps what this format needs of the samples that pass `filter`.
-    pub fn tally(&self, filter: Filter) -> Tally {
+    pub fn tally(&self, filter: Filter, shape: Shape) -> Result<Tally> {
+        ensure!(
+            self.needs.contains(&Need::Shape) || shape == Shape::default(),
+            "--by, --bottom-up and --fold-recursion are for flamegraph and folded; leave them out"
+        );
         let mut tally = Tally::new(filter);
         tally.keep_times = self.needs.contains(&Need::Times);
-        tally
+        (tally.keep_cpus, tally.shape) = (shape.roots.contains(&Key::Cpu), shape);
+        Ok(tally)
     }
 
     /// Returns the least detail that this format needs.

@@ -3,115 +3,159 @@
 //! pprof's format, which is a `perftools.profiles.Profile` protocol buffer compressed with gzip.
 
 use super::labels::Labels;
+use super::pprof_messages as proto;
 use crate::group::name;
 use crate::report::summary;
-use crate::{IndexSet, View};
+use crate::{IndexSet, View, Weight};
 use flate2::{Compression, write::GzEncoder};
 use oxprof_profile::text::printable;
-use oxprof_profile::{ByteSlice, FileKind, Id, ThreadState, Unit};
+use oxprof_profile::{ByteSlice, FileKind, Id, Process, StackId, Unit};
 use prost::Message;
 use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-/// The fields of pprof's `profile.proto` that we write, with their numbers from that file. A field
-/// that holds text holds an index into the profile's `strings`.
-mod proto {
-    use prost::Message;
-
-    #[derive(Message)]
-    pub struct Profile {
-        #[prost(message, repeated, tag = "1")]
-        pub sample_types: Vec<ValueType>,
-        #[prost(message, repeated, tag = "2")]
-        pub samples: Vec<Sample>,
-        #[prost(message, repeated, tag = "3")]
-        pub mappings: Vec<Mapping>,
-        #[prost(message, repeated, tag = "4")]
-        pub locations: Vec<Location>,
-        #[prost(message, repeated, tag = "5")]
-        pub functions: Vec<Function>,
-        #[prost(string, repeated, tag = "6")]
-        pub strings: Vec<String>,
-        #[prost(uint64, tag = "9")]
-        pub time_nanos: u64,
-        #[prost(uint64, tag = "10")]
-        pub duration_nanos: u64,
-        #[prost(message, optional, tag = "11")]
-        pub period_type: Option<ValueType>,
-        #[prost(uint64, tag = "12")]
-        pub period: u64,
-    }
-
-    #[derive(Clone, Copy, Message)]
-    pub struct ValueType {
-        #[prost(uint64, tag = "1")]
-        pub name: u64,
-        #[prost(uint64, tag = "2")]
-        pub unit: u64,
-    }
-
-    #[derive(Message)]
-    pub struct Sample {
-        #[prost(uint64, repeated, tag = "1")]
-        pub locations: Vec<u64>,
-        #[prost(uint64, repeated, tag = "2")]
-        pub values: Vec<u64>,
-        #[prost(message, repeated, tag = "3")]
-        pub labels: Vec<Label>,
-    }
-
-    #[derive(Clone, Copy, Message)]
-    pub struct Label {
-        #[prost(uint64, tag = "1")]
-        pub key: u64,
-        #[prost(uint64, tag = "2")]
-        pub text: u64,
-    }
-
-    #[derive(Message)]
-    pub struct Mapping {
-        #[prost(uint64, tag = "1")]
-        pub id: u64,
-        #[prost(uint64, tag = "5")]
-        pub path: u64,
-        #[prost(uint64, tag = "6")]
-        pub build_id: u64,
-        #[prost(bool, tag = "7")]
-        pub has_functions: bool,
-    }
-
-    #[derive(Message)]
-    pub struct Location {
-        #[prost(uint64, tag = "1")]
-        pub id: u64,
-        #[prost(uint64, tag = "2")]
-        pub mapping: u64,
-        #[prost(uint64, tag = "3")]
-        pub address: u64,
-        #[prost(message, repeated, tag = "4")]
-        pub lines: Vec<Line>,
-    }
-
-    #[derive(Message)]
-    pub struct Line {
-        #[prost(uint64, tag = "1")]
-        pub function: u64,
-        #[prost(uint64, tag = "2")]
-        pub number: u64,
-    }
-
-    #[derive(Message)]
-    pub struct Function {
-        #[prost(uint64, tag = "1")]
-        pub id: u64,
-        #[prost(uint64, tag = "2")]
-        pub name: u64,
-        #[prost(uint64, tag = "4")]
-        pub source: u64,
-    }
-}
+/// The labels of a sample.
+type Tags = Vec<(&'static str, String)>;
+/// The index of a sample's labels, its stack and its weight.
+type Row = (usize, StackId, Weight);
 
 pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
+    let tags = view.tally.contexts.iter().map(|context| {
+        let thread = &view.profile.threads[context.thread];
+        let process = &view.profile.processes[thread.process];
+        let mut tags = vec![
+            ("process", name(&process.name)),
+            ("pid", process.pid.to_string()),
+            ("thread", name(&thread.name)),
+            ("tid", thread.tid.to_string()),
+        ];
+        let known = [("cgroup", &process.cgroup), ("host", &process.host)];
+        tags.extend(
+            known
+                .into_iter()
+                .filter(|it| !it.1.is_empty())
+                .map(|(key, value)| (key, name(value))),
+        );
+        tags.extend(
+            view.measures_waiting()
+                .then(|| ("state", context.state.name().into())),
+        );
+        tags
+    });
+    let rows = view
+        .entries
+        .iter()
+        .map(|it| (it.context as usize, it.stack, it.weight));
+    let mut out = io::BufWriter::new(GzEncoder::new(out, Compression::fast()));
+    encode(
+        view,
+        &view.event.name,
+        &Labels::global(view),
+        &Vec::from_iter(tags),
+        rows,
+        &mut out,
+    )?;
+    out.into_inner()?.finish().map(drop)
+}
+
+/// The most that a server takes in one profile.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// Distinct samples.
+    pub samples: usize,
+    /// Bytes before compression.
+    pub bytes: usize,
+}
+
+/// A profile with some of the samples of one series.
+pub struct Part {
+    /// What the processes of its samples have in common.
+    pub series: String,
+    /// The compressed profile.
+    pub bytes: Vec<u8>,
+    /// How many samples it stands for.
+    pub samples: u64,
+}
+
+/// Splits `view` into profiles for a server, by the `series` of each process and within `limits`.
+///
+/// A server keeps a series of its own for each value of a label, so a sample has only the name of its program.
+pub fn parts(
+    view: &View<'_>,
+    series: impl Fn(&Process) -> String,
+    limits: Limits,
+) -> io::Result<Vec<Part>> {
+    let mut tags = IndexSet::<Tags>::default();
+    let places = Vec::from_iter(view.tally.contexts.iter().map(|context| {
+        let process = &view.profile.processes[view.profile.threads[context.thread].process];
+        // The kernel's threads are numbered after a slash.
+        let mut own = vec![(
+            "process",
+            name(process.name.split_str("/").next().unwrap_or_default()),
+        )];
+        own.extend(
+            view.measures_waiting()
+                .then(|| ("state", context.state.name().into())),
+        );
+        (series(process), tags.insert_full(own).0)
+    }));
+    let mut sums = BTreeMap::<&str, BTreeMap<(usize, StackId), Weight>>::new();
+    for entry in view.entries {
+        let (series, tags) = &places[entry.context as usize];
+        *sums
+            .entry(series)
+            .or_default()
+            .entry((*tags, entry.stack))
+            .or_default() += entry.weight;
+    }
+    // The server builds the name of a profile's type from this one, with colons, and refuses hyphens.
+    let event = view
+        .event
+        .name
+        .replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+    let (labels, tags, mut parts) = (Labels::global(view), Vec::from_iter(tags), Vec::new());
+    for (series, sums) in sums {
+        let rows = Vec::from_iter(
+            sums.into_iter()
+                .map(|((tags, stack), weight)| (tags, stack, weight)),
+        );
+        let mut pending = Vec::from_iter(rows.chunks(limits.samples));
+        while let Some(rows) = pending.pop() {
+            let mut plain = Vec::new();
+            encode(
+                view,
+                &event,
+                &labels,
+                &tags,
+                rows.iter().copied(),
+                &mut plain,
+            )?;
+            if plain.len() > limits.bytes && rows.len() > 1 {
+                pending.extend(rows.chunks(rows.len().div_ceil(2)));
+                continue;
+            }
+            let mut packed = GzEncoder::new(Vec::new(), Compression::default());
+            packed.write_all(&plain)?;
+            parts.push(Part {
+                series: series.into(),
+                bytes: packed.finish()?,
+                samples: rows.iter().map(|it| it.2.count).sum(),
+            });
+        }
+    }
+    Ok(parts)
+}
+
+/// Writes a profile of `rows`, each of which begins with an index into `tags`.
+fn encode(
+    view: &View<'_>,
+    event: &str,
+    labels: &Labels<'_>,
+    tags: &[Tags],
+    rows: impl Iterator<Item = Row>,
+    out: &mut dyn Write,
+) -> io::Result<()> {
     let (profile, code) = (view.profile, view.code);
     let mut message = proto::Profile {
         time_nanos: profile.about.wall_start,
@@ -126,7 +170,7 @@ pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
     let cost = match view.event.unit {
         Unit::Nanoseconds if view.measures_waiting() => ("wall", "nanoseconds"),
         Unit::Nanoseconds => ("cpu", "nanoseconds"),
-        Unit::Count => (&*view.event.name, "count"),
+        Unit::Count => (event, "count"),
     };
     let types = [("samples", "count"), cost].map(|(name, unit)| proto::ValueType {
         name: text(name),
@@ -134,43 +178,25 @@ pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
     });
     (message.sample_types, message.period_type) = (types.to_vec(), Some(types[1]));
 
-    let tags: Vec<[proto::Label; 4]> = (profile.threads.rows().iter())
-        .map(|thread| {
-            let process = &profile.processes[thread.process];
-            let tags = [
-                ("process", name(&process.name)),
-                ("pid", process.pid.to_string()),
-                ("thread", name(&thread.name)),
-                ("tid", thread.tid.to_string()),
-            ];
-            tags.map(|(key, value)| proto::Label {
-                key: text(key),
-                text: text(&value),
-            })
-        })
-        .collect();
-    let states = ThreadState::ALL.iter().filter(|_| view.measures_waiting());
-    let states = Vec::from_iter(states.map(|state| proto::Label {
-        key: text("state"),
-        text: text(state.name()),
-    }));
-
     // A reader merges protocol buffers that follow each other. Each sample is therefore written as
     // a profile of its own, and the samples are never all in memory.
-    let mut out = io::BufWriter::new(GzEncoder::new(out, Compression::fast()));
-    let mut used = vec![false; profile.locations.len()];
-    for entry in view.entries {
-        let frames = profile.stacks.frames(entry.stack);
-        let frames = frames.inspect(|id| used[id.index()] = true);
-        let context = view.context(entry);
-        let (tags, state) = (
-            &tags[context.thread.index()],
-            states.get(context.state as usize),
-        );
+    let (mut used, mut encoded_tags) =
+        (vec![false; profile.locations.len()], vec![None; tags.len()]);
+    for (index, stack, weight) in rows {
+        let frames = profile
+            .stacks
+            .frames(stack)
+            .inspect(|id| used[id.index()] = true);
+        let label = |(key, value): &(&str, String)| proto::Label {
+            key: text(key),
+            text: text(value),
+        };
+        let own = encoded_tags[index]
+            .get_or_insert_with(|| Vec::from_iter(tags[index].iter().map(label)));
         let sample = proto::Sample {
             locations: frames.map(id).collect(),
-            values: vec![entry.weight.count, entry.weight.cost],
-            labels: tags.iter().chain(state).copied().collect(),
+            values: vec![weight.count, weight.cost],
+            labels: own.clone(),
         };
         let piece = proto::Profile {
             samples: vec![sample],
@@ -179,7 +205,6 @@ pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
         out.write_all(&piece.encode_to_vec())?;
     }
 
-    let labels = Labels::global(view);
     let (mut functions, mut mappings) = (IndexSet::default(), FxHashMap::default());
     for (location, at) in profile.locations.iter().filter(|(id, _)| used[id.index()]) {
         let lines = code.frames(location).iter().rev().map(|frame| {
@@ -221,8 +246,7 @@ pub(super) fn write(view: &View<'_>, out: &mut dyn Write) -> io::Result<()> {
         file.kind != FileKind::Elf || file.path.contains_str(".so")
     });
     message.strings = strings.into_iter().collect();
-    out.write_all(&message.encode_to_vec())?;
-    out.into_inner()?.finish().map(drop)
+    out.write_all(&message.encode_to_vec())
 }
 
 /// Converts one of the profile's IDs to one of pprof's, which count from 1.

@@ -175,6 +175,7 @@ pub(super) fn place(view: &View<'_>, grouping: Grouping, place: u32) -> Value {
         value["inlined"] = routine.inlined.into();
     }
     if grouping.what == Some(Key::Line) {
+        value["holder"] = place.holder.map(|it| it.name.as_str()).into();
         value["source"] = place.line.map(|(source, _)| source).into();
         value["line"] = place.line.map(|(_, number)| number).into();
     }
@@ -191,6 +192,13 @@ fn add_task(value: &mut Value, view: &View<'_>, grouping: Grouping, task: Task) 
     }
     if grouping.cpu {
         value["cpu"] = task.cpu.into();
+    }
+    if let Some(host) = task.host(view) {
+        value["host"] = host.into();
+    }
+    if let Some((name, path)) = task.cgroup(view) {
+        (value["cgroup"], value["cgroup_name"]) =
+            (Some(path).filter(|it| !it.is_empty()).into(), name.into());
     }
     if let Some(process) = task.process(view) {
         value["program"] = name(&process.name).into();

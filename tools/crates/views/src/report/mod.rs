@@ -17,7 +17,7 @@ pub(crate) mod summary;
 pub(crate) use json::{VERSION as JSON_VERSION, with_caveats};
 pub use summary::subject;
 
-use crate::text::{Printer, Style, number};
+use crate::text::{Printer, Style, TextTable, number};
 use crate::time::Slicing;
 use crate::tree::{Branch, Forest};
 use crate::{Analysis, Filter, Grouping, Key, Order, Tally, Task, View, Weight, flat, graph, walk};
@@ -170,6 +170,31 @@ impl CallTree {
         let task = self.tasks.get(branch.label as usize);
         task.copied().filter(|_| branch.depth == 0)
     }
+}
+
+/// The table of a call tree for a browser, and the routine that each of its rows stands for, if any.
+pub(crate) fn browsable_tree(view: &View<'_>, bottom_up: bool) -> (TextTable, Vec<Option<u32>>) {
+    let shape = if bottom_up {
+        Shape::BottomUp
+    } else {
+        Shape::TopDown
+    };
+    let settings = Settings {
+        shape,
+        by: Vec::new(),
+        threshold: None,
+        limit: None,
+        json: false,
+    };
+    let least = settings.threshold(view);
+    let tree = CallTree::new(view, &settings, |total| view.share(total) >= least);
+    let mut table = calls::tree(view, settings.grouping(), &tree);
+    table.rows.retain(|row| !row.is_empty());
+    let routines = tree
+        .branches
+        .iter()
+        .map(|it| tree.task(it).is_none().then_some(it.label));
+    (table, routines.collect())
 }
 
 /// Keeps the first `limit` of the `rows` for which `kept` is true. Returns how many were removed.

@@ -47,7 +47,10 @@ pub(crate) fn place_cells(view: &View<'_>, grouping: Grouping, place: u32) -> Ve
     let style = in_kernel.then_some(Style::Kernel);
     let styled = |text: &str| Cell::styled(text, style.unwrap_or_default());
     let file = view.code.file_name(place.file);
-    let Some(function) = place.routine.map(|routine| styled(&routine.name)) else {
+    let Some(function) = place.routine.map(|routine| match place.holder {
+        Some(holder) => styled(&format!("{} in {}", routine.name, holder.name)),
+        None => styled(&routine.name),
+    }) else {
         return vec![styled(file)];
     };
     if grouping.what != Some(Key::Line) {
@@ -90,6 +93,11 @@ pub(crate) fn table(
     columns.extend(grouping.time.then_some(Column::Figure("Seconds")));
     columns.extend(grouping.state.then_some(Column::Text("State")));
     columns.extend(grouping.cpu.then_some(Column::Figure("CPU")));
+    columns.extend(grouping.host.then_some(Column::Text("Host")));
+    columns.extend(grouping.cgroup.then_some(Column::Text("Cgroup")));
+    // Several cgroups can belong to one unit or container.
+    let paths = grouping.cgroup && grouping.who.is_none() && grouping.what.is_none();
+    columns.extend(paths.then_some(Column::Text("Path")));
     columns.extend_from_slice(match grouping.who {
         None => &[],
         Some(Key::Process) => &[Column::Figure("PID"), Column::Text("Process")],
@@ -125,6 +133,11 @@ pub(crate) fn table(
         if grouping.cpu {
             let cpu = row.task.cpu.map_or("?".to_owned(), |cpu| cpu.to_string());
             cells.push(cpu.into());
+        }
+        cells.extend(row.task.host(view).map(Cell::from));
+        if let Some((name, path)) = row.task.cgroup(view) {
+            cells.push(name.into());
+            cells.extend(paths.then(|| Cell::styled(path, Style::Dim)));
         }
         if let Some(process) = row.task.process(view) {
             let texts = match (row.task.thread(view), &commands) {

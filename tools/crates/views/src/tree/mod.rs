@@ -80,6 +80,43 @@ impl Forest {
         });
     }
 
+    /// A forest of the same samples, whose stacks are `reversed`, or have their recursion `folded`, or both.
+    ///
+    /// Folding cuts a stack back to a label's first call whenever that label comes again. So each call that is
+    /// left is one that was really made.
+    pub fn rearranged(&self, reversed: bool, folded: bool) -> Self {
+        let (mut new, mut path) = (Self::new(self.collapse), Vec::<u32>::new());
+        let mut places = rustc_hash::FxHashMap::default();
+        for index in 0..self.len() {
+            path.truncate(path.partition_point(|&it| self.node(it).end > index));
+            path.push(index);
+            let total = self.own(index);
+            if total.is_zero() {
+                continue;
+            }
+            let mut labels = Vec::with_capacity(path.len());
+            for label in path.iter().map(|&it| self.node(it).label) {
+                match places
+                    .get(&label)
+                    .filter(|&&at| folded && labels.get(at) == Some(&label))
+                {
+                    Some(&first) => labels.truncate(first + 1),
+                    None => {
+                        places.insert(label, labels.len());
+                        labels.push(label);
+                    }
+                }
+            }
+            if reversed {
+                labels.reverse();
+            }
+            let end = new.len() + labels.len() as u32;
+            new.nodes
+                .extend(labels.into_iter().map(|label| Node { label, end, total }));
+        }
+        new
+    }
+
     /// The label of each call.
     pub fn labels(&self) -> impl Iterator<Item = u32> {
         self.nodes.iter().map(|node| node.label)

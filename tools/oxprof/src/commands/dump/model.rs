@@ -3,62 +3,30 @@
 //! Dumps the processes, samples and call arcs of any input, with the names of their code.
 
 use super::{add_arch_record, hex};
-use crate::input::Input;
 use anyhow::Result;
 use oxprof_profile::{
-    ArchRecord, CallArc, EventId, LocationId, Process, Profile, Sample, Sink, ThreadId,
+    CallArc, EventId, KeptSamples, LocationId, Process, Profile, Sample, ThreadId,
 };
-use oxprof_symbols::{Search, demangle};
+use oxprof_symbols::demangle;
 use serde_json::{Value, json};
 
-/// All samples, which are kept until the input ends. Names may come that late, and the input may be
-/// a pipe, which cannot be read twice.
-#[derive(Default)]
-struct Kept {
-    /// Each sample, with the kind and the length of its architecture record.
-    samples: Vec<(Sample<'static>, Option<(u8, u32)>)>,
-    /// The words of those records, one after the other.
-    words: Vec<u64>,
-}
-
-impl Sink for Kept {
-    fn sample(&mut self, _: &Profile, sample: &Sample<'_>) -> Result<()> {
-        self.words
-            .extend(sample.record.iter().flat_map(|it| it.words));
-        let record = sample.record.map(|it| (it.kind, it.words.len() as u32));
-        let sample = Sample {
-            record: None,
-            ..*sample
-        };
-        self.samples.push((sample, record));
-        Ok(())
-    }
-
-    fn bytes_kept(&self) -> usize {
-        size_of_val(&self.samples[..]) + size_of_val(&self.words[..])
-    }
-}
-
-/// Reads `input`, and calls `print` with a JSON object for each process, sample and arc.
+/// Has the input `read`, and calls `print` with a JSON object for each process, sample and arc.
 pub fn dump(
-    input: Input<'_>,
-    search: &Search,
+    read: impl FnOnce(&mut KeptSamples) -> Result<Profile>,
     print: &mut dyn FnMut(&Value) -> Result<()>,
 ) -> Result<()> {
-    let mut kept = Kept::default();
-    let profile = input.read(Some(search), &mut kept)?;
+    // Names may come only at the end, and the input may be a pipe, which cannot be read twice.
+    let mut kept = KeptSamples::default();
+    let profile = read(&mut kept)?;
     oxprof_views::losses(&profile).iter().for_each(crate::tell);
     for process in profile.processes.rows() {
         print(&process_object(process))?;
     }
-    let mut words = &kept.words[..];
-    for (sample, record) in &kept.samples {
-        let mut object = sample_object(&profile, sample);
-        if let &Some((kind, length)) = record {
-            let (own, rest) = words.split_at(length as usize);
-            add_arch_record(&mut object, ArchRecord { kind, words: own });
-            words = rest;
-        }
+    for sample in kept.iter() {
+        let mut object = sample_object(&profile, &sample);
+        sample
+            .record
+            .inspect(|&record| add_arch_record(&mut object, record));
         print(&object)?;
     }
     let mut arcs = profile.arcs.iter();
@@ -71,6 +39,7 @@ fn process_object(process: &Process) -> Value {
         "pid": process.pid,
         "parent": process.parent,
         "process": process.name.to_string(),
+        "cgroup": Some(process.cgroup.to_string()).filter(|it| !it.is_empty()),
         "arguments": Value::from_iter(process.arguments.iter().map(ToString::to_string)),
     })
 }

@@ -34,7 +34,7 @@ fn object(record: &Record<'_>) -> Value {
         Record::Cpu(cpu) => json!({ "type": "cpu", "cpu": cpu }),
         Record::Task(task) => json!({
             "type": "task", "pid": task.pid, "tid": task.tid, "inner_pid": task.inner_pid,
-            "start_time": task.start_time, "exec_count": task.exec_count,
+            "start_time": task.start_time, "exec_count": task.exec_count, "cgroup": task.cgroup,
             "process": until_nul(&task.process_name).to_string(),
             "thread": until_nul(&task.thread_name).to_string(),
         }),
@@ -61,6 +61,9 @@ fn object(record: &Record<'_>) -> Value {
         }),
         Record::Exit { time, process } => json!({
             "type": "exit", "time": time, "pid": process.pid, "start_time": process.start_time,
+        }),
+        Record::Cgroup { id, path } => json!({
+            "type": "cgroup", "cgroup": id, "path": path.to_string(),
         }),
         Record::OverQuota { pid, name } => json!({
             "type": "over_quota", "pid": pid, "name": name.to_string(),

@@ -2,13 +2,14 @@
 
 //! The options that say what to sample and how, which `oxprof record` and `oxprof top` share.
 
+use super::events::Events;
 use crate::options::one_of;
 use clap::builder::{PossibleValue, TypedValueParser};
 use oxprof_abi::limit;
-use oxprof_host::cpus::CpuList;
+use oxprof_host::{cpus::CpuList, machine::SampleLimit};
 use oxprof_live::UnwindRoute::{self, Auto, Both, Copy};
 use oxprof_live::driver::{MAX_HERTZ, parse_ring_bytes};
-use oxprof_live::{Backend, EventSpec, SamplingConfig};
+use oxprof_live::{Backend, SamplingConfig};
 use oxprof_profile::{CallGraph, Event};
 use std::ffi::OsStr;
 
@@ -58,19 +59,17 @@ const BACKENDS: [(&str, Backend, &str); 3] = [
 #[derive(Clone, Debug, clap::Args)]
 #[command(about = None, long_about = None)]
 pub struct Sampling {
-    /// Sample these events, which `oxprof list` names [default: cycles, or else timer]
-    #[arg(short, long = "event", value_name = "EVENT", value_delimiter = ',')]
-    events: Vec<EventSpec>,
+    #[command(flatten)]
+    events: Events,
     /// Also sample the time for which threads wait: the same as -e wall
     #[arg(long)]
     off_cpu: bool,
 
     /// Take this many samples a second on a busy CPU [default: 1999; 499 of each thread for wall]
-    #[arg(short = 'F', long, value_name = "HZ", conflicts_with = "period",
-          value_parser = clap::value_parser!(u64).range(1..=MAX_HERTZ))]
+    #[arg(short = 'F', long, alias = "freq", value_name = "HZ", conflicts_with = "period", value_parser = hertz)]
     frequency: Option<u64>,
-    /// Take a sample every PERIOD events; for the timer, nanoseconds
-    #[arg(short = 'c', long, value_parser = clap::value_parser!(u64).range(1..))]
+    /// Take a sample every PERIOD events; for the timer, nanoseconds [default: 1 for a probe]
+    #[arg(short = 'c', long, alias = "count", value_parser = clap::value_parser!(u64).range(1..))]
     period: Option<u64>,
     /// Record callers, which is the default
     #[arg(short = 'g')]
@@ -98,12 +97,37 @@ pub struct Sampling {
     /// The size of each CPU's buffer, such as 4M [default: up to 2M, or 512K without tables]
     #[arg(long, value_name = "SIZE", value_parser = parse_ring_bytes)]
     buffer_size: Option<u64>,
+    /// perf's word for --buffer-size, in pages unless it has a unit
+    #[arg(short, long, value_parser = pages, conflicts_with = "buffer_size", hide = true)]
+    mmap_pages: Option<u64>,
     /// Leave out the arguments of commands, which can be secret
     #[arg(long)]
     no_arguments: bool,
     /// Keep no copies of your own binaries, which let `annotate` outlive a rebuild
-    #[arg(long)]
+    #[arg(long, short_alias = 'N', alias = "no-buildid-cache")]
     no_cache: bool,
+}
+
+/// Parses the value of `-F`. As in perf, `max` is the kernel's limit for counters.
+fn hertz(text: &str) -> Result<u64, String> {
+    let most = || Some(SampleLimit::now().hertz.min(MAX_HERTZ));
+    let hertz = if text == "max" {
+        most()
+    } else {
+        text.parse().ok()
+    };
+    (hertz.filter(|it| (1..=MAX_HERTZ).contains(it)))
+        .ok_or(format!("give a number in 1..={MAX_HERTZ}, or max"))
+}
+
+/// Parses the value of `-m`.
+fn pages(text: &str) -> Result<u64, String> {
+    let bytes = |pages: u64| {
+        pages
+            .saturating_mul(rustix::param::page_size() as u64)
+            .to_string()
+    };
+    parse_ring_bytes(&text.parse().map_or(text.into(), bytes))
 }
 
 /// Parses the value of `--call-graph`. perf's `dwarf,SIZE` is taken too, without heeding the size.
@@ -136,13 +160,14 @@ impl TypedValueParser for CallGraphParser {
 
 impl Sampling {
     /// The settings that the options ask for.
-    pub fn into_config(mut self) -> SamplingConfig {
+    pub fn into_config(self) -> anyhow::Result<SamplingConfig> {
+        let mut events = self.events.expand()?;
         let wall = Event::WALL.parse().into_iter();
-        let missing = wall.filter(|wall| self.off_cpu && !self.events.contains(wall));
-        self.events.extend(Vec::from_iter(missing));
-        SamplingConfig {
+        let missing = wall.filter(|wall| self.off_cpu && !events.contains(wall));
+        events.extend(Vec::from_iter(missing));
+        Ok(SamplingConfig {
             backend: self.backend,
-            events: self.events,
+            events,
             frequency: self.frequency,
             period: self.period,
             call_graph: self.call_graph.unwrap_or(CallGraph::Table),
@@ -150,9 +175,10 @@ impl Sampling {
             depth: self.depth,
             idle: self.idle,
             cpus: self.cpus,
-            ring_bytes: self.buffer_size,
+            ring_bytes: self.buffer_size.or(self.mmap_pages),
             arguments: !self.no_arguments,
             cache: !self.no_cache,
-        }
+            ..SamplingConfig::default()
+        })
     }
 }

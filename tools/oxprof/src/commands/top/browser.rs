@@ -5,16 +5,18 @@
 
 use crossterm::event::KeyCode;
 use oxprof_profile::{Holder, Sweep};
+use oxprof_symbols::Search;
 use oxprof_views::page::{Page, Topic};
 use oxprof_views::text::{Cell, Screen, Style, width};
 use oxprof_views::{Analysis, Key, Order};
 
 /// The lists that Tab cycles through. The last is only for an event that measures waiting.
-const LISTS: [Key; 5] = [
+const LISTS: [Key; 6] = [
     Key::Function,
     Key::Process,
     Key::Thread,
     Key::File,
+    Key::Cgroup,
     Key::State,
 ];
 /// The orders that `s` cycles through.
@@ -55,6 +57,10 @@ struct Visit {
 pub(super) struct Browser {
     /// Whether the samples are live, so that the keys for pausing and zeroing apply.
     live: bool,
+    /// Finds the files that annotating needs.
+    files: Search,
+    /// The topic of `page`, if that is a listing. Making one reads files, so it is not made again.
+    listed: Option<(Topic, String)>,
     visit: Visit,
     /// The pages from which the user came, the most recent last.
     history: Vec<Visit>,
@@ -91,9 +97,10 @@ impl Holder for Browser {
 }
 
 impl Browser {
-    pub fn new(live: bool) -> Self {
+    pub fn new(live: bool, files: Search) -> Self {
         Self {
             live,
+            files,
             ..Self::default()
         }
     }
@@ -107,12 +114,36 @@ impl Browser {
             self.page.heading = "No samples yet".to_owned();
             return;
         };
-        let lists = LISTS.len() - usize::from(!view.measures_waiting());
-        let (visit, list) = (&mut self.visit, Topic::List(LISTS[self.list % lists]));
+        let has_cgroups = view
+            .profile
+            .processes
+            .rows()
+            .iter()
+            .any(|it| it.cgroup.len() > 1);
+        let lists = Vec::from_iter(LISTS.into_iter().filter(|key| match key {
+            Key::State => view.measures_waiting(),
+            Key::Cgroup => has_cgroups,
+            _ => true,
+        }));
+        let (visit, list) = (&mut self.visit, Topic::List(lists[self.list % lists.len()]));
         let topic = visit.topic.as_ref().unwrap_or(&list);
+        let listing =
+            matches!(topic, Topic::Listing(..)).then(|| (topic.clone(), visit.search.clone()));
+        if std::mem::replace(&mut self.listed, listing) == self.listed && self.listed.is_some() {
+            return;
+        }
         let order = ORDERS[self.order % ORDERS.len()];
-        self.page = Page::new(&view, topic, order, crate::output::screen().width);
+        self.page = Page::new(
+            &view,
+            topic,
+            order,
+            crate::output::screen().width,
+            &self.files,
+        );
         self.page.search(&visit.search);
+        if self.listed.is_some() && visit.search.is_empty() {
+            visit.cursor = self.page.first;
+        }
         let links = &self.page.links;
         if visit.followed.is_some() && links.get(visit.cursor) != Some(&visit.followed) {
             let moved_to = links.iter().position(|link| *link == visit.followed);
@@ -145,11 +176,26 @@ impl Browser {
             KeyCode::Home | KeyCode::Char('g') => self.step(isize::MIN),
             KeyCode::End | KeyCode::Char('G') => self.step(isize::MAX),
             KeyCode::Enter | KeyCode::Right | KeyCode::Char('l') => {
-                if let Some(Some(topic)) = self.page.links.get(self.visit.cursor) {
-                    self.typing = false;
-                    self.visit.followed = Some(topic.clone());
-                    self.history.push(std::mem::take(&mut self.visit));
-                    self.visit.topic = Some(topic.clone());
+                self.selected()
+                    .into_iter()
+                    .for_each(|topic| self.open(topic));
+                Effect::Reload
+            }
+            KeyCode::Char('a') => {
+                let function = self.selected().or(self.visit.topic.clone());
+                function
+                    .and_then(|it| it.listing())
+                    .into_iter()
+                    .for_each(|topic| self.open(topic));
+                Effect::Reload
+            }
+            KeyCode::Char('t') => {
+                match self.visit.topic {
+                    Some(Topic::Tree(bottom_up)) => {
+                        self.visit = Visit::default();
+                        self.visit.topic = Some(Topic::Tree(!bottom_up));
+                    }
+                    _ => self.open(Topic::Tree(false)),
                 }
                 Effect::Reload
             }
@@ -170,7 +216,7 @@ impl Browser {
                 self.search(|_| {})
             }
             KeyCode::Char('e') => {
-                self.event += 1;
+                (self.event, self.listed) = (self.event + 1, None);
                 Effect::Reload
             }
             KeyCode::Char(' ') => Effect::Pause,
@@ -178,6 +224,18 @@ impl Browser {
             KeyCode::Char('q') => Effect::Quit,
             _ => Effect::Redraw,
         }
+    }
+
+    /// The topic that the row at the cursor leads to.
+    fn selected(&self) -> Option<Topic> {
+        self.page.links.get(self.visit.cursor).cloned().flatten()
+    }
+
+    /// Goes on to the page about `topic`, from which Escape comes back.
+    pub fn open(&mut self, topic: Topic) {
+        (self.typing, self.visit.followed) = (false, self.selected());
+        self.history.push(std::mem::take(&mut self.visit));
+        self.visit.topic = Some(topic);
     }
 
     /// Applies `edit` to the text of the search, and moves the cursor back to the first row.
@@ -255,6 +313,8 @@ impl Browser {
             ("q quit", true),
             ("Enter open", true),
             ("Esc back", !self.history.is_empty()),
+            ("a annotate", true),
+            ("t tree", true),
             ("/ search", true),
             ("s sort", true),
             ("Tab group", true),

@@ -32,30 +32,27 @@ impl Feed for LiveSession {
     }
 }
 
-/// Starts sampling process `pid`, or else the whole machine.
+/// Starts sampling `target`, or else the whole machine.
 pub fn start(
     sampling: Sampling,
-    pid: Option<u32>,
+    target: Option<Target>,
     no_java_agent: bool,
     symbol_dirs: Vec<PathBuf>,
 ) -> Result<LiveSession> {
-    let mut config = sampling.into_config();
-    let pid = pid.map(oxprof_host::process::of_thread).transpose()?;
+    let mut config = sampling.into_config()?;
+    let target = target.unwrap_or(Target::Machine);
     // Attaching to a JVM takes a while, and is pointless if sampling cannot start.
     config.backend = config.backend.choose()?;
     let mut agents = java_agents(&config, no_java_agent);
-    if let Some(pid) = pid {
-        agents.attach(pid);
-    }
+    target
+        .named_processes()
+        .into_iter()
+        .for_each(|pid| agents.attach(pid));
     let options = PipelineOptions {
         symbol_dirs,
         agents,
         max_jit_wait: Some(MAX_JIT_WAIT),
         ..PipelineOptions::default()
     };
-    LiveSession::start(
-        &config,
-        pid.map_or(Target::Machine, Target::Process),
-        options,
-    )
+    LiveSession::start(&config, &target, options)
 }

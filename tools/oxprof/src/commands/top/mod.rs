@@ -12,10 +12,13 @@ mod live;
 mod terminal;
 mod window;
 
+use super::record::scope::Scope;
 use crate::{input, output};
 use anyhow::Result;
 use browser::{Browser, Effect};
 use live::Sampling;
+use oxprof_symbols::Search;
+use oxprof_views::page::Topic;
 use oxprof_views::{Analysis, Detail, Tally};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -31,15 +34,11 @@ const TICK: Duration = Duration::from_millis(50);
 /// Without a terminal, it prints one page and ends.
 #[derive(clap::Args)]
 pub struct Args {
-    /// Browse this file instead of sampling
-    #[arg(short, long, value_name = "FILE", conflicts_with_all = ["pid", "all", "Sampling", "Pace"])]
-    input: Option<PathBuf>,
-    /// Sample the whole system, which is the default
-    #[arg(short, long, conflicts_with = "pid")]
-    all: bool,
-    /// Sample only this process, and those that it starts
-    #[arg(short, long)]
-    pid: Option<u32>,
+    /// Browse this file or folder instead of sampling
+    #[arg(short, long, value_name = "FILE", conflicts_with_all = ["Scope", "events", "filter", "off_cpu", "frequency", "period", "callers", "call_graph", "depth", "cpus", "backend", "idle", "buffer_size", "Pace"])]
+    input: Vec<PathBuf>,
+    #[command(flatten)]
+    scope: Scope,
     /// Do not load the JVMTI agent into the Java program that -p names
     #[arg(long, requires = "pid")]
     no_java_agent: bool,
@@ -53,23 +52,31 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let search = args.search.get();
-    if let Some(path) = &args.input {
+    if !args.input.is_empty() {
         let mut tally = Tally::default();
         tally.keep_activity();
-        let profile = input::read(path, &search, &mut tally)?;
+        let profile = input::Inputs::new(&args.input)?.read(Some(&search), &mut tally)?;
         let analysis = input::analyse(&profile, tally, Detail::Functions, &search)?;
-        return browse(&analysis);
+        return browse(&analysis, None, search);
     }
     let dirs = args.search.symbol_dirs;
     let _helpers = super::record::start_helpers()?;
-    let mut feed = live::start(args.sampling, args.pid, args.no_java_agent, dirs)?;
-    watch(&mut feed, args.pace)
+    let mut feed = live::start(
+        args.sampling,
+        args.scope.target()?,
+        args.no_java_agent,
+        dirs,
+    )?;
+    watch(&mut feed, args.pace, search)
 }
 
 /// Shows a stored profile until the user quits. Without a terminal, prints its first page.
-fn browse(analysis: &Analysis<'_>) -> Result<ExitCode> {
+///
+/// With `tree`, it begins at the call tree, which is bottom-up if that is set.
+pub fn browse(analysis: &Analysis<'_>, tree: Option<bool>, search: Search) -> Result<ExitCode> {
     analysis.first_view()?;
-    let mut browser = Browser::new(false);
+    let mut browser = Browser::new(false, search);
+    tree.inspect(|&bottom_up| browser.open(Topic::Tree(bottom_up)));
     let title = oxprof_views::report::subject(analysis.profile);
     browser.load(analysis, &title);
     let Some(mut terminal) = Terminal::open()? else {
@@ -89,9 +96,15 @@ fn browse(analysis: &Analysis<'_>) -> Result<ExitCode> {
 
 /// Shows the samples of `feed` until the user quits. Without a terminal, prints one page after one
 /// interval.
-fn watch(feed: &mut dyn Feed, pace: Pace) -> Result<ExitCode> {
+fn watch(feed: &mut dyn Feed, pace: Pace, search: Search) -> Result<ExitCode> {
     let mut window = Window::new(pace, Instant::now());
-    let mut browser = Browser::new(true);
+    let mut browser = Browser::new(
+        true,
+        Search {
+            debuginfod: false,
+            ..search
+        },
+    );
     let Some(mut terminal) = Terminal::open()? else {
         while !window.fill(feed, Instant::now())? {
             std::thread::sleep(TICK);

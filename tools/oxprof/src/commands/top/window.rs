@@ -199,7 +199,7 @@ mod tests {
             window.fill(&mut feed, now).unwrap();
             feed.sweep(&mut [window]);
             assert!(feed.0.stacks.len() <= 2 && feed.0.threads.len() <= 2);
-            let mut browser = Browser::new(true);
+            let mut browser = Browser::new(true, Default::default());
             window.show(&feed.0, &mut browser).unwrap();
             let total = &browser.render_once(&Screen::default())[1];
             total.rsplit(' ').nth(1).unwrap().parse::<u64>().unwrap()

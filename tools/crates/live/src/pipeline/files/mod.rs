@@ -14,7 +14,7 @@ use crate::CookieFiles;
 use budget::Budget;
 use oxprof_host::ending::{Stage, Wait};
 use oxprof_host::machine;
-use oxprof_profile::{Cookie, File, FileId, FileKind, Id, LocationId, Profile};
+use oxprof_profile::{Cookie, FileId, FileKind, Id, LocationId, Profile};
 use oxprof_stream::{CookieRecord, Decoder, UNVERIFIABLE};
 use oxprof_symbols::{Image, Installed, Namer, own_vdso, vdso_32};
 use postponed::{Postponed, System, Work};
@@ -70,7 +70,6 @@ pub struct Files {
     seen: usize,
     /// How many files could not be read.
     failures: usize,
-    kernel_identified: bool,
     /// Whether the 64-bit and the 32-bit vDSO have been read, or have failed to be.
     tried_vdsos: [bool; 2],
     namer: Namer,
@@ -90,7 +89,6 @@ impl Files {
             unnamed: BTreeMap::new(),
             seen: 0,
             failures: 0,
-            kernel_identified: false,
             tried_vdsos: [false; 2],
             namer: Namer::default(),
             name_budget: Budget::new(MAX_NAME_BYTES),
@@ -300,7 +298,6 @@ impl Files {
     pub fn name(&mut self, decoder: &mut Decoder) {
         self.collect(decoder);
         self.read_vdso(decoder);
-        self.identify_kernel(&mut decoder.profile);
         let profile = &mut decoder.profile;
         let first = std::mem::replace(&mut self.seen, profile.locations.len());
         for (index, location) in profile.locations.rows()[first..].iter().enumerate() {
@@ -346,17 +343,9 @@ impl Files {
         }
     }
 
-    /// Stores the running kernel's build ID, by which `oxprof annotate` finds the right vmlinux.
-    fn identify_kernel(&mut self, profile: &mut Profile) {
-        if self.kernel_identified {
-            return;
-        }
-        let is_kernel = |file: &File| file.kind == FileKind::Kernel && file.path == "[kernel]";
-        if let Some(index) = profile.files.rows().iter().position(is_kernel) {
-            let build_id = oxprof_symbols::loaded_build_id(None).unwrap_or_default();
-            profile.files[FileId::from_index(index)].build_id = build_id;
-            self.kernel_identified = true;
-        }
+    /// Whether any file is still being read, so that more of its locations may get names.
+    pub fn is_reading(&self) -> bool {
+        self.states.values().any(State::is_pending)
     }
 
     /// Reads each vDSO that has a row among the files, unless that has been tried.

@@ -92,7 +92,11 @@ impl Recorder {
         Self {
             buffer: Buffer::default(),
             pipeline: Pipeline::new(files, &config, PipelineOptions::default()),
-            store: Store::create(&path, last).unwrap(),
+            store: Store::create(
+                &path,
+                last.map_or(crate::Keeping::All, crate::Keeping::Last),
+            )
+            .unwrap(),
             path,
             _folder: folder,
         }

@@ -3,6 +3,10 @@
 //! Opens a command's input, recognises its format by its first bytes, and hands it to the reader
 //! for that format. To add an input format, extend [`Format`], [`recognise`] and [`Input::read`].
 
+mod many;
+
+pub use many::Inputs;
+
 use anyhow::{Context, Result, anyhow, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use oxprof_profile::{Profile, Sink};
@@ -20,13 +24,19 @@ pub const DEFAULT: &str = "oxprof.data";
 /// Reading a file of at least this size shows a progress bar.
 const LARGE_BYTES: u64 = 8 << 20;
 
-/// The option that names the one input of a command.
+/// The option that names the inputs of a command.
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]
 pub struct Choice {
-    /// A recording, a raw stream, a perf.data file, a trace or a table of call arcs
+    /// A recording, a folder of them, a raw stream, perf.data or a table of call arcs; repeat to join several
     #[arg(short = 'i', long = "input", value_name = "FILE", default_value = DEFAULT)]
-    pub path: PathBuf,
+    pub paths: Vec<PathBuf>,
+}
+
+impl Choice {
+    pub fn files(&self) -> Result<Inputs> {
+        Inputs::new(&self.paths)
+    }
 }
 
 /// The format of an input file.
@@ -52,12 +62,6 @@ pub struct Input<'a> {
     /// rewound.
     magic: Vec<u8>,
     file: File,
-}
-
-/// Reads the input at `path` in whatever format it has, and sends its samples to `sink`. `search`
-/// finds the binaries that name its code. The reader's warnings are shown to the user.
-pub fn read(path: &Path, search: &Search, sink: &mut dyn Sink) -> Result<Profile> {
-    Input::open(path)?.read(Some(search), sink)
 }
 
 /// Makes the [`Analysis`] of a profile that was read into `tally`, and tells the user of any debug
@@ -123,9 +127,15 @@ impl<'a> Input<'a> {
         Cursor::new(self.magic).chain(self.file)
     }
 
-    /// Reads the input, as [`read`] does. If `search` is `None`, the caller needs no names, and the
+    /// Reads the input, sends its samples to `sink`, and shows its warnings. `search` finds the binaries that name its code. If `search` is `None`, the caller needs no names, and the
     /// readers of recordings and streams do not look for binaries.
     pub fn read(self, search: Option<&Search>, sink: &mut dyn Sink) -> Result<Profile> {
+        let profile = self.read_quietly(search, sink)?;
+        profile.warnings.iter().for_each(crate::tell);
+        Ok(profile)
+    }
+
+    fn read_quietly(self, search: Option<&Search>, sink: &mut dyn Sink) -> Result<Profile> {
         let (path, format) = (self.path, self.format);
         let bar = self.progress()?;
         let bytes = bar.wrap_read(self.bytes());
@@ -148,7 +158,6 @@ impl<'a> Input<'a> {
             Format::Arcs => oxprof_arcfile::read(path, search_or_default, sink)?,
         };
         bar.finish_and_clear();
-        profile.warnings.iter().for_each(crate::tell);
         Ok(profile)
     }
 

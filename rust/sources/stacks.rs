@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The stacks of the wall clock's samples, in the form that the sampler walks.
+//! Stacks that no interrupt's registers lead to, in the form that the sampler walks.
 
 use crate::abi::{self, RuntimeAddress, StackEnd};
 use crate::sampler::{Interrupted, Pc, Stack};

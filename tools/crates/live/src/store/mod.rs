@@ -1,18 +1,41 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Where a recorder puts its samples: in a growing recording, or in the flight recorder.
+//! Where a recorder puts its samples: in a growing recording, in a series of pieces, or in the flight
+//! recorder.
+
+mod copier;
+mod flight;
+mod kept;
+mod pieces;
+mod rotation;
+
+pub use pieces::Bound;
+pub use rotation::Rotation;
 
 use crate::Pipeline;
-use crate::flight::FlightRecorder;
 use anyhow::Result;
+use flight::FlightRecorder;
 use oxprof_profile::{Profile, Repeat, Sample, Sink};
 use oxprof_recording::Writer;
+use rotation::Rotator;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 /// The most stacks that a recorder keeps, which take about 20 MB. Beyond this it forgets them all,
 /// and stores again those that recur.
 const MAX_STACKS: usize = 900_000;
+
+/// What a recorder keeps of a run.
+#[derive(Clone, Debug, Default)]
+pub enum Keeping {
+    /// All of it, in one file.
+    #[default]
+    All,
+    /// Only this much of its end, in memory until that is asked for.
+    Last(Duration),
+    /// Its pieces, in a folder.
+    Pieces(Rotation),
+}
 
 /// The [`Sink`] of a recorder.
 ///
@@ -30,22 +53,23 @@ enum Kind {
     /// a device, its writer stays open: the reader has had the first bytes, and would take a close
     /// for the end of the recording.
     FlightRecorder(FlightRecorder, PathBuf, Option<Writer>),
+    Rotating(Rotator),
 }
 
 impl Store {
-    /// A store for the recording `path`. With `last`, it is a flight recorder that keeps only that
-    /// much of the end of the run.
-    pub fn create(path: &Path, last: Option<Duration>) -> Result<Self> {
-        // A flight recorder writes only at the end, but the user should hear at once if it cannot.
-        let writer = Writer::create(path)?;
-        Ok(Self(match last {
-            Some(window) => {
+    /// A store for the recording or the folder `path`.
+    pub fn create(path: &Path, keeping: Keeping) -> Result<Self> {
+        Ok(Self(match keeping {
+            Keeping::Last(window) => {
+                // A flight recorder writes only at the end, but the user should hear at once if it cannot.
+                let writer = Writer::create(path)?;
                 // A temporary file is not kept, so that a recorder that is killed leaves none
                 // behind.
                 let open = Some(writer).filter(Writer::is_in_place);
                 Kind::FlightRecorder(FlightRecorder::new(window), path.to_owned(), open)
             }
-            None => Kind::Growing(writer),
+            Keeping::All => Kind::Growing(Writer::create(path)?),
+            Keeping::Pieces(plan) => Kind::Rotating(Rotator::new(path, plan)?),
         }))
     }
 
@@ -59,12 +83,36 @@ impl Store {
             }
             Kind::FlightRecorder(_, _, Some(writer)) => writer.yield_to_ending(),
             Kind::FlightRecorder(..) => Ok(()),
+            Kind::Rotating(rotator) => {
+                rotator.begin(profile.about.start);
+                Ok(())
+            }
+        }
+    }
+
+    /// When [`Self::cut`] is to be called, on the clock of the samples.
+    pub fn due(&self) -> u64 {
+        match &self.0 {
+            Kind::Rotating(rotator) => rotator.due(),
+            _ => u64::MAX,
+        }
+    }
+
+    /// Takes the messages for the user that have come up since the last call.
+    pub fn take_messages(&mut self) -> Vec<String> {
+        match &mut self.0 {
+            Kind::Rotating(rotator) => std::mem::take(&mut rotator.messages),
+            _ => Vec::new(),
         }
     }
 
     /// Whether samples wait for a [`Self::flush`].
     pub fn is_behind(&self) -> bool {
-        matches!(&self.0, Kind::Growing(writer) if writer.is_behind())
+        match &self.0 {
+            Kind::Growing(writer) => writer.is_behind(),
+            Kind::Rotating(rotator) => rotator.is_behind(),
+            Kind::FlightRecorder(..) => false,
+        }
     }
 
     /// Keeps the memory in bounds. Call this after each [`Pipeline::poll`].
@@ -76,12 +124,16 @@ impl Store {
                 }
             }
             Kind::FlightRecorder(flight, ..) => flight.age(pipeline),
+            Kind::Rotating(rotator) => rotator.tidy(pipeline),
         }
         Ok(())
     }
 
     /// Names and writes the samples so far, unless this is a flight recorder.
     pub fn flush(&mut self, pipeline: &mut Pipeline) -> Result<()> {
+        if let Kind::Rotating(rotator) = &mut self.0 {
+            rotator.flush(pipeline);
+        }
         let Kind::Growing(writer) = &mut self.0 else {
             return Ok(());
         };
@@ -97,6 +149,15 @@ impl Store {
             pipeline.profile_mut().processes[process].arguments = Vec::new();
         }
         Ok(())
+    }
+
+    /// Ends the present piece, if the store has pieces. Returns whether it does.
+    pub fn cut(&mut self, pipeline: &mut Pipeline) -> bool {
+        let Kind::Rotating(rotator) = &mut self.0 else {
+            return false;
+        };
+        rotator.rotate(pipeline);
+        true
     }
 
     /// Writes what the flight recorder has up to the time `end` to the first of `PATH.1`,
@@ -119,6 +180,7 @@ impl Store {
     pub fn finish(self, profile: Profile) -> Result<(Profile, u64)> {
         match self.0 {
             Kind::Growing(writer) => close(writer, profile),
+            Kind::Rotating(mut rotator) => Ok((rotator.finish(profile), rotator.bytes)),
             Kind::FlightRecorder(flight, path, open) => {
                 let writer = open.map_or_else(|| Writer::create(&path), Ok)?;
                 flight.write(&profile, profile.about.end, writer)
@@ -129,7 +191,7 @@ impl Store {
 
 /// Counts the samples that `writer` really has, compares that with the samples taken, and completes
 /// the recording. Returns the profile with those counts, and the recording's size in bytes.
-pub(crate) fn close(writer: Writer, mut profile: Profile) -> Result<(Profile, u64)> {
+fn close(writer: Writer, mut profile: Profile) -> Result<(Profile, u64)> {
     profile.counts.recorded = writer.samples();
     profile.check_counts("the recording");
     writer.finish(&profile).map(|bytes| (profile, bytes))
@@ -140,6 +202,7 @@ impl Sink for Store {
         match &mut self.0 {
             Kind::Growing(writer) => writer.push(profile, sample),
             Kind::FlightRecorder(flight, ..) => flight.push(sample),
+            Kind::Rotating(rotator) => rotator.waiting.push(sample),
         }
         Ok(())
     }
@@ -149,6 +212,9 @@ impl Sink for Store {
             Kind::Growing(writer) => writer.extend(profile, model, repeats),
             Kind::FlightRecorder(flight, ..) => {
                 repeats.iter().for_each(|it| flight.push(&model.with(it)))
+            }
+            Kind::Rotating(rotator) => {
+                (repeats.iter()).for_each(|it| rotator.waiting.push(&model.with(it)))
             }
         }
         Ok(())
@@ -161,7 +227,7 @@ mod tests {
     use std::io::Read;
     use std::os::fd::AsRawFd;
 
-    const WINDOW: Option<Duration> = Some(Duration::from_secs(5));
+    const WINDOW: Keeping = Keeping::Last(Duration::from_secs(5));
 
     fn read(input: impl Read) -> Profile {
         let mut sink = |_: &Profile, _: &Sample<'_>| Ok(());
