@@ -46,7 +46,7 @@ help:
 	@echo 'make test-kernels     further kernels and settings; and Linux 6.1 and 5.10 without the driver'
 	@echo 'make test-dkms        the DKMS package, for two kernels in a guest'
 	@echo 'make test-in-tree     build the driver inside a copy of a kernel tree, through its Kconfig'
-	@echo 'make soak             the slow tests of JITs and names, and 25 minutes of stress on the debug kernel'
+	@echo 'make soak             the slow tests of JITs, names and ext4, an hour of rotation, and stress on the debug kernel'
 	@echo 'make lint             rustfmt, clippy, rustdoc, import cycles, shellcheck, ruff and Sphinx'
 	@echo 'make bench [B=NAME]   the benchmarks beside their peers'
 	@echo 'make fuzz             the parsers of files and of seccomp filters under cargo-fuzz'
@@ -186,7 +186,7 @@ bench: all
 	@tools/testing/run-benchmarks $(B)
 
 fuzz:
-	for target in stream recording perfdata unwind seccomp lists; do \
+	for target in stream recording perfdata unwind seccomp lists module; do \
 		mkdir -p build/fuzz/$$target && cargo +nightly fuzz run --fuzz-dir tools/testing/fuzz/.cargo-fuzz \
 			$$target build/fuzz/$$target -- -max_total_time=60 || exit; done
 

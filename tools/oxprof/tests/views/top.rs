@@ -104,3 +104,22 @@ fn without_a_terminal_it_prints_one_page() {
     assert_has(&page, &["75.0% app hash"]);
     assert!(!page.contains('\x1b'));
 }
+
+#[test]
+fn a_report_is_browsed_as_a_tree_and_annotated() {
+    let script = format!(
+        "cc -g -O1 -fno-optimize-sibling-calls -pthread -o hits '{}/../testing/workloads/hits.c'
+        \"$oxprof\" record -N -e page-faults ./hits 3000 700; \"$oxprof\" report --tui",
+        env!("CARGO_MANIFEST_DIR")
+    );
+    let terminal = Terminal::run(Maker::new().save(), &script);
+    terminal.press(&[], "hits probed");
+    terminal.press(&["a"], "*page = 1;");
+    terminal.press(&["Escape"], "hits probed");
+    let tree = terminal.press(&["t"], "second");
+    let line_of = |name| tree.lines().position(|it| it.ends_with(name)).unwrap();
+    assert!(
+        line_of(" main") + 1 == line_of("first") && line_of("first") < line_of("second"),
+        "{tree}"
+    );
+}

@@ -118,13 +118,14 @@ impl Scratch {
     }
 
     /// Returns what `oxprof info` says of `file`, which must hold the whole of the driver's latest
-    /// run. Asserts that its samples and losses are exactly those that the driver counted.
+    /// run. Asserts that its samples and losses are exactly those that the driver counted, but for a full disk.
     #[track_caller]
     pub fn info(&self, file: &str) -> Value {
         let info = self.partial_info(file);
         let events = info["events"].as_array().unwrap().iter();
         let stored: u64 = events.map(|it| number(it, "samples")).sum();
         let (taken, lost) = (driver::over_cpus("sample_received"), driver::lost());
+        let lost = lost + info["lost_by_cause"]["disk_full"].as_u64().unwrap_or(0);
         assert_eq!(stored + lost, taken, "the driver lost {lost}: {info}");
         for (key, count) in [
             ("taken", taken),

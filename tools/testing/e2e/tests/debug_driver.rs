@@ -28,3 +28,18 @@ fn a_shell_alone_captures_both_streams_and_unloads_the_module() {
         "{report}"
     );
 }
+
+/// The harness fails the run if lockdep or KASAN report anything.
+#[test]
+fn tracepoints_under_any_lock_are_sampled_while_a_cpu_comes_and_goes() {
+    let scratch = Scratch::new();
+    scratch.sh("cpu=/sys/devices/system/cpu/cpu1/online
+        oxprof record -a -c 7 -e sched:sched_switch,sched:sched_waking,timer:hrtimer_start,workqueue:workqueue_queue_work \
+            -e kmem:kmalloc,page-faults -- sh -c \"echo 0 >$cpu; echo 1 >$cpu; $W/hits 50 0 1000\"");
+    let info = scratch.info("oxprof.data");
+    let events = info["events"].as_array().unwrap();
+    assert!(
+        events.len() == 6 && events.iter().all(|it| it["samples"] != 0),
+        "{info}"
+    );
+}

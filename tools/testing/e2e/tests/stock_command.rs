@@ -61,3 +61,30 @@ fn a_descendant_that_hands_over_just_as_the_run_ends_is_pointed_out() {
     );
     assert!(said.contains("1 of its descendants"), "{said}");
 }
+
+/// The table is that of the manual.
+#[test]
+fn each_of_perfs_command_lines_works_or_names_its_equal() {
+    let manual = include_str!("../../../../Documentation/perf-habits.rst");
+    let rows = Vec::from_iter(manual.lines().filter(|it| it.starts_with("``perf ")));
+    assert_eq!(rows.len(), 30);
+    let scratch = Scratch::new();
+    // This `sleep` is brief, and has something to sample.
+    scratch.sh(
+        r#"mkdir bin; touch vmlinux; ln -s $(command -v oxprof) bin/perf
+        printf '#!/bin/sh\nexec $W/hits 2000 0\n' >bin/sleep; chmod +x bin/sleep"#,
+    );
+    let _process = scratch.spawn("echo $$ >pid; exec sleep 999");
+    for row in rows {
+        let cells = Vec::from_iter(row.split("``"));
+        let output = scratch.output(&format!("PATH=$PWD/bin:$PATH PID=$(cat pid); {}", cells[1]));
+        let said = String::from_utf8_lossy(&output.stderr);
+        let is_right = match cells.get(3) {
+            None => output.status.success(),
+            Some(equal) => {
+                output.status.code() == Some(2) && said.lines().count() == 1 && said.contains(equal)
+            }
+        };
+        assert!(is_right, "{row}: {said}");
+    }
+}
