@@ -55,3 +55,15 @@ fn a_second_recorder_is_refused_the_folder() {
         "{said}"
     );
 }
+
+/// Large new programs make the recorder free its idle files, which takes five seconds and a later sample.
+#[test]
+fn a_file_that_the_recorder_has_forgotten_gets_its_names_again() {
+    let folder = Folder::new();
+    folder.sh(
+        r#"record --rotate 100ms -- sh -c './hits 9 0; for copy in 1 2 3 4 5 6 7 8 9 10 11 12; do
+            cp "$OXPROF" big$copy; sleep 0.1; ./big$copy -V >/dev/null; sleep 0.2; rm big$copy
+        done; sleep 6; sleep 1; ./hits 0 4'"#,
+    );
+    assert_eq!(folder.faults("pieces"), [9, 4]);
+}

@@ -27,7 +27,7 @@ use std::rc::{Rc, Weak};
 use std::sync::mpsc::{self, Receiver, TryRecvError};
 use std::sync::{Arc, Mutex};
 
-/// How many cookies the files that one user's processes have mapped may take in a run.
+/// How many cookies the files that one user's processes have mapped may have at a time.
 const MAX_COOKIES: u32 = 1 << 18;
 /// How many files may be searched for at once for one user.
 const MAX_SEARCHES: usize = 4096;
@@ -69,6 +69,8 @@ pub struct MappedFile {
 pub struct LiveCookies {
     files: Mutex<FxHashMap<Cookie, (Arc<File>, Found)>>,
     writers: Mutex<Writers>,
+    /// The cookies that the pipeline has asked to be forgotten, until [`MappedFiles`] has done so.
+    retired: Mutex<Vec<Cookie>>,
 }
 
 impl LiveCookies {
@@ -121,6 +123,11 @@ impl CookieFiles for LiveCookies {
         lock(&self.files).remove(&cookie);
     }
 
+    fn forget(&self, cookies: &[Cookie]) -> io::Result<()> {
+        lock(&self.retired).extend(cookies);
+        Ok(())
+    }
+
     fn takes_tables(&self) -> bool {
         false
     }
@@ -133,7 +140,9 @@ pub struct MappedFiles {
     /// a program that runs many times is read once.
     cookies: FxHashMap<(Claim, u64, Version), Cookie>,
     next: Cookie,
-    /// For each user, the cookies that have been made, and a count of the searches under way.
+    /// The cookies that are in use, each with the user who is charged for it.
+    current: FxHashMap<Cookie, u32>,
+    /// For each user, the cookies that are in use, and a count of the searches under way.
     used: FxHashMap<u32, (u32, Arc<()>)>,
     old_devices: Vec<u64>,
     old_tmpfs: Vec<u64>,
@@ -150,6 +159,7 @@ impl MappedFiles {
             mapped: FxHashMap::default(),
             cookies: FxHashMap::default(),
             next: Cookie::FIRST,
+            current: FxHashMap::default(),
             used: FxHashMap::default(),
             old_devices: machine::mounted_devices(),
             old_tmpfs: machine::tmpfs_devices(),
@@ -158,6 +168,19 @@ impl MappedFiles {
             helpers: Arc::new(Pool::new(&LOCATE)),
             inbox,
         })
+    }
+
+    /// Stops using the cookies that the pipeline has retired, and frees what is known of files that are gone.
+    pub fn forget_retired(&mut self) {
+        let retired = std::mem::take(&mut *lock(&self.live.retired));
+        if retired.is_empty() {
+            return;
+        }
+        for user in retired.iter().filter_map(|it| self.current.remove(it)) {
+            self.used.entry(user).and_modify(|used| used.0 -= 1);
+        }
+        self.cookies.retain(|_, it| self.current.contains_key(it));
+        self.mapped.retain(|_, file| file.strong_count() > 0);
     }
 
     /// The file that a mapping names.
@@ -254,6 +277,9 @@ impl MappedFiles {
                 }
             };
         }
+        if let State::Open { cookie, .. } | State::Missing(cookie) = state {
+            cookie.take_if(|it| !self.current.contains_key(it));
+        }
         let claim = &file.claim;
         let (file, found, valid, cookie) = match state {
             State::Open {
@@ -316,6 +342,7 @@ impl MappedFiles {
         }
         let cookie = self.next;
         (*used, self.next.0) = (*used + 1, cookie.0 + 1);
+        self.current.insert(cookie, opener.uid);
         let is_deleted = found.is_none_or(|it| it.version.links == 0);
         let is_fuse = found.is_some_and(|it| it.is_fuse);
         let record = CookieRecord {

@@ -280,6 +280,7 @@ impl Producer for PerfEvents {
     fn fill(&mut self) -> Result<Filled> {
         let inbox = self.translator.inbox.clone();
         inbox.silence();
+        self.translator.files.forget_retired();
         self.translator.open_new_files();
         while !self.has_ended && self.translator.out.len() < MAX_RECORDS {
             let Some((time, item)) = self.held.take().or_else(|| inbox.take()) else {

@@ -202,6 +202,7 @@ impl UnwindTables {
         let rules = std::mem::take(&mut self.rules).into_iter();
         let rules = rules.filter_map(|(file, rules)| Some((sweep.files.new_id(file)?, rules)));
         self.rules = rules.collect();
+        (self.cached).retain(|&(cookie, _), _| decoder.file(cookie).is_some());
         (self.copied).retain(|&cookie, _| decoder.file(cookie).is_some());
         (self.cacheable).retain(|&cookie, _| decoder.file(cookie).is_some());
     }
