@@ -211,6 +211,10 @@ impl Follower {
                 let absent = clock::created(&opened.file).max(self.probed);
                 let map = Map::new(self.finder.stale_bytes(&opened, order.exec_time));
                 self.map.follow(opened, map, absent);
+                // Node flushes each line, so its map is whole even if it happens to end with a block.
+                if let Some(tail) = &mut self.map.tail {
+                    tail.is_unbuffered |= self.finder.runtime == Runtime::Node;
+                }
             }
             self.probed = now;
         }

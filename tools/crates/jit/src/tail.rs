@@ -89,9 +89,9 @@ pub struct Tail<F> {
     pub is_deleted: bool,
     /// Bytes that have been read but not parsed, because they are only the beginning of a record.
     pending: Vec<u8>,
-    /// The file has been seen with a length that is not a multiple of [`BLOCK_BYTES`], so its
-    /// writer does not wait for whole blocks.
-    is_unbuffered: bool,
+    /// The writer does not wait for whole blocks. That is known of its runtime, or the file has been
+    /// seen with a length that is not a multiple of [`BLOCK_BYTES`].
+    pub is_unbuffered: bool,
     /// Whether the last read got everything that the writer had reported, with nothing left in a
     /// buffer.
     was_complete: bool,
