@@ -215,6 +215,17 @@ fn only_node_is_believed_to_have_emptied_an_old_map() {
 }
 
 #[test]
+fn nodes_map_is_whole_even_if_it_ends_with_a_block() {
+    // With one of these lengths, 256 lines take 4,096 bytes.
+    for name in ["fff", "ffff"] {
+        let mut toy = Toy::start("map", &[&*format!("{name}:1"); 256]);
+        toy.pose_as_node();
+        toy.wait();
+        assert_eq!(record(&mut [toy]).pairs(), [(name, name)]);
+    }
+}
+
+#[test]
 fn appending_after_an_exec_does_not_revive_the_names_before_it() {
     let steps = ["f:100", "exec", "-:50", "many:1", "-:50"];
     let mut toy = Toy::start("map", &steps);
