@@ -41,8 +41,21 @@ impl<'a> Bundle<'a> {
         }
     }
 
-    /// Adds the file at `from` as `name`.
-    pub fn add_file(&mut self, from: &Path, name: &Path) -> Result<()> {
+    /// Adds the recording at `from` as `name`. One of perf's can be a directory.
+    pub fn add_input(&mut self, from: &Path, name: &Path) -> Result<()> {
+        if !from.is_dir() {
+            return self.add_file(from, name);
+        }
+        for entry in walkdir::WalkDir::new(from) {
+            let entry = entry?;
+            if entry.file_type().is_file() {
+                self.add_file(entry.path(), &name.join(entry.path().strip_prefix(from)?))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn add_file(&mut self, from: &Path, name: &Path) -> Result<()> {
         let file = open_regular(from).with_context(|| from.display().to_string())?;
         self.copy(&file, beneath(self.root, name))
     }

@@ -3,22 +3,25 @@
 //! `oxprof bundle`, which copies a profile and the files that annotating it needs into one
 //! directory.
 
-use crate::{input, shell};
-use anyhow::{Context, Result, ensure};
+use crate::input::{self, Inputs};
+use crate::shell;
+use anyhow::{Context, Result, bail, ensure};
 use oxprof_profile::{Profile, Sample};
 use oxprof_symbols::Bundle;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+/// The folder within a bundle that holds the inputs, if there are several.
+const MANY: &str = "recordings";
+
 /// Gather a recording with its binaries and debug files, to be read on another machine
 #[derive(clap::Args)]
 pub struct Args {
-    /// The recording, the raw stream or the perf.data file
-    #[arg(short, long, value_name = "FILE", default_value = input::DEFAULT)]
-    input: PathBuf,
+    #[command(flatten)]
+    input: input::Choice,
     /// The same as -i
-    #[arg(value_name = "FILE", conflicts_with = "input")]
+    #[arg(value_name = "FILE", conflicts_with = "paths")]
     file: Option<PathBuf>,
     /// The directory to make [default: FILE.bundle]
     #[arg(short, long, value_name = "DIR")]
@@ -31,8 +34,11 @@ pub struct Args {
 }
 
 pub fn run(mut args: Args) -> Result<ExitCode> {
-    args.input = args.file.take().unwrap_or(args.input);
-    let beside_input = || oxprof_host::path::with_suffix(&args.input, ".bundle");
+    if let Some(file) = args.file.take() {
+        args.input.paths = vec![file];
+    }
+    let first = args.input.paths[0].components().as_path();
+    let beside_input = || oxprof_host::path::with_suffix(first, ".bundle");
     let output = args.output.clone().unwrap_or_else(beside_input);
     let shown = output.display();
     let is_empty = output.read_dir().is_ok_and(|mut it| it.next().is_none());
@@ -41,10 +47,18 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         "{shown} exists already; remove it, or name another directory with -o"
     );
     let mut ignore = |_: &Profile, _: &Sample<'_>| Ok(());
-    let profile = input::Input::open(&args.input)?.read(Some(&args.search.get()), &mut ignore)?;
-    let name = args.input.file_name();
-    let name = Path::new(name.unwrap_or(input::DEFAULT.as_ref()));
-    let (files, size) = write(&args, &profile, name, &output)
+    let mut inputs = args.input.files()?;
+    let is_folder = |path: &&Path| inputs.single().is_none() && path.is_dir();
+    if let Some(folder) = inputs.paths().into_iter().find(is_folder) {
+        bail!(
+            "{} is one recording in a folder of perf's; bundle it alone",
+            folder.display()
+        );
+    }
+    let profile = inputs.read(Some(&args.search.get()), &mut ignore)?;
+    let name = inputs.single().map(file_name);
+    let name = name.unwrap_or(MANY.as_ref());
+    let (files, size) = write(&args, &profile, &inputs, &output)
         .map_err(|error| anyhow::anyhow!("{error:#}; name another directory with -o"))
         .with_context(|| format!("cannot write {shown}"))?;
     crate::tell(format_args!(
@@ -56,17 +70,33 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Writes the bundle, and returns its number of files and its size in bytes. The profile gets the
-/// file name `name`.
+fn file_name(path: &Path) -> &Path {
+    Path::new(path.file_name().unwrap_or(input::DEFAULT.as_ref()))
+}
+
+/// Copies the inputs. Several go into one folder, and are numbered because they can have the same name.
+fn add_inputs(bundle: &mut Bundle<'_>, inputs: &Inputs) -> Result<()> {
+    if let Some(path) = inputs.single() {
+        return bundle.add_input(path, file_name(path));
+    }
+    let mut number = 0;
+    inputs.each_path(|path| {
+        number += 1;
+        let name = format!("{number}-{}", file_name(path).display());
+        bundle.add_input(path, &Path::new(MANY).join(name))
+    })
+}
+
+/// Writes the bundle, and returns its number of files and its size in bytes.
 ///
 /// The files go into a temporary directory, which is renamed to `output` only when it is complete.
-fn write(args: &Args, profile: &Profile, name: &Path, output: &Path) -> Result<(usize, u64)> {
+fn write(args: &Args, profile: &Profile, inputs: &Inputs, output: &Path) -> Result<(usize, u64)> {
     let parent = output.parent().filter(|it| !it.as_os_str().is_empty());
     let mut builder = tempfile::Builder::new();
     let root = (builder.prefix(".oxprof-")).tempdir_in(parent.unwrap_or(Path::new(".")))?;
     let search = args.search.get();
     let mut bundle = Bundle::new(root.path(), &search);
-    bundle.add_file(&args.input, name)?;
+    add_inputs(&mut bundle, inputs)?;
     let used: BTreeSet<_> = profile.locations.rows().iter().map(|it| it.file).collect();
     let progress = indicatif::ProgressBar::new(used.len() as u64);
     for file in progress.wrap_iter(used.into_iter()) {

@@ -116,6 +116,12 @@ impl Inputs {
         self.parts.iter().map(|it| &*it.path).collect()
     }
 
+    /// Gives `visit` the present path of each file that has not been deleted, and is not an empty piece.
+    pub fn each_path(&self, mut visit: impl FnMut(&Path) -> Result<()>) -> Result<()> {
+        let mut parts = self.parts.iter();
+        parts.try_for_each(|part| with_input(&part.path, |input| visit(input.path)).map(drop))
+    }
+
     /// The one file that has been named, if nothing else has.
     pub fn single(&self) -> Option<&Path> {
         self.parts

@@ -3,6 +3,7 @@
 //! Tests how binaries, debug files and sources are found after they were rebuilt, moved or removed.
 
 use crate::support::{PROGRAM, Work, rows};
+use oxprof_profile::{File, FileKind, Function, Location, Profile};
 use oxprof_symbols::{Cache, Image, Original};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
@@ -79,6 +80,39 @@ fn a_bundle_is_all_that_a_colleague_needs() {
 }
 
 #[test]
+fn a_bundle_takes_a_folder_and_several_recordings_with_one_name() {
+    let work = Work::with_program("");
+    work.sh(
+        "mkdir a b; cp oxprof.data a; cp oxprof.data a/second; mv oxprof.data b
+        : >a/oxprof-20260301T140500.000Z.data",
+    );
+    let here = work.sh("oxprof annotate -i a -i b/oxprof.data");
+    let (_, said) = work.run("oxprof bundle --sources -i a/ -i b/oxprof.data", true);
+    work.sh("rm -r a b program*");
+    assert!(
+        here.contains("state = 0x111") && said.contains("-i a.bundle/recordings"),
+        "{said}"
+    );
+    assert_eq!(work.sh(said.rsplit('`').nth(1).unwrap()), here);
+}
+
+#[test]
+fn a_bundle_takes_the_folder_of_perf_record_threads() {
+    let work = Work::new();
+    work.write(
+        "spin.c",
+        "int main(void) { for (volatile int i = 0; i < 1 << 26; i++); }",
+    );
+    work.sh("gcc -g spin.c -o spin; perf record -q -N --threads -e cpu-clock:u -o data ./spin");
+    let here = work.sh("oxprof annotate main -i data");
+    work.sh("oxprof bundle --sources data; rm -r data spin*");
+    assert_eq!(
+        work.sh("oxprof annotate main -i data.bundle/data --symbol-dir data.bundle"),
+        here
+    );
+}
+
+#[test]
 fn the_command_that_a_bundle_suggests_can_be_pasted() {
     let work = Work::with_program("");
     work.record_program(Default::default());
@@ -152,6 +186,42 @@ fn debuginfod_gives_the_binary_its_debug_file_and_its_source_once() {
     let url = |tail| format!("/buildid/{}/{tail}", build_id.as_str().unwrap());
     let expected = ["executable", "debuginfo", &source].map(url);
     assert_eq!(requests.try_iter().collect::<Vec<_>>(), expected);
+}
+
+/// A module is a relocatable file with a build ID, which the linker can make of any object.
+#[test]
+fn debuginfod_gives_a_module_its_lines() {
+    let work = Work::new();
+    work.write("program.c", PROGRAM);
+    work.sh("mkdir served; gcc -O1 -g -c program.c; ld -r --build-id=0x0102030405060708 program.o -o program
+        objcopy --only-keep-debug program served/debuginfo; strip -g program -o toy.ko");
+    let code = work.instructions("objdump", "work");
+    let (start, hot) = (
+        0xffff_ffff_c000_0000,
+        code.iter().find(|it| it.text.contains("0x222")).unwrap(),
+    );
+    let mut profile = Profile::default();
+    let file = profile.files.push(File {
+        build_id: (1..=8).collect(),
+        ..File::new(FileKind::Module, "[toy]")
+    });
+    let size = code.last().unwrap().address + 1 - code[0].address;
+    let function = Some(profile.functions.push(Function {
+        file,
+        name: "work".into(),
+        start,
+        size,
+    }));
+    let location = profile.locations.push(Location {
+        function,
+        ..Location::new(file, start + hot.address - code[0].address)
+    });
+    let stack = profile.stacks.intern(None, location);
+    work.save(profile, &[(stack, 10)]);
+    let (setting, _requests) = serve(&work);
+    assert!(!work.sh("oxprof report --by line").contains("program.c"));
+    let lines = work.sh(&format!("{setting} oxprof report --by line"));
+    assert!(lines.contains("program.c:9"), "{lines}");
 }
 
 #[test]

@@ -148,3 +148,29 @@ fn a_module_that_is_gone_has_its_instructions_and_lines_from_a_compressed_file()
         Value::Array(Vec::new())
     );
 }
+
+/// The program divides by 3 again and again, and stays loaded while it is copied.
+#[test]
+fn a_bpf_program_is_annotated_as_it_ran() {
+    let scratch = Scratch::new();
+    let mut listing = Value::Null;
+    repeat_until(|| {
+        scratch.sh("TRUTH=/dev/null oxprof record --duration 1500ms -- $W/turns bpf 1 99000 - -");
+        listing = annotate(&scratch, "");
+        listing["function"]
+            .as_str()
+            .unwrap()
+            .ends_with("alpha_inner")
+    });
+    let texts = Vec::from_iter(
+        instructions(&listing)
+            .into_values()
+            .map(|it| it["text"].as_str().unwrap()),
+    );
+    assert_eq!(
+        texts.iter().filter(|it| it.starts_with("div")).count(),
+        3998,
+        "{:?}",
+        &texts[..20]
+    );
+}
