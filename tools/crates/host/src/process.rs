@@ -174,6 +174,12 @@ pub fn is_running(pid: u32) -> bool {
     watch_exit(pid).is_ok_and(|exit| has_exited(exit).is_ok_and(|ready| !ready[0]))
 }
 
+/// Whether it is certain that no process has the ID `pid`. A process that we may not see is not gone.
+pub fn is_gone(pid: u32) -> bool {
+    let id = i32::try_from(pid).ok().and_then(Pid::from_raw);
+    id.is_some_and(|id| rustix::process::test_kill_process(id) == Err(rustix::io::Errno::SRCH))
+}
+
 /// A descriptor that becomes readable when the process `pid` has exited.
 pub fn watch_exit(pid: u32) -> Result<OwnedFd> {
     let id = i32::try_from(pid).ok().and_then(Pid::from_raw);

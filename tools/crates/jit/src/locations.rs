@@ -259,10 +259,10 @@ impl JitNames {
                 reasons.insert(reason, program.ambiguous_frames);
             }
             for (reason, frames) in reasons {
-                *self
-                    .unnamed_frames
-                    .entry((program.name, reason))
-                    .or_default() += frames;
+                let (all, key) = (&mut self.unnamed_frames, (program.name, reason));
+                if all.len() <= Profile::MAX_WARNINGS || all.contains_key(&key) {
+                    *all.entry(key).or_default() += frames;
+                }
             }
             false
         });
@@ -271,7 +271,12 @@ impl JitNames {
     /// Looks up each unnamed location once more, and warns about the frames that stay unnamed.
     pub fn finish(mut self, profile: &mut Profile) {
         self.close(profile, |_, _| true);
-        for ((name, reason), frames) in self.unnamed_frames {
+        self.warn(profile);
+    }
+
+    /// Warns about the unnamed frames of the processes that have been forgotten since the last call.
+    pub fn warn(&mut self, profile: &mut Profile) {
+        for ((name, reason), frames) in std::mem::take(&mut self.unnamed_frames) {
             let name = printable(name.split_str("\0").next().unwrap_or_default());
             let what = if frames == 1 { "frame" } else { "frames" };
             profile.warn(format!(

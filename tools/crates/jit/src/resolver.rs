@@ -212,6 +212,11 @@ impl Resolver {
         watches.map(|(&process, _)| process)
     }
 
+    /// Returns whether `process` has had anonymous frames, and has not been forgotten since its exit.
+    pub fn remembers(&self, process: ProcessKey) -> bool {
+        self.watches.contains_key(&process)
+    }
+
     fn exit_time(&self, process: ProcessKey) -> Option<u64> {
         self.lifecycles.get(&process)?.exit
     }

@@ -105,6 +105,9 @@ pub struct Profile {
 }
 
 impl Profile {
+    /// How many warnings are kept. One more stands for all the rest.
+    pub const MAX_WARNINGS: usize = 1000;
+
     /// Adds a process with one thread, both called `name`, to stand for a task that the input does
     /// not describe.
     pub fn add_placeholder_thread(&mut self, pid: u32, tid: u32, name: BString) -> ThreadId {
@@ -116,14 +119,14 @@ impl Profile {
         self.threads.push(Thread { process, tid, name })
     }
 
-    /// Adds a warning, unless the profile already has the same one. After a thousand warnings, one
-    /// more stands for all the rest.
+    /// Adds a warning, unless the profile already has the same one.
     pub fn warn(&mut self, warning: impl Into<String>) {
-        const MAX_WARNINGS: usize = 1000;
         let warning = warning.into();
         match self.warnings.len() {
-            ..MAX_WARNINGS if !self.warnings.contains(&warning) => self.warnings.push(warning),
-            MAX_WARNINGS => self.warnings.push("further warnings are left out".into()),
+            ..Self::MAX_WARNINGS if !self.warnings.contains(&warning) => {
+                self.warnings.push(warning)
+            }
+            Self::MAX_WARNINGS => self.warnings.push("further warnings are left out".into()),
             _ => {}
         }
     }

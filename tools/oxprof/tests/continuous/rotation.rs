@@ -67,3 +67,15 @@ fn a_file_that_the_recorder_has_forgotten_gets_its_names_again() {
     );
     assert_eq!(folder.faults("pieces"), [9, 4]);
 }
+
+/// The recorder remembers a process for ten seconds after its exit.
+#[test]
+fn a_jvm_that_has_exited_leaves_no_agent_files_while_the_run_goes_on() {
+    let folder = Folder::new();
+    folder.sh(r#"javac -d . "$TESTING"/workloads/java/work/*.java
+        oxprof record -F 100 --no-cache --rotate 1s -o pieces -- sh -ec '
+            java work.Hot 99000 & until grep -o "/.*jit-.*dump" /proc/$!/maps >dump; do sleep 0.1; done
+            test -e $(cat dump); sleep 1; kill $!
+            while [ -e $(cat dump) ]; do sleep 0.01; done'"#);
+    assert!(folder.sh("oxprof report -i pieces").contains("work.Hot"));
+}

@@ -20,7 +20,7 @@ use oxprof_host::ending::{Stage, Wait};
 use oxprof_host::path::locate;
 use oxprof_host::process::ProcDir;
 use oxprof_jit::Resolver;
-use oxprof_profile::{ByteSlice, ProcessKey};
+use oxprof_profile::{ByteSlice, ProcessKey, Profile};
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::fs::CWD;
 use scratch::Scratch;
@@ -56,14 +56,14 @@ pub struct Agents {
     only: Option<u32>,
     /// The directory of the agent that was added to the command line.
     scratch: Option<Scratch>,
-    /// The IDs of the sampled JVMs that an attach has been tried on.
-    tried: FxHashSet<u32>,
+    /// The sampled JVMs that an attach has been tried on.
+    tried: FxHashSet<ProcessKey>,
     /// The attaches that are under way, by their process IDs, each with the process's start time.
     attaching: FxHashMap<u32, Option<u64>>,
     strands: Strands,
     outcomes: Outcomes,
-    /// The helpers that keep a directory for an agent.
-    helpers: Vec<Link>,
+    /// The helpers that keep a directory for an agent, each with its JVM if that was found by sampling.
+    helpers: Vec<(Link, Option<ProcessKey>)>,
     warnings: Vec<String>,
 }
 
@@ -152,8 +152,10 @@ impl Agents {
             (vec![warning], None)
         });
         self.warnings.extend(warnings);
-        self.helpers.extend(link);
-        Some(ProcessKey::new(pid, self.attaching.remove(&pid)??))
+        let start_time = self.attaching.remove(&pid).flatten();
+        let jvm = start_time.map(|start_time| ProcessKey::new(pid, start_time));
+        self.helpers.extend(link.map(|link| (link, jvm)));
+        jvm
     }
 
     /// Waits for the attaches that are under way.
@@ -178,11 +180,11 @@ impl Agents {
     }
 
     /// Begins to attach to each sampled JVM that has no agent, such as one that a script has
-    /// started, and collects the attaches that have finished. This does not wait.
-    pub(crate) fn poll(&mut self, resolver: &mut Resolver) {
+    /// started, and adds the warnings of the finished attaches to `profile`. This does not wait.
+    pub(crate) fn poll(&mut self, resolver: &mut Resolver, profile: &mut Profile) {
         for jvm in resolver.jvms_without_agent() {
             let is_wanted = self.attaches_when_sampled && self.only.is_none_or(|it| it == jvm.pid);
-            if is_wanted && self.tried.insert(jvm.pid) {
+            if is_wanted && self.tried.insert(jvm) {
                 self.begin(jvm.pid, Some(jvm.start_time));
             }
         }
@@ -191,6 +193,13 @@ impl Agents {
                 resolver.search_again(jvm);
             }
         }
+        self.warnings.drain(..).for_each(|it| profile.warn(it));
+    }
+
+    /// Ends the helpers of the JVMs whose files `resolver` is done with, which removes those files.
+    pub(crate) fn forget_exited(&mut self, resolver: &Resolver) {
+        self.tried.retain(|&jvm| resolver.remembers(jvm));
+        (self.helpers).retain(|(_, jvm)| jvm.is_none_or(|jvm| resolver.remembers(jvm)));
     }
 
     /// Stops the agents, and returns what the user should know.
@@ -204,7 +213,7 @@ impl Drop for Agents {
     /// Waits for the helpers to remove their directories, so that none outlasts the command.
     fn drop(&mut self) {
         let (sender, done) = mpsc::channel();
-        for (account, mut link) in (0..).zip(self.helpers.drain(..)) {
+        for (account, (mut link, _)) in (0..).zip(self.helpers.drain(..)) {
             let (sender, resource) = (sender.clone(), u64::MAX);
             self.strands.run(Strand { account, resource }, move || {
                 let _ = sender.send(link.send(&()).and_then(|()| link.receive::<()>()));

@@ -85,6 +85,7 @@ impl Jits {
             self.swept = now;
             let waiting = queue.programs().map(|program| program.process).collect();
             self.names.forget_exited(profile, &waiting);
+            self.agents.forget_exited(&self.names.resolver);
         }
         // Samples that are about to be forced out of the queue should get the latest names.
         let is_urgent = queue.is_over_limit();
@@ -92,7 +93,7 @@ impl Jits {
         if self.poll_interval(queue).is_some_and(is_due) {
             self.polled = now;
             self.names.resolver.poll();
-            self.agents.poll(&mut self.names.resolver);
+            self.agents.poll(&mut self.names.resolver, profile);
         }
     }
 

@@ -351,6 +351,11 @@ impl Pipeline {
         self.profile()
     }
 
+    /// Adds the warnings about JITs that have exited, which otherwise come only at the end.
+    pub(crate) fn warn_of_past_jits(&mut self) {
+        self.jits.names.warn(&mut self.decoder.profile);
+    }
+
     /// Whether any file is still being read, so that [`Self::name`] may find more names later.
     pub(crate) fn is_reading_files(&mut self) -> bool {
         self.files.collect(&mut self.decoder);

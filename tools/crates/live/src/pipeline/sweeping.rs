@@ -8,7 +8,8 @@
 //! runs again. The second comes when no sample with the old cookies can be on its way any more.
 
 use super::Pipeline;
-use oxprof_host::clock::SECOND;
+use oxprof_host::clock::{self, SECOND};
+use oxprof_host::process;
 use oxprof_profile::{Cookie, Holder, Sweep};
 
 /// By how many bytes the profile may grow between two sweeps, besides doubling.
@@ -52,6 +53,7 @@ impl Pipeline {
             return;
         }
         self.name();
+        self.end_vanished_processes(now);
         for &cookie in ended.iter().flat_map(|(cookies, _)| cookies) {
             self.decoder.forget(cookie);
         }
@@ -76,6 +78,18 @@ impl Pipeline {
         (holders.iter_mut()).for_each(|holder| holder.renumber(&sweep));
         (self.schedule.size, self.schedule.time) = (self.size(), Some(now));
         return_free_memory();
+    }
+
+    /// Stops waiting for the records of forks and exits that will never come. They can be lost, and there
+    /// are none while a process is outside the scope, as when it has changed its user.
+    fn end_vanished_processes(&mut self, now: u64) {
+        let living = self.decoder.living().into_iter();
+        for vanished in living.filter(|it| process::is_gone(it.pid)) {
+            self.decoder.assume_exit(vanished);
+            self.jits.names.resolver.exit(clock::now(), vanished);
+            self.unpaired.remove(&vanished);
+        }
+        (self.unpaired).retain(|it, &mut is_fork| is_fork || it.start_time + GRACE > now);
     }
 }
 

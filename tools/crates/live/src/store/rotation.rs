@@ -164,6 +164,7 @@ impl Rotator {
     /// Ends the open piece, and begins the next.
     pub fn rotate(&mut self, pipeline: &mut Pipeline) {
         let end = clock::now().max(pipeline.profile().about.end);
+        pipeline.warn_of_past_jits();
         self.write(pipeline.name(), end);
         if let Some(piece) = self.open.take() {
             self.ended.push_back(piece);

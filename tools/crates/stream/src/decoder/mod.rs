@@ -25,7 +25,7 @@ use anyhow::Result;
 use locations::Locations;
 use oxprof_abi::{Cookie, Task};
 use oxprof_profile::{EventId, FileId, ProcessId, Profile, ProgramKey, Repeat, Sample, Sink};
-use oxprof_profile::{FunctionId, Holder, Stacks, Sweep, ThreadId};
+use oxprof_profile::{FunctionId, Holder, ProcessKey, Stacks, Sweep, ThreadId};
 use rustc_hash::FxHashMap;
 use stacks::StackCache;
 use tasks::Tasks;
@@ -169,6 +169,17 @@ impl Decoder {
     pub fn take_exited(&mut self) -> Vec<ProcessId> {
         let exited = self.tasks.exited.as_mut();
         exited.map(std::mem::take).unwrap_or_default()
+    }
+
+    /// The processes of which the stream has shown something, but no exit.
+    pub fn living(&self) -> Vec<ProcessKey> {
+        self.tasks.living()
+    }
+
+    /// Notes that `process` has exited by now, although the stream has not said so.
+    pub fn assume_exit(&mut self, process: ProcessKey) {
+        let now = self.profile.about.end;
+        self.tasks.exit(&mut self.profile, now, process);
     }
 
     /// How many processes the decoder is following.

@@ -12,7 +12,7 @@ use oxprof_abi::Task;
 use oxprof_profile::{
     BString, Process, ProcessId, ProcessKey, Profile, ProgramKey, Sweep, Thread, ThreadId,
 };
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -252,6 +252,13 @@ impl Tasks {
         if let Some(exited) = &mut self.exited {
             exited.retain_mut(|id| sweep.processes.update(id));
         }
+    }
+
+    /// The processes that are followed, and whose exits have not been noted.
+    pub fn living(&self) -> Vec<ProcessKey> {
+        let exited = FxHashSet::from_iter(self.exits.iter().map(|it| it.1));
+        let all = self.processes.keys().copied();
+        all.filter(|it| !exited.contains(it)).collect()
     }
 
     /// How many processes are being followed.

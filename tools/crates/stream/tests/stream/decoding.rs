@@ -115,7 +115,7 @@ fn exited_processes_are_forgotten() {
     for n in 0..20_000 {
         let (child, time) = ([2 + n % 100, 10_000_000 * n], 10_000_000 * n);
         stream.fork(child, [1, 0], 0).exec(child, 1, 1, "true\0");
-        stream.record(11, 0, &[time, child[0], child[1]]);
+        stream.exit(time, child);
     }
     let mut decoder = Decoder::live();
     feed(&mut decoder, &stream);
@@ -222,7 +222,7 @@ proptest! {
                 2 => stream.fork([21, 3], [10, 1], 5),
                 3 => stream.fork([22, 4], [21, 3], 5),
                 4 => stream.exec([20, 2], 10, 6, "cc\0a.c\0"),
-                5 => stream.record(11, 0, &[5, 20, 2]),
+                5 => stream.exit(5, [20, 2]),
                 6 => stream.exec([20, 6], 1, 6, "cc\0b.c"),
                 7 => stream.task(20, 2, 5, "sh").sample(0, &[], &[1]),
                 8 => stream.task(20, 2, 6, "cc").sample(0, &[], &[1]),

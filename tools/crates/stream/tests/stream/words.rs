@@ -113,6 +113,10 @@ impl Stream {
         )
     }
 
+    pub fn exit(&mut self, time: u64, [pid, start]: [u64; 2]) -> &mut Self {
+        self.record(11, 0, &[time, pid, start])
+    }
+
     pub fn end(&mut self, time: u64, taken: u64) -> &mut Self {
         self.record(15, 0, &[time, taken, 0, 0, 0, 0])
     }

@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! A flight recorder under a workload that never does the same thing twice.
+//! A flight recorder under workloads that never do the same thing twice.
 
 use super::words::{Stream, UNKNOWN, at, landmark};
 use super::{FakeFiles, Recorder};
+use crate::Pipeline;
 use oxprof_profile::Cookie;
 use std::sync::Arc;
 use std::time::Duration;
@@ -70,4 +71,35 @@ fn a_flight_recorder_stays_small_and_keeps_its_names() {
     assert_eq!((stacks, profile.warnings), (expected, Vec::new()));
     let pids = profile.processes.rows().iter().map(|it| u64::from(it.pid));
     assert!(pids.filter(|&pid| pid != 1).eq(119 * NEW..121 * NEW));
+}
+
+#[test]
+fn processes_whose_forks_or_exits_are_never_reported_do_not_pile_up() {
+    let mut recorder = Recorder::new(Arc::default(), Some(Duration::from_secs(2)), true);
+    let (mut stream, own) = (Stream::new(), u64::from(std::process::id()));
+    stream.exec([own, 2000], 1, 0, "steady\0--flag\0");
+    for minute in 1..=60 {
+        // No process has an ID this large.
+        let (time, first) = (minute * 60 * SECOND, (1 << 23) + minute * 200);
+        for pid in first..first + 100 {
+            stream.fork([pid, time], [own, 2000], 0);
+            stream.exit(time, [pid + 100, time]);
+        }
+        stream.task(first, time, 0, "brief");
+        stream.sample(time, &[], &[UNKNOWN]);
+        recorder.pump(&mut stream);
+        let Pipeline {
+            decoder, unpaired, ..
+        } = &recorder.pipeline;
+        assert!(
+            decoder.followed().max(unpaired.len()) < 1000,
+            "minute {minute}"
+        );
+    }
+    stream.task(own, 2000, 0, "steady");
+    stream.sample(3601 * SECOND, &[], &[UNKNOWN]);
+    recorder.pump(stream.end(3601 * SECOND + 1, 61));
+    let (profile, _) = recorder.finish();
+    let steady = profile.processes.rows().last().unwrap();
+    assert_eq!(steady.arguments, ["steady", "--flag"]);
 }
