@@ -95,10 +95,19 @@ impl Pipeline {
 
 /// Gives the heap's free pages back to the kernel. The images come from many threads, and glibc would
 /// keep what is freed for the thread that allocated it.
+///
+/// `malloc_trim` leaves the top of each further thread's heap alone. `free` shortens that only past a
+/// threshold, which glibc raises to twice the largest block that has been freed. So this also holds both
+/// of its thresholds at their initial value. A short run never sweeps, and keeps the faster default.
 fn return_free_memory() {
-    // SAFETY: The call takes no pointer, and touches only memory that is free.
     #[cfg(target_env = "gnu")]
-    unsafe {
-        libc::malloc_trim(0)
-    };
+    {
+        for threshold in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
+            // SAFETY: The call takes no pointer. A thread that allocates meanwhile sees the old value
+            // or the new one, and either only chooses where a block comes from or when pages go back.
+            unsafe { libc::mallopt(threshold, 128 << 10) };
+        }
+        // SAFETY: The call takes no pointer, and touches only memory that is free.
+        unsafe { libc::malloc_trim(0) };
+    }
 }
