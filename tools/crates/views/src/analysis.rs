@@ -8,7 +8,7 @@ use crate::tally::{Context, Entry, Sum, merge_equal};
 use crate::view::Counted;
 use crate::waits::Idlers;
 use crate::walk::Layout;
-use crate::{Tally, View, Weight, text};
+use crate::{Tally, View, Weight, text, waiting_note};
 use anyhow::{Error, Result, anyhow, bail, ensure};
 use oxprof_profile::{CallArc, EventId, Id, Profile};
 
@@ -172,7 +172,14 @@ impl<'a> Analysis<'a> {
             (0, _) if self.profile.counts.cut => {
                 anyhow!("the input ends before its first sample; record again")
             }
-            (0, 0) => anyhow!("the profile has no samples; record for longer, or raise -F"),
+            (0, 0) => {
+                let costs = self.profile.events.rows().iter().map(|event| (event, 0));
+                let remedy = match waiting_note(&self.profile, costs) {
+                    Some(_) => "raise -F, or record with -e wall to see where it waited",
+                    None => "record for longer, or raise -F",
+                };
+                anyhow!("the profile has no samples; {remedy}")
+            }
             (0, lost) => anyhow!(
                 "the profile has no samples, and {} were lost; `oxprof info` gives the causes",
                 text::number(lost)

@@ -594,7 +594,13 @@ fn a_cut_or_empty_input_is_said() {
     assert_has(&recording.run(&["report"]), &["The input was cut short"]);
     assert_has(
         &Maker::new().save().refusal(&["report"]),
-        &["no samples", "-F"],
+        &["no samples", "record for longer"],
+    );
+    let mut slept = Maker::new();
+    slept.next.time += 1000 * MILLISECOND;
+    assert_has(
+        &slept.save().refusal(&["report"]),
+        &["no samples", "-e wall"],
     );
 }
 

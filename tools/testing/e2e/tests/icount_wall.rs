@@ -73,7 +73,11 @@ fn a_server_has_its_own_figures_and_leads_with_its_lock() {
 #[test]
 fn a_cpu_profile_of_a_program_that_waits_names_the_wall_clock() {
     let scratch = Scratch::new();
-    for (command, waits) in [("sleep 1", true), ("$W/split 0.3", false)] {
+    // A bare `sleep` may get no sample at all, and then there is no report.
+    for (command, waits) in [
+        ("sh -c '$W/split 0.02; sleep 1'", true),
+        ("$W/split 0.3", false),
+    ] {
         let said = scratch.sh(&format!("oxprof record -- {command} 2>&1; oxprof report"));
         assert_eq!(
             said.matches("-e wall").count(),

@@ -2,7 +2,7 @@
 
 //! Binaries that `record` keeps for `annotate`, and perf.data from the kernel's own perf.
 
-use oxprof_e2e::Scratch;
+use oxprof_e2e::{Scratch, repeat_until};
 use serde_json::Value;
 use std::collections::BTreeMap;
 
@@ -37,25 +37,25 @@ fn a_recording_is_annotated_after_its_program_is_overwritten() {
 #[test]
 fn kernel_and_module_functions_have_the_counts_of_perf_report() {
     let scratch = Scratch::new();
-    scratch.sh("export HOME=$PWD
-         perf record -q -z -e cpu-clock:k -o perf.data -- /bin/bash -c \
-             'for i in {1..3000}; do read n < /dev/oprofile/buffer_size; done'");
     let report = "HOME=$PWD perf report --stdio -q --no-demangle -t '|' -F sample,sym -i perf.data";
     let mut theirs = BTreeMap::<String, u64>::new();
-    for line in scratch.sh(report).lines() {
-        if let Some((count, name)) = line.split_once("|[k] ") {
-            *theirs.entry(name.trim().to_owned()).or_default() +=
-                count.trim().parse::<u64>().unwrap();
+    repeat_until(|| {
+        scratch.sh("export HOME=$PWD
+            perf record -q -z -e cpu-clock:k -o perf.data -- /bin/bash -c \
+                'for i in {1..6000}; do read n < /dev/oprofile/buffer_size; done'");
+        theirs.clear();
+        for line in scratch.sh(report).lines() {
+            if let Some((count, name)) = line.split_once("|[k] ") {
+                *theirs.entry(name.trim().to_owned()).or_default() +=
+                    count.trim().parse::<u64>().unwrap();
+            }
         }
-    }
+        theirs.len() > 40 && theirs.keys().any(|name| name.contains("oprofile"))
+    });
     let ours = scratch.folded("perf.data");
     // The two demangle Rust differently, so those functions are compared by their sum.
     let (rust, c): (Vec<_>, Vec<_>) = theirs.iter().partition(|(name, _)| name.starts_with("_R"));
     let in_rust: u64 = rust.iter().map(|(_, count)| **count).sum();
-    assert!(
-        c.len() > 20 && rust.iter().any(|(name, _)| name.contains("oprofile")),
-        "{theirs:?}"
-    );
     assert_eq!(
         ours.count(|it| it.last().unwrap().contains("::")),
         in_rust,
