@@ -174,7 +174,7 @@ impl<'a> Analysis<'a> {
             }
             (0, 0) => {
                 let costs = self.profile.events.rows().iter().map(|event| (event, 0));
-                let remedy = match waiting_note(&self.profile, costs) {
+                let remedy = match waiting_note(self.profile, costs) {
                     Some(_) => "raise -F, or record with -e wall to see where it waited",
                     None => "record for longer, or raise -F",
                 };

@@ -72,7 +72,7 @@ fn each_of_perfs_command_lines_works_or_names_its_equal() {
     // This `sleep` is brief, and has something to sample.
     scratch.sh(
         r#"mkdir bin; touch vmlinux; ln -s $(command -v oxprof) bin/perf
-        printf '#!/bin/sh\nexec $W/hits 2000 0\n' >bin/sleep; chmod +x bin/sleep"#,
+        cp $W/split app; printf '#!/bin/sh\nexec ./app 0.15\n' >bin/sleep; chmod +x bin/sleep"#,
     );
     let _process = scratch.spawn("echo $$ >pid; exec sleep 999");
     for row in rows {

@@ -144,7 +144,8 @@ fn the_timer_keeps_to_user_or_kernel_code() {
     let scratch = Scratch::new();
     for (modifier, is_kernel) in [("u", false), ("k", true)] {
         let dump = scratch.sh(&format!(
-            "oxprof record -e timer:{modifier} -- $W/hits 5000 0; oxprof dump --json"
+            "oxprof record -e timer:{modifier} -- $W/run-until sample_received 20 $W/hits 999999999 0
+            oxprof dump --json"
         ));
         let samples = dump
             .lines()

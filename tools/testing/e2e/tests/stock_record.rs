@@ -2,7 +2,7 @@
 
 //! `oxprof record` on the real driver: what it records, how it ends, and how it fails.
 
-use oxprof_e2e::{AWAIT, Scratch, driver, number};
+use oxprof_e2e::{AWAIT, Scratch, driver, number, repeat_until};
 
 /// Runs a script whose last command must fail with one line that has all of `words`.
 #[track_caller]
@@ -126,11 +126,11 @@ fn each_failure_is_one_line_with_a_remedy_and_spares_the_earlier_recording() {
         "oxprof.data\nearlier\n"
     );
 
-    let said = scratch.sh(&format!("{record} -F 1 -- true 2>&1"));
-    assert!(
-        said.lines().last().unwrap().contains("no samples"),
-        "{said}"
-    );
+    // The first period has a random length, so even this run may get a sample.
+    repeat_until(|| {
+        let said = scratch.sh(&format!("{record} -F 1 -- true 2>&1"));
+        said.lines().last().unwrap().contains("no samples")
+    });
 }
 
 #[test]
