@@ -4,9 +4,19 @@
 
 mod unwinding;
 
-use oxprof_e2e::{Scratch, percent};
+use oxprof_e2e::{Scratch, percent, repeat_until};
 use std::collections::BTreeMap;
-use unwinding::{assert_routes_agree, check_shapes, record};
+use unwinding::{Stack, assert_routes_agree, check_shapes, record};
+
+/// Records a fixed amount of work as often as it takes to get `least` stacks, which depends on the host's speed.
+fn gather(least: usize, arguments: &str) -> Vec<Stack> {
+    let mut stacks = Vec::new();
+    repeat_until(|| {
+        stacks.extend(record(arguments).0);
+        stacks.len() >= least
+    });
+    stacks
+}
 
 #[test]
 fn known_chains_are_exact_from_copies() {
@@ -35,7 +45,7 @@ fn go_has_its_names_and_its_callers() {
 #[test]
 fn stock_programs_have_whole_stacks() {
     for program in ["xz 1", "python3 1", "sqlite3 1", "gcc 3"] {
-        let (stacks, _) = record(&format!("-F 499 -- $W/stock-program {program}"));
+        let stacks = gather(200, &format!("-F 499 -- $W/stock-program {program}"));
         let mut cut = BTreeMap::<_, u64>::new();
         for stack in stacks.iter().filter(|stack| stack.end != "whole") {
             *cut.entry((&stack.end, &stack.frames[0])).or_default() += 1;
@@ -43,13 +53,15 @@ fn stock_programs_have_whole_stacks() {
         let share = percent(cut.values().sum(), stacks.len() as u64);
         println!("{share:.2}% of {} are cut: {cut:?}", stacks.len());
         // So few samples allow no tighter bound; the benchmark takes more.
-        assert!(stacks.len() > 100 && share < 4.0);
+        assert!(share < 4.0);
     }
 }
 
 #[test]
 fn the_routes_agree_on_a_stock_program() {
-    let (_, said) = record("-F 499 --unwind-route both -- $W/stock-program sqlite3 3");
+    let (_, said) = record(
+        "-F 499 --unwind-route both -- $W/run-until sample_received 400 $W/stock-program sqlite3 999",
+    );
     assert_routes_agree(&said, 100);
 }
 
@@ -79,10 +91,13 @@ def outer():
     for _ in range(10): middle()
 outer()";
     let libraries = "$OXPROF_TOOLCHAIN/usr/lib/x86_64-linux-gnu";
-    let (stacks, _) = record(&format!(
-        "-F 499 -- {libraries}/ld-linux-x86-64.so.2 --library-path {libraries} \
+    let stacks = gather(
+        300,
+        &format!(
+            "-F 499 -- {libraries}/ld-linux-x86-64.so.2 --library-path {libraries} \
          $OXPROF_TOOLCHAIN/usr/bin/python3 -S -X perf_jit -c '{program}'"
-    ));
+        ),
+    );
     let mut inside = 0;
     for stack in &stacks {
         let names = stack
