@@ -105,6 +105,18 @@ fn a_file_that_is_rewritten_replaced_or_deleted_never_gives_the_other_name() {
 }
 
 #[test]
+fn a_brief_program_in_a_container_is_found_through_an_ancestor() {
+    // The recorder stands still until the program has exited, and the shell waits until it has been named.
+    let (_, _, stacks) = run(r#"mkdir m; cat >inside <<'END'
+        kill -STOP $PPID; m/alpha 100; kill -CONT $PPID
+        for try in $(seq 100); do oxprof dump 2>&1 | grep -q 'm/alpha' && break; sleep 0.1; done
+END
+        oxprof record --call-graph none -- unshare -Urm sh -ec '
+            mount -t tmpfs none m; cp alpha /bin/sh m; sleep 0.1; exec m/sh -e inside'"#);
+    assert!(stacks.count(&["alpha;alpha_inner"]) > 50, "{stacks:?}");
+}
+
+#[test]
 fn a_stopped_recorder_counts_its_losses_and_names_nothing_by_records_that_it_has_lost() {
     // The exec of omega is among the lost records, and its code lies where alpha's was.
     let (said, info, stacks) = run(r#"mkfifo go; exec 3<>go

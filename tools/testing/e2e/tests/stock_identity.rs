@@ -5,6 +5,7 @@
 #[allow(unused_imports, unused_macros)] // This file needs only a part of it.
 mod names;
 
+use oxprof_e2e::truth::Setting;
 use oxprof_e2e::{Scratch, number};
 use serde_json::Value;
 
@@ -38,6 +39,23 @@ names::cases! {
         for v in alpha omega alpha omega; do
             $W/unruly overwrite no-id/$v x; ./x 300; sleep 0.3
         done"#;
+}
+
+/// When the recorder looks, the program's parent is alive and has another image under the same device and path.
+#[test]
+fn perf_events_do_not_look_through_an_ancestor_that_has_left_its_mount() {
+    let script = r#"modprobe -d "$OXPROF_KERNEL" -a loop squashfs
+        for v in alpha omega; do
+            mkdir $v; cp no-id/$v $v/x; cp /bin/dash $v
+            mksquashfs $v $v.img -all-time 1 -mkfs-time 1 -quiet -no-progress
+        done
+        mkdir m; truncate -s 1M *.img; export device=$(losetup -f --show alpha.img)
+        echo 'umount m; cat omega.img >$device; mount -t squashfs -o ro $device m
+            kill -CONT $PPID; sleep 1.5; umount m; losetup -d $device' >later
+        sleep 0.3; kill -STOP $PPID; mount -t squashfs -o ro $device m
+        exec m/dash -ec 'm/x 50; exec sh -e later'"#;
+    let verdict = names::without_driver(Setting::User, script, "");
+    assert!(verdict.unnamed > 0, "{verdict:?}");
 }
 
 #[test]

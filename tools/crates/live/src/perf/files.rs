@@ -7,7 +7,7 @@
 //! is the one that was mapped, and was last changed before the sample.
 
 use super::inbox::Inbox;
-use super::locate::{Claim, Found, LOCATE, Version};
+use super::locate::{Claim, Found, LOCATE, Lead, Version};
 use super::output::{Output, Outputs};
 use super::writers::Writers;
 use super::{Pending, Waited};
@@ -19,7 +19,7 @@ use oxprof_host::{machine, path};
 use oxprof_stream::CookieRecord;
 use rustc_hash::FxHashMap;
 use rustix::time::{ClockId, clock_getres, clock_gettime};
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -62,6 +62,19 @@ enum State {
 pub struct MappedFile {
     claim: Claim,
     state: RefCell<State>,
+    /// What to try if the process that mapped the file has exited before it is found.
+    pub second_lead: Cell<Option<Lead>>,
+}
+
+impl MappedFile {
+    /// The file's device and inode number.
+    pub fn identity(&self) -> (u64, u64) {
+        (self.claim.device, self.claim.inode)
+    }
+
+    pub fn is_open(&self) -> bool {
+        matches!(*self.state.borrow(), State::Open { .. })
+    }
 }
 
 /// The files of the cookies that the pipeline has not released. One that was not found has none.
@@ -201,8 +214,11 @@ impl MappedFiles {
             if self.mapped.len() >= MAX_REMEMBERED {
                 self.mapped.retain(|_, file| file.strong_count() > 0);
             }
-            let state = RefCell::new(State::Unsought);
-            let file = Rc::new(MappedFile { claim, state });
+            let file = Rc::new(MappedFile {
+                claim,
+                state: RefCell::new(State::Unsought),
+                second_lead: Cell::new(None),
+            });
             self.mapped.insert(file.claim.clone(), Rc::downgrade(&file));
             file
         })
@@ -223,20 +239,23 @@ impl MappedFiles {
 
     /// Begins to look for `file`, unless that has been done.
     pub fn seek(&mut self, file: &MappedFile, mapper: &Mapper) {
-        if self.find_at_once(file) {
-            return;
+        if !self.find_at_once(file) {
+            let (pid, range) = (mapper.pid, mapper.range.clone());
+            *file.state.borrow_mut() =
+                self.search(&file.claim, Lead::Mapper { pid, range }, mapper.user);
         }
-        let state = &mut *file.state.borrow_mut();
-        let search = Arc::clone(&self.used.entry(mapper.user.uid).or_default().1);
+    }
+
+    /// Has a helper of `user` follow `lead`.
+    fn search(&mut self, claim: &Claim, lead: Lead, user: User) -> State {
+        let search = Arc::clone(&self.used.entry(user.uid).or_default().1);
         if Arc::strong_count(&search) > MAX_SEARCHES {
-            *state = State::Missing(None);
-            return;
+            return State::Missing(None);
         }
         let (sender, receiver) = mpsc::channel();
-        let (helpers, inbox, user) = (Arc::clone(&self.helpers), self.inbox.clone(), mapper.user);
-        let mapping = format!("{:x}-{:x}", mapper.range.start, mapper.range.end);
-        let request = (file.claim.clone(), mapper.pid, mapping);
-        let (account, resource) = (user.uid, file.claim.device);
+        let (helpers, inbox) = (Arc::clone(&self.helpers), self.inbox.clone());
+        let request = (claim.clone(), lead);
+        let (account, resource) = (user.uid, claim.device);
         self.strands.run(Strand { account, resource }, move || {
             let reply = helpers.ask(user, |link| {
                 link.send(&request)?;
@@ -255,7 +274,7 @@ impl MappedFiles {
             drop((sender.send(found), search));
             inbox.ring();
         });
-        *state = State::Sought(receiver);
+        State::Sought(receiver)
     }
 
     /// The cookie for a sample in `file` at `time`, or `None` if it is not known what the file held
@@ -269,12 +288,14 @@ impl MappedFiles {
     ) -> Waited<Option<Cookie>> {
         self.seek(file, mapper);
         let state = &mut *file.state.borrow_mut();
-        if let State::Sought(reply) = state {
+        while let State::Sought(reply) = state {
             *state = match reply.try_recv() {
                 Err(TryRecvError::Empty) => return Err(Pending),
-                reply => {
-                    (reply.ok().flatten()).map_or(State::Missing(None), |it| self.live.opened(it))
-                }
+                Ok(Some(found)) => self.live.opened(found),
+                _ => match file.second_lead.take() {
+                    Some(lead) => self.search(&file.claim, lead, mapper.user),
+                    None => State::Missing(None),
+                },
             };
         }
         if let State::Open { cookie, .. } | State::Missing(cookie) = state {

@@ -6,25 +6,26 @@
 //! directory. A file is accepted only if it has the inode number that the kernel reported.
 
 use oxprof_helper::{Job, Rights};
+use oxprof_host::maps;
 use oxprof_host::path::{locate, locate_cached, locate_inside};
 use oxprof_host::process::ProcDir;
 use oxprof_profile::{ByteSlice, FileStamp};
 use rustix::fs::{AtFlags, CWD, StatxFlags, fstatfs, makedev, statx};
 use serde::{Deserialize, Serialize};
 use std::fs::File;
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-/// Takes a [`Claim`] with the ID of the process and the name of the mapping in `map_files`. Replies
-/// with the [`Found`] file and its descriptor, if there is one.
+/// Takes a [`Claim`] and a [`Lead`]. Replies with the [`Found`] file and its descriptor, if there is one.
 pub static LOCATE: Job = Job {
     name: c"oxprof-locate",
     rights: Rights::Inspect,
     is_urgent: true,
     timeout: Duration::from_secs(30),
     serve: |link| loop {
-        let (claim, pid, mapping): (Claim, u32, String) = link.receive()?;
-        let (file, found) = claim.search(pid, &mapping).unzip();
+        let (claim, lead): (Claim, Lead) = link.receive()?;
+        let (file, found) = claim.search(&lead).unzip();
         link.send_with(&found, file.as_ref().map(File::as_fd))?;
     },
 };
@@ -38,6 +39,17 @@ pub struct Claim {
     /// The device was mounted before the run began. Any other may have been given another image
     /// since the mapping was made, with the same inode number at the same path.
     pub is_on_old_device: bool,
+}
+
+/// A process through which a file may be reached.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Lead {
+    /// The process that has mapped the file, at `range`.
+    Mapper { pid: u32, range: Range<u64> },
+    /// An ancestor of that process, such as the shell of its container, which had earlier mapped the file
+    /// `inode` of the same device at `address`. While that mapping lasts, the device cannot be given another
+    /// image.
+    Ancestor { pid: u32, address: u64, inode: u64 },
 }
 
 /// What changes when a file is written.
@@ -111,27 +123,41 @@ impl Claim {
         ((found.device, found.inode) == (self.device, self.inode)).then_some((file, found))
     }
 
-    /// Tries every way to the file. This can hang, and so runs in a helper.
-    fn search(&self, pid: u32, mapping: &str) -> Option<(File, Found)> {
+    /// Tries every way to the file that `lead` offers. This can hang, and so runs in a helper.
+    fn search(&self, lead: &Lead) -> Option<(File, Found)> {
+        let (Lead::Mapper { pid, .. } | Lead::Ancestor { pid, .. }) = *lead;
         let (process, path) = (ProcDir::open(pid).ok(), self.path.to_path().ok()?);
         let link = |name: &str| process.as_ref()?.locate(name).ok();
-        let ways: [&dyn Fn() -> Option<File>; 4] = [
-            &|| link(&format!("map_files/{mapping}")),
-            &|| locate_inside(link("root")?, path).ok(),
-            &|| link("exe"),
-            &|| locate(CWD, path).ok().filter(|_| self.is_on_old_device),
-        ];
-        ways.into_iter().find_map(|way| {
-            let file = way()?;
-            let (mut found, kind) = (Found::of(&file)?, fstatfs(&file).ok()?.f_type);
-            // These two show other devices to `stat` than they do in a list of mappings.
-            let hides_device =
-                [libc::BTRFS_SUPER_MAGIC, libc::OVERLAYFS_SUPER_MAGIC].contains(&kind);
-            let is_same =
-                found.inode == self.inode && (found.device == self.device || hides_device);
-            found.is_fuse = kind == libc::FUSE_SUPER_MAGIC;
-            found.is_tmpfs = kind == libc::TMPFS_MAGIC;
-            is_same.then_some((file, found))
-        })
+        let under_root = || locate_inside(link("root")?, path).ok();
+        match *lead {
+            Lead::Mapper { ref range, .. } => {
+                let ways: [&dyn Fn() -> Option<File>; 4] = [
+                    &|| link(&format!("map_files/{:x}-{:x}", range.start, range.end)),
+                    &under_root,
+                    &|| link("exe"),
+                    &|| locate(CWD, path).ok().filter(|_| self.is_on_old_device),
+                ];
+                ways.into_iter().find_map(|way| self.accept(way()?))
+            }
+            Lead::Ancestor { address, inode, .. } => {
+                let found = self.accept(under_root()?)?;
+                let text = process.as_ref()?.read("maps");
+                let has_lasted = maps::parse(&text).any(|it| {
+                    (it.range.start.0, it.device, it.inode) == (address, self.device, inode)
+                });
+                has_lasted.then_some(found)
+            }
+        }
+    }
+
+    /// Returns `file` with its attributes, if it is the one that was mapped.
+    fn accept(&self, file: File) -> Option<(File, Found)> {
+        let (mut found, kind) = (Found::of(&file)?, fstatfs(&file).ok()?.f_type);
+        // These two show other devices to `stat` than they do in a list of mappings.
+        let hides_device = [libc::BTRFS_SUPER_MAGIC, libc::OVERLAYFS_SUPER_MAGIC].contains(&kind);
+        let is_same = found.inode == self.inode && (found.device == self.device || hides_device);
+        found.is_fuse = kind == libc::FUSE_SUPER_MAGIC;
+        found.is_tmpfs = kind == libc::TMPFS_MAGIC;
+        is_same.then_some((file, found))
     }
 }

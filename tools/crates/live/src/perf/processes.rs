@@ -3,6 +3,7 @@
 //! Follows the processes, their threads and their mappings from one side-band record to the next.
 
 use super::files::{MappedFile, MappedFiles, Mapper};
+use super::locate::Lead;
 use super::lookup::{Facts, Lookups};
 use super::output::{Output, Outputs};
 use oxprof_abi::User;
@@ -22,6 +23,8 @@ use std::rc::Rc;
 const EXPIRY: u64 = 5 * SECOND;
 /// The least time between two look-ups of one process.
 const LOOKUP_PAUSE: u64 = SECOND / 10;
+/// How many generations are searched for a [`Lead::Ancestor`].
+const MAX_ANCESTORS: usize = 32;
 
 type Name = [u8; 16];
 
@@ -300,6 +303,12 @@ impl Processes {
             Some(file) => Backing::File(file),
             None => backing(files, mmap.device, mmap.inode.0, mmap.path, mmap.shared),
         };
+        if let Backing::File(file) = &backing
+            && !file.is_open()
+        {
+            file.second_lead
+                .set(self.ancestor_on(mmap.device, mmap.task.pid, time));
+        }
         let process = self.get(mmap.task.pid, time);
         let mapping = Mapping {
             // For memory without a file the kernel reports the address as the offset.
@@ -313,6 +322,28 @@ impl Processes {
             files.seek(file, &process.mapper(&mapping));
         }
         Rc::make_mut(&mut process.space).insert(mapping.range.clone(), mapping);
+    }
+
+    /// Finds an ancestor of `pid` that had code from `device` mapped at `time`. The most distant one is the
+    /// likeliest to be still alive.
+    fn ancestor_on(&self, device: u64, pid: u32, time: u64) -> Option<Lead> {
+        let line = std::iter::successors(self.all.get(&pid), |it| {
+            self.all.get(&it.parent).filter(|_| it.parent != 0)
+        });
+        let lead = |process: &Process| {
+            process.space.iter().find_map(|(_, mapping)| {
+                let Backing::File(file) = &mapping.backing else {
+                    return None;
+                };
+                let (its_device, inode) = file.identity();
+                (its_device == device && mapping.since <= time).then_some(Lead::Ancestor {
+                    pid: process.program.process.pid,
+                    address: mapping.range.start,
+                    inode,
+                })
+            })
+        };
+        line.skip(1).take(MAX_ANCESTORS).filter_map(lead).last()
     }
 
     /// Forgets all that records which are missing up to the time `end` may have changed.
