@@ -338,6 +338,11 @@ impl Shared {
 
     /// Has a helper of `user` read the file. Returns `None` if that user may not.
     fn read(&self, request: &FileRequest, hold: &Hold, user: User) -> Result<Option<Finding>> {
+        // A file that keeps changing has thousands of cookies, and reading it for each would hold up the
+        // other files of its strand.
+        if request.flags & cookie::WRITABLE == 0 {
+            hold.files()?.check(request.cookie).map_err(explain)?;
+        }
         let located = hold.locate()?;
         self.ask(request.strand(Step::Read, user), user, |link| {
             link.send_with(&Request::Read, Some(located.as_fd()))?;

@@ -17,13 +17,14 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use words::{Stream, UNKNOWN, at, folded, landmark};
 
-const STALE_AT_OPEN: u64 = 20;
-const STALE_AT_CHECK: u64 = 21;
+const STALE_BEFORE_READ: u64 = 20;
+const STALE_AFTER_READ: u64 = 21;
 const NOT_ELF: u64 = 22;
 
 /// Gives the test program as the file of most cookies.
 #[derive(Default)]
 struct FakeFiles {
+    located: Mutex<Vec<u64>>,
     released: Mutex<Vec<u32>>,
     forgotten: Mutex<Vec<Cookie>>,
     /// While it is locked, no file opens.
@@ -32,17 +33,10 @@ struct FakeFiles {
     others: Vec<(u32, PathBuf)>,
 }
 
-fn stale(cookie: Cookie, stale: u64) -> io::Result<()> {
-    if u64::from(cookie.0) == stale {
-        return Err(io::Error::from_raw_os_error(libc::ESTALE));
-    }
-    Ok(())
-}
-
 impl CookieFiles for FakeFiles {
     fn locate(&self, cookie: Cookie) -> io::Result<File> {
         drop(self.gate.lock());
-        stale(cookie, STALE_AT_OPEN)?;
+        self.located.lock().unwrap().push(cookie.0.into());
         if let Some((_, path)) = self.others.iter().find(|other| other.0 == cookie.0) {
             return File::open(path);
         }
@@ -53,7 +47,14 @@ impl CookieFiles for FakeFiles {
     }
 
     fn check(&self, cookie: Cookie) -> io::Result<()> {
-        stale(cookie, STALE_AT_CHECK)
+        let is_stale = match u64::from(cookie.0) {
+            STALE_AFTER_READ => self.located.lock().unwrap().contains(&STALE_AFTER_READ),
+            other => other == STALE_BEFORE_READ,
+        };
+        if is_stale {
+            return Err(io::Error::from_raw_os_error(libc::ESTALE));
+        }
+        Ok(())
     }
 
     fn forget(&self, cookies: &[Cookie]) -> io::Result<()> {
@@ -140,7 +141,7 @@ fn only_unchanged_files_are_named_and_every_cookie_is_released() {
     let mut recorder = Recorder::new(files.clone(), None, true);
     let mut stream = Stream::new();
     stream.task(1, 2000, 0, "a");
-    let cookies = [16, 17, STALE_AT_OPEN, STALE_AT_CHECK, NOT_ELF];
+    let cookies = [16, 17, STALE_BEFORE_READ, STALE_AFTER_READ, NOT_ELF];
     for cookie in cookies {
         stream
             .cookie(cookie, 0, [1, 2, 3], "/gone/app")
@@ -162,6 +163,7 @@ fn only_unchanged_files_are_named_and_every_cookie_is_released() {
         "two cookies of one file share their functions"
     );
     assert!(matches!(&profile.warnings[..], [only] if only.contains("/gone/app stays unnamed")));
+    assert!(!files.located.lock().unwrap().contains(&STALE_BEFORE_READ));
     let mut released = files.released.lock().unwrap().clone();
     released.sort_unstable();
     assert_eq!(released, cookies.map(|cookie| cookie as u32));
