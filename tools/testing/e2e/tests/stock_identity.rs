@@ -54,8 +54,8 @@ fn perf_events_do_not_look_through_an_ancestor_that_has_left_its_mount() {
             kill -CONT $PPID; sleep 1.5; umount m; losetup -d $device' >later
         sleep 0.3; kill -STOP $PPID; mount -t squashfs -o ro $device m
         exec m/dash -ec 'm/x 50; exec sh -e later'"#;
-    let verdict = names::without_driver(Setting::User, script, "");
-    assert!(verdict.unnamed > 0, "{verdict:?}");
+    let is_unnamed = "oxprof report 2>&1 | grep 'm/x stays unnamed'";
+    names::without_driver(Setting::User, script, is_unnamed);
 }
 
 #[test]
