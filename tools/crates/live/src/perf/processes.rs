@@ -303,11 +303,12 @@ impl Processes {
             Some(file) => Backing::File(file),
             None => backing(files, mmap.device, mmap.inode.0, mmap.path, mmap.shared),
         };
-        if let Backing::File(file) = &backing
-            && !file.is_open()
-        {
-            file.second_lead
-                .set(self.ancestor_on(mmap.device, mmap.task.pid, time));
+        match &backing {
+            Backing::File(file) if !file.is_open() => {
+                let lead = self.ancestor_on(mmap.device, mmap.task.pid, time);
+                file.second_lead.set(lead);
+            }
+            _ => {}
         }
         let process = self.get(mmap.task.pid, time);
         let mapping = Mapping {
