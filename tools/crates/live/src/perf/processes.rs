@@ -23,8 +23,9 @@ use std::rc::Rc;
 const EXPIRY: u64 = 5 * SECOND;
 /// The least time between two look-ups of one process.
 const LOOKUP_PAUSE: u64 = SECOND / 10;
-/// How many generations are searched for a [`Lead::Ancestor`].
+/// How many generations are searched for a [`Lead::Ancestor`], and how many mappings of each.
 const MAX_ANCESTORS: usize = 32;
+const MAX_MAPPINGS: usize = 64;
 
 type Name = [u8; 16];
 
@@ -332,7 +333,8 @@ impl Processes {
             self.all.get(&it.parent).filter(|_| it.parent != 0)
         });
         let lead = |process: &Process| {
-            process.space.iter().find_map(|(_, mapping)| {
+            let mut mappings = process.space.iter().take(MAX_MAPPINGS);
+            mappings.find_map(|(_, mapping)| {
                 let Backing::File(file) = &mapping.backing else {
                     return None;
                 };
