@@ -9,6 +9,9 @@
 use crate::Scratch;
 use serde::Deserialize;
 
+/// A recording rounds times down to this many nanoseconds, so a sample may be that much later than it says.
+pub const TIME_STEP: u64 = 1000;
+
 /// A sample, as either profiler reports it.
 #[derive(Debug, Deserialize)]
 pub struct Sample {
@@ -106,7 +109,7 @@ impl Verdict {
             let Some(turn) = begun
                 .last()
                 .filter(ours)
-                .filter(|turn| sample.time <= turn.end)
+                .filter(|turn| sample.time + TIME_STEP <= turn.end)
             else {
                 continue;
             };

@@ -6,6 +6,7 @@
 mod jit;
 
 use jit::{assert_named, hits};
+use oxprof_e2e::truth::TIME_STEP;
 use oxprof_e2e::{Folded, Scratch, percent};
 use std::collections::BTreeSet;
 
@@ -135,7 +136,7 @@ fn a_jvm_that_reuses_addresses_gets_no_wrong_name() {
     let (mut total, mut named, mut owners) = (0, 0, BTreeSet::new());
     for (time, _, address, name) in hits(&scratch) {
         let is_now = |turn: &&Vec<&str>| {
-            (turn[0].parse().unwrap()..turn[1].parse().unwrap()).contains(&time)
+            time >= turn[0].parse().unwrap() && time + TIME_STEP <= turn[1].parse().unwrap()
         };
         let Some(turn) = turns.iter().find(is_now) else {
             continue;
