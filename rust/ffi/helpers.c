@@ -30,6 +30,7 @@ int oprofile_print_cpus(char *to, size_t size, const unsigned long *cpus) { retu
 unsigned int oprofile_task_cpu(struct task_struct *task) { return task_cpu(task); }
 struct mm_struct *oprofile_user_mm(struct task_struct *task) { return is_user_task(task) ? task->mm : NULL; }
 bool oprofile_in_execve(struct task_struct *task) { return task->in_execve; }
+int oprofile_mm_users(struct mm_struct *mm) { return atomic_read(&mm->mm_users); }
 bool oprofile_is_oom_victim(struct task_struct *task) { return tsk_is_oom_victim(task); }
 pid_t oprofile_task_ppid_nr(struct task_struct *task) { return task_ppid_nr(task); }
 struct task_struct *oprofile_tgid_task(struct task_struct *task) { guard(rcu)(); return pid_task(task_tgid(task), PIDTYPE_TGID); }

@@ -232,6 +232,19 @@ impl<'a> Task<'a> {
         unsafe { ffi::oprofile_in_execve(self.0) }
     }
 
+    /// Whether its user stack may be in use by another task. An exiting thread wakes the thread that joins it, or
+    /// the parent of its `vfork`, before it leaves their address space.
+    #[inline(always)]
+    pub(crate) fn may_have_passed_on_stack(self) -> bool {
+        // SAFETY: The task is not freed, and the field is read with one volatile load.
+        let flags = unsafe { read_once!((*self.0).flags) };
+        if flags & ffi::PF_EXITING == 0 || self.1.is_null() {
+            return false;
+        }
+        // SAFETY: By the invariant the pointer is `current->mm`, which is kept for `'a`, and it is not null.
+        unsafe { ffi::oprofile_mm_users(self.1) > 1 }
+    }
+
     /// Its address space. A kernel thread has none, nor has a task late in its exit.
     #[inline(always)]
     pub(crate) fn address_space(self) -> Option<AddressSpace<'a>> {

@@ -40,10 +40,13 @@ pub(crate) struct UserMemory<'a> {
 
 impl<'a> UserMemory<'a> {
     /// Disables page faults until the result is dropped. Returns `None` if the task has no user
-    /// memory, as is the case for a kernel thread.
+    /// memory, as is the case for a kernel thread, or if its stack may already be another thread's.
     #[inline(always)]
     pub(crate) fn new(irq: &'a Interrupt) -> Option<Self> {
         irq.task().address_space()?;
+        if irq.task().may_have_passed_on_stack() {
+            return None;
+        }
         // SAFETY: The function increments a counter in the current task, which any context may do
         // if it decrements the counter again. `drop` does that.
         unsafe { ffi::oprofile_pagefault_disable() };

@@ -58,6 +58,21 @@ fn perf_events_do_not_look_through_an_ancestor_that_has_left_its_mount() {
     names::without_driver(Setting::User, script, is_unnamed);
 }
 
+/// The kernel's `do_futex` wakes the thread that joins, which may reuse the stack at once.
+#[test]
+fn a_thread_that_has_passed_on_its_stack_gets_no_callers_from_it() {
+    let scratch = Scratch::new();
+    for method in ["table", "fp"] {
+        let stacks = scratch.record(&format!(
+            "-e kprobe:do_futex -c 10 --call-graph {method} -- $W/brief-threads"
+        ));
+        let ends = scratch.sh(
+            r#"oxprof dump --json | jq -r 'select(any(.frames[]?; .function == "do_exit")) | .stack_end' | sort -u"#,
+        );
+        assert_eq!(ends, "no_user_state\n", "{method}: {stacks:?}");
+    }
+}
+
 #[test]
 fn threads_that_are_exiting_stay_in_their_process() {
     let scratch = Scratch::new();
