@@ -594,7 +594,7 @@ fn a_cut_or_empty_input_is_said() {
     assert_has(&recording.run(&["report"]), &["The input was cut short"]);
     assert_has(
         &Maker::new().save().refusal(&["report"]),
-        &["no samples", "record for longer"],
+        &["no samples", "record for longer", "-F"],
     );
     let mut slept = Maker::new();
     slept.next.time += 1000 * MILLISECOND;

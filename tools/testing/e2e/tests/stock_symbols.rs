@@ -50,7 +50,8 @@ fn kernel_and_module_functions_have_the_counts_of_perf_report() {
                     count.trim().parse::<u64>().unwrap();
             }
         }
-        theirs.len() > 40 && theirs.keys().any(|name| name.contains("oprofile"))
+        let (rust, c): (Vec<_>, Vec<_>) = theirs.keys().partition(|name| name.starts_with("_R"));
+        c.len() > 20 && rust.iter().any(|name| name.contains("oprofile"))
     });
     let ours = scratch.folded("perf.data");
     // The two demangle Rust differently, so those functions are compared by their sum.
