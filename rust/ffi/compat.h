@@ -12,9 +12,11 @@
  * - A throttled perf event has MAX_INTERRUPTS, which is U64_MAX, before its handler is called.
  * - perf_sample_event_took() averages over 128 samples (rust/sources/pace.rs).
  * - The text of sprint_symbol(), and the names of BPF's code (rust/sampler/generated.rs).
+ * - An exiting task releases its futexes before it wakes the task that waits for it (rust/sys/task.rs).
  * - A module's code has pages of its own, and is freed only after the notifier has run.
  */
 
+#include <linux/futex.h>
 #include <linux/version.h>
 #include <trace/events/sched.h>
 #include <trace/events/task.h>
@@ -28,6 +30,12 @@
 int oprofile_perf_allow_cpu(void) { return 0; }
 #else
 int oprofile_perf_allow_cpu(void) { return perf_allow_cpu(); }
+#endif
+
+#ifdef CONFIG_FUTEX
+bool oprofile_futexes_released(struct task_struct *task) { return READ_ONCE(task->futex.state) != FUTEX_STATE_OK; }
+#else
+bool oprofile_futexes_released(struct task_struct *task) { return true; }
 #endif
 
 #ifndef CONFIG_PER_VMA_LOCK

@@ -233,7 +233,7 @@ impl<'a> Task<'a> {
     }
 
     /// Whether its user stack may be in use by another task. An exiting thread wakes the thread that joins it, or
-    /// the parent of its `vfork`, before it leaves their address space.
+    /// the parent of its `vfork`, after it has released its futexes and before it leaves their address space.
     #[inline(always)]
     pub(crate) fn may_have_passed_on_stack(self) -> bool {
         // SAFETY: The task is not freed, and the field is read with one volatile load.
@@ -241,8 +241,9 @@ impl<'a> Task<'a> {
         if flags & ffi::PF_EXITING == 0 || self.1.is_null() {
             return false;
         }
-        // SAFETY: By the invariant the pointer is `current->mm`, which is kept for `'a`, and it is not null.
-        unsafe { ffi::oprofile_mm_users(self.1) > 1 }
+        // SAFETY: The task is not freed. By the invariant the second pointer is `current->mm`, which is
+        // kept for `'a`, and it is not null.
+        unsafe { ffi::oprofile_futexes_released(self.0) && ffi::oprofile_mm_users(self.1) > 1 }
     }
 
     /// Its address space. A kernel thread has none, nor has a task late in its exit.

@@ -6,7 +6,7 @@
 mod names;
 
 use oxprof_e2e::truth::Setting;
-use oxprof_e2e::{Scratch, number};
+use oxprof_e2e::{Scratch, number, repeat_until};
 use serde_json::Value;
 
 names::cases! {
@@ -71,6 +71,22 @@ fn a_thread_that_has_passed_on_its_stack_gets_no_callers_from_it() {
         );
         assert_eq!(ends, "no_user_state\n", "{method}: {stacks:?}");
     }
+}
+
+#[test]
+fn a_thread_still_has_its_callers_at_the_exit_tracepoint() {
+    let scratch = Scratch::new();
+    // An exiting thread cannot give a file its cookie, so the samples of the forks do that.
+    repeat_until(|| {
+        scratch.record(
+            "-e sched:sched_process_fork -e sched:sched_process_exit -c 100 -- $W/brief-threads",
+        );
+        let ends = scratch.sh(
+            r#"oxprof dump --json | jq -r 'select(.event == "sched:sched_process_exit") | .stack_end'"#,
+        );
+        assert!(!ends.contains("no_user_state"), "{ends}");
+        ends.contains("whole")
+    });
 }
 
 #[test]

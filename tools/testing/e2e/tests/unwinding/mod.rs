@@ -15,6 +15,9 @@ pub struct Stack {
 }
 
 /// Runs `oxprof record ARGUMENTS`, which must lose no sample. Returns the user stacks, and its messages.
+///
+/// A thread that is killed keeps the user instruction that it had reached, but late in `do_exit` its
+/// stack may be another thread's. A sample of that moment rightly has no callers, and is left out.
 pub fn record(arguments: &str) -> (Vec<Stack>, String) {
     let scratch = Scratch::new();
     let said = scratch.sh(&format!("oxprof record {arguments} 2>&1"));
@@ -39,12 +42,14 @@ pub fn record(arguments: &str) -> (Vec<Stack>, String) {
                 .into()
         };
         let frames = sample["frames"].as_array()?.iter().rev();
+        let is_exiting = frames.clone().any(|frame| frame["function"] == "do_exit");
         let frames = frames.filter(|frame| frame["kernel"] == false);
         let frames: Vec<_> = frames
             .map(|it| (text(&it["function"]), text(&it["file"])))
             .collect();
         let end = text(&sample["stack_end"]);
-        (!frames.is_empty()).then_some(Stack { frames, end })
+        let has_left_stack = is_exiting && end == "no_user_state" && frames.len() == 1;
+        (!frames.is_empty() && !has_left_stack).then_some(Stack { frames, end })
     });
     (stacks.collect(), said)
 }
